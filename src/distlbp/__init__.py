@@ -1,0 +1,1 @@
+"""Batch face recognition with local binary patterns."""

@@ -1,0 +1,18 @@
+"""The errors that a user can act on."""
+
+from collections.abc import Iterable
+
+
+class DistlbpError(Exception):
+    """A fault in the input or the surroundings. The message names the cause and what to do."""
+
+
+class DamagedStoreError(DistlbpError):
+    """A stored object is missing or fails its checksum."""
+
+
+def some_of(names: Iterable[object], most: int = 5) -> str:
+    """List the first few names for a message, and count the rest."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

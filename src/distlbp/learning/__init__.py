@@ -1,0 +1,1 @@
+"""What is learnt from training faces: boosting, subspaces and metrics."""

@@ -1,0 +1,188 @@
+"""Run tasks on the current Dask client, or on Dask's threads when there is none.
+
+Every task is named after its stage, which is what the dashboard shows.
+"""
+
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import dask.threaded
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, Task, TaskRef
+from distributed import Client, KilledWorker, as_completed, default_client
+from distributed.system import MEMORY_LIMIT
+
+from distlbp.errors import DistlbpError
+from distlbp.runtime.progress import report
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Key = tuple[str, int]
+
+#: The scheduler spends about a millisecond on a task, so larger jobs get larger tasks.
+MOST_TASKS = 2048
+_FAN_IN = 4
+
+
+def current_client() -> Client | None:
+    try:
+        client: Client = default_client()
+    except ValueError:
+        return None
+    return client
+
+
+def worker_descriptions(client: Client) -> dict[str, dict[str, Any]]:
+    """Every worker by address; the scheduler lists only five unless asked."""
+    return dict(client.scheduler_info(n_workers=-1)["workers"])
+
+
+def thread_count() -> int:
+    """How many tasks can run at once just now."""
+    client = current_client()
+    return max(1, sum(client.nthreads().values())) if client else int(CPU_COUNT)
+
+
+def memory_per_task() -> int:
+    """Bytes for one task on the smallest worker."""
+    client = current_client()
+    workers = worker_descriptions(client).values() if client else ()
+    shares = [w["memory_limit"] // w["nthreads"] for w in workers if w["memory_limit"]]
+    return int(min(shares, default=MEMORY_LIMIT // CPU_COUNT))
+
+
+def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item]]:
+    """Cut `items` into at most `most` runs of nearly equal length."""
+    count = min(len(items), most)
+    return [items[len(items) * k // count : len(items) * (k + 1) // count] for k in range(count)]
+
+
+def task_name(stage: str) -> str:
+    return f"{stage.replace(' ', '-')}-{uuid.uuid4().hex}"
+
+
+def map_tasks(
+    stage: str, function: Callable[..., Result], items: Iterable[Any], *shared: Any
+) -> list[Result]:
+    """Return ``function(item, *shared)`` for each item, in order; one task each.
+
+    `shared` travels to each worker once, however many tasks use it.
+    """
+    graph, keys = task_graph(stage, function, items, shared)
+    return _execute(stage, graph, keys, counted=keys)
+
+
+def reduce_tasks(
+    stage: str,
+    function: Callable[..., Result],
+    combine: Callable[[list[Result]], Result],
+    items: Iterable[Any],
+    *shared: Any,
+) -> Result:
+    """Like `map_tasks`, with the results merged on the workers. Needs at least one item.
+
+    The tree depends on the number of items alone, so float sums do not depend on the cluster.
+    `combine` must not change its arguments: after a worker's death they may be used again.
+    """
+    graph, counted = task_graph(stage, function, items, shared)
+    level = counted
+    while len(level) > 1:
+        name = task_name(f"{stage} combine")
+        groups = [level[start : start + _FAN_IN] for start in range(0, len(level), _FAN_IN)]
+        level = [(name, index) for index in range(len(groups))]
+        for key, group in zip(level, groups, strict=True):
+            graph[key] = Task(key, _combine, _Opaque(combine), *map(TaskRef, group))
+    result: Result = _execute(stage, graph, level, counted)[0]
+    return result
+
+
+def compute_blocks(stage: str, array: Any) -> list[Any]:
+    """Compute each block of a Dask array, with progress. Meant for blocks that are small."""
+    (optimised,) = dask.optimize(array)
+    keys = list(dask.core.flatten(optimised.__dask_keys__()))
+    return _execute(stage, dict(optimised.__dask_graph__()), keys, counted=keys)
+
+
+class _Opaque:
+    """Keeps Dask from searching an argument for keys and collections."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _call(item: _Opaque, shared: _Opaque) -> Any:
+    function, arguments = shared.value
+    return function(item.value, *arguments)
+
+
+def _combine(combine: _Opaque, *results: Any) -> Any:
+    return combine.value(list(results))
+
+
+def task_graph(
+    stage: str, function: Callable[..., Any], items: Iterable[Any], shared: tuple[Any, ...]
+) -> tuple[dict[Any, Any], list[Key]]:
+    """The graph that `map_tasks` runs, and the keys of its results."""
+    name, shared_key = task_name(stage), task_name(f"{stage} inputs")
+    graph: dict[Any, Any] = {shared_key: DataNode(shared_key, _Opaque((function, shared)))}
+    keys = []
+    for index, item in enumerate(items):
+        keys.append(key := (name, index))
+        graph[key] = Task(key, _call, _Opaque(item), TaskRef(shared_key))
+    return graph, keys
+
+
+def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[Key]) -> list[Any]:
+    if not keys:
+        return []
+    waiting = set(counted)
+
+    def finished(key: Key, *_: Any) -> None:
+        if key in waiting:
+            waiting.remove(key)
+            report(stage, len(counted) - len(waiting), len(counted))
+
+    report(stage, 0, len(counted))
+    client = current_client()
+    if client is None:
+        return list(dask.threaded.get(graph, keys, callbacks=[(None, None, None, None, finished)]))
+    return _execute_on(client, stage, graph, keys, counted, finished)
+
+
+def _execute_on(
+    client: Client,
+    stage: str,
+    graph: dict[Any, Any],
+    keys: list[Key],
+    counted: list[Key],
+    finished: Callable[[Key], None],
+) -> list[Any]:
+    watched = list(dict.fromkeys([*counted, *keys]))
+    with warnings.catch_warnings():
+        # Scattered inputs would die with their worker; inputs in the graph are sent again.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        futures = dict(zip(watched, client.get(graph, watched, sync=False), strict=True))
+    kept = set(keys)
+    try:
+        for future in as_completed(list(futures.values()), loop=client.loop):
+            if future.status != "finished":
+                future.result()
+            finished(future.key)
+            if future.key not in kept:
+                futures.pop(future.key).release()
+        return list(client.gather([futures[key] for key in keys]))
+    except KilledWorker as error:
+        raise workers_died(stage) from error
+    finally:
+        # A traceback keeps this frame alive, and with it the tasks that are still queued.
+        for future in futures.values():
+            future.release()
+
+
+def workers_died(stage: str) -> DistlbpError:
+    return DistlbpError(
+        f"Workers died again and again during {stage}, most likely for lack of memory. "
+        "Give each worker more and run the same command again; finished work is kept."
+    )

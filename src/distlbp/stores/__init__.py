@@ -1,0 +1,1 @@
+"""Zarr stores with fingerprints, checksums and a record of finished chunks."""
