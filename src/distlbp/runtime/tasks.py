@@ -147,7 +147,8 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
     report(stage, 0, len(counted))
     client = current_client()
     if client is None:
-        return list(dask.threaded.get(graph, keys, callbacks=[(None, None, None, None, finished)]))
+        after_each_task = (None, None, None, finished, None)
+        return list(dask.threaded.get(graph, keys, callbacks=[after_each_task]))
     return _execute_on(client, stage, graph, keys, counted, finished)
 
 
