@@ -1,0 +1,52 @@
+"""Opening the files that users bring, with errors that name them."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from distlbp.errors import DistlbpError
+from distlbp.locations import Location
+
+#: No table or list that we read has lines this long; a binary file would be read whole.
+MAX_LINE_LENGTH = 100_000
+
+
+@contextmanager
+def reading(location: Location) -> Iterator[io.BufferedIOBase]:
+    """Open a file for its bytes as they are stored."""
+    try:
+        with location.open() as stream:
+            yield cast(io.BufferedIOBase, stream)
+    except FileNotFoundError:
+        raise DistlbpError(f"There is no file {location}.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DistlbpError(f"Cannot read {location}: {reason}.") from error
+
+
+@contextmanager
+def unpacking(location: Location) -> Iterator[io.BufferedIOBase]:
+    """Open a file, and decompress it if its name ends in ``.gz``."""
+    with reading(location) as stream:
+        yield gzip.GzipFile(fileobj=stream) if location.name.lower().endswith(".gz") else stream
+
+
+def text_lines(location: Location) -> Iterator[str]:
+    """The lines of a UTF-8 file, each ending as it does there."""
+    with unpacking(location) as stream:
+        text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")  # type: ignore[type-var]
+        try:
+            while line := text.readline(MAX_LINE_LENGTH):
+                if len(line) == MAX_LINE_LENGTH or "\0" in line:
+                    raise DistlbpError(
+                        f"{location} is not UTF-8 text with lines of under "
+                        f"{MAX_LINE_LENGTH:,} characters."
+                    )
+                yield line
+        except UnicodeDecodeError:
+            raise DistlbpError(
+                f'{location} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
+            ) from None
