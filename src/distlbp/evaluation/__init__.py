@@ -1,0 +1,1 @@
+"""Exact verification and identification metrics, from tiles of scores or lists of pairs."""
