@@ -1,0 +1,6 @@
+"""Synthetic faces, for the demo, tests and benchmarks."""
+
+from distlbp.datasets.drawing import DrawnFace, draw_face
+from distlbp.datasets.drawn import write_drawn_faces
+
+__all__ = ["DrawnFace", "draw_face", "write_drawn_faces"]
