@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 EYES = ("eye1_x", "eye1_y", "eye2_x", "eye2_y")
 NOSE = ("nose_x", "nose_y")
@@ -11,6 +12,25 @@ SPLITS = ("train", "test", "gallery", "probe")
 
 #: Names that the stores use for themselves.
 RESERVED = frozenset({"location", "digest", "row", "sample", "image", "feature", "failure"})
+
+_OTHER_POINTS = {
+    "eye1": ("reye", "righteye"),
+    "eye2": ("leye", "lefteye"),
+    "nose": (),
+    "mouth1": ("rightmouth", "mouthright"),
+    "mouth2": ("leftmouth", "mouthleft"),
+}
+#: Without underscores, and in order of preference.
+_OTHER_NAMES = {
+    "path": ("filepath", "imagepath", "filename", "file"),
+    "subject": ("subjectid",),
+    "template": ("templateid",),
+    **{
+        f"{point}_{axis}": tuple(other + axis for other in others)
+        for point, others in _OTHER_POINTS.items()
+        for axis in "xy"
+    },
+}
 
 
 def plain_name(name: str) -> str:
@@ -22,3 +42,17 @@ def metadata_name(name: str) -> str:
     """The name under which a user's column is kept."""
     plain = plain_name(name)
     return f"user_{plain}" if plain in RESERVED else plain
+
+
+def standard_names(names: Sequence[str]) -> list[str]:
+    """The table's name for each of a user's columns.
+
+    Another tool's name for one of our columns counts only where ours is absent.
+    """
+    result = [metadata_name(name) for name in names]
+    keys = [plain_name(name).replace("_", "") for name in names]
+    for standard, others in _OTHER_NAMES.items():
+        spellings = (standard.replace("_", ""), *others)
+        found = next((spelling for spelling in spellings if spelling in keys), None)
+        result = [standard if key == found else n for key, n in zip(keys, result, strict=True)]
+    return result

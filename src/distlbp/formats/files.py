@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import cast
 
@@ -34,7 +34,7 @@ def unpacking(location: Location) -> Iterator[io.BufferedIOBase]:
         yield gzip.GzipFile(fileobj=stream) if location.name.lower().endswith(".gz") else stream
 
 
-def text_lines(location: Location) -> Iterator[str]:
+def text_lines(location: Location) -> Generator[str, None, None]:
     """The lines of a UTF-8 file, each ending as it does there."""
     with unpacking(location) as stream:
         text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")  # type: ignore[type-var]

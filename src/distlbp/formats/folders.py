@@ -1,0 +1,150 @@
+"""Folders of images: one subfolder per subject, or any layout that a pattern describes."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+
+from distlbp.errors import DistlbpError, some_of
+from distlbp.formats.cells import Cells
+from distlbp.formats.files import reading
+from distlbp.formats.images import SIGNATURE_BYTES, image_format
+from distlbp.formats.patterns import IMAGE_EXTENSION, Pattern
+from distlbp.formats.tables import face_table
+from distlbp.locations import Location, PathLike
+
+#: What operating systems, archivers and distlbp itself leave in folders.
+_HIDDEN = re.compile(r"\.|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information|.*\.zarr)\Z")
+#: Files that often lie beside every image, and are not worth opening.
+_SIDECAR = re.compile(r"\.(?:txt|csv|json|xml|xmp|md|html?|eye|pts|npy|mat)\Z", re.IGNORECASE)
+_DIGITS = re.compile(r"[0-9]+")
+_REMOTE_READERS = 16
+
+
+def read_folder(
+    path: PathLike, *, pattern: str | None = None, require_subject: bool = True
+) -> pd.DataFrame:
+    """List a folder's images as the table that `read_source` describes."""
+    folder = Location.of(path)
+    parsed = None if pattern is None else Pattern.parse(pattern)
+    if parsed and require_subject and "subject" not in parsed.names:
+        raise DistlbpError(f"The pattern '{pattern}' needs {{subject}}, as in '{{subject}}/*'.")
+    paths = _image_paths(folder)
+    if parsed:
+        fields = _match_all(folder, paths, parsed)
+    elif all(path.count("/") == 1 for path in paths):
+        fields = {"subject": [path.partition("/")[0] for path in paths]}
+    elif require_subject:
+        raise _layout_error(folder, paths)
+    else:
+        fields = {}
+    columns = {
+        name: Cells(name, values, lambda row: str(folder / paths[row]))
+        for name, values in fields.items()
+    }
+    relative = pd.Series(paths, dtype=str)
+    locations = (folder / "").url + relative
+    return face_table(folder, relative, locations, columns, require_subject=require_subject)
+
+
+def is_image(location: Location) -> bool:
+    """Whether a file is meant as an image, by its extension or else by its first bytes."""
+    if IMAGE_EXTENSION.search(location.url):
+        return True
+    if _SIDECAR.search(location.url) or (location.is_local and not os.path.isfile(location.url)):
+        return False
+    if not location.is_local:  # An opened file would fetch a block of many megabytes.
+        return bool(image_format(location.filesystem.cat_file(location.url, 0, SIGNATURE_BYTES)))
+    with reading(location) as stream:
+        return bool(image_format(stream.read(SIGNATURE_BYTES)))
+
+
+def list_files(folder: Location) -> list[str]:
+    """Every file under a folder that is not hidden: relative paths, in natural order."""
+    try:
+        paths = list(_walk(folder.url, "", ()) if folder.is_local else _list_remote(folder))
+    except OSError as error:
+        name = error.filename or folder
+        raise DistlbpError(f"Cannot list {name}: {error.strerror or error}.") from error
+    return sorted(paths, key=_natural_key)
+
+
+def _natural_key(path: str) -> tuple[str, str]:
+    """Puts s2 before s10, and a folder's files together."""
+    padded = _DIGITS.sub(lambda digits: digits[0].zfill(20), path.casefold())
+    return padded.replace("/", "\0"), path
+
+
+def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[str]:
+    status = os.stat(folder)
+    identity = (status.st_dev, status.st_ino)
+    if identity in ancestors:  # A link back to a folder above.
+        return
+    with os.scandir(folder) as listing:
+        entries = [entry for entry in listing if not _HIDDEN.match(entry.name)]
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, identity))
+        else:
+            yield prefix + entry.name
+
+
+def _list_remote(folder: Location) -> Iterator[str]:
+    filesystem = folder.filesystem
+    root = filesystem._strip_protocol(folder.url).rstrip("/") + "/"
+    for name in filesystem.find(folder.url):
+        parts = name.removeprefix(root).split("/")
+        # Consoles mark a folder with an empty object whose name ends in a slash.
+        if parts[-1] and not any(map(_HIDDEN.match, parts)):
+            yield "/".join(parts)
+
+
+def _image_paths(folder: Location) -> list[str]:
+    files = list_files(folder)
+    odd = [path for path in files if not IMAGE_EXTENSION.search(path)]
+    with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+        verdicts = (map if folder.is_local else pool.map)(is_image, (folder / p for p in odd))
+        stray = {path for path, verdict in zip(odd, verdicts, strict=True) if not verdict}
+    paths = [path for path in files if path not in stray]
+    if not paths:
+        found = f"It holds {some_of(files)}" if files else "It is empty"
+        raise DistlbpError(f"There are no images in {folder}. {found}.")
+    try:
+        "".join(paths).encode()
+    except UnicodeEncodeError:
+        names = (ascii(path) for path in paths if re.search("[\ud800-\udfff]", path))
+        raise DistlbpError(
+            f"In {folder}, these names are not UTF-8: {some_of(names)}. Rename them."
+        ) from None
+    return paths
+
+
+def _match_all(folder: Location, paths: list[str], pattern: Pattern) -> dict[str, Sequence[str]]:
+    matches = [pattern.match(path) for path in paths]
+    unmatched = [path for path, match in zip(paths, matches, strict=True) if match is None]
+    if unmatched:
+        raise DistlbpError(
+            f"The pattern '{pattern.text}' does not fit {len(unmatched):,} of the {len(paths):,} "
+            f"images in {folder}: {some_of(unmatched, 3)}. Change the pattern, move those images "
+            "away, or list the ones you want in a manifest."
+        )
+    return dict(zip(pattern.names, zip(*filter(None, matches), strict=True), strict=True))
+
+
+def _layout_error(folder: Location, paths: list[str]) -> DistlbpError:
+    misplaced = [path for path in paths if path.count("/") != 1]
+    depth = misplaced[0].count("/")
+    example = (
+        "{subject}/{session}/*" if depth == 2 else "{subject}/**/*" if depth else "{subject}_*"
+    )
+    advice = f"Say where the subject's name is with --pattern, such as --pattern '{example}'"
+    if len(misplaced) < len(paths):
+        advice += ", or move those images"
+    if manifests := [name for name in folder.names() if name.lower().endswith(".csv")]:
+        advice += f", or give a manifest such as {folder / manifests[0]}"
+    return DistlbpError(
+        f"{folder} does not have one subfolder of images for each subject: "
+        f"it holds {some_of(misplaced, 3)}. {advice}."
+    )

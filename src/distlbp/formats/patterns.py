@@ -1,0 +1,88 @@
+"""Patterns that take columns from the names of folders and files: ``{subject}/{session}/*``."""
+
+import re
+from dataclasses import dataclass
+
+from distlbp.errors import DistlbpError
+from distlbp.formats.columns import standard_names
+
+MAX_PATTERN_LENGTH = 1_000
+MAX_WILDCARDS = 16
+
+#: A file with one of these is an image even if it cannot be decoded, so it is never skipped.
+IMAGE_EXTENSION = re.compile(
+    r"\.(?:jpe?g|jpe|jfif|png|p[bgpn]m|gif|bmp|tiff?|webp|jp2|j2k|avif|hei[cf]|jxl)\Z",
+    re.IGNORECASE,
+)
+
+_PART = re.compile(
+    r"\{(?P<name>[^{}:/]+)(?::(?P<kind>[dw]|[1-9]\d?))?\}|(?:^|(?<=/))"
+    r"\*\*/|\*+|(?P<extension>\.\w+\Z)|.",
+    re.DOTALL,
+)
+_KINDS = {"d": r"\d++", "w": r"[^\W_]++"}
+_WILDCARDS = {"**/": "(?:[^/]+/)*", "*": "[^/]*"}
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A parsed pattern. `names` are the columns that it fills."""
+
+    text: str
+    names: tuple[str, ...]
+    _longest: re.Pattern[str]
+    _shortest: re.Pattern[str]
+
+    @classmethod
+    def parse(cls, text: str) -> "Pattern":
+        if len(text) > MAX_PATTERN_LENGTH:
+            raise DistlbpError(f"The pattern is longer than {MAX_PATTERN_LENGTH:,} characters.")
+        text = text.replace("\\", "/").removeprefix("./")
+        names: list[str] = []
+        expression = "".join(_piece(text, part, names) for part in _PART.finditer(text))
+        if expression.count("{lazy}") > MAX_WILDCARDS:
+            raise DistlbpError(f"The pattern '{text}' has more than {MAX_WILDCARDS} wildcards.")
+        longest, shortest = (re.compile(expression.replace("{lazy}", lazy)) for lazy in ("", "?"))
+        return cls(text, tuple(names), longest, shortest)
+
+    def match(self, path: str) -> tuple[str, ...] | None:
+        """The value of each of `names` in a relative path, or None if it does not fit."""
+        names_extension = self.text.endswith(".*") or IMAGE_EXTENSION.search(self.text)
+        for candidate in (path,) if names_extension else (IMAGE_EXTENSION.sub("", path), path):
+            if shortest := self._shortest.fullmatch(candidate):
+                longest = self._longest.fullmatch(candidate) or shortest
+                for name, a, b in zip(self.names, shortest.groups(), longest.groups(), strict=True):
+                    if a != b:
+                        raise DistlbpError(
+                            f"The pattern '{self.text}' fits {path} in two ways: {name} may be "
+                            f"{a!r} or {b!r}. Narrow a field: {{name:d}} takes digits, {{name:w}} "
+                            "letters and digits, and {name:5} five characters."
+                        )
+                return shortest.groups()
+        return None
+
+
+def _piece(text: str, part: re.Match[str], names: list[str]) -> str:
+    """The regular expression for one part, with ``{lazy}`` after each open-ended repeat."""
+    if part[0] in "{}":
+        raise DistlbpError(
+            f"The pattern '{text}' has a stray {part[0]}. "
+            "A field is {name}, {name:d}, {name:w} or {name:5}."
+        )
+    if part[0].startswith("*"):
+        return _WILDCARDS.get(part[0], _WILDCARDS["*"]) + "{lazy}"
+    if part["extension"]:
+        return f"(?i:{re.escape(part[0])})"
+    if not part["name"]:
+        return "[^/]" if part[0] == "?" else re.escape(part[0])
+    (name,) = standard_names([part["name"]])
+    if name == "path":
+        raise DistlbpError(f"The pattern '{text}' cannot set the path. Write * for {part[0]}.")
+    if not name:
+        raise DistlbpError(f"The field {part[0]} of the pattern '{text}' needs a name.")
+    if name in names:
+        return f"(?P=field{names.index(name)})"
+    names.append(name)
+    kind = part["kind"]
+    body = _KINDS.get(kind, f"[^/]{{{kind}}}") if kind else "[^/]+{lazy}"
+    return f"(?P<field{len(names) - 1}>{body})"
