@@ -1,15 +1,13 @@
 """Score matrices that are read one tile at a time."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 from pandas import DataFrame
 
 from distlbp.arrays import Array
-
-if TYPE_CHECKING:
-    from distlbp.formats.bee import BeeMatrix
+from distlbp.formats.bee import BeeMatrix
 
 
 class TileSource(Protocol):
@@ -82,7 +80,7 @@ class ArrayTiles:
 class BeeTiles:
     """A BEE similarity or distance file, in bands of whole rows, which lie together on disk."""
 
-    matrix: "BeeMatrix"
+    matrix: BeeMatrix
     cells_per_tile: int = 1 << 22
 
     @property

@@ -1,0 +1,191 @@
+"""Verification metrics from counts of genuine and impostor scores in ordered bins."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distlbp.arrays import Array
+
+#: The false accept rates that are reported, by their key in the results, as "one in".
+FARS = {"0.1": 10, "0.01": 100, "0.001": 10**3, "0.0001": 10**4, "1e-05": 10**5, "1e-06": 10**6}
+
+_ROC_POINTS = 400
+_HISTOGRAM_BINS = 128
+_HISTOGRAM_TAIL = 10**4
+
+
+@dataclass(frozen=True)
+class Point:
+    """An operating point.
+
+    Attributes
+    ----------
+    index
+        The first accepted bin of its curve.
+    deciding_bin
+        The bin on whose one side or other the threshold lies; it must hold a single score.
+    """
+
+    index: int
+    deciding_bin: int
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """Counts in ascending bins, none of them empty, which give exact operating points.
+
+    Attributes
+    ----------
+    lowest, highest
+        Float (bins,): the inclusive bounds of each bin.
+    genuine, impostor
+        int64 (bins,).
+    """
+
+    lowest: Array
+    highest: Array
+    genuine: Array
+    impostor: Array
+
+    @classmethod
+    def of_scores(cls, scores: Array, genuine: Array) -> "Curve":
+        """One bin for each distinct score."""
+        values, bins = np.unique(scores + 0, return_inverse=True)  # Adding 0 turns -0.0 into 0.0.
+        counts = (np.bincount(bins[side], minlength=len(values)) for side in (genuine, ~genuine))
+        return cls(values, values, *counts)
+
+    @cached_property
+    def false_accepts(self) -> Array:
+        """int64 (bins + 1,): the impostor scores in each bin and above."""
+        return np.append(np.cumsum(self.impostor[::-1])[::-1], 0)
+
+    @cached_property
+    def false_rejects(self) -> Array:
+        """int64 (bins + 1,): the genuine scores below each bin."""
+        return np.append(0, np.cumsum(self.genuine))
+
+    @property
+    def genuine_total(self) -> int:
+        return int(self.false_rejects[-1])
+
+    @property
+    def impostor_total(self) -> int:
+        return int(self.false_accepts[0])
+
+    def far(self, index: Any) -> Any:
+        return self.false_accepts[index] / self.impostor_total
+
+    def frr(self, index: Any) -> Any:
+        return self.false_rejects[index] / self.genuine_total
+
+    def vr(self, index: Any) -> Any:
+        return (self.genuine_total - self.false_rejects[index]) / self.genuine_total
+
+    def first_within(self, false_accepts: Any) -> Any:
+        """The index of the lowest threshold with no more false accepts than these."""
+        return np.searchsorted(-self.false_accepts, -false_accepts)
+
+    @cached_property
+    def points(self) -> dict[str, Point]:
+        """The point of each figure that the counts support, under ``eer`` or its key in FARS."""
+        if not (self.genuine_total and self.impostor_total):
+            return {}
+        points = {"eer": self._equal_error_point()}
+        for name, one_in in FARS.items():
+            if self.impostor_total >= one_in:
+                index = int(self.first_within(self.impostor_total // one_in))
+                points[name] = Point(index, index - 1)
+        return points
+
+    def _equal_error_point(self) -> Point:
+        def lead(index: int) -> int:
+            # FRR - FAR times both totals, in Python's integers: it can pass 2**63.
+            rejects, accepts = int(self.false_rejects[index]), int(self.false_accepts[index])
+            return rejects * self.impostor_total - accepts * self.genuine_total
+
+        above = bisect_left(range(len(self.lowest) + 1), 0, key=lead)
+        return Point(above if lead(above) <= -lead(above - 1) else above - 1, above - 1)
+
+    def figure(self, name: str) -> float:
+        """The EER, or the VR at a FAR."""
+        index = self.points[name].index
+        return float((self.far(index) + self.frr(index)) / 2 if name == "eer" else self.vr(index))
+
+    def threshold(self, point: Point) -> float:
+        """A threshold that gives the point: its deciding score or the next float. May be NaN."""
+        score = self.lowest[point.deciding_bin]
+        return float(score) if point.index == point.deciding_bin else just_above(score)
+
+    def distance_along(self) -> Array:
+        """float64 (bins + 1,) from 0 to 1: arc length on a blend of linear and logit axes."""
+        length = np.zeros(len(self.lowest) + 1)
+        for counts in (self.genuine, self.impostor):
+            below = np.append(0, np.cumsum(counts))
+            if total := below[-1]:
+                length += np.log1p(below) - np.log1p(total - below) + 20 * below / total
+        return np.asarray((length - length[0]) / (length[-1] - length[0]))
+
+    def roc(self) -> dict[str, Any]:
+        """A few hundred operating points, by rising FAR, with the reported ones among them."""
+        if len(self.lowest) <= _ROC_POINTS:
+            chosen = np.arange(len(self.lowest) + 1)
+        else:
+            steps = np.linspace(0, 1, _ROC_POINTS)[1:]
+            after = np.searchsorted(self.distance_along(), steps)
+            # A bin that several steps share holds tied scores: keep both ends of its segment.
+            before = after[1:][after[1:] == after[:-1]] - 1
+            reported = [point.index for point in self.points.values()]
+            chosen = np.unique(np.concatenate([[0], after, before, reported]))
+        chosen = chosen[::-1]
+        thresholds = np.append(self.lowest.astype(np.float64), just_above(self.highest[-1]))
+        return {
+            "threshold": [finite(value) for value in thresholds[chosen]],
+            "far": self.far(chosen).tolist(),
+            "vr": self.vr(chosen).tolist(),
+        }
+
+    def histogram(self) -> dict[str, Any] | None:
+        """Exact counts between evenly spaced edges, which leave out the furthest outliers."""
+        limit = np.finfo(np.float32).max  # OpenBR marks missing scores with its negative.
+        ordinary = (self.lowest > -limit) & (self.highest < limit)
+        ends = []
+        for counts in (self.genuine * ordinary, self.impostor * ordinary):
+            upto = np.cumsum(counts)
+            if total := counts.sum():
+                tail = total // _HISTOGRAM_TAIL
+                ends += np.searchsorted(upto, [tail + 1, total - tail]).tolist()
+        if not ends:
+            return None
+        lowest, highest = self.lowest.astype(np.float64), self.highest.astype(np.float64)
+        start, stop = lowest[min(ends)], highest[max(ends)]
+        gaps = np.diff(lowest[min(ends) : max(ends) + 1])
+        spacing = gaps.min() if len(gaps) else max(1.0, abs(start) / _HISTOGRAM_BINS)
+        # Bins of floats end at multiples of powers of two, so such edges seldom cut one.
+        width = 2.0 ** np.ceil(np.log2(max((stop - start) / _HISTOGRAM_BINS, spacing)))
+        first = np.floor(start / width)
+        edges = (first + np.arange(np.floor(stop / width) - first + 2)) * width
+        cut = np.minimum(np.searchsorted(highest, edges), len(lowest) - 1)
+        cuts_a_bin = (lowest[cut] < edges) & (edges <= highest[cut])
+        edges = np.where(cuts_a_bin, lowest[cut], edges)
+        edges[-1] = max(edges[-1], just_above(self.highest[max(ends)]))
+        edges = np.unique(edges)
+        at = np.searchsorted(lowest, edges)
+        return {
+            "edges": edges.tolist(),
+            "genuine": np.diff(self.false_rejects[at]).tolist(),
+            "impostor": (-np.diff(self.false_accepts[at])).tolist(),
+        }
+
+
+def just_above(score: Any) -> float:
+    """The lowest threshold that rejects a NumPy float; NaN, which accepts nothing, for infinity."""
+    with np.errstate(over="ignore"):
+        return float(np.nextafter(score, np.inf)) if score < np.inf else np.nan
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN and no infinities."""
+    return float(value) if np.isfinite(value) else None

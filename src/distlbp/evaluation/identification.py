@@ -1,0 +1,184 @@
+"""Ranks and open-set rates: each row is a probe, searched against the columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.evaluation.curve import finite, just_above
+from distlbp.evaluation.samples import Subjects
+from distlbp.evaluation.sweep import Block
+from distlbp.kernels.counting import NAN_KEY, NO_KEY, list_rivals, scores_of
+
+MOST_RANKS = 100
+FPIRS = {"0.1": 10, "0.01": 100, "0.001": 1000}
+
+_CURVE_POINTS = 200
+
+
+@dataclass(frozen=True)
+class BestScores:
+    """Collects each probe's highest impostor and genuine key, as int32 (2, probes)."""
+
+    probes: int
+
+    def start(self) -> Array:
+        return np.full((2, self.probes), NO_KEY, np.int32)
+
+    def add(self, state: Array, block: Block) -> None:
+        state[:, block.rows] = np.maximum(state[:, block.rows], block.extremes[:2])
+
+    def finish(self, state: Array) -> Array:
+        return state
+
+    @staticmethod
+    def merge(results: list[Array]) -> Array:
+        return np.asarray(np.maximum.reduce(results))
+
+
+@dataclass
+class RivalList:
+    """The subjects that outrank each probe's mate.
+
+    Attributes
+    ----------
+    pairs
+        Sorted int64: ``probe << 32 | subject``.
+    hopeless
+        bool (probes,): beyond the last rank, so that their pairs are no longer kept.
+    """
+
+    pairs: Array
+    hopeless: Array
+
+    def extend(self, pairs: Array) -> None:
+        pairs = np.sort(np.concatenate([self.pairs, pairs]))
+        pairs = pairs[np.diff(pairs, prepend=-1) != 0]
+        probes = pairs >> 32
+        earlier, later = probes[: 1 - MOST_RANKS], probes[MOST_RANKS - 1 :]
+        self.hopeless[later[earlier == later]] = True
+        self.pairs = pairs[~self.hopeless[probes]]
+
+    def ranks(self) -> Array:
+        rivals = np.bincount(self.pairs >> 32, minlength=len(self.hopeless))
+        return 1 + np.where(self.hopeless, MOST_RANKS, rivals)
+
+
+@dataclass(frozen=True, eq=False)
+class Rivals:
+    """Collects a `RivalList`, given the result of `BestScores`."""
+
+    best: Array
+    subjects: Subjects
+
+    def start(self) -> RivalList:
+        return RivalList(np.empty(0, np.int64), np.zeros(self.best.shape[1], bool))
+
+    def add(self, state: RivalList, block: Block) -> None:
+        mate = self.best[1, block.rows]
+        open_rows = (mate != NO_KEY) & ~state.hopeless[block.rows]
+        rivals = np.full((len(mate), MOST_RANKS), -1, np.int32)
+        list_rivals(
+            block.bits,
+            block.labels,
+            np.where(open_rows, mate, NAN_KEY),
+            self.subjects.target[block.columns],
+            np.full(self.subjects.count, -1, np.int32),
+            rivals,
+        )
+        rows, places = np.nonzero(rivals >= 0)
+        state.extend((rows + block.rows.start) << 32 | rivals[rows, places])
+
+    def finish(self, state: RivalList) -> RivalList:
+        return state
+
+    @staticmethod
+    def merge(results: list[RivalList]) -> RivalList:
+        merged = RivalList(results[0].pairs, np.any([part.hopeless for part in results], axis=0))
+        merged.extend(np.concatenate([part.pairs for part in results[1:]] or [merged.pairs]))
+        return merged
+
+
+@dataclass(frozen=True, eq=False)
+class Identification:
+    """The searches of one mask.
+
+    Attributes
+    ----------
+    ranks
+        int64 (enrolled,): each mate's rank, or ``MOST_RANKS + 1`` beyond the last.
+    found
+        Ascending float32: the scores of the mates at rank 1.
+    strangers
+        Ascending float32 (unenrolled,): the top scores of the probes without a mate.
+    """
+
+    ranks: Array
+    found: Array
+    strangers: Array
+    gallery_subjects: int
+
+    @classmethod
+    def of(cls, best: Array, rivals: RivalList, subjects: Subjects) -> "Identification":
+        impostor, genuine = best
+        enrolled, ranks = genuine != NO_KEY, rivals.ranks()
+        return cls(
+            ranks[enrolled],
+            np.sort(scores_of(genuine[enrolled & (ranks == 1)])),
+            np.sort(scores_of(impostor[~enrolled & (impostor != NO_KEY)])),
+            len(np.unique(subjects.target)),
+        )
+
+    def fpir(self, threshold: Any) -> Any:
+        """The share of unenrolled probes whose top score reaches the threshold."""
+        count = len(self.strangers)
+        return (count - np.searchsorted(self.strangers, threshold)) / count
+
+    def fnir(self, threshold: Any) -> Any:
+        """The share of enrolled probes whose mate is below the threshold or not at rank 1."""
+        hits = len(self.found) - np.searchsorted(self.found, threshold)
+        return (len(self.ranks) - hits) / len(self.ranks)
+
+    def to_json(self) -> dict[str, Any]:
+        enrolled, unenrolled = len(self.ranks), len(self.strangers)
+        reasons, cmc = {}, []
+        if enrolled:
+            upto = np.cumsum(np.bincount(self.ranks, minlength=MOST_RANKS + 1))
+            cmc = (upto[1 : 1 + min(MOST_RANKS, self.gallery_subjects)] / enrolled).tolist()
+        else:
+            reasons["rank_1"] = "No probe has a mate in the gallery."
+        thresholds = {}
+        for name, one_in in FPIRS.items():
+            if not enrolled:
+                reasons[name] = reasons["rank_1"]
+            elif unenrolled < one_in:
+                reasons[name] = (
+                    f"FPIR {name} needs at least {one_in:,} unenrolled probes; "
+                    f"there are {unenrolled:,}."
+                )
+            else:
+                thresholds[name] = just_above(self.strangers[-1 - unenrolled // one_in])
+        return {
+            "enrolled": enrolled,
+            "unenrolled": unenrolled,
+            "rank_1": cmc[0] if cmc else None,
+            "cmc": cmc,
+            "fnir_at_fpir": {
+                name: float(self.fnir(thresholds[name])) if name in thresholds else None
+                for name in FPIRS
+            },
+            "thresholds": {name: finite(thresholds.get(name, np.nan)) for name in FPIRS},
+            "open_set": self._open_set_curve() if enrolled and unenrolled else None,
+            "reasons": reasons,
+        }
+
+    def _open_set_curve(self) -> dict[str, Any]:
+        places = np.geomspace(1, len(self.strangers), _CURVE_POINTS).round().astype(np.int64)
+        rejected = np.unique(self.strangers[-places])[::-1]
+        thresholds = np.array([*map(just_above, rejected), -np.inf])
+        return {
+            "threshold": [finite(value) for value in thresholds],
+            "fpir": self.fpir(thresholds).tolist(),
+            "fnir": self.fnir(thresholds).tolist(),
+        }

@@ -1,0 +1,147 @@
+"""Confidence intervals from resampling subjects.
+
+A replicate draws subjects with replacement. Counts per subject at a figure's threshold say how
+the error rates would change there, and the curve says where the threshold would then move to.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from pandas import DataFrame
+
+from distlbp.arrays import Array
+from distlbp.evaluation.curve import FARS, Curve
+from distlbp.evaluation.samples import Subjects
+from distlbp.evaluation.tallies import Partition, Tally
+
+LEVEL = 0.95
+REPLICATES = 1000
+#: More subjects are dealt at random into this many lots, which are drawn whole. That estimates
+#: the same variance in constant memory.
+MOST_LOTS = 2048
+FEWEST_SUBJECTS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A rate with its replicates.
+
+    Attributes
+    ----------
+    replicates
+        float64 (REPLICATES,).
+    subjects
+        The effective number of subjects behind the rate, which is small if a few dominate.
+    pairs
+        The most independent trials that the rate may be worth.
+    """
+
+    value: float
+    replicates: Array
+    subjects: float
+    pairs: float
+
+    def interval(self) -> list[float]:
+        """Wilson's interval, for the number of trials that would vary as the replicates do."""
+        rate, variance = self.value, float(np.var(self.replicates, ddof=1))
+        varies = 0 < rate < 1 and variance > 0
+        trials = min(self.pairs, rate * (1 - rate) / variance) if varies else self.subjects
+        slack = _critical_value(self.subjects) ** 2 / trials
+        centre = (rate + slack / 2) / (1 + slack)
+        reach = float(np.sqrt(slack * rate * (1 - rate) + slack**2 / 4)) / (1 + slack)
+        return [max(0.0, min(rate, centre - reach)), min(1.0, max(rate, centre + reach))]
+
+    def minus(self, other: "Estimate") -> dict[str, float | list[float]]:
+        """The paired difference from an estimate with the same resampling."""
+        difference = self.value - other.value
+        spread = float(np.std(self.replicates - other.replicates, ddof=1))
+        reach = _critical_value(min(self.subjects, other.subjects)) * spread
+        interval = [max(-1.0, difference - reach), min(1.0, difference + reach)]
+        return {"difference": difference, "interval": interval}
+
+
+@dataclass(frozen=True, eq=False)
+class Resampling:
+    """Replicates that depend on the seed and the subjects' names alone.
+
+    Attributes
+    ----------
+    identity
+        Equal for two resamplings that draw the same subjects.
+    """
+
+    seed: int
+    lots: Partition
+    identity: str
+
+    @classmethod
+    def of(cls, query: DataFrame, target: DataFrame, seed: int) -> "Resampling":
+        subjects = Subjects.of(query, target)
+        count = min(subjects.count, MOST_LOTS)
+        lot = (np.random.default_rng([seed, 0]).permutation(subjects.count) % count).astype("i4")
+        names = sorted(Subjects.names(query, target).unique())
+        identity = hashlib.sha256(json.dumps([int(seed), names]).encode()).hexdigest()
+        return cls(seed, Partition(lot[subjects.query], lot[subjects.target], count), identity)
+
+    @cached_property
+    def _weights(self) -> Array:
+        """(REPLICATES, lots): how often each lot is drawn. Whole, so that sums are exact."""
+        count = self.lots.count
+        draws = np.random.default_rng([self.seed, 1]).integers(count, size=(REPLICATES, count))
+        return np.array([np.bincount(drawn, minlength=count) for drawn in draws], np.float64)
+
+    def tally(self, curve: Curve) -> Tally:
+        """The counts that `estimates` needs. Accepting the deciding score ensures some."""
+        thresholds = [float(curve.lowest[point.deciding_bin]) for point in curve.points.values()]
+        return Tally(thresholds, self.lots)
+
+    def estimates(self, curve: Curve, counts: Array) -> dict[str, Estimate]:
+        """An estimate for each of the curve's points; none if too few subjects take part."""
+        impostor, genuine = counts.sum(axis=0).astype(np.float64)
+        if min(np.count_nonzero(genuine[0]), np.count_nonzero(impostor[0])) < FEWEST_SUBJECTS:
+            return {}
+        subjects = float(genuine[0].sum() ** 2 / np.square(genuine[0]).sum())
+        # An impostor pair is drawn with either of its subjects, which doubles the change.
+        far_factors = np.exp(2 * (self._change(impostor[1:], impostor[0]) - 1))
+        vr_factors = self._change(genuine[1:], genuine[0])
+        frr_factors = self._change(genuine[0] - genuine[1:], genuine[0])
+        estimates = {}
+        for level, name in enumerate(curve.points):
+            value = curve.figure(name)
+            if name == "eer":
+                replicates = _equal_errors(curve, far_factors[level], frr_factors[level])
+                pairs = 4 / (1 / curve.genuine_total + 1 / curve.impostor_total)
+            else:
+                pairs = curve.genuine_total
+                allowed = curve.impostor_total / FARS[name] / far_factors[level]
+                moved = curve.vr(curve.first_within(allowed))
+                replicates = np.clip(moved + value * (vr_factors[level] - 1), 0, 1)
+            estimates[name] = Estimate(value, replicates, subjects, pairs)
+        return estimates
+
+    def _change(self, hits: Array, trials: Array) -> Array:
+        """(levels, REPLICATES): each replicate's rate over the observed one, or 1 if undefined."""
+        drawn = (hits @ self._weights.T) * trials.sum()
+        observed = hits.sum(axis=1, keepdims=True) * (self._weights @ trials)
+        return np.asarray(np.divide(drawn, observed, out=np.ones_like(drawn), where=observed > 0))
+
+
+def _equal_errors(curve: Curve, far_factor: Array, frr_factor: Array) -> Array:
+    """The EER of the curve with its FAR and its FRR multiplied by each pair of factors."""
+    far, frr = curve.far(slice(None)), curve.frr(slice(None))
+    if not (far + frr).all():
+        return np.zeros_like(far_factor)
+    balance, wanted = frr / (far + frr), far_factor / (far_factor + frr_factor)
+    far, frr = np.interp(wanted, balance, far), np.interp(wanted, balance, frr)
+    return np.asarray((far * far_factor + frr * frr_factor) / 2)
+
+
+def _critical_value(subjects: float) -> float:
+    from scipy.special import stdtrit
+
+    # Resampling n subjects understates a variance by (n - 1) / n.
+    freedom = max(subjects - 1, 1.0)
+    return float(stdtrit(freedom, (1 + LEVEL) / 2) * np.sqrt(1 + 1 / freedom))

@@ -1,0 +1,151 @@
+"""Masks: which cells count, from rules and BEE mask files."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from pandas import DataFrame
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.evaluation.samples import Samples
+from distlbp.formats import bee
+from distlbp.formats.rules import BoundRule, Rule
+from distlbp.kernels.counting import GENUINE, IMPOSTOR
+
+ALL = "all"
+
+_URL = re.compile(r"[\w+]+://")
+#: Every rule has a comparison or a space, or else is one true-or-false column.
+_RULE = re.compile(r".*[=<>\s(].*|(query|target)\.\w+", re.DOTALL)
+_MASK_SUFFIXES = (".mtx", ".mask")
+_CELLS_CHECKED_EARLY = 1 << 26
+_CELLS_PER_BAND = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Masks:
+    """The masks of one matrix, `all` among them. Small and picklable."""
+
+    samples: Samples | None
+    named: dict[str, BoundRule | bee.BeeMatrix]
+
+    @classmethod
+    def of(
+        cls,
+        masks: Mapping[str, str],
+        shape: tuple[int, int],
+        query: DataFrame | None,
+        target: DataFrame | None,
+    ) -> "Masks":
+        refuse_reserved_name(masks)
+        named: dict[str, BoundRule | bee.BeeMatrix] = {}
+        for name, text in masks.items():
+            try:
+                named[name] = _read(os.fspath(text), shape, query, target)
+            except DistlbpError as error:
+                raise DistlbpError(f"Mask '{name}': {error}") from error
+        if query is not None and target is not None:
+            return cls(Samples.of(query, target), named)
+        if not named:
+            raise DistlbpError(
+                "These scores come without subjects, so nothing says which of them are genuine. "
+                "Give a BEE mask file: --mask NAME=FILE."
+            )
+        return cls(None, named)
+
+    @property
+    def names(self) -> list[str]:
+        return [ALL, *self.named]
+
+    def labels(self, rows: slice, columns: slice) -> dict[str, Array]:
+        """Each mask's labels for a tile: uint8 (rows, columns), as the counting kernels take."""
+        labels = {
+            name: _file_labels(mask.read(rows, columns))
+            for name, mask in self.named.items()
+            if isinstance(mask, bee.BeeMatrix)
+        }
+        if self.samples:
+            every = self.samples.labels(rows, columns)
+        else:
+            every = np.maximum.reduce(list(labels.values()))
+        for name, mask in self.named.items():
+            if isinstance(mask, BoundRule):
+                labels[name] = np.multiply(
+                    every, mask.tile(rows, columns).view(np.uint8), order="C"
+                )
+                continue
+            if (disputed := (labels[name] ^ every) == GENUINE ^ IMPOSTOR).any():
+                row, column = np.argwhere(disputed)[0]
+                cell = rows.start + row, columns.start + column
+                raise self._dispute(name, mask, cell, labels[name][row, column])
+            labels[name] &= every
+        return {ALL: every, **labels}
+
+    def _dispute(
+        self, name: str, mask: bee.BeeMatrix, cell: tuple[int, int], label: int
+    ) -> DistlbpError:
+        said, other = ("genuine", "differ") if label == GENUINE else ("impostor", "are the same")
+        against = f"their subjects {other}" if self.samples else "another mask calls it genuine"
+        return DistlbpError(
+            f"Mask '{name}' ({mask.location}) calls the pair of query {cell[0]:,} and target "
+            f"{cell[1]:,} (counted from 0) {said}, but {against}. Give masks that were made for "
+            "these queries and targets, in this order."
+        )
+
+
+def check_masks(masks: Mapping[str, str], query: DataFrame, target: DataFrame) -> None:
+    """Refuse a bad rule or mask file before there are any scores.
+
+    Of a very large file only the first rows are checked against the subjects; evaluation checks
+    the rest.
+    """
+    checked = Masks.of(masks, (len(query), len(target)), query, target)
+    files = {name: mask for name, mask in checked.named.items() if isinstance(mask, bee.BeeMatrix)}
+    if files and len(target):
+        height = max(1, _CELLS_PER_BAND // len(target))
+        stop = min(len(query), max(1, _CELLS_CHECKED_EARLY // len(target)))
+        only_files = Masks(checked.samples, dict(files))
+        for top in range(0, stop, height):
+            only_files.labels(slice(top, min(top + height, stop)), slice(0, len(target)))
+
+
+def refuse_reserved_name(masks: Mapping[str, object]) -> None:
+    if ALL in masks:
+        raise DistlbpError(f"The mask '{ALL}' is always there. Give your own mask another name.")
+
+
+def _read(
+    text: str, shape: tuple[int, int], query: DataFrame | None, target: DataFrame | None
+) -> BoundRule | bee.BeeMatrix:
+    if not _names_a_file(text):
+        rule = Rule.parse(text)
+        if query is None or target is None:
+            raise DistlbpError(
+                "a rule needs metadata, which these scores lack. Give a BEE mask file instead."
+            )
+        return rule.bind(query, target)
+    mask = bee.BeeMatrix.open(text)
+    if not mask.is_mask:
+        raise DistlbpError(f"{mask.location} holds scores. Give a BEE mask (type MB).")
+    if mask.shape != shape:
+        raise DistlbpError(
+            f"{mask.location} has {mask.shape[0]:,} queries × {mask.shape[1]:,} targets, but the "
+            f"scores have {shape[0]:,} × {shape[1]:,}. Give the mask of this experiment."
+        )
+    return mask
+
+
+def _names_a_file(text: str) -> bool:
+    if _URL.match(text) or os.path.isfile(os.path.expanduser(text)):
+        return True
+    # What is left is a rule or a file that is missing, and the error should say which.
+    looks_like_a_path = text.lower().endswith(_MASK_SUFFIXES) and "/" in text
+    return looks_like_a_path or bool(text and not _RULE.fullmatch(text))
+
+
+def _file_labels(codes: Array) -> Array:
+    """The labels are 0, 1 and 2, so two tests add up to them faster than a look-up."""
+    return np.asarray((codes != bee.IGNORED).view(np.uint8) + (codes == bee.GENUINE).view(np.uint8))

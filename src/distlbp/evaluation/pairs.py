@@ -1,0 +1,102 @@
+"""Evaluate a list of scored pairs that fits in memory."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pandas import DataFrame
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.evaluation.curve import Curve, just_above
+from distlbp.evaluation.masks import ALL, refuse_reserved_name
+from distlbp.evaluation.results import Analysis, Evaluation
+from distlbp.evaluation.worst import worst_pairs
+
+
+def evaluate_pairs(
+    scores: ArrayLike,
+    genuine: ArrayLike,
+    masks: Mapping[str, ArrayLike] = MappingProxyType({}),
+    *,
+    query: DataFrame | None = None,
+    target: DataFrame | None = None,
+    by: Sequence[str] = (),
+    intervals: bool = False,
+    seed: int = 0,
+) -> Evaluation:
+    """The metrics of `evaluate_matrix` for the listed pairs, every one of which counts.
+
+    Parameters
+    ----------
+    scores
+        (pairs,) similarities. float32 stays float32; anything else is read as float64.
+    genuine
+        bool (pairs,).
+    masks
+        By name, bool (pairs,): the pairs to keep. The mask ``all`` is added.
+    query, target
+        One row per pair, with ``subject``, ``path`` and metadata. Intervals, groups and the names
+        of the worst errors come from them.
+    """
+    scores, genuine = _checked(scores, genuine)
+    refuse_reserved_name(masks)
+    kept_by_mask = {ALL: np.ones(len(scores), bool)}
+    for name, kept in masks.items():
+        kept_by_mask[name] = _flags(kept, f"The mask '{name}'", len(scores))
+    for table in (query, target):
+        if table is not None and len(table) != len(scores):
+            raise DistlbpError(f"There are {len(scores):,} scores, but {len(table):,} samples.")
+    analysis = Analysis.of(query, target, by, intervals, seed)
+    results = {}
+    for name, kept in kept_by_mask.items():
+        curve = Curve.of_scores(scores[kept], genuine[kept])
+        tallies = analysis.tallies(curve).items()
+        counts = {key: tally.of_pairs(scores, genuine, kept) for key, tally in tallies}
+        results[name] = analysis.result(curve, counts, worst_pairs(scores, genuine, kept))
+    return Evaluation(results, analysis.resampling)
+
+
+def best_threshold(scores: ArrayLike, genuine: ArrayLike) -> float:
+    """The threshold at which ``scores >= threshold`` is most often right; the lowest of equals.
+
+    It lies midway between the scores on its two sides, which suits unseen pairs best, and it is
+    a value of the scores' own precision.
+    """
+    curve = Curve.of_scores(*_checked(scores, genuine))
+    values = curve.lowest
+    if not len(values):
+        raise DistlbpError("A threshold cannot be chosen from no scores.")
+    errors = curve.false_accepts + curve.false_rejects
+    index = int(np.argmin(errors[:-1] if values[-1] == np.inf else errors))
+    if index == 0:
+        return float(values[0])
+    if index == len(values):
+        return just_above(values[-1])
+    below, above = values[index - 1], values[index]
+    middle = below / 2 + above / 2 if np.isfinite(below) else above
+    return float(middle if middle > below else above)
+
+
+def _checked(scores: ArrayLike, genuine: ArrayLike) -> tuple[Array, Array]:
+    values = np.asarray(scores)
+    values = values if values.dtype == np.float32 else values.astype(np.float64)
+    if values.ndim != 1:
+        raise DistlbpError(f"Pairs need one score each, but the scores have shape {values.shape}.")
+    if len(missing := np.flatnonzero(np.isnan(values))):
+        raise DistlbpError(
+            f"The score of pair {missing[0]:,} (counted from 0) is NaN; {len(missing):,} in all. "
+            "Compute those scores again, or leave the pairs out."
+        )
+    return values, _flags(genuine, "The list of genuine pairs", len(values))
+
+
+def _flags(flags: ArrayLike, what: str, count: int) -> Array:
+    values = np.asarray(flags)
+    if values.shape != (count,) or not np.isin(values, (0, 1)).all():
+        raise DistlbpError(
+            f"{what} needs true or false for each of {count:,} scores; "
+            f"got {values.dtype} values of shape {values.shape}."
+        )
+    return values.astype(bool)

@@ -1,0 +1,98 @@
+"""Which cells of a matrix are genuine, and which compare an image with itself."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError, some_of
+from distlbp.kernels.counting import ignore_cells, label_by_subject
+
+
+@dataclass(frozen=True, eq=False)
+class Subjects:
+    """int32 codes of the rows' and the columns' subjects, in the order of their names."""
+
+    query: Array
+    target: Array
+    count: int
+
+    @staticmethod
+    def names(query: pd.DataFrame, target: pd.DataFrame) -> "pd.Series[str]":
+        """The subject of each query and then of each target, as text."""
+        for side, table in (("query", query), ("target", target)):
+            if "subject" not in table:
+                raise DistlbpError(f"Evaluation needs subjects, but the {side} samples have none.")
+            blank = (table["subject"].isna() | (table["subject"] == "")).to_numpy()
+            if blank.any():
+                which = table["path"][blank] if "path" in table else np.flatnonzero(blank)
+                raise DistlbpError(
+                    f"Evaluation needs the subject of every {side} sample. "
+                    f"Give one for {some_of(which)}."
+                )
+        return pd.concat([query["subject"].astype(str), target["subject"].astype(str)])
+
+    @classmethod
+    def of(cls, query: pd.DataFrame, target: pd.DataFrame) -> "Subjects":
+        codes, names = pd.factorize(cls.names(query, target), sort=True)
+        codes = codes.astype(np.int32)
+        return cls(codes[: len(query)], codes[len(query) :], len(names))
+
+
+@dataclass(frozen=True, eq=False)
+class _Images:
+    """Image ``image[k]`` belongs to sample ``sample[k]``; int64, by ascending sample."""
+
+    sample: Array
+    image: Array
+
+    def within(self, samples: slice) -> tuple[Array, Array]:
+        start, stop = np.searchsorted(self.sample, [samples.start, samples.stop])
+        return self.sample[start:stop] - samples.start, self.image[start:stop]
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """What the labels of any tile follow from, in a few bytes per row and column."""
+
+    subjects: Subjects
+    query_images: _Images
+    target_images: _Images
+
+    @classmethod
+    def of(cls, query: pd.DataFrame, target: pd.DataFrame) -> "Samples":
+        subjects = Subjects.of(query, target)
+        by_content = "digest" in query and "digest" in target
+        names = [_image_names(table, by_content) for table in (query, target)]
+        codes, _ = pd.factorize(pd.concat(names))
+        sides = np.split(codes.astype(np.int64), [len(names[0])])
+        shared = np.intersect1d(sides[0], sides[1])
+        images = []
+        for side, image in zip(names, sides, strict=True):
+            kept = np.isin(image, shared)
+            images.append(_Images(side.index.to_numpy(np.int64)[kept], image[kept]))
+        return cls(subjects, *images)
+
+    def labels(self, rows: slice, columns: slice) -> Array:
+        """uint8 (rows, columns): genuine or impostor, but ignored where an image is shared."""
+        query, target = self.subjects.query[rows], self.subjects.target[columns]
+        labels = np.empty((len(query), len(target)), np.uint8)
+        label_by_subject(query, target, labels)
+        row, row_image = self.query_images.within(rows)
+        column, column_image = self.target_images.within(columns)
+        order = np.argsort(column_image)
+        starts = np.searchsorted(column_image[order], row_image, "left")
+        stops = np.searchsorted(column_image[order], row_image, "right")
+        ignore_cells(row, starts, stops, column[order], labels)
+        return labels
+
+
+def _image_names(table: pd.DataFrame, by_content: bool) -> "pd.Series[str]":
+    """A name for each image of each sample, indexed by the sample's position."""
+    table = table.reset_index(drop=True)
+    paths = table["path"].astype(str)
+    if not by_content:
+        return paths
+    digests = table["digest"].fillna("").astype(str).str.split().explode()
+    return digests.astype(object).fillna(paths.astype(object))

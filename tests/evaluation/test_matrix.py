@@ -1,0 +1,178 @@
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from distributed import Client
+from evaluation.reference import (
+    FARS,
+    assert_equals_scikit_learn,
+    draw_scores,
+    evaluate,
+    same_subject,
+    table,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from distlbp.errors import DistlbpError
+from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix, sweep
+from distlbp.evaluation.binning import Counts
+from distlbp.evaluation.curve import Curve
+
+FACES = table(np.repeat(np.arange(20), 10), session=np.tile(np.arange(10), 20))
+GENUINE = same_subject(FACES, FACES)
+OFF_DIAGONAL = ~np.eye(200, dtype=bool)
+LATER = {"later": "query.session > target.session"}
+
+SHAPES = {
+    "around zero": lambda scores: scores / 10,
+    "few ties": lambda scores: np.round(scores * 3),
+    "large integers": lambda scores: np.round(1e6 + 2e4 * scores),
+    "narrow and far": lambda scores: 1000 + scores / 50,
+    "negative and narrow": lambda scores: -4096 + scores / 2,
+    "many magnitudes": lambda scores: -np.exp(-8 * scores),
+}
+
+
+@pytest.fixture
+def many_tasks(monkeypatch):
+    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 4000)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_equals_scikit_learn(rng, shape):
+    scores = SHAPES[shape](draw_scores(rng, FACES, FACES))
+    found = evaluate(scores, FACES, FACES, LATER, tile=(70, 48))
+    assert (found["all"]["genuine"], found["all"]["impostor"]) == (1800, 38000)
+    assert_equals_scikit_learn(found["all"], scores[OFF_DIAGONAL], GENUINE[OFF_DIAGONAL])
+    kept = FACES["session"].to_numpy()[:, None] > FACES["session"].to_numpy()
+    assert_equals_scikit_learn(found["later"], scores[kept], GENUINE[kept])
+
+
+@pytest.mark.parametrize("shape", ["around zero", "large integers", "narrow and far"])
+def test_curves_are_smooth(rng, shape):
+    found = evaluate(SHAPES[shape](draw_scores(rng, FACES, FACES)), FACES, FACES)["all"]
+    far, vr = np.array(found["roc"]["far"]), np.array(found["roc"]["vr"])
+    assert 250 < len(far) < 500
+    assert max(np.diff(far).max(), np.diff(vr).max()) < 0.015
+    assert np.count_nonzero(far < 0.01) > 80
+    widths = np.diff(found["histogram"]["edges"])
+    assert 60 < len(widths) < 135
+    assert widths.max() < 1.5 * widths.min()
+    assert sum(found["histogram"]["impostor"]) >= 0.999 * 38000
+
+
+def test_far_of_one_in_a_million(rng):
+    query, target = table(np.arange(1010) // 2, "q"), table(np.arange(1000) // 2, "t")
+    scores = draw_scores(rng, query, target, gap=4)
+    found = evaluate(scores, query, target, tile=(512, 512))["all"]
+    assert found["reasons"] == {}
+    assert_equals_scikit_learn(found, scores.ravel(), same_subject(query, target).ravel())
+
+
+AWKWARD = st.sampled_from([0.0, -0.0, np.inf, -np.inf, 1.0, 1.0000001192092896, -(2.0**-149)])
+
+
+@given(
+    arrays(np.float32, (6, 7), elements=AWKWARD | st.floats(width=32, allow_nan=False)),
+    st.tuples(st.integers(3, 8), st.integers(3, 8)),
+)
+def test_any_floats_and_tiling(scores, tile):
+    query, target = table([0, 0, 1, 2, 3, 9], "q"), table([0, 1, 1, 2, 3, 4, 5], "t")
+    found = evaluate(scores, query, target, tile=tile)["all"]
+    assert_equals_scikit_learn(found, scores.ravel(), same_subject(query, target).ravel())
+
+
+@pytest.mark.parametrize("shape", ["around zero", "few ties"])
+@pytest.mark.parametrize("identification", [False, True])
+def test_nothing_depends_on_tiles_or_symmetry(rng, many_tasks, shape, identification):
+    scores = SHAPES[shape](draw_scores(rng, FACES, FACES, symmetric=True))
+    options = {"by": ["session"], "intervals": True, "identification": identification}
+    whole = evaluate(scores, FACES, FACES, LATER, tile=(200, 200), **options)
+    assert evaluate(scores, FACES, FACES, LATER, tile=(37, 90), **options) == whole
+    assert evaluate(scores, FACES, FACES, LATER, tile=(61, 61), symmetric=True, **options) == whole
+
+
+def test_a_dask_client_changes_nothing(rng, many_tasks):
+    scores = draw_scores(rng, FACES, FACES, symmetric=True)
+    options = {"by": ["session"], "intervals": True, "identification": True, "symmetric": True}
+    alone = evaluate(scores, FACES, FACES, LATER, **options)
+    loopback = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
+    with Client(processes=False, n_workers=2, protocol="tcp://", host="127.0.0.1", **loopback):
+        assert evaluate(scores, FACES, FACES, LATER, **options) == alone
+
+
+@dataclass(frozen=True)
+class WatchedTiles(ArrayTiles):
+    read: list = field(default_factory=list)
+    drift: float = 0
+
+    def tile(self, row, column):
+        self.read.append((row, column))
+        return super().tile(row, column) + self.drift * len(self.read)
+
+
+@pytest.mark.parametrize(("intervals", "passes"), [(False, 2), (True, 3)])
+def test_reads_only_the_upper_triangle_once_per_pass(rng, intervals, passes):
+    tiles = WatchedTiles(draw_scores(rng, FACES, FACES, symmetric=True), (100, 100), True)
+    evaluate_matrix(ScoreMatrix(tiles, FACES, FACES), LATER, intervals=intervals)
+    assert tiles.read == [(0, 0), (0, 1), (1, 1)] * passes
+
+
+def test_scores_that_change_between_passes_are_refused(rng):
+    tiles = WatchedTiles(draw_scores(rng, FACES, FACES), drift=0.01)
+    with pytest.raises(DistlbpError, match="changed while"):
+        evaluate_matrix(ScoreMatrix(tiles, FACES, FACES))
+
+
+def test_separated_scores():
+    found = evaluate(GENUINE.astype(np.float32), FACES, FACES)["all"]
+    assert (found["eer"], found["vr_at_far"]["0.0001"]) == (0, 1)
+    assert found["worst"] == {"false_accepts": [], "false_rejects": []}
+
+
+@pytest.mark.parametrize("zeros", [(0.0, 0.0), (0.0, -0.0), (np.inf, np.inf), (-np.inf, -np.inf)])
+def test_all_tied_scores(zeros):
+    found = evaluate(np.where(GENUINE, *zeros), FACES, FACES, intervals=True, by=["session"])["all"]
+    assert (found["eer"], found["vr_at_far"]["0.1"]) == (0.5, 0)
+    assert {group["frr"] for group in found["groups"]["session"]} == {1}
+
+
+def test_too_few_impostors_give_a_reason_and_no_figure(rng):
+    found = evaluate(draw_scores(rng, FACES, FACES), FACES, FACES)["all"]
+    assert list(found["vr_at_far"]) == FARS
+    assert found["vr_at_far"]["1e-05"] is None
+    assert "100,000 impostor scores; there are 38,000" in found["reasons"]["1e-05"]
+
+
+@pytest.mark.parametrize("bits", [0x7FC00000, 0xFFC00000, 0x7F800001])
+def test_nan_is_an_error_only_where_it_counts(rng, bits):
+    scores = draw_scores(rng, FACES, FACES)
+    expected = evaluate(scores, FACES, FACES, identification=True, intervals=True)
+    np.fill_diagonal(scores.view(np.uint32), bits)
+    assert evaluate(scores, FACES, FACES, identification=True, intervals=True) == expected
+    scores.view(np.uint32)[130, 71] = bits
+    with pytest.raises(DistlbpError, match=r"query 130 and target 71 .* is NaN"):
+        evaluate(scores, FACES, FACES)
+
+
+def test_counts_do_not_wrap():
+    half = Counts.pack(np.array([[3 << 30, 1 << 30, 0], [0, 1 << 30, 3 << 30]]))
+    impostor, genuine = Counts.sum([half] * 64).counts.astype(np.int64)
+    values = np.arange(3, dtype=np.float32)
+    curve = Curve(values, values, genuine, impostor)
+    assert curve.impostor_total == curve.genuine_total == 1 << 38
+    assert (curve.figure("eer"), curve.figure("1e-06")) == (0.125, 0.75)
+
+
+def test_lists_must_fit_the_scores():
+    with pytest.raises(DistlbpError, match="200 queries × 199 targets"):
+        evaluate(np.zeros((200, 199)), FACES, FACES)
+    with pytest.raises(DistlbpError, match="nothing to evaluate"):
+        evaluate(np.zeros((0, 200)), FACES[:0], FACES)
+
+
+def test_a_blank_subject_is_refused():
+    with pytest.raises(DistlbpError, match=r"subject of every query sample.*/1\.png"):
+        evaluate(np.zeros((2, 200)), table(["a", ""]), FACES)
