@@ -1,0 +1,77 @@
+"""The weighted chi-square distance between histograms, negated into a similarity."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.kernels.buffers import frozen, transposed_panels, with_slack
+from distlbp.kernels.jit import inline, kernel
+from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, splat, store, where
+
+#: Positive weights lie within this factor of 1, which keeps every product in float32's range.
+WEIGHT_RANGE = 1000
+_LANES = REGISTER_BYTES // 2
+# Stands in for an empty bin, so that two of them give 0 / tiny instead of 0 / 0.
+_EMPTY = np.float32(2.0**-40)
+
+
+@dataclass(frozen=True)
+class ChiSquare:
+    """``-sum(weight * (a - b)**2 / (a + b))`` over uint16 counts, with a weight for each bin.
+
+    Each target has a vector lane to itself and bins are added in order, so the rounding does not
+    depend on the CPU's vector width.
+    """
+
+    weights: Array
+
+    def prepare(self, targets: Array) -> tuple[Array, int]:
+        return transposed_panels(targets, _LANES), len(targets)
+
+    def compare(self, queries: Array, prepared: tuple[Array, int]) -> Array:
+        panels, target_count = prepared
+        weights = frozen(self.weights, np.float32)
+        bins = len(weights)
+        # Weighting both counts weights their term. Bins go in twos, so an odd count is padded.
+        weighted = np.full((len(queries), bins + bins % 2), _EMPTY)
+        np.maximum(queries * weights, _EMPTY, out=weighted[:, :bins])
+        panel = with_slack((weighted.shape[1], _LANES), np.float32)
+        panel[bins:] = _EMPTY
+        scores = with_slack((len(queries), len(panels) * _LANES), np.float32)
+        _sum_terms(weighted, weights, panels, panel, scores)
+        return scores[:, :target_count]
+
+
+@inline
+def _two_terms(queries: Array, query: int, k: Any, first: Any, second: Any) -> Any:
+    """Two bins' terms over a common denominator, since division is the slow step."""
+    a, b = splat(queries[query, k], _LANES), splat(queries[query, k + np.uint64(1)], _LANES)
+    gap_a, sum_a, gap_b, sum_b = a - first, a + first, b - second, b + second
+    return (gap_a * gap_a * sum_b + gap_b * gap_b * sum_a) / (sum_a * sum_b)
+
+
+@kernel
+def _sum_terms(queries: Array, weights: Array, panels: Array, panel: Array, scores: Array) -> None:
+    bins, pitch = len(weights), scores.shape[1]
+    empty, zero = splat(_EMPTY, _LANES), splat(np.float32(0), _LANES)
+    for index in range(len(panels)):
+        for k in range(bins):
+            counts = convert(load(panels, (index * bins + k) * _LANES, _LANES), np.float32)
+            weighted = counts * splat(weights[k], _LANES)
+            store(panel, k * _LANES, where(weighted >= empty, weighted, empty))
+        for query in range(0, len(queries), 2):
+            partner = min(query + 1, len(queries) - 1)
+            sums = partner_sums = zero
+            for k in range(0, len(panel), 2):
+                first, second = (
+                    load(panel, k * _LANES, _LANES),
+                    load(panel, (k + 1) * _LANES, _LANES),
+                )
+                sums = sums - _two_terms(queries, query, np.uint64(k), first, second)
+                if partner != query:
+                    terms = _two_terms(queries, partner, np.uint64(k), first, second)
+                    partner_sums = partner_sums - terms
+            store(scores, partner * pitch + index * _LANES, partner_sums)
+            store(scores, query * pitch + index * _LANES, sums)

@@ -1,0 +1,98 @@
+"""The boosted score of MB-LBP: a weighted count of bins that lie close together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.kernels.buffers import frozen, transposed_panels, with_slack
+from distlbp.kernels.jit import inline, kernel
+from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store, where
+
+#: Weights have ten bits, so that 64 of them add up in a 16-bit lane.
+MOST_WEIGHT = 1023
+#: With more stumps a sum could pass 2²⁴ and be rounded as float32.
+MOST_STUMPS = 16_384
+_STUMPS_PER_SUM = 64
+# Four queries' sums, and the targets, must stay in registers: AVX-512 has 32, the others 16.
+_LANES = 128 if REGISTER_BYTES == 64 else REGISTER_BYTES
+_DOUBLE_LANES = _LANES // 2
+_QUERIES = 4
+
+
+@dataclass(frozen=True)
+class StumpSum:
+    """``sum(|weight| * ((|a - b| <= threshold) == (weight > 0)))`` over uint16 bin counts."""
+
+    thresholds: Array
+    weights: Array
+
+    def prepare(self, targets: Array) -> tuple[Array, int]:
+        return transposed_panels(targets, _LANES), len(targets)
+
+    def compare(self, queries: Array, prepared: tuple[Array, int]) -> Array:
+        panels, target_count = prepared
+        # Either test is one wrapping range: b - (a + start) <= span, in unsigned arithmetic.
+        thresholds, near = self.thresholds.astype(np.int64), self.weights > 0
+        starts = np.where(near, -thresholds, thresholds + 1).astype(np.uint16)
+        spans = np.where(near, 2 * thresholds, 2**16 - 2 - 2 * thresholds)
+        rows = -(-len(queries) // _QUERIES) * _QUERIES
+        lows = np.zeros((rows, len(starts)), np.uint32)
+        _fill_lows(frozen(queries, np.uint16), starts, lows)
+        scores = with_slack((rows, len(panels) * _LANES), np.float32)
+        _sum_stumps(lows, _doubled(spans), _doubled(np.abs(self.weights)), panels, scores)
+        return scores[: len(queries), :target_count]
+
+
+def _doubled(values: Array) -> Array:
+    """Each 16-bit value twice in 32 bits, which CPUs broadcast from memory at no cost."""
+    return values.astype(np.uint32) * np.uint32(0x10001)
+
+
+@kernel
+def _fill_lows(queries: Array, starts: Array, lows: Array) -> None:
+    for query in range(len(queries)):
+        for stump in range(len(starts)):
+            lows[query, stump] = np.uint16(queries[query, stump] + starts[stump]) * 0x10001
+
+
+@inline
+def _broadcast(doubled: Any) -> Any:
+    return reinterpret(splat(doubled, _DOUBLE_LANES), np.uint16)
+
+
+@inline
+def _vote(sums: Any, targets: Any, low: Any, span: Any, weight: Any) -> Any:
+    return where(targets - _broadcast(low) <= span, sums + weight, sums)
+
+
+@inline
+def _carry(totals: Array, query: int, sums: Any) -> None:
+    store(totals, query * _LANES, load(totals, query * _LANES, _LANES) + convert(sums, np.int32))
+
+
+@kernel
+def _sum_stumps(lows: Array, spans: Array, weights: Array, panels: Array, scores: Array) -> None:
+    stumps = len(spans)
+    totals = np.empty(_QUERIES * _LANES, np.int32)
+    for panel in range(len(panels)):
+        for query in range(0, len(lows), _QUERIES):
+            totals[:] = 0
+            for first in range(0, stumps, _STUMPS_PER_SUM):
+                sums0 = sums1 = sums2 = sums3 = splat(np.uint16(0), _LANES)
+                # An unsigned index spares numba's test for negative ones.
+                for k in range(np.uint64(first), np.uint64(min(first + _STUMPS_PER_SUM, stumps))):
+                    targets = load(panels, (panel * stumps + np.int64(k)) * _LANES, _LANES)
+                    span, weight = _broadcast(spans[k]), _broadcast(weights[k])
+                    sums0 = _vote(sums0, targets, lows[query, k], span, weight)
+                    sums1 = _vote(sums1, targets, lows[query + 1, k], span, weight)
+                    sums2 = _vote(sums2, targets, lows[query + 2, k], span, weight)
+                    sums3 = _vote(sums3, targets, lows[query + 3, k], span, weight)
+                _carry(totals, 0, sums0)
+                _carry(totals, 1, sums1)
+                _carry(totals, 2, sums2)
+                _carry(totals, 3, sums3)
+            for row in range(_QUERIES):
+                finished = convert(load(totals, row * _LANES, _LANES), np.float32)
+                store(scores, (query + row) * scores.shape[1] + panel * _LANES, finished)
