@@ -32,6 +32,16 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.reset(token)
 
 
+@contextmanager
+def unreported() -> Iterator[None]:
+    """Hide the events of small steps whose caller reports on the whole."""
+    token = _listeners.set(())
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
 def report(stage: str, done: int, total: int) -> None:
     for listener in _listeners.get():
         listener(Progress(stage, done, total))

@@ -6,6 +6,7 @@ Every task is named after its stage, which is what the dashboard shows.
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from itertools import product
 from typing import Any, TypeVar
 
 import dask.threaded
@@ -19,7 +20,7 @@ from distlbp.runtime.progress import report
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Key = tuple[str, int]
+Key = tuple[Any, ...]
 
 #: The scheduler spends about a millisecond on a task, so larger jobs get larger tasks.
 MOST_TASKS = 2048
@@ -98,11 +99,34 @@ def reduce_tasks(
     return result
 
 
-def compute_blocks(stage: str, array: Any) -> list[Any]:
-    """Compute each block of a Dask array, with progress. Meant for blocks that are small."""
-    (optimised,) = dask.optimize(array)
-    keys = list(dask.core.flatten(optimised.__dask_keys__()))
-    return _execute(stage, dict(optimised.__dask_graph__()), keys, counted=keys)
+def compute_blocks(
+    stage: str, array: Any, indices: Iterable[tuple[int, ...]] | None = None
+) -> list[Any]:
+    """Compute the given blocks of a Dask array, or all of them. They come to the driver."""
+    graph, keys = block_graph(array, indices)
+    return _execute(stage, graph, keys, counted=keys)
+
+
+def consume_blocks(
+    stage: str,
+    array: Any,
+    consume: Callable[[tuple[int, ...], Any], object],
+    indices: Iterable[tuple[int, ...]],
+) -> None:
+    """Call ``consume(index, block)`` on the workers for the given blocks of a Dask array."""
+    consumed = array.map_blocks(_consume, _Opaque(consume), dtype=bool, name=task_name(stage))
+    compute_blocks(stage, consumed, indices)
+
+
+def _consume(block: Any, consume: "_Opaque", block_id: tuple[int, ...] = ()) -> None:
+    consume.value(block_id, block)
+
+
+def block_graph(array: Any, indices: Iterable[tuple[int, ...]] | None) -> tuple[Any, list[Key]]:
+    """The graph that `compute_blocks` runs, and the keys of its results."""
+    wanted = product(*map(range, array.numblocks)) if indices is None else indices
+    keys = [(array.name, *index) for index in wanted]
+    return array.__dask_optimize__(array.__dask_graph__(), keys) if keys else {}, keys
 
 
 class _Opaque:

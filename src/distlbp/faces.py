@@ -1,0 +1,84 @@
+"""The frame that faces are aligned to, and the views that methods cut from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.kernels.lighting import equalize, tan_triggs
+from distlbp.kernels.warp import resize_transform, similarity_transform, warp
+
+#: Height and width of the face box, as in the MB-LBP paper.
+FACE_BOX = (144, 112)
+#: Context kept on each side of the box of an aligned face. Faces that came cropped have none.
+MARGIN = 32
+#: Where the eyes lie in the box: 0.36 of the height down, and 0.46 of the width apart.
+BOX_EYES = np.array([[55.5 - 25.76, 51.34], [55.5 + 25.76, 51.34]])
+LANDMARKS = ("eye1", "eye2", "nose", "mouth1", "mouth2")
+LANDMARK_COLUMNS = tuple(f"{name}_{axis}" for name in LANDMARKS for axis in "xy")
+
+Preprocessing = Literal["none", "equalize", "tan-triggs"]
+PREPROCESSORS: dict[Preprocessing, Callable[[Array], Array]] = {
+    "none": lambda images: images,
+    "equalize": equalize,
+    "tan-triggs": tan_triggs,
+}
+
+
+def crop_shape(aligned: bool) -> tuple[int, int]:
+    margins = 2 * MARGIN if aligned else 0
+    return FACE_BOX[0] + margins, FACE_BOX[1] + margins
+
+
+def crop_face(image: Array, eyes: Array | None) -> Array:
+    """Align a grey image by its eyes (2, 2), or stretch it over the box if it has none."""
+    if eyes is None:
+        to_source = resize_transform(image.shape, FACE_BOX)
+    else:
+        to_source = similarity_transform(BOX_EYES + MARGIN, eyes)
+    crop: Array = warp(image[None], to_source, crop_shape(eyes is not None))[0]
+    return crop
+
+
+def box_landmarks(landmarks: Array) -> Array:
+    """Move landmarks (faces, 5, 2) from their source images into the box. NaN stays NaN."""
+    to_box = similarity_transform(landmarks[:, :2], BOX_EYES)[:, None]
+    x, y = landmarks[..., :1], landmarks[..., 1:]
+    moved: Array = to_box[..., 0] * x + to_box[..., 1] * y + to_box[..., 2]
+    return moved
+
+
+@dataclass(frozen=True)
+class FaceBlock:
+    """Some faces in memory.
+
+    Attributes
+    ----------
+    images : uint8 array (faces, height, width), the box with any margin around it
+    landmarks : float64 array (faces, 5, 2), x and y in the box; NaN where unknown
+    """
+
+    images: Array
+    landmarks: Array
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def margin(self) -> int:
+        return int(self.images.shape[1] - FACE_BOX[0]) // 2
+
+    def view(self, shape: tuple[int, int], preprocess: Preprocessing) -> Array:
+        """The box, resized to `shape`."""
+        if shape != FACE_BOX:
+            return self.warped(resize_transform(FACE_BOX, shape), shape, preprocess)
+        top = left = self.margin
+        box = self.images[:, top : top + shape[0], left : left + shape[1]]
+        return PREPROCESSORS[preprocess](np.ascontiguousarray(box))
+
+    def warped(self, to_box: Array, shape: tuple[int, int], preprocess: Preprocessing) -> Array:
+        """Any affine view; `to_box` is (2, 3) or (faces, 2, 3), from its x, y to the box's."""
+        to_crop = to_box + np.array([0, 0, self.margin])
+        return PREPROCESSORS[preprocess](warp(self.images, to_crop, shape))

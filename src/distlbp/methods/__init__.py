@@ -1,0 +1,19 @@
+"""The recognition methods: one file each, listed here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from distlbp.errors import DistlbpError
+from distlbp.methods.base import Method
+from distlbp.methods.lbp_chi2 import LbpChi2
+from distlbp.methods.parameters import configure
+
+METHODS: dict[str, type[Method]] = {method.name: method for method in (LbpChi2,)}
+
+
+def make_method(name: str, settings: Mapping[str, Any] | None = None) -> Method:
+    """Look a method up by name and give it its parameters, as values or as text."""
+    method = METHODS.get(name.strip().lower().replace("_", "-"))
+    if method is None:
+        raise DistlbpError(f"There is no method {name!r}. Choose from {', '.join(METHODS)}.")
+    return configure(method, settings or {})

@@ -1,0 +1,92 @@
+"""Train: fit a method to the training faces and store the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from threadpoolctl import threadpool_limits
+
+from distlbp.errors import DistlbpError
+from distlbp.locations import PathLike
+from distlbp.methods import make_method
+from distlbp.methods.base import Method
+from distlbp.methods.training import BLOCK_FACES, Training
+from distlbp.stages.model import PROVENANCE
+from distlbp.stores.building import building
+from distlbp.stores.faces import content_fingerprint, landmarks_in_box, open_faces
+from distlbp.stores.fingerprints import fingerprint, text_digests
+from distlbp.stores.samples import Samples, Stored
+
+
+def train(
+    faces: "Stored | Samples",
+    model: PathLike,
+    method: str | Method = "mblbp-boost",
+    settings: Mapping[str, Any] | None = None,
+    *,
+    where: str | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Fit a method and write its model store. An unchanged model is not trained again.
+
+    Parameters
+    ----------
+    faces : a faces store
+    model : where to write the model
+    method, settings : the method's name and any of its parameters
+    where : a rule that selects the training faces; by default ``split == 'train'`` if there is
+        such a column, and otherwise all faces
+    seed : fixes every random choice
+
+    Returns
+    -------
+    The model: what was learnt as arrays, and the parameters as attributes.
+    """
+    if isinstance(method, str):
+        method = make_method(method, settings)
+    if not 0 <= seed < 2**32:
+        raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {seed}.")
+    chosen = faces if isinstance(faces, Samples) else _training_faces(faces, method, where)
+    if not method.learns:
+        chosen, seed = chosen.take(np.arange(0)), 0
+    subjects = pd.factorize(chosen.table["subject"])[0]
+    attrs = {
+        "method": method.name,
+        "revision": method.revision,
+        "parameters": method.parameters,
+        "seed": seed,
+        "alignment": chosen.attrs["alignment"],
+    }
+    stamp = fingerprint(attrs, content_fingerprint(chosen), subjects)
+
+    with building(model, "model", stamp) as build:
+        if earlier := build.finished():
+            learnt = earlier.small.drop_vars(PROVENANCE)
+        else:
+            images = chosen.array.lazy_rows(chosen.rows, BLOCK_FACES)
+            stage = f"train {method.name}"
+            training = Training(
+                images, landmarks_in_box(chosen), subjects, seed, build.scratch, stage
+            )
+            learnt = fit(method, training)
+        hashes = (text_digests(chosen.table["subject"].unique()), chosen.table["digest"])
+        provenance = {
+            name: (f"{name}_index", np.array(sorted(set(values)), np.dtypes.StringDType()))
+            for name, values in zip(PROVENANCE, hashes, strict=True)
+        }
+        return build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray()
+
+
+def fit(method: Method, training: Training) -> xr.Dataset:
+    # Threaded BLAS adds in another order, and workers have one thread each.
+    with threadpool_limits(1, "blas"):
+        return method.fit(training)
+
+
+def _training_faces(stored: Stored, method: Method, where: str | None) -> Samples:
+    faces = open_faces(stored)
+    if where is None and method.learns and "split" in faces.table:
+        where = "split == 'train'"
+    return faces.where(where)

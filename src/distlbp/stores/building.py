@@ -1,0 +1,212 @@
+"""How every stage writes its store: claim it, resume or start afresh, fill it, publish it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import dask.array as da
+import xarray as xr
+
+from distlbp.arrays import Array
+from distlbp.errors import DamagedStoreError, DistlbpError
+from distlbp.locations import Location, PathLike
+from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
+from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
+from distlbp.stores.chunks import ChunkedArray, Index, Layout
+from distlbp.stores.claims import Claim, claiming
+from distlbp.stores.scratch import Scratch
+from distlbp.stores.store import (
+    BULK_NAMES,
+    CONTENTS,
+    PLAN,
+    ROOT_METADATA,
+    Store,
+    is_store,
+    write_contents,
+)
+
+
+@dataclass(frozen=True)
+class ChunkWriter:
+    """What a task needs to write its chunks and to record them as finished.
+
+    A unit is the work of one task, named after its first chunk.
+    """
+
+    array: ChunkedArray
+    fingerprint: str
+
+    def write(self, unit: Index, blocks: Mapping[Index, Array], notes: Any = None) -> None:
+        chunks = [[index, self.array.write(index, block)] for index, block in blocks.items()]
+        entry = {"fingerprint": self.fingerprint, "chunks": chunks, "notes": notes}
+        write_json(self.entry(unit), entry)
+
+    def write_one(self, index: Index, block: Array, notes: Any = None) -> None:
+        self.write(index, {index: block}, notes)
+
+    def is_finished(self, unit: Index) -> bool:
+        entry = intact_json(self.entry(unit))
+        try:
+            return (
+                entry is not None
+                and entry["fingerprint"] == self.fingerprint
+                and all(
+                    read_checked(self.array.chunk_location(index))[1] == crc
+                    for index, crc in entry["chunks"]
+                )
+            )
+        except DamagedStoreError:
+            return False
+
+    @property
+    def record(self) -> Location:
+        return self.array.location.parent / "record/chunks"
+
+    def entry(self, unit: Index) -> Location:
+        return self.record / ".".join(map(str, unit))
+
+
+@dataclass(frozen=True)
+class Build:
+    """A store under way at `folder`, which is `destination` unless a finished store is there."""
+
+    destination: Location
+    folder: Location
+    kind: str
+    fingerprint: str
+    layout: Layout | None
+    claim: Claim
+
+    @property
+    def writer(self) -> ChunkWriter:
+        assert self.layout is not None
+        array = ChunkedArray(self.folder / BULK_NAMES[self.kind], self.layout)
+        return ChunkWriter(array, self.fingerprint)
+
+    @property
+    def scratch(self) -> Scratch:
+        return Scratch(self.folder / "record/scratch")
+
+    def finished(self) -> Store | None:
+        """The store that an earlier run finished here, if its small arrays are intact."""
+        try:
+            return Store.open(self.folder, self.kind)
+        except DamagedStoreError:
+            return None
+
+    def unfinished(self, stage: str, units: Sequence[Index]) -> list[Index]:
+        """The units that are still to do. Recorded chunks are read back, to repair any damage."""
+        writer = self.writer
+        names = set(writer.record.names())
+        recorded = [unit for unit in units if writer.entry(unit).name in names]
+        work = batches(recorded, 8 * thread_count()) if recorded else []
+        intact = set().union(*map_tasks(f"check {stage}", _finished_among, work, writer))
+        return [unit for unit in units if unit not in intact]
+
+    def fill_from(self, stage: str, rows: da.Array) -> None:
+        """Compute and write the unfinished blocks of a Dask array that has the store's chunks."""
+        layout = self.writer.array.layout
+        units = self.unfinished(stage, [layout.row_chunk(k) for k in range(layout.grid[0])])
+        consume_blocks(stage, rows, self.writer.write_one, units)
+
+    def notes(self, units: Sequence[Index]) -> Iterator[Any]:
+        return (read_json(self.writer.entry(unit))["notes"] for unit in units)
+
+    def publish(self, small: xr.Dataset) -> Store:
+        """Finish the store and put it in its predecessor's place."""
+        self.claim.confirm()
+        small = small.assign_attrs(fingerprint=self.fingerprint)
+        write_contents(self.folder, self.kind, small, self.layout)
+        self.scratch.location.remove()
+        if self.folder != self.destination:
+            if self.kind == "model" and (self.destination / CONTENTS).exists():
+                _move_store(self.destination, previous_place(self.destination))
+            _remove_store(self.destination)
+            _move_store(self.folder, self.destination)
+        return Store.open(self.destination, self.kind)
+
+
+@contextmanager
+def building(
+    path: PathLike, kind: str, fingerprint: str, layout: Layout | None = None
+) -> Iterator[Build]:
+    """Claim `path` for a store. An earlier attempt with this fingerprint keeps its chunks."""
+    destination = Location.of(path)
+    successor = destination.parent / f"{destination.name}.next"
+    for folder in (destination, successor):
+        _check_replaceable(folder, kind)
+    with claiming(destination) as claim:
+        for folder in (successor, destination):
+            plan = intact_json(folder / PLAN)
+            if plan and plan["fingerprint"] == fingerprint:
+                layout = plan["layout"] and Layout.from_json(plan["layout"])
+                break
+            if folder == successor:
+                _remove_store(successor)
+        else:
+            folder = successor if (destination / CONTENTS).exists() else destination
+            _remove_store(folder)
+            plan = {"kind": kind, "fingerprint": fingerprint, "layout": layout and asdict(layout)}
+            write_json(folder / PLAN, plan)
+        yield Build(destination, folder, kind, fingerprint, layout, claim)
+
+
+def previous_place(location: Location) -> Location:
+    """Where a superseded model or result is kept."""
+    moment = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    return location.parent / "previous" / f"{moment}-{location.name}"
+
+
+def _check_replaceable(folder: Location, kind: str) -> None:
+    if is_store(folder):
+        held = intact_json(folder / PLAN) or intact_json(folder / CONTENTS) or {"kind": kind}
+        if held["kind"] != kind:
+            raise DistlbpError(
+                f"{folder} is a {held['kind']} store. Choose another place for the {kind}."
+            )
+    elif folder.exists() and not _is_bare(folder):
+        raise DistlbpError(
+            f"{folder} exists and is not a distlbp store, so it is left alone. "
+            f"Choose another place for the {kind}."
+        )
+
+
+def _is_bare(folder: Location) -> bool:
+    """Empty, or left by a run that was killed before it could write its plan."""
+    return (
+        folder.is_folder() and set(folder.names()) <= {"record"} and not (folder / "record").names()
+    )
+
+
+def _remove_store(folder: Location) -> None:
+    """Delete in such an order that what a kill leaves is an unfinished store of ours."""
+    if not folder.exists():
+        return
+    write_json(folder / PLAN, {})
+    for name in (ROOT_METADATA, CONTENTS, *folder.names()):
+        if name != "record":
+            (folder / name).remove()
+    for name in (folder / "record").names():
+        if name != "plan":
+            (folder / "record" / name).remove()
+    folder.remove()
+
+
+def _move_store(source: Location, destination: Location) -> None:
+    if source.is_local:
+        source.move(destination)
+        return
+    # Object stores cannot rename. The source stays whole until the copy is a finished store.
+    filesystem = source.filesystem
+    prefix = len(filesystem.info(source.url)["name"].rstrip("/")) + 1
+    keys = {name[prefix:] for name in filesystem.find(source.url)}
+    for step in ({PLAN}, keys - {PLAN, ROOT_METADATA, CONTENTS}, {ROOT_METADATA}, {CONTENTS}):
+        if moved := sorted(step & keys):
+            filesystem.copy([str(source / k) for k in moved], [str(destination / k) for k in moved])
+    _remove_store(source)
+
+
+def _finished_among(units: Sequence[Index], writer: ChunkWriter) -> set[Index]:
+    return set(filter(writer.is_finished, units))

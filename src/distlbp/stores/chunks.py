@@ -1,0 +1,125 @@
+"""The large arrays of a store, read and written a whole chunk at a time.
+
+Zarr's own reader fills in for a missing chunk without a word, and copies each chunk on its way.
+These chunks are plain Zarr 3 (`bytes` and `crc32c` codecs), so any Zarr reader opens them.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.locations import Location
+from distlbp.runtime.tasks import task_name
+from distlbp.stores.checked import damaged, read_checked, write_checked
+
+Index = tuple[int, ...]
+
+
+def even_chunk(length: int, most: int) -> int:
+    """The chunk length up to `most` that wastes least on the last, padded chunk."""
+    return max(1, -(-length // max(1, -(-length // most))))
+
+
+@dataclass(frozen=True)
+class Layout:
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> "Layout":
+        return cls(*(tuple(value[key]) for key in ("dims", "shape", "chunks")), value["dtype"])
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(-(-n // chunk) for n, chunk in zip(self.shape, self.chunks, strict=True))
+
+    @property
+    def fill_value(self) -> float:
+        return math.nan if np.dtype(self.dtype).kind == "f" else 0
+
+    def region(self, index: Index) -> tuple[slice, ...]:
+        """The part of the array that a chunk holds."""
+        return tuple(
+            slice(position * chunk, min((position + 1) * chunk, length))
+            for position, chunk, length in zip(index, self.chunks, self.shape, strict=True)
+        )
+
+    def row_chunk(self, position: int) -> Index:
+        """The index of a chunk in an array that is chunked by rows alone."""
+        return (position, *[0] * (len(self.shape) - 1))
+
+
+@dataclass(frozen=True)
+class ChunkedArray:
+    location: Location
+    layout: Layout
+
+    def chunk_location(self, index: Index) -> Location:
+        return self.location / "/".join(["c", *map(str, index)])
+
+    def write(self, index: Index, block: Array) -> int:
+        """Write a chunk and return its checksum."""
+        filled = self._filled_part(index)
+        if block.shape != tuple(part.stop for part in filled) or block.dtype != self.layout.dtype:
+            raise ValueError(f"{block.dtype} {block.shape} is not chunk {index} of {self.layout}")
+        if block.shape != self.layout.chunks:
+            padded = np.full(self.layout.chunks, self.layout.fill_value, block.dtype)
+            padded[filled] = block
+            block = padded
+        return write_checked(self.chunk_location(index), np.ascontiguousarray(block))
+
+    def read(self, index: Index) -> Array:
+        """A read-only chunk, without its padding. Refuses one that is missing or damaged."""
+        location = self.chunk_location(index)
+        payload, _ = read_checked(location)
+        if payload.size != math.prod(self.layout.chunks) * np.dtype(self.layout.dtype).itemsize:
+            raise damaged(location, "has the wrong size")
+        return payload.view(self.layout.dtype).reshape(self.layout.chunks)[self._filled_part(index)]
+
+    def take(self, rows: Array) -> Array:
+        """The given rows of an array that is chunked by rows alone."""
+        positions, offsets = np.divmod(rows, self.layout.chunks[0])
+        taken = np.empty((len(rows), *self.layout.shape[1:]), self.layout.dtype)
+        breaks = np.flatnonzero((np.diff(positions) != 0) | (np.diff(offsets) != 1)) + 1
+        runs = zip([0, *breaks], [*breaks, len(rows)], strict=True) if len(rows) else ()
+        loaded, chunk = -1, taken
+        for start, stop in sorted(runs, key=lambda run: positions[run[0]]):
+            if positions[start] != loaded:
+                loaded = positions[start]
+                chunk = self.read(self.layout.row_chunk(loaded))
+            taken[start:stop] = chunk[offsets[start] : offsets[start] + stop - start]
+        return taken
+
+    def lazy(self, name: str) -> da.Array:
+        """The whole array, with every read checked."""
+        chunks = da.core.normalize_chunks(self.layout.chunks, self.layout.shape)
+        lazy: da.Array = da.map_blocks(self._read_block, chunks=chunks, meta=self._meta, name=name)
+        return lazy
+
+    def lazy_rows(self, rows: Array, block_rows: int) -> da.Array:
+        """The given rows in blocks of `block_rows`, however they are stored."""
+        row_blocks = da.from_array(rows, chunks=block_rows, name=task_name("rows"))
+        lazy: da.Array = row_blocks.map_blocks(
+            self.take,
+            new_axis=range(1, len(self.layout.shape)),
+            chunks=(row_blocks.chunks[0], *self.layout.shape[1:]),
+            meta=self._meta,
+            name=task_name("read"),
+        )
+        return lazy
+
+    @property
+    def _meta(self) -> Array:
+        return np.empty([0] * len(self.layout.shape), self.layout.dtype)
+
+    def _read_block(self, block_id: Index) -> Array:
+        return self.read(block_id)
+
+    def _filled_part(self, index: Index) -> tuple[slice, ...]:
+        return tuple(slice(part.stop - part.start) for part in self.layout.region(index))

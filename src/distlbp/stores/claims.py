@@ -1,0 +1,111 @@
+"""One writer to an output at a time, on any file system, whatever became of the last one.
+
+A writer puts a claim beside the output and then looks for others. Of two writers, at least one
+therefore sees the other, without locks, which object stores lack.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from distlbp.errors import DistlbpError
+from distlbp.locations import Location
+from distlbp.runtime.progress import log
+
+HEARTBEAT_SECONDS = 5.0
+#: A claim from another machine that misses this many heartbeats was left by a dead run.
+_MISSED_HEARTBEATS = 6
+
+
+class Claim:
+    def __init__(self, output: Location) -> None:
+        self.output = output
+        self.prefix = f".{output.name}.claim-"
+        self.location = output.parent / f"{self.prefix}{uuid.uuid4().hex}"
+        self.released = threading.Event()
+
+    def confirm(self) -> None:
+        """Refuse to go on if another writer took over while this process was suspended."""
+        if not self.location.exists():
+            raise DistlbpError(f"Another run took over {self.output} while this one stood still.")
+
+    def write(self) -> None:
+        owner = {"machine": _machine(), "pid": os.getpid(), "started": _start_time(os.getpid())}
+        self.location.write(json.dumps({**owner, "heartbeat": time.time()}).encode())
+
+    def keep_alive(self) -> None:
+        while not self.released.wait(HEARTBEAT_SECONDS):
+            # A full disk is for the real writes to report.
+            with suppress(DistlbpError):
+                self.confirm()
+                self.write()
+
+
+@contextmanager
+def claiming(output: Location) -> Iterator[Claim]:
+    claim = Claim(output)
+    claim.write()
+    heartbeat = threading.Thread(target=claim.keep_alive, daemon=True)
+    heartbeat.start()
+    try:
+        for name in output.parent.names():
+            if name.startswith(claim.prefix) and name != claim.location.name:
+                _displace(output.parent / name, output)
+        yield claim
+    finally:
+        claim.released.set()
+        heartbeat.join()
+        claim.location.remove()
+
+
+def _displace(rival: Location, output: Location) -> None:
+    owner = _read_owner(rival)
+    if owner is not None and _is_running(owner, rival):
+        raise DistlbpError(
+            f"Process {owner['pid']} on {owner['machine'][0]} is writing {output}. "
+            "Wait for it, stop it, or choose another output."
+        )
+    rival.remove()
+
+
+def _is_running(owner: dict[str, Any], rival: Location) -> bool:
+    if owner["machine"] == _machine():
+        started = _start_time(owner["pid"])
+        # The start time tells a reused process id; it shifts when the clock is set.
+        if started is None or started == owner["started"]:
+            return started is not None
+    log.info("Checking whether the run on %s is still alive.", owner["machine"][0])
+    # Clocks differ between machines, so watch for a change instead of reading the time.
+    for _ in range(_MISSED_HEARTBEATS * 5):
+        time.sleep(HEARTBEAT_SECONDS / 5)
+        if (latest := _read_owner(rival)) != owner:
+            return latest is not None
+    return False
+
+
+def _read_owner(location: Location) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(location.read()))
+    except (FileNotFoundError, ValueError):  # A power cut can leave an empty file.
+        return None
+
+
+def _machine() -> list[str]:
+    """Containers may share a host name without sharing process ids."""
+    return [socket.gethostname(), os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]]
+
+
+def _start_time(pid: int) -> float | None:
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
+    except psutil.NoSuchProcess:
+        return None

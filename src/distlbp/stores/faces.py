@@ -1,0 +1,48 @@
+"""Faces stores: aligned crops, and what ingest found out about each image."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.faces import LANDMARK_COLUMNS, box_landmarks
+from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.samples import Samples, Stored
+
+#: Columns that ingest adds for the audit. Later stores do not carry them.
+INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]
+
+
+def open_faces(stored: "Stored | Samples") -> Samples:
+    """The faces of a store, without the rows whose image could not be used."""
+    return usable(Samples.open(stored, "faces"))
+
+
+def usable(faces: Samples) -> Samples:
+    return faces.take((faces.table["failure"] == "").to_numpy())
+
+
+def failures(faces: Samples) -> list[dict[str, Any]]:
+    failed = faces.table[faces.table["failure"] != ""]
+    return [
+        {"path": path, "reason": reason}
+        for path, reason in zip(failed["path"], failed["failure"], strict=True)
+    ]
+
+
+def source_landmarks(table: pd.DataFrame) -> Array:
+    """float64 (faces, 5, 2) in pixels of the source images; NaN where unknown."""
+    return table.reindex(columns=list(LANDMARK_COLUMNS)).to_numpy(float).reshape(-1, 5, 2)
+
+
+def landmarks_in_box(faces: Samples) -> Array:
+    if faces.attrs["alignment"] == "none":
+        return np.full((len(faces), 5, 2), np.nan)
+    return box_landmarks(source_landmarks(faces.table))
+
+
+def content_fingerprint(faces: Samples) -> str:
+    """Covers these faces' pixels and landmarks, and neither their labels nor other faces."""
+    preparation = [faces.attrs[key] for key in ("revision", "alignment", "noise")]
+    return fingerprint(preparation, faces.table["digest"], source_landmarks(faces.table))

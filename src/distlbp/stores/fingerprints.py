@@ -1,0 +1,38 @@
+"""Fingerprints of all that a result depends on."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_HEX_DIGITS = 32
+
+
+def digest(*parts: bytes | memoryview) -> str:
+    """128 bits of SHA-256, in hexadecimal."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(part)
+    return hashed.hexdigest()[:_HEX_DIGITS]
+
+
+def fingerprint(*parts: Any) -> str:
+    """A digest of JSON values, numeric arrays and tables, nested in any way."""
+    return digest(json.dumps(parts, sort_keys=True, default=_summarise).encode())
+
+
+def text_digests(texts: Iterable[str]) -> list[str]:
+    return [digest(text.encode()) for text in texts]
+
+
+def _summarise(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return [[name, value[name]] for name in value.columns]
+    if isinstance(value, pd.Series):
+        return value.to_numpy() if value.dtype.kind in "biuf" else value.astype(str).tolist()
+    if isinstance(value, np.ndarray):
+        return [value.dtype.str, value.shape, digest(value.tobytes())]
+    raise TypeError(f"Cannot fingerprint {type(value).__name__}")

@@ -1,0 +1,52 @@
+"""Checkpoints and working arrays of a training run, deleted when its model is finished."""
+
+import io
+from dataclasses import dataclass
+
+import dask.array as da
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.errors import DamagedStoreError
+from distlbp.locations import Location
+from distlbp.runtime.tasks import consume_blocks
+from distlbp.stores.checked import read_checked, write_checked
+from distlbp.stores.chunks import ChunkedArray, Index, Layout
+
+
+@dataclass(frozen=True)
+class Scratch:
+    location: Location
+
+    def save(self, name: str, arrays: dict[str, Array]) -> None:
+        stream = io.BytesIO()
+        np.savez(stream, allow_pickle=False, **arrays)
+        write_checked(self.location / name, np.frombuffer(stream.getbuffer(), np.uint8))
+
+    def load(self, name: str) -> dict[str, Array] | None:
+        """What was saved, or None if it is missing or damaged."""
+        try:
+            payload, _ = read_checked(self.location / name)
+        except DamagedStoreError:
+            return None
+        return dict(np.load(io.BytesIO(payload.data), allow_pickle=False))
+
+    def spill(self, stage: str, name: str, array: da.Array) -> ChunkedArray:
+        """Write a Dask array with regular chunks, so that any task can read any part of it.
+
+        Blocks that an interrupted run wrote are kept.
+        """
+        dims = tuple(f"axis_{axis}" for axis in range(array.ndim))
+        layout = Layout(dims, array.shape, array.chunksize, str(array.dtype))
+        spilled = ChunkedArray(self.location / name, layout)
+        missing = [index for index in np.ndindex(layout.grid) if not _is_intact(spilled, index)]
+        consume_blocks(stage, array, spilled.write, missing)
+        return spilled
+
+
+def _is_intact(array: ChunkedArray, index: Index) -> bool:
+    try:
+        array.read(index)
+    except DamagedStoreError:
+        return False
+    return True

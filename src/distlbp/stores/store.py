@@ -1,0 +1,160 @@
+"""A finished store: small arrays in memory, at most one large array on disk, all checked.
+
+`record/contents` lists the checksum of every small object, and is written last.
+"""
+
+import warnings
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import xarray as xr
+import zarr
+from zarr.codecs import BytesCodec, Crc32cCodec
+from zarr.core.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
+
+from distlbp.errors import DistlbpError
+from distlbp.locations import Location, PathLike
+from distlbp.stores.checked import (
+    checksum,
+    damaged,
+    intact_json,
+    read_json,
+    read_object,
+    write_json,
+)
+from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stores.fingerprints import fingerprint
+
+FORMAT_VERSION = 1
+PLAN = "record/plan"
+CONTENTS = "record/contents"
+ROOT_METADATA = "zarr.json"
+#: The large array of each kind of store that has one.
+BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
+
+
+def is_store(location: Location) -> bool:
+    """Whether distlbp made this folder, finished or not."""
+    return (location / PLAN).exists() or (location / CONTENTS).exists()
+
+
+@dataclass(frozen=True)
+class Store:
+    location: Location
+    small: xr.Dataset
+    layout: Layout | None
+
+    @classmethod
+    def open(cls, path: PathLike, kind: str) -> "Store":
+        location = Location.of(path)
+        if not is_store(location):
+            found = "is not one" if location.exists() else "does not exist"
+            raise DistlbpError(f"Expected a distlbp {kind} store, but {location} {found}.")
+        if not (location / CONTENTS).exists():
+            raise damaged(location, "is unfinished")
+        contents = read_json(location / CONTENTS)
+        if contents["format_version"] > FORMAT_VERSION:
+            raise DistlbpError(
+                f"{location} has format version {contents['format_version']}, and this distlbp "
+                f"reads up to {FORMAT_VERSION}. Upgrade distlbp."
+            )
+        if contents["kind"] != kind:
+            raise DistlbpError(f"Expected a {kind} store, but {location} holds {contents['kind']}.")
+        objects = {}
+        for key, crc in contents["checksums"].items():
+            data = read_object(location / key)
+            if checksum(data) != crc:
+                raise damaged(location / key, "fails its checksum")
+            objects[key] = Buffer.from_bytes(data)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Consolidated metadata")
+            dataset = xr.open_zarr(MemoryStore(dict(objects)), chunks=None, zarr_format=3)
+        small = dataset.drop_vars(BULK_NAMES.get(kind, [])).load().drop_encoding()
+        return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
+
+    @property
+    def attrs(self) -> dict[Any, Any]:
+        return self.small.attrs
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.attrs["fingerprint"])
+
+    @property
+    def bulk(self) -> ChunkedArray:
+        assert self.layout is not None
+        return ChunkedArray(self.location / BULK_NAMES[self.attrs["kind"]], self.layout)
+
+    def to_xarray(self) -> xr.Dataset:
+        """As `xarray.open_zarr` gives it, except that damaged chunks raise."""
+        dataset = self.small.copy()
+        if self.layout is not None:
+            lazy = self.bulk.lazy(self.dask_name)
+            dataset[self.bulk.location.name] = (self.layout.dims, lazy)
+        dataset.encoding["source"] = self.location.url
+        return dataset
+
+    @property
+    def dask_name(self) -> str:
+        return f"read-{fingerprint(self.location.url, self.fingerprint, str(self.layout))}"
+
+
+def write_contents(location: Location, kind: str, small: xr.Dataset, layout: Layout | None) -> None:
+    """Write the small arrays and the Zarr metadata, which makes the store a finished one."""
+    objects = _zarr_objects(
+        kind, small.assign_attrs(kind=kind, format_version=FORMAT_VERSION), layout
+    )
+    # Without the root's metadata no Zarr reader opens the store, so it goes last.
+    for key in sorted(objects, key=lambda key: key == ROOT_METADATA):
+        if not _holds(location / key, objects[key]):
+            (location / key).write(objects[key])
+    earlier = intact_json(location / CONTENTS) or {"checksums": {}}
+    for name in {key.split("/")[0] for key in earlier["checksums"]}.difference(
+        key.split("/")[0] for key in objects
+    ):
+        (location / name).remove()
+    contents = {
+        "kind": kind,
+        "format_version": FORMAT_VERSION,
+        "layout": layout and asdict(layout),
+        "checksums": {key: checksum(data) for key, data in objects.items()},
+    }
+    write_json(location / CONTENTS, contents)
+
+
+def _holds(location: Location, data: bytes) -> bool:
+    try:
+        return location.read() == data
+    except FileNotFoundError:
+        return False
+
+
+def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
+    objects: dict[str, Any] = {}
+    memory = MemoryStore(objects)
+    encoding = {
+        name: {"chunks": tuple(max(1, n) for n in array.shape), "compressors": [Crc32cCodec()]}
+        for name, array in small.variables.items()
+    }
+    small.to_zarr(
+        memory, zarr_format=3, consolidated=False, encoding=encoding, write_empty_chunks=True
+    )
+    root = zarr.open_group(memory)
+    root.create_group("record")
+    if layout is not None:
+        root.create_array(
+            BULK_NAMES[kind],
+            shape=layout.shape,
+            chunks=layout.chunks,
+            dtype=layout.dtype,
+            fill_value=layout.fill_value,
+            serializer=BytesCodec(endian="little"),
+            compressors=[Crc32cCodec()],
+            dimension_names=layout.dims,
+        )
+    with warnings.catch_warnings():
+        # Without it, `xarray.open_zarr` warns every user instead.
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        zarr.consolidate_metadata(memory)
+    return {key: buffer.to_bytes() for key, buffer in objects.items()}
