@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+from evaluation.reference import (
+    assert_equals_scikit_learn,
+    draw_scores,
+    evaluate,
+    same_subject,
+    table,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distlbp.errors import DistlbpError
+from distlbp.evaluation import best_threshold, evaluate_pairs
+
+SCORES = st.sampled_from([0.0, -0.0, 1.0, 1 + 2**-52, np.inf, -np.inf]) | st.floats(allow_nan=False)
+PAIRS = st.lists(st.tuples(SCORES, st.booleans()), min_size=1, max_size=40)
+
+
+@given(PAIRS, SCORES, SCORES)
+def test_equals_scikit_learn_in_double_precision(pairs, one, other):
+    scores, genuine = map(np.array, zip(*pairs, (one, True), (other, False), strict=True))
+    found = evaluate_pairs(scores, genuine).to_json()
+    json.dumps(found, allow_nan=False)
+    assert_equals_scikit_learn(found["masks"]["all"], scores, genuine)
+
+
+def test_the_cells_of_a_matrix_as_pairs_give_its_results(rng):
+    query = table(np.arange(60) // 3, "q", light=rng.integers(3, size=60))
+    target = table(np.arange(40) // 2, "t", light=rng.integers(3, size=40))
+    scores = np.round(8 * draw_scores(rng, query, target))
+    options = {"by": ["light"], "intervals": True, "seed": 3}
+    expected = evaluate(scores, query, target, {"dim": "query.light < 2"}, **options)
+    rows, columns = np.indices(scores.shape).reshape(2, -1)
+    found = evaluate_pairs(
+        scores.ravel(),
+        same_subject(query, target).ravel(),
+        {"dim": query["light"].iloc[rows] < 2},
+        query=query.iloc[rows],
+        target=target.iloc[columns],
+        **options,
+    ).to_json()["masks"]
+    for result in (*found.values(), *expected.values()):
+        for error in (*result["worst"]["false_accepts"], *result["worst"]["false_rejects"]):
+            del error["query"]["index"], error["target"]["index"]
+    assert found == expected
+
+
+@given(PAIRS)
+def test_no_threshold_is_more_accurate_than_the_best(pairs):
+    scores, genuine = map(np.array, zip(*pairs, strict=True))
+    with np.errstate(over="ignore"):
+        rivals = [*scores, np.nextafter(scores.max(), np.inf)]
+    best = max(np.sum((scores >= threshold) == genuine) for threshold in rivals)
+    assert np.sum((scores >= best_threshold(scores, genuine)) == genuine) == best
+
+
+def test_the_best_threshold_lies_midway():
+    assert best_threshold([1, 2, 6, 7], [0, 0, 1, 1]) == 4
+
+
+def test_no_pairs_give_reasons():
+    assert evaluate_pairs([], []).to_json()["masks"]["all"]["eer"] is None
+
+
+@pytest.mark.parametrize(
+    ("scores", "genuine", "message"),
+    [
+        ([1, np.nan], [0, 1], "pair 1 .* is NaN"),
+        ([1, 2], [1], "each of 2 scores"),
+        ([1, 2], [-1, 1], "true or false"),
+        ([[1, 2]], [[0, 1]], "one score each"),
+    ],
+)
+def test_bad_lists_are_refused(scores, genuine, message):
+    with pytest.raises(DistlbpError, match=message):
+        evaluate_pairs(scores, genuine)
