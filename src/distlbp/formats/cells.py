@@ -19,7 +19,7 @@ _GROUP_MARKS = {".": ", '\u2019\u00a0\u202f", ",": ". '\u2019\u00a0\u202f"}
 _NUMBERS = {
     mark: re.compile(
         rf"(?:[-+\u2212]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+)(?:[{mark}]\d*)?"
-        rf"|[{mark}]\d+)(?:[eE][-+]?\d{{1,2}})?\n)*+",
+        rf"|[{mark}]\d+)(?:[eE][-+]?\d{{1,3}})?\n)*+",
         re.ASCII,
     )
     for mark, groups in _GROUP_MARKS.items()
@@ -95,8 +95,7 @@ class Cells:
         """The column as int64, float64, datetime64 or text: the first that holds every value."""
         if not self.filled or _IDENTIFIER.search(self._lines):
             return self.text()
-        if self.decimal_marks:
-            numbers = self.numbers(usual_marks)
+        if self.decimal_marks and not np.isinf(numbers := self.numbers(usual_marks)).any():
             is_whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
             return numbers.astype(np.int64) if is_whole else numbers
         sample = self.filled[:_DATE_SAMPLE]

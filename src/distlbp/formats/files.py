@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import IO, cast
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
@@ -34,6 +34,17 @@ def unpacking(location: Location) -> Iterator[io.BufferedIOBase]:
         yield gzip.GzipFile(fileobj=stream) if location.name.lower().endswith(".gz") else stream
 
 
+@contextmanager
+def packing(location: Location) -> Iterator[IO[bytes]]:
+    """Create a file, and compress it if its name ends in ``.gz``."""
+    with location.create() as stream:
+        if location.name.lower().endswith(".gz"):
+            with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as packed:
+                yield cast(IO[bytes], packed)
+        else:
+            yield stream
+
+
 def text_lines(location: Location) -> Generator[str, None, None]:
     """The lines of a UTF-8 file, each ending as it does there."""
     with unpacking(location) as stream:
@@ -50,3 +61,10 @@ def text_lines(location: Location) -> Generator[str, None, None]:
             raise DistlbpError(
                 f'{location} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
             ) from None
+
+
+def word_lines(location: Location) -> Iterator[tuple[int, list[str]]]:
+    """The number and the words of each line that is neither empty nor a ``#`` comment."""
+    for number, line in enumerate(text_lines(location), 1):
+        if (words := line.split()) and not words[0].startswith("#"):
+            yield number, words

@@ -22,6 +22,7 @@ _SIGNATURES = re.compile(
     rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<AVIF>.{4}ftypavi[fs])",
     re.DOTALL,
 )
+_JPEG_END = b"\xff\xd9"
 _ORIENTATION_TAG = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -87,13 +88,14 @@ def _decode(data: bytes, name: str) -> Array:
             raise UnreadableImageError(
                 f"{image.width:,} × {image.height:,} is more than {MAX_IMAGE_PIXELS:,} pixels"
             )
+        # An unfinished download may be padded with zeros, which decode without complaint.
+        if name.startswith("JPEG") and data.rfind(_JPEG_END, stream.tell()) < 0:
+            raise UnreadableImageError(f"truncated {name}")
         if name == "JPEG":
-            # An unfinished download may be padded with zeros, which decode without complaint.
-            if data.find(b"\xff\xd9", stream.tell()) < 0:
-                raise UnreadableImageError("truncated JPEG")
             image.draft("L", None)  # The file holds luma already: skip the colour planes.
         # Another library in this process may have told Pillow to accept truncated files.
-        stream.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES
+        # JPEG 2000's decoder reads to the end of whole files too.
+        stream.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES and name != "JPEG2000"
         image.load()
         grey = _grey(image)
         turn = _UPRIGHT.get(_orientation(image))

@@ -1,6 +1,5 @@
 """CSV manifests, as programs write them, spreadsheets save them and people type them."""
 
-import csv
 import io
 from array import array
 from collections import Counter
@@ -13,16 +12,15 @@ import pandas as pd
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells
 from distlbp.formats.columns import standard_names
-from distlbp.formats.files import text_lines
+from distlbp.formats.delimited import MAX_TITLE_LINES, csv_rows, possible_headers
+from distlbp.formats.files import packing, text_lines
 from distlbp.formats.spreadsheet import as_text, from_text
 from distlbp.formats.tables import face_table, locate
 from distlbp.locations import Location, PathLike
 
-MAX_TITLE_LINES = 100
 MAX_COLUMNS = 1_000
 MAX_NAME_BYTES = 200
 
-_DELIMITERS = ",;\t|"
 _BATCH_CELLS = 1 << 16
 
 
@@ -32,7 +30,7 @@ def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFra
     with closing(text_lines(location)) as lines:
         start = list(islice(lines, MAX_TITLE_LINES + 1))
         titles, delimiter = _find_header(location, start, require_subject)
-        rows = _rows(location, chain(start[titles:], lines), delimiter, titles)
+        rows = csv_rows(location, chain(start[titles:], lines), delimiter, titles)
         _, header = next(rows)
         names = _column_names(location, header)
         line_numbers, cells = _columns(location, rows, header)
@@ -57,21 +55,19 @@ def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFra
         columns,
         require_subject=require_subject,
         # Spreadsheets use semicolons where the comma is the decimal mark.
-        decimal_marks=".," if delimiter == ";" else ".",
+        may_use_commas=delimiter == ";",
     )
 
 
 def _find_header(location: Location, lines: list[str], require_subject: bool) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
     without_subject = []
-    for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = standard_names(cells)
-            if "path" in names and "subject" in names:
-                return index, delimiter
-            if "path" in names:
-                without_subject.append((index, delimiter, names))
+    for index, delimiter, cells in possible_headers(lines):
+        names = standard_names(cells)
+        if "path" in names and "subject" in names:
+            return index, delimiter
+        if "path" in names:
+            without_subject.append((index, delimiter, names))
     if not without_subject:
         first = next((line.strip() for line in lines if line.strip()), "")
         found = f"It starts with {first[:80]!r}" if first else "It is empty"
@@ -86,27 +82,6 @@ def _find_header(location: Location, lines: list[str], require_subject: bool) ->
             "Give that name to the column that says who is in each image."
         )
     return index, delimiter
-
-
-def _rows(
-    location: Location, lines: Iterator[str], delimiter: str, skipped: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, without its trailing blanks, and the line it starts on."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        for raw in reader:
-            row = list(map(str.strip, raw))
-            while row and not row[-1]:
-                row.pop()
-            if row:
-                yield line, row
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise DistlbpError(
-            f"{location}, line {line}: a quoted cell does not end with its closing quote "
-            f'({error}). Write a quote inside a cell as "".'
-        ) from error
 
 
 def _column_names(location: Location, header: list[str]) -> list[str]:
@@ -165,7 +140,7 @@ def write_manifest(table: pd.DataFrame, path: PathLike) -> None:
     for name in rows.columns:
         if rows[name].dtype.kind not in "biufM":
             rows[name] = rows[name].astype(str).map(as_text, na_action="ignore")
-    with location.create() as stream:
+    with packing(location) as stream:
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         rows.to_csv(text, index=False, header=[as_text(str(name)) for name in rows.columns])
         text.detach()

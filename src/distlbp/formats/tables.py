@@ -50,11 +50,11 @@ def face_table(
     columns: Mapping[str, Cells],
     *,
     require_subject: bool,
-    decimal_marks: Collection[str] = ".",
+    may_use_commas: bool = False,
 ) -> pd.DataFrame:
     """Check and type the columns of a source, which have their standard names.
 
-    `decimal_marks` are those that the file may use if its numbers do not show which.
+    `may_use_commas` says that the decimal mark may be a comma although no number shows one.
     """
     table: dict[str, object] = {"path": paths, "location": locations, "subject": ""}
     if "subject" in columns:
@@ -67,8 +67,7 @@ def face_table(
         table["template"] = columns["template"].text()
 
     others = {name: cells for name, cells in columns.items() if name not in _LABELS}
-    shown = {cells.decimal_marks[0] for cells in others.values() if len(cells.decimal_marks) == 1}
-    marks = shown or decimal_marks
+    marks = _decimal_marks(others.values(), may_use_commas)
     for name in _landmark_names(source, others):
         others[name].require_filled("but other rows have it. Give landmarks on all rows or none")
         table[name] = others[name].numbers(marks)
@@ -76,6 +75,15 @@ def face_table(
     result = pd.DataFrame(table)
     order_landmarks(result)
     return result
+
+
+def _decimal_marks(columns: Iterable[Cells], may_use_commas: bool) -> Collection[str]:
+    """The decimal marks that a source's numbers show it to use, or else may use."""
+    numeric = [cells for cells in columns if cells.decimal_marks]
+    if shown := {cells.decimal_marks[0] for cells in numeric if len(cells.decimal_marks) == 1}:
+        return shown
+    has_commas = any("," in value for cells in numeric for value in cells.filled)
+    return ".," if may_use_commas or has_commas else "."
 
 
 def _splits(cells: Cells) -> "pd.Series[str]":
