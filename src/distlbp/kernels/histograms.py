@@ -23,15 +23,15 @@ def check_window_area(height: int, width: int) -> None:
 
 
 def code_counts(codes: Array) -> Array:
-    """How often each of the 256 codes occurs in a uint8 array, as int64."""
-    counts = np.zeros((4, 256), np.int64)
-    _count_codes(frozen(codes, np.uint8).reshape(-1), counts)
-    return counts.sum(axis=0)
+    """How often each code occurs in each of a uint8 stack's images, as int64 (images, 256)."""
+    counts = np.zeros((len(codes), 4, 256), np.int32)
+    _count_codes(frozen(codes, np.uint8).reshape(len(codes), -1), counts)
+    return counts.sum(axis=1, dtype=np.int64)
 
 
-def relabel(codes: Array, table: Array, out: Array | None = None) -> Array:
+def relabel(codes: Array, table: Array) -> Array:
     """``table[codes]`` for uint8 arrays, in an array that `count_labels` may read."""
-    labels = with_slack(codes.shape, np.uint8) if out is None else out
+    labels = with_slack(codes.shape, np.uint8)
     _look_up(frozen(codes, np.uint8).reshape(-1), frozen(table, np.uint8), labels.reshape(-1))
     return labels
 
@@ -103,8 +103,10 @@ def _inside(labels: Array, windows: Array) -> Array:
 @kernel
 def _count_codes(codes: Array, counts: Array) -> None:
     # Neighbours often share a code; separate counters keep their increments independent.
-    for position in range(len(codes)):
-        counts[position & 3, codes[position]] += 1
+    for index in range(len(codes)):
+        image, counters = codes[index], counts[index]
+        for position in range(len(image)):
+            counters[position & 3, image[position]] += 1
 
 
 @kernel

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.kernels.buffers import frozen
+from distlbp.kernels.buffers import frozen, with_slack
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.vectors import convert, load, splat, total, where
 
@@ -45,7 +45,7 @@ class WindowStumpSum:
 
 def window_distances(histograms: Array, pairs: Array, units: Array) -> Array:
     """``distance // unit`` as uint16 (pairs, windows), from histograms (images, windows, 64)."""
-    distances = np.empty((len(pairs), len(units)), np.uint16)
+    distances = with_slack((len(pairs), len(units)), np.uint16)
     _pair_distances(
         frozen(histograms, np.uint16), frozen(pairs, np.int32), frozen(units, np.int32), distances
     )

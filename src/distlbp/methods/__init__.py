@@ -5,10 +5,19 @@ from typing import Any
 
 from distlbp.errors import DistlbpError
 from distlbp.methods.base import Method
+from distlbp.methods.lbp_boost import LbpBoost
 from distlbp.methods.lbp_chi2 import LbpChi2
+from distlbp.methods.mblbp_boost import MblbpBoost
 from distlbp.methods.parameters import configure
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (LbpChi2,)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method
+    for method in (
+        MblbpBoost,
+        LbpChi2,
+        LbpBoost,
+    )
+}
 
 
 def make_method(name: str, settings: Mapping[str, Any] | None = None) -> Method:

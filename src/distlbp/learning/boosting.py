@@ -1,0 +1,170 @@
+"""Gentle AdaBoost over pairs of faces (Friedman, Hastie and Tibshirani 2000).
+
+The driver holds the pairs and their weights. In turn, the workers screen their shards and
+return a pool of candidates, and the driver runs several exact rounds on that pool.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.kernels.stump_search import add_answers, best_splits, reweight
+from distlbp.learning.candidate_search import CandidateSearch, Pool
+from distlbp.learning.distances import Distance
+from distlbp.learning.pairs import WeightedPairs
+from distlbp.runtime.progress import report
+from distlbp.stores.scratch import Scratch
+
+_CHECKPOINT = "boosting"
+_BLOCK_PAIRS = 2**14
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """See `Boosted` for the meaning of each field."""
+
+    stumps: int
+    shrinkage: float
+    rounds: int
+    round_pairs: int
+    screen_pairs: int
+    strips: int
+    pool: int
+
+
+@dataclass
+class Ensemble:
+    """The stumps so far, and what they make of the training pairs.
+
+    Attributes
+    ----------
+    candidates : integers (stumps, 6), as in `windows`
+    thresholds : integers (stumps,)
+    answers : floats (stumps, 2), for a distance up to the threshold and beyond it
+    curve : floats (screens, 3): stumps, and the shares of genuine and impostor pairs misjudged
+    sums : float32 (pairs,), the strong classifier's answer for each pair
+    """
+
+    candidates: Array
+    thresholds: Array
+    answers: Array
+    curve: Array
+    sums: Array
+
+
+def boost(
+    search: CandidateSearch,
+    genuine: Array,
+    impostor: Array,
+    schedule: Schedule,
+    seed: int,
+    scratch: Scratch,
+) -> Ensemble:
+    """Choose `schedule.stumps` stumps, going on from the last checkpoint if there is one."""
+    pairs = np.concatenate([genuine, impostor])
+    saved = scratch.load(_CHECKPOINT)
+    ensemble = Ensemble(**saved) if saved else _empty_ensemble(len(pairs))
+    while (done := len(ensemble.thresholds)) < schedule.stumps:
+        report(search.stage, done, schedule.stumps)
+        rng = np.random.default_rng([seed, done])
+        weighted = WeightedPairs(pairs, len(genuine), _weights(ensemble.sums, len(genuine)))
+        pool, working, rounds = _next_pool(search, weighted, schedule, rng)
+        rounds = min(rounds, schedule.stumps - done)
+        columns, thresholds, answers = _run_rounds(search.distance, pool, working, rounds, schedule)
+        _extend(ensemble, search.distance, pool.take(columns), thresholds, answers, weighted)
+        scratch.save(_CHECKPOINT, vars(ensemble))
+    report(search.stage, done, schedule.stumps)
+    return ensemble
+
+
+def _empty_ensemble(pairs: int) -> Ensemble:
+    candidates, thresholds = np.empty((0, 6), np.int64), np.empty(0, np.int64)
+    sums = np.zeros(pairs, np.float32)
+    return Ensemble(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums)
+
+
+def _weights(sums: Array, genuine: int) -> Array:
+    """``exp(-label * sum)`` up to a factor, from a start where the classes weigh the same."""
+    exponents = sums.copy()
+    exponents[:genuine] = np.float32(np.log((len(sums) - genuine) / genuine)) - sums[:genuine]
+    exponents -= exponents.max()
+    # Denormal numbers are slow, and a weight this small changes nothing.
+    return np.exp(np.maximum(exponents, -80, out=exponents), out=exponents)
+
+
+def _next_pool(
+    search: CandidateSearch, weighted: WeightedPairs, schedule: Schedule, rng: np.random.Generator
+) -> tuple[Pool, WeightedPairs, int]:
+    """The candidates and the pairs for the next rounds, and how many rounds they serve."""
+    exhaustive = not schedule.screen_pairs
+    if exhaustive or not 0 < schedule.round_pairs < len(weighted.pairs):
+        working = WeightedPairs(weighted.pairs, weighted.genuine, weighted.weights.astype(float))
+    else:
+        working = weighted.draw(schedule.round_pairs, rng)
+    if exhaustive:
+        return search.search_all(working), working, 1
+    drawn = weighted.draw(schedule.screen_pairs, rng)
+    return search.screen(drawn, schedule.strips, schedule.pool, rng), working, schedule.rounds
+
+
+def _run_rounds(
+    distance: Distance, pool: Pool, working: WeightedPairs, rounds: int, schedule: Schedule
+) -> tuple[Array, Array, Array]:
+    distances = distance.between(pool.features, pool.candidates, working.pairs)
+    levels = int(distances.max()) + 1
+    weights = working.weights / working.weights.sum()
+    columns, thresholds = np.empty((2, rounds), np.int64)
+    answers = np.empty((rounds, 2))
+    for turn in range(rounds):
+        splits = best_splits(distances, weights, working.genuine, levels)
+        best = columns[turn] = int(splits.gain.argmax())
+        thresholds[turn] = splits.threshold[best]
+        answers[turn] = (
+            schedule.shrinkage * splits.near[best],
+            schedule.shrinkage * splits.far[best],
+        )
+        reweight(weights, distances, best, working.genuine, thresholds[turn], answers[turn])
+    return columns, thresholds, answers
+
+
+def _extend(
+    ensemble: Ensemble,
+    distance: Distance,
+    chosen: Pool,
+    thresholds: Array,
+    answers: Array,
+    weighted: WeightedPairs,
+) -> None:
+    sums = ensemble.sums
+    for start in range(0, len(sums), _BLOCK_PAIRS):
+        block = slice(start, start + _BLOCK_PAIRS)
+        distances = distance.between(chosen.features, chosen.candidates, weighted.pairs[block])
+        add_answers(sums[block], distances, thresholds, *answers.T)
+    ensemble.candidates = np.concatenate([ensemble.candidates, chosen.candidates])
+    ensemble.thresholds = np.concatenate([ensemble.thresholds, thresholds])
+    ensemble.answers = np.concatenate([ensemble.answers, answers])
+    genuine, impostor = (sums[members] for members in weighted.classes())
+    errors = (
+        np.count_nonzero(genuine < 0) / len(genuine),
+        np.count_nonzero(impostor >= 0) / len(impostor),
+    )
+    ensemble.curve = np.vstack([ensemble.curve, [len(ensemble.thresholds), *errors]])
+
+
+def integer_weights(answers: Array, most: int) -> tuple[Array, float, float]:
+    """Round the stumps' steps to integers up to `most`.
+
+    Returns signed weights, a scale and an offset. A score adds the weight of each stump that is
+    near, or its magnitude for each negative one that is far; ``scale * score + offset`` is then
+    the strong classifier's answer, positive for a genuine pair.
+    """
+    steps = answers[:, 0] - answers[:, 1]
+    if not steps.any():
+        raise DistlbpError("No feature tells the training subjects apart. Are the images blank?")
+    scale = float(np.abs(steps).max() / most)
+    weights = np.rint(steps / scale).astype(np.int16)
+    # Centring each stump's rounding error keeps the errors from adding up in the offset.
+    offset = float((answers.mean(axis=1) - scale * np.abs(weights) / 2).sum())
+    return weights, scale, offset

@@ -1,0 +1,134 @@
+"""The search for weak classifiers, spread over shards of label images on the workers.
+
+Neither pairs × candidates nor images × candidates ever exists. A shard holds the label images
+of one band, and only the few candidates that win a screen are measured on every image.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.kernels.buffers import with_slack
+from distlbp.kernels.stump_search import best_splits
+from distlbp.learning.distances import Distance
+from distlbp.learning.pairs import WeightedPairs
+from distlbp.learning.windows import Band
+from distlbp.runtime.resident import Resident
+from distlbp.stores.chunks import ChunkedArray
+
+#: Turns uint8 images and a scale into labels under 64, for each position where the scale fits.
+Labeller = Callable[[Array, int], Array]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Candidates (candidates, 6), and their features (images, candidates, ...)."""
+
+    candidates: Array
+    features: Array
+
+    def take(self, columns: Array) -> "Pool":
+        return Pool(self.candidates[columns], self.features.take(columns, axis=1))
+
+
+@dataclass(frozen=True)
+class _Shard:
+    band: Band
+    labels: Array
+
+    def __sizeof__(self) -> int:
+        """Dask decides what to spill by this."""
+        return self.labels.nbytes
+
+    def __reduce__(self) -> tuple[Callable[..., "_Shard"], tuple[Band, Array]]:
+        return _with_slack, (self.band, self.labels)
+
+
+def _with_slack(band: Band, labels: Array) -> _Shard:
+    """A shard that was spilled or sent needs its slack again."""
+    shard = _Shard(band, with_slack(labels.shape, np.uint8))
+    shard.labels[:] = labels
+    return shard
+
+
+class CandidateSearch:
+    """
+    Parameters
+    ----------
+    views : uint8 (faces, views, height, width), the training images
+    """
+
+    def __init__(
+        self,
+        stage: str,
+        views: ChunkedArray,
+        label: Labeller,
+        bands: list[Band],
+        distance: Distance,
+    ) -> None:
+        self.stage, self.bands, self.distance = stage, bands, distance
+        descriptions = [(views, label, band) for band in bands]
+        costs = [len(band.spans) + 100 for band in bands]
+        self._shards = Resident(f"{stage} shard", _load_shard, descriptions, costs)
+
+    def screen(
+        self, drawn: WeightedPairs, strips: int, pool: int, rng: np.random.Generator
+    ) -> Pool:
+        """Screen about `strips` random strips, and return about `pool` of their best."""
+        kept = -(-pool // len(self.bands))
+        work = []
+        for band in self.bands:
+            count = min(len(band.strips), -(-strips // len(self.bands)))
+            work.append((self.distance, drawn, rng.choice(len(band.strips), count, False), kept))
+        return self._gather(_screen, work)
+
+    def search_all(self, pairs: WeightedPairs) -> Pool:
+        """Each shard's very best candidate on all the pairs."""
+        return self._gather(_search_all, [(self.distance, pairs)] * len(self.bands))
+
+    def close(self) -> None:
+        self._shards.close()
+
+    def _gather(self, function: Callable[..., tuple[Array, Array]], work: list[Any]) -> Pool:
+        found = self._shards.map(f"{self.stage} screen", function, list(enumerate(work)))
+        candidates, features = zip(*found, strict=True)
+        return Pool(np.concatenate(candidates), np.concatenate(features, axis=1))
+
+
+def _load_shard(description: tuple[ChunkedArray, Labeller, Band]) -> _Shard:
+    views, label, band = description
+    faces, copies, _, width = views.layout.shape
+    labels = with_slack((faces * copies, len(band.rows), width - band.scale + 1), np.uint8)
+    filled = 0
+    for position in range(views.layout.grid[0]):
+        block = views.read(views.layout.row_chunk(position))
+        rows = block[:, :, band.rows.start : band.rows.stop + band.scale - 1]
+        count = len(block) * copies
+        labels[filled : filled + count] = label(rows.reshape(count, -1, width), band.scale)
+        filled += count
+    return _Shard(band, labels)
+
+
+def _screen(shard: _Shard, work: tuple[Distance, WeightedPairs, Array, int]) -> tuple[Array, Array]:
+    distance, drawn, strips, kept = work
+    screened = [distance.screen(shard.labels, shard.band, strip, drawn) for strip in strips]
+    candidates, gains = map(np.concatenate, zip(*screened, strict=True))
+    best = candidates[np.argsort(-gains, kind="stable")[:kept]]
+    return best, distance.features(shard.labels, shard.band.in_shard(best))
+
+
+def _search_all(shard: _Shard, work: tuple[Distance, WeightedPairs]) -> tuple[Array, Array]:
+    distance, pairs = work
+    band, most, best = shard.band, -1.0, (np.empty(0), np.empty(0))
+    for strip, span in np.ndindex(len(band.strips), len(band.spans)):
+        candidates = band.candidates(strip, np.array([span]), np.arange(distance.bins))
+        features = distance.features(shard.labels, band.in_shard(candidates))
+        distances = distance.between(features, candidates, pairs.pairs)
+        gains = best_splits(distances, pairs.weights, pairs.genuine, int(distances.max()) + 1).gain
+        if gains.max() > most:
+            most, winner = gains.max(), [gains.argmax()]
+            best = candidates[winner], features[:, winner]
+    return best

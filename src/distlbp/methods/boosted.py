@@ -1,0 +1,150 @@
+"""What the boosted methods share: their parameters, their training views and their training."""
+
+import zlib
+from contextlib import closing
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import xarray as xr
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.faces import BOX_EYES, FACE_BOX, FaceBlock
+from distlbp.kernels.histograms import check_window_area
+from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT
+from distlbp.kernels.warp import resize_transform, similarity_transform
+from distlbp.learning.boosting import Schedule, boost, integer_weights
+from distlbp.learning.candidate_search import CandidateSearch, Labeller
+from distlbp.learning.distances import Distance
+from distlbp.learning.pairs import genuine_pairs, impostor_pairs
+from distlbp.learning.windows import CANDIDATE_FIELDS, window_bands
+from distlbp.methods.base import MOST_IMAGE_SIDE, Method
+from distlbp.methods.training import Training
+
+_MOST_PAIRS = 50_000_000
+#: Extra views are made only while all views together stay under this number.
+_VIEW_BUDGET = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Boosted(Method):
+    """
+    Parameters
+    ----------
+    size : height and width to which the face box is resized
+    sides, stride : a window has any two of these sides, and lies at any multiple of the stride
+    stumps : weak classifiers to choose
+    shrinkage : the share of each step that is taken; 1 is plain Gentle AdaBoost
+    genuine_pairs, impostor_pairs : the most training pairs of each kind
+    views : the most views of each training image; fewer for large training sets
+    mirror : mirror every other view
+    jitter : the deviation, in pixels, by which the eyes are moved in views after the first
+    screen_pairs : pairs drawn by weight for each screen; 0 searches all candidates on all pairs
+        in every round, which only small problems can afford
+    strips : strips of windows in each screen
+    pool : candidates that each screen returns
+    rounds : stumps chosen from each pool
+    round_pairs : pairs drawn by weight for those rounds; 0 takes all
+    bands : the least shards for each scale. No more workers than shards can screen at once.
+    """
+
+    #: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
+    PLAIN: ClassVar[dict[str, Any]] = {
+        "shrinkage": 1.0,
+        "views": 1,
+        "genuine_pairs": 20_000,
+        "impostor_pairs": 60_000,
+        "round_pairs": 0,
+    }
+
+    size: tuple[int, int] = FACE_BOX
+    sides: tuple[int, ...] = (8, 12, 16, 24, 32, 48)
+    stride: int = 4
+    stumps: int
+    shrinkage: float = 0.3
+    genuine_pairs: int = 100_000
+    impostor_pairs: int = 500_000
+    views: int = 8
+    mirror: bool = True
+    jitter: float = 1.0
+    screen_pairs: int = 6000
+    strips: int = 12
+    pool: int = 60
+    rounds: int = 24
+    round_pairs: int = 30_000
+    bands: int = 2
+
+    def __post_init__(self) -> None:
+        self.require_range("size", 4, MOST_IMAGE_SIDE)
+        self.require_range("stride", 1, MOST_IMAGE_SIDE)
+        self.require_range("sides", 1, MOST_IMAGE_SIDE)
+        on_grid = all(side % self.stride == 0 for side in self.sides)
+        self.require("sides", on_grid, f"multiples of the stride, {self.stride}")
+        check_window_area(*(min(max(self.sides), length) for length in self.size))
+        self.require_range("stumps", 1, MOST_STUMPS)
+        self.require("shrinkage", 0 < self.shrinkage <= 1, "above 0 and at most 1")
+        self.require_range("jitter", 0, 10)
+        for name in ("genuine_pairs", "impostor_pairs"):
+            self.require_range(name, 1, _MOST_PAIRS)
+        for name in ("screen_pairs", "round_pairs"):
+            self.require_range(name, 0, 1_000_000)
+        for name in ("views", "strips", "pool", "rounds", "bands"):
+            self.require_range(name, 1, 1024)
+
+    def boost(
+        self, training: Training, scales: tuple[int, ...], label: Labeller, distance: Distance
+    ) -> xr.Dataset:
+        """Choose stumps among the windows of `label`'s images at these scales."""
+        subjects = training.subjects
+        views = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
+        bands = window_bands(
+            self.size, scales, self.sides, self.stride, self.bands, len(subjects) * views
+        )
+        if not bands:
+            raise DistlbpError(
+                f"{self.name}: no window with sides {self.sides} fits a coded image of size "
+                f"{self.size}. Use a larger size, or smaller sides or scales."
+            )
+        rng = np.random.default_rng(training.seed)
+        genuine = genuine_pairs(subjects, views, self.genuine_pairs, rng)
+        impostor = impostor_pairs(subjects, views, self.impostor_pairs, rng)
+        lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
+        stored = training.scratch.spill(f"{training.stage} views", "views", lazy_views)
+        schedule = Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
+        with closing(CandidateSearch(training.stage, stored, label, bands, distance)) as search:
+            ensemble = boost(search, genuine, impostor, schedule, training.seed, training.scratch)
+        weights, scale, offset = integer_weights(ensemble.answers, MOST_WEIGHT)
+        stumps = dict(zip(CANDIDATE_FIELDS, ensemble.candidates.T.astype(np.int16), strict=True))
+        stumps |= {"threshold": ensemble.thresholds.astype(np.int16), "weight": weights}
+        curve = zip(("stumps", "false_rejects", "false_accepts"), ensemble.curve.T, strict=True)
+        return xr.Dataset(
+            {f"stump_{name}": ("stump", values) for name, values in stumps.items()}
+            | {f"curve_{name}": ("screen", values) for name, values in curve},
+            attrs={
+                "decision_scale": scale,
+                "decision_offset": offset,
+                "candidates": sum(len(b.strips) * len(b.spans) for b in bands) * distance.bins,
+                "training_pairs": {"genuine": len(genuine), "impostor": len(impostor)},
+            },
+        )
+
+    def _cut_views(self, views: int, seed: int, faces: FaceBlock) -> Array:
+        """uint8 (faces, views, height, width). The first view is the one that `encode` sees."""
+        rng = np.random.default_rng([seed, zlib.crc32(np.ascontiguousarray(faces.images))])
+        resize = np.vstack([resize_transform(FACE_BOX, self.size), [0, 0, 1]])
+        cut = [faces.view(self.size, self.preprocess)]
+        for view in range(1, views):
+            eyes = BOX_EYES + rng.normal(0, self.jitter, (len(faces), 2, 2))
+            moved = faces.warped(
+                similarity_transform(BOX_EYES, eyes) @ resize, self.size, self.preprocess
+            )
+            cut.append(moved[..., ::-1] if self.mirror and view % 2 else moved)
+        return np.stack(cut, axis=1)
+
+
+def stump_candidates(learnt: xr.Dataset) -> Array:
+    """A boosted model's stumps as integers (stumps, 6), with the columns of `windows`."""
+    columns = [learnt[f"stump_{name}"].to_numpy() for name in CANDIDATE_FIELDS]
+    return np.stack(columns, axis=1).astype(np.int64)

@@ -1,0 +1,77 @@
+"""Liao et al. (2007): boosted bins of sub-window histograms of multi-scale block LBP."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import xarray as xr
+
+from distlbp.arrays import Array
+from distlbp.faces import FaceBlock
+from distlbp.kernels.histograms import code_counts, count_labels, relabel
+from distlbp.kernels.mblbp import mblbp_codes, semb_table
+from distlbp.kernels.screening import BINS
+from distlbp.kernels.stump_sum import StumpSum
+from distlbp.learning.distances import BinDifference
+from distlbp.learning.pairs import check_pairs_exist
+from distlbp.learning.windows import SCALE, TOP
+from distlbp.methods.boosted import Boosted, stump_candidates
+from distlbp.methods.training import Training
+from distlbp.runtime.tasks import compute_blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class MblbpBoost(Boosted):
+    """
+    Parameters
+    ----------
+    scales : sides of the whole filter, multiples of 3
+    codes : the paper's N, how many of the commonest codes get a label of their own
+    """
+
+    name = "mblbp-boost"
+    revision = 1
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"paper": Boosted.PLAIN}
+
+    stumps: int = 2346
+    scales: tuple[int, ...] = (3, 9, 15, 21, 27, 33)
+    codes: int = 63
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_range("scales", 3, min(self.size))
+        self.require("scales", not any(scale % 3 for scale in self.scales), "multiples of 3")
+        self.require("scales", len(set(self.scales)) == len(self.scales), "all different")
+        self.require_range("codes", 1, BINS - 1)
+
+    def fit(self, training: Training) -> xr.Dataset:
+        check_pairs_exist(training.subjects)
+        lazy_counts = training.map_blocks(self._count_codes).sum(axis=0)
+        (counts,) = compute_blocks(f"{training.stage} codes", lazy_counts)
+        tables = np.stack([semb_table(row, self.codes) for row in counts])
+        label = partial(_labels, dict(zip(self.scales, tables, strict=True)))
+        learnt = self.boost(training, self.scales, label, BinDifference())
+        return learnt.assign(
+            code_count=(("scale", "code"), counts), code_label=(("scale", "code"), tables)
+        ).assign_coords(scale=list(self.scales))
+
+    def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
+        candidates = stump_candidates(learnt)
+        coded = mblbp_codes(faces.view(self.size, self.preprocess), self.scales)
+        counts = np.empty((len(faces), len(candidates)), np.uint16)
+        for scale, codes, table in zip(self.scales, coded, learnt["code_label"].data, strict=True):
+            chosen = candidates[:, SCALE] == scale
+            counts[:, chosen] = count_labels(relabel(codes, table), candidates[chosen, TOP:])
+        return counts
+
+    def comparator(self, learnt: xr.Dataset) -> StumpSum:
+        return StumpSum(learnt["stump_threshold"].to_numpy(), learnt["stump_weight"].to_numpy())
+
+    def _count_codes(self, faces: FaceBlock) -> Array:
+        coded = mblbp_codes(faces.view(self.size, self.preprocess), self.scales)
+        return np.stack([code_counts(codes) for codes in coded], axis=1)
+
+
+def _labels(tables: dict[int, Array], images: Array, scale: int) -> Array:
+    return relabel(mblbp_codes(images, [scale])[0], tables[scale])
