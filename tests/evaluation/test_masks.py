@@ -68,6 +68,8 @@ def test_what_a_bare_matrix_cannot_do(rng, tmp_path):
         evaluate_matrix(matrix, {"m": "query.light == 'a'"})
     with pytest.raises(DistlbpError, match=r"'wrong'.*another mask calls it genuine"):
         evaluate_matrix(matrix, {"right": right, "wrong": wrong})
+    with pytest.raises(DistlbpError, match="is a BEE mask"):
+        BeeTiles(bee.BeeMatrix.open(right))
     with pytest.raises(DistlbpError, match="without metadata"):
         evaluate_matrix(matrix, {"right": right}, by=["light"])
 

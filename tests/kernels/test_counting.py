@@ -8,7 +8,7 @@ from distlbp.kernels import counting
 from distlbp.kernels.counting import COARSE_BINS, GENUINE, IMPOSTOR, LANES, NO_KEY
 
 
-@pytest.fixture(params=[(1, 1), (13, 7), (35, 301)])
+@pytest.fixture(params=[(1, 1), (13, 7), (135, 301)])
 def tile(request, rng):
     """Bits, labels and keys, with ties, both zeros and both infinities."""
     values = np.append(rng.normal(size=40), [0, -0.0, np.inf, -np.inf]).astype(np.float32)

@@ -26,7 +26,7 @@ from distlbp.kernels.counting import (
     scores_of,
 )
 
-_BINS_ALONG_CURVE = 1 << 13
+_BINS_ALONG_CURVE = 1 << 12
 #: A coarse bin with this share of the curve may hold it all in a sliver, so it is split fully.
 _CROWDED_SHARE = 1 / 8
 
@@ -105,7 +105,10 @@ class CoarseBins:
 
 @dataclass(frozen=True, eq=False)
 class FineBins:
-    """Collects counts in bins of ``2 ** shifts[k]`` keys within each of the `coarse` bins."""
+    """Collects counts in bins of ``2 ** shifts[k]`` keys within each of the `coarse` bins.
+
+    The lowest `unused_bits` of every key are zero, so a bin no wider than that is one score.
+    """
 
     coarse: Array
     shifts: Array

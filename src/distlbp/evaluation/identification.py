@@ -95,8 +95,8 @@ class Rivals:
 
     @staticmethod
     def merge(results: list[RivalList]) -> RivalList:
-        merged = RivalList(results[0].pairs, np.any([part.hopeless for part in results], axis=0))
-        merged.extend(np.concatenate([part.pairs for part in results[1:]] or [merged.pairs]))
+        merged = RivalList(np.empty(0, np.int64), np.any([r.hopeless for r in results], axis=0))
+        merged.extend(np.concatenate([r.pairs for r in results]))
         return merged
 
 

@@ -24,6 +24,9 @@ REPLICATES = 1000
 MOST_LOTS = 2048
 FEWEST_SUBJECTS = 5
 
+#: Equal replicates show a variance of rounding errors, which is below this.
+_NO_VARIANCE = 1e-28
+
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
@@ -45,21 +48,27 @@ class Estimate:
     pairs: float
 
     def interval(self) -> list[float]:
-        """Wilson's interval, for the number of trials that would vary as the replicates do."""
+        """Korn and Graubard: a binomial interval, for trials that vary as the replicates do."""
         rate, variance = self.value, float(np.var(self.replicates, ddof=1))
-        varies = 0 < rate < 1 and variance > 0
+        varies = 0 < rate < 1 and variance > _NO_VARIANCE
         trials = min(self.pairs, rate * (1 - rate) / variance) if varies else self.subjects
-        slack = _critical_value(self.subjects) ** 2 / trials
-        centre = (rate + slack / 2) / (1 + slack)
-        reach = float(np.sqrt(slack * rate * (1 - rate) + slack**2 / 4)) / (1 + slack)
-        return [max(0.0, min(rate, centre - reach)), min(1.0, max(rate, centre + reach))]
+        trials /= _caution(self.subjects) ** 2
+        hits, misses = trials * rate, trials * (1 - rate)
+        return [_lower_limit(hits, misses), 1 - _lower_limit(misses, hits)]
 
     def minus(self, other: "Estimate") -> dict[str, float | list[float]]:
-        """The paired difference from an estimate with the same resampling."""
+        """The paired difference from an estimate with the same resampling.
+
+        The two intervals are combined by the correlation of the replicates (Newcombe's method),
+        which leaves room for doubt even where neither method made an error.
+        """
+        (ours, shared), (_, theirs) = np.cov(self.replicates, other.replicates)
+        correlation = shared / np.sqrt(ours * theirs) if min(ours, theirs) > _NO_VARIANCE else 0
+        reach = np.abs(np.subtract(self.interval(), self.value))
+        opposed = np.abs(np.subtract(other.interval(), other.value))[::-1]
+        down, up = np.sqrt(np.maximum(reach**2 + opposed**2 - 2 * correlation * reach * opposed, 0))
         difference = self.value - other.value
-        spread = float(np.std(self.replicates - other.replicates, ddof=1))
-        reach = _critical_value(min(self.subjects, other.subjects)) * spread
-        interval = [max(-1.0, difference - reach), min(1.0, difference + reach)]
+        interval = [max(-1.0, float(difference - down)), min(1.0, float(difference + up))]
         return {"difference": difference, "interval": interval}
 
 
@@ -105,7 +114,10 @@ class Resampling:
             return {}
         subjects = float(genuine[0].sum() ** 2 / np.square(genuine[0]).sum())
         # An impostor pair is drawn with either of its subjects, which doubles the change.
-        far_factors = np.exp(2 * (self._change(impostor[1:], impostor[0]) - 1))
+        far_changes = 2 * (self._change(impostor[1:], impostor[0]) - 1)
+        # When a few subjects supply the false accepts, their spread is itself uncertain.
+        caution = [[_caution(_effective(hits, impostor[0]))] for hits in impostor[1:]]
+        far_factors = np.exp(far_changes * caution)
         vr_factors = self._change(genuine[1:], genuine[0])
         frr_factors = self._change(genuine[0] - genuine[1:], genuine[0])
         estimates = {}
@@ -139,9 +151,22 @@ def _equal_errors(curve: Curve, far_factor: Array, frr_factor: Array) -> Array:
     return np.asarray((far * far_factor + frr * frr_factor) / 2)
 
 
-def _critical_value(subjects: float) -> float:
-    from scipy.special import stdtrit
+def _effective(hits: Array, trials: Array) -> float:
+    """How many subjects of equal sway would give the rate's variance as precisely as these do."""
+    sway = np.square(hits - trials * (hits.sum() / trials.sum()))
+    return float(3 * sway.sum() ** 2 / np.square(sway).sum()) if sway.any() else np.inf
 
-    # Resampling n subjects understates a variance by (n - 1) / n.
-    freedom = max(subjects - 1, 1.0)
-    return float(stdtrit(freedom, (1 + LEVEL) / 2) * np.sqrt(1 + 1 / freedom))
+
+def _caution(subjects: float) -> float:
+    """How much wider an interval must be for a variance that so few subjects estimate."""
+    from scipy.special import ndtri, stdtrit
+
+    # Student's quantile; and resampling n subjects understates a variance by (n - 1) / n.
+    freedom, quantile = max(subjects - 1, 1.0), (1 + LEVEL) / 2
+    return float(stdtrit(freedom, quantile) / ndtri(quantile) * np.sqrt(1 + 1 / freedom))
+
+
+def _lower_limit(hits: float, misses: float) -> float:
+    from scipy.special import betaincinv
+
+    return float(betaincinv(hits, misses + 1, (1 - LEVEL) / 2)) if hits else 0.0

@@ -12,6 +12,7 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
 from distlbp.evaluation.results import Analysis, Evaluation
+from distlbp.evaluation.samples import Samples
 from distlbp.evaluation.worst import worst_pairs
 
 
@@ -26,7 +27,7 @@ def evaluate_pairs(
     intervals: bool = False,
     seed: int = 0,
 ) -> Evaluation:
-    """The metrics of `evaluate_matrix` for the listed pairs, every one of which counts.
+    """The metrics of `evaluate_matrix` for the listed pairs.
 
     Parameters
     ----------
@@ -38,16 +39,19 @@ def evaluate_pairs(
         By name, bool (pairs,): the pairs to keep. The mask ``all`` is added.
     query, target
         One row per pair, with ``subject``, ``path`` and metadata. Intervals, groups and the names
-        of the worst errors come from them.
+        of the worst errors come from them. With ``digest``, pairs that share an image are left out.
     """
     scores, genuine = _checked(scores, genuine)
     refuse_reserved_name(masks)
-    kept_by_mask = {ALL: np.ones(len(scores), bool)}
-    for name, kept in masks.items():
-        kept_by_mask[name] = _flags(kept, f"The mask '{name}'", len(scores))
     for table in (query, target):
         if table is not None and len(table) != len(scores):
             raise DistlbpError(f"There are {len(scores):,} scores, but {len(table):,} samples.")
+    counted = np.ones(len(scores), bool)
+    if query is not None and target is not None and "digest" in query and "digest" in target:
+        counted = Samples.of(query, target).apart()
+    kept_by_mask = {ALL: counted}
+    for name, flags in masks.items():
+        kept_by_mask[name] = counted & _flags(flags, f"The mask '{name}'", len(scores))
     analysis = Analysis.of(query, target, by, intervals, seed)
     results = {}
     for name, kept in kept_by_mask.items():

@@ -1,7 +1,7 @@
 """What an evaluation found, and its JSON form."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pandas import DataFrame
@@ -129,7 +129,7 @@ class Analysis:
     target: DataFrame | None
     intervals: bool
     resampling: Resampling | None
-    groups: dict[str, Groups] = field(default_factory=dict)
+    groups: dict[str, Groups]
 
     @classmethod
     def of(

@@ -87,6 +87,13 @@ class Samples:
         ignore_cells(row, starts, stops, column[order], labels)
         return labels
 
+    def apart(self) -> Array:
+        """bool (pairs,), if the tables list pairs: query k shares no image with target k."""
+        ours, theirs = (s.sample << 32 | s.image for s in (self.query_images, self.target_images))
+        apart = np.ones(len(self.subjects.query), bool)
+        apart[np.intersect1d(ours, theirs) >> 32] = False
+        return apart
+
 
 def _image_names(table: pd.DataFrame, by_content: bool) -> "pd.Series[str]":
     """A name for each image of each sample, indexed by the sample's position."""

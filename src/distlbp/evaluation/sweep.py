@@ -10,6 +10,7 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.evaluation.masks import ALL, Masks
 from distlbp.evaluation.tiles import TileSource, tile_slices
+from distlbp.kernels.buffers import frozen
 from distlbp.kernels.counting import row_extremes, transpose
 from distlbp.runtime.tasks import MOST_TASKS, batches, reduce_tasks, thread_count
 
@@ -101,7 +102,7 @@ class Sweep:
 
     def blocks(self, row: int, column: int) -> Iterator[Block]:
         rows, columns = tile_slices(self.tiles, row, column)
-        bits = _as_bits(self.tiles.tile(row, column))
+        bits = frozen(self.tiles.tile(row, column), np.float32).view(np.int32)
         if bits.shape != (rows.stop - rows.start, columns.stop - columns.start):
             raise ValueError(f"Tile {row, column} has shape {bits.shape} for {rows}, {columns}.")
         has_mirror = self.tiles.symmetric and row != column
@@ -123,18 +124,10 @@ def _keeps_any(labels: Array) -> bool:
     return bool(labels.view(bool).any())
 
 
-def _as_bits(scores: Array) -> Array:
-    """Always C-ordered and read-only, so that each kernel is compiled once."""
-    bits = np.ascontiguousarray(scores, np.float32).view(np.int32)
-    bits.flags.writeable = False
-    return bits
-
-
 def _transposed(bits: Array) -> Array:
     mirror = np.empty(bits.shape[::-1], np.int32)
     transpose(bits, mirror)
-    mirror.flags.writeable = False
-    return mirror
+    return frozen(mirror, np.int32)
 
 
 def _collect(indices: Sequence[int], sweep: Sweep, across: int, collectors: Collectors) -> Results:

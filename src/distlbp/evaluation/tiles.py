@@ -7,6 +7,7 @@ import numpy as np
 from pandas import DataFrame
 
 from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
 from distlbp.formats.bee import BeeMatrix
 
 
@@ -82,6 +83,13 @@ class BeeTiles:
 
     matrix: BeeMatrix
     cells_per_tile: int = 1 << 22
+
+    def __post_init__(self) -> None:
+        if self.matrix.is_mask:
+            raise DistlbpError(
+                f"{self.matrix.location} is a BEE mask. Give the matrix of scores (type MF), "
+                "and this file as --mask NAME=FILE."
+            )
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -25,6 +25,8 @@ COARSE_BINS = 1 << (32 - LOW_BITS)
 #: Neighbouring cells use separate counters, or each would wait for the last one's store.
 LANES = 4
 
+_SQUARE = 128
+
 
 def keys_of(scores: Array) -> Array:
     """The int32 keys of float32 scores that are not NaN."""
@@ -69,18 +71,22 @@ def ignore_cells(rows: Array, starts: Array, stops: Array, columns: Array, label
 
 @kernel
 def transpose(bits: Array, out: Array) -> None:
-    """Write `bits` (rows, columns) to `out` (columns, rows), a cache line of `out` at a time."""
-    rows, columns = bits.shape
-    whole = rows - rows % 8
-    for first in range(0, columns, 256):
-        for top in range(0, whole, 8):
-            for column in range(first, min(first + 256, columns)):
-                for step in range(8):
-                    row = np.uint64(top + step)
-                    out[np.uint64(column), row] = bits[row, np.uint64(column)]
-    for last in range(whole, rows):
-        for column in range(columns):
-            out[column, last] = bits[last, column]
+    """Write `bits` (rows, columns) to `out` (columns, rows)."""
+    # The rows of a tile are a power of two apart, so a column of it shares one cache set.
+    # Squares therefore pass through a padded buffer.
+    square = np.empty((_SQUARE, _SQUARE + 1), np.int32)
+    for left in range(0, bits.shape[1], _SQUARE):
+        width = min(_SQUARE, bits.shape[1] - left)
+        for top in range(0, bits.shape[0], _SQUARE):
+            height = min(_SQUARE, bits.shape[0] - top)
+            for row in range(height):
+                line = bits[top + row, left:]
+                for column in range(width):
+                    square[row, column] = line[column]
+            for column in range(width):
+                line_out = out[left + column, top:]
+                for row in range(height):
+                    line_out[row] = square[row, column]
 
 
 @kernel
