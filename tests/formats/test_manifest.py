@@ -159,6 +159,10 @@ def test_zones_become_utc():
     assert read_date("2004-01-31T23:00:00-02:00").day_first == datetime.datetime(2004, 2, 1, 1)
 
 
+def test_a_pasted_name_is_the_same_subject():
+    assert set(read("path,subject\na,Ann Lee\nb,Ann\u00a0Lee\u200b")["subject"]) == {"Ann Lee"}
+
+
 def test_column_names_are_safe():
     table = read(",File Name,subject,Image,../x y,zarr.json,Größe\n0,a,s,1,2,3,4")
     assert list(table)[3:] == ["column_1", "user_image", "x_y", "zarr_json", "größe"]

@@ -60,7 +60,7 @@ class BeeMatrix:
     @classmethod
     def open(cls, path: PathLike) -> "BeeMatrix":
         location = Location.of(path)
-        with reading(location) as stream:
+        with reading(location, read_ahead=False) as stream:
             header = _HEADER.match(stream.read(MAX_HEADER_BYTES))
         if header is None or (header["kind"], header["type"]) == (b"M", b"F"):
             raise DistlbpError(

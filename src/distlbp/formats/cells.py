@@ -1,7 +1,6 @@
 """Columns of text to numbers and dates. What can be read in two ways is refused."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
@@ -10,6 +9,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.formats.columns import plain_text
 from distlbp.formats.dates import read_date
 
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
@@ -64,9 +64,8 @@ class Cells:
         """The decimal marks under which every value is a number."""
         return [mark for mark, numbers in _NUMBERS.items() if numbers.fullmatch(self._lines)]
 
-    def text(self, change: Callable[[str], str] | None = None) -> "pd.Series[str]":
-        """The column as text. By default, accents are composed, as macOS does not."""
-        values = [change(v) if change else unicodedata.normalize("NFC", v) for v in self.distinct]
+    def text(self, change: Callable[[str], str] = plain_text) -> "pd.Series[str]":
+        values = [change(value) for value in self.distinct]
         return pd.Series(np.array(values, object)[self._codes], dtype=str)
 
     def numbers(self, usual_marks: Collection[str]) -> Array:

@@ -1,4 +1,4 @@
-"""The names of a face table's columns."""
+"""The names of a face table's columns, and the spelling of its text."""
 
 import re
 import unicodedata
@@ -31,6 +31,11 @@ _OTHER_NAMES = {
         for axis in "xy"
     },
 }
+
+
+def plain_text(text: str) -> str:
+    """One spelling for text that looks the same: composed accents and ordinary spaces."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u200b", "")
 
 
 def plain_name(name: str) -> str:

@@ -15,10 +15,14 @@ MAX_LINE_LENGTH = 100_000
 
 
 @contextmanager
-def reading(location: Location) -> Iterator[io.BufferedIOBase]:
-    """Open a file for its bytes as they are stored."""
+def reading(location: Location, *, read_ahead: bool = True) -> Iterator[io.BufferedIOBase]:
+    """Open a file for its bytes as they are stored.
+
+    Reading ahead fetches many megabytes from an object store, however little is asked for.
+    """
+    options = {} if read_ahead or location.is_local else {"cache_type": "none"}
     try:
-        with location.open() as stream:
+        with location.filesystem.open(location.url, "rb", **options) as stream:
             yield cast(io.BufferedIOBase, stream)
     except FileNotFoundError:
         raise DistlbpError(f"There is no file {location}.") from None

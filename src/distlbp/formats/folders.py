@@ -55,9 +55,7 @@ def is_image(location: Location) -> bool:
         return True
     if _SIDECAR.search(location.url) or (location.is_local and not os.path.isfile(location.url)):
         return False
-    if not location.is_local:  # An opened file would fetch a block of many megabytes.
-        return bool(image_format(location.filesystem.cat_file(location.url, 0, SIGNATURE_BYTES)))
-    with reading(location) as stream:
+    with reading(location, read_ahead=False) as stream:
         return bool(image_format(stream.read(SIGNATURE_BYTES)))
 
 

@@ -1,13 +1,13 @@
 """LFW's lists of pairs: View 2's ``pairs.txt`` and the ``pairsDev`` files."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from distlbp.errors import DistlbpError, some_of
+from distlbp.formats.columns import plain_text
 from distlbp.formats.files import text_lines
 from distlbp.locations import Location, PathLike
 
@@ -56,7 +56,7 @@ def read_pairs(path: PathLike, table: pd.DataFrame) -> pd.DataFrame:
 
 def _field_lines(location: Location) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(text_lines(location), 1):
-        line = unicodedata.normalize("NFC", line.strip())
+        line = plain_text(line.strip())
         cells = _SEPARATOR.split(line) if _SEPARATOR.search(line) else line.split()
         fields = [field for cell in cells if (field := cell.strip().strip('"'))]
         if fields and not fields[0].startswith("#"):
