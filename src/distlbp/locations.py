@@ -3,7 +3,8 @@
 import os
 import posixpath
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,10 @@ import fsspec
 
 from distlbp.errors import DistlbpError
 
-PathLike: TypeAlias = "str | os.PathLike[str] | Location"
-
 _UNFINISHED_SUFFIX = ".partial"
+#: s3fs passes on their errors, such as no credentials or no connection, which are not OSError.
+_NETWORK_LIBRARIES = ("aiobotocore", "aiohttp", "botocore")
+_PARALLEL_REQUESTS = 16
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Location:
     url: str
 
     @classmethod
-    def of(cls, path: PathLike) -> "Location":
+    def of(cls, path: "PathLike") -> "Location":
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
@@ -61,33 +63,57 @@ class Location:
         except (ImportError, ValueError) as error:
             raise DistlbpError(f"Cannot open {self}: {error}") from error
 
+    @contextmanager
+    def reaching(self) -> Iterator[Any]:
+        """Yield the file system, and turn a failure to reach it into a plain message."""
+        try:
+            yield self.filesystem
+        except Exception as error:
+            if type(error).__module__.partition(".")[0] not in _NETWORK_LIBRARIES:
+                raise
+            raise DistlbpError(
+                f"Cannot reach {self}: {str(error).rstrip('.')}. Check the address and the "
+                "credentials, and run the same command again; finished work is kept."
+            ) from error
+
     def exists(self) -> bool:
-        return bool(self.filesystem.exists(self.url))
+        with self.reaching() as filesystem:
+            return bool(filesystem.exists(self.url))
 
     def is_folder(self) -> bool:
-        return bool(self.filesystem.isdir(self.url))
+        with self.reaching() as filesystem:
+            return bool(filesystem.isdir(self.url))
 
     def size(self) -> int:
-        return int(self.filesystem.size(self.url))
+        with self.reaching() as filesystem:
+            return int(filesystem.size(self.url))
 
     def names(self) -> list[str]:
         """The finished entries of a folder, sorted; none if there is no such folder."""
         try:
-            entries = self.filesystem.ls(self.url, detail=False)
-        except FileNotFoundError:
+            names = os.listdir(self.url) if self.is_local else self._remote_names()
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        names = (posixpath.basename(entry.rstrip("/")) for entry in entries)
         return sorted(name for name in names if not name.endswith(_UNFINISHED_SUFFIX))
+
+    def _remote_names(self) -> list[str]:
+        with self.reaching() as filesystem:
+            # A file lists itself, and so does the marker that some tools leave for a folder.
+            itself = filesystem._strip_protocol(self.url)
+            paths = {path.rstrip("/") for path in filesystem.ls(self.url, detail=False)}
+        return [posixpath.basename(path) for path in paths - {itself}]
 
     def open(self) -> IO[bytes]:
         """Open for reading, with seeks."""
-        stream: IO[bytes] = self.filesystem.open(self.url, "rb")
+        with self.reaching() as filesystem:
+            stream: IO[bytes] = filesystem.open(self.url, "rb")
         return stream
 
     def read(self) -> bytes:
         if self.is_local:
             return Path(self.url).read_bytes()
-        return bytes(self.filesystem.cat_file(self.url))
+        with self.reaching() as filesystem:
+            return bytes(filesystem.cat_file(self.url))
 
     def make_folder(self) -> None:
         """Create the folder and its missing parents, for their owner only."""
@@ -98,9 +124,15 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         """Open for writing. The file appears whole when the block ends, or not at all."""
+        create = self._create_local if self.is_local else self._create_remote
+        with self._writing(), create() as stream:
+            yield stream
+
+    @contextmanager
+    def _writing(self) -> Iterator[Any]:
         try:
-            with self._create_local() if self.is_local else self._create_remote() as stream:
-                yield stream
+            with self.reaching() as filesystem:
+                yield filesystem
         except OSError as error:
             raise DistlbpError(
                 f"Cannot write {self}: {error.strerror or error}. "
@@ -124,31 +156,55 @@ class Location:
         try:
             yield stream
             stream.close()
+            stream.commit()
         except BaseException:
-            stream.discard()
+            with suppress(Exception):  # The first error is the one that says what went wrong.
+                stream.discard()
+            with suppress(AttributeError):
+                stream.closed = True  # Or else garbage collection would upload the rest.
             raise
-        stream.commit()
 
     def write(self, *parts: bytes | memoryview) -> None:
-        with self.create() as stream:
-            for part in parts:
-                stream.write(part)
+        if self.is_local:
+            with self.create() as stream:
+                for part in parts:
+                    stream.write(part)
+        else:
+            with self._writing() as filesystem:  # One request, where a stream takes three.
+                filesystem.pipe_file(self.url, b"".join(parts))
 
     def remove(self) -> None:
         """Delete a file or a whole folder, if it is there."""
-        with suppress(FileNotFoundError):
+        with self._writing() as filesystem, suppress(FileNotFoundError):
             if self.is_local:
-                self.filesystem.rm(self.url, recursive=True)
-            elif files := self.filesystem.find(self.url):
-                self.filesystem.rm(files)
+                filesystem.rm(self.url, recursive=True)
+            else:
+                _for_each(filesystem.rm_file, filesystem.find(self.url))
 
     def move(self, destination: "Location") -> None:
         """Rename a file or folder. Object stores copy and then delete, which is not atomic."""
         if self.is_local:
             destination.parent.make_folder()
             os.replace(self.url, destination.url)
-        else:
-            self.filesystem.mv(self.url, destination.url, recursive=True)
+            return
+        with destination._writing() as filesystem:
+            root, paths = filesystem._strip_protocol(self.url), filesystem.find(self.url)
+            _for_each(
+                lambda path: filesystem.cp_file(path, destination.url + path.removeprefix(root)),
+                [path for path in paths if not path.endswith("/")],
+            )
+        if not paths:
+            raise FileNotFoundError(self.url)
+        self.remove()
+
+
+PathLike: TypeAlias = str | os.PathLike[str] | Location
+
+
+def _for_each(action: Callable[[str], object], paths: list[str]) -> None:
+    """fsspec's own bulk operations take a name with *, ? or [ for a pattern of other names."""
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        list(pool.map(action, paths))
 
 
 def _open_for_owner(path: str, flags: int) -> int:
