@@ -1,32 +1,158 @@
 """One way in to every kind of cluster."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import dask
 from distributed import Client
+from distributed.scheduler import NoValidWorkerError, NoWorkerError
 
+from distlbp.cluster.cluster_file import read_cluster_file
 from distlbp.cluster.local import plan_workers, start_local
+from distlbp.cluster.queued import start_queued
+from distlbp.cluster.remote import join
 from distlbp.cluster.settings import dask_settings, quiet_logs
 from distlbp.cluster.signals import uninterrupted
-from distlbp.runtime.progress import log
+from distlbp.errors import DistlbpError
+from distlbp.locations import PathLike
+from distlbp.runtime.progress import log, report
+
+_DEFAULT_WAIT = 300
+_DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600
+#: Jobs that the queue starts together connect a little apart.
+_SECONDS_FOR_STRAGGLERS = 5
 
 
 @contextmanager
-def connect(*, workers: int | None = None, memory: str | None = None) -> Iterator[Client]:
-    """Start local workers, and make their client the current one."""
-    count, limit = plan_workers(workers, memory)
+def connect(
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    cluster_file: PathLike | None = None,
+    memory: str | None = None,
+    wait: float | None = None,
+    tls_ca_file: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+) -> Iterator[Client]:
+    """Start or join a cluster, and make its client the current one inside the block.
+
+    With nothing named, single-threaded worker processes start on this machine. They import the
+    main script, which therefore needs an ``if __name__ == "__main__":`` guard. What was started
+    uses temporary TLS credentials, and is stopped when the block ends.
+
+    Parameters
+    ----------
+    workers
+        Local workers. By default one per usable core, as far as memory allows.
+    scheduler
+        The address of a running scheduler, such as ``tls://head:8786``.
+    cluster_file
+        A TOML or YAML description of worker jobs for SLURM, PBS, SGE or LSF.
+    memory
+        The limit of each local worker, such as ``"4GB"``. By default an equal share.
+    wait
+        The most seconds to go without any worker: by default 300, or a day in a queue.
+    tls_ca_file, tls_cert, tls_key
+        Credentials for `scheduler`. By default those of Dask's configuration.
+
+    Examples
+    --------
+    >>> with connect(workers=2) as client:
+    ...     len(client.nthreads())
+    2
+    """
+    is_local = workers is not None or memory is not None
+    if is_local + (scheduler is not None) + (cluster_file is not None) > 1:
+        raise DistlbpError(
+            "Choose one of local workers (--workers, --memory), a running scheduler (--scheduler) "
+            "and a cluster file (--cluster). The last two set their own workers and memory."
+        )
+    if scheduler is None and (tls_ca_file or tls_cert or tls_key):
+        raise DistlbpError("TLS files are for --scheduler. Other clusters make their own.")
+    if wait is None:
+        wait = _DEFAULT_WAIT if cluster_file is None else _DEFAULT_WAIT_IN_A_QUEUE
+    if not 0 < wait < math.inf:
+        raise DistlbpError(f"The wait for workers must be a positive number of seconds: {wait:g}.")
+
     stack = ExitStack()
+    try:
+        stack.enter_context(quiet_logs())
+        if scheduler is not None:
+            client = join(scheduler, wait, tls_ca_file, tls_cert, tls_key)
+            stack.callback(client.close)
+            _wait_for_workers(client, 1, wait, f"Start some for the scheduler {scheduler}")
+        else:
+            stack.enter_context(dask_settings())
+            stack.enter_context(dask.config.set({"distributed.scheduler.no-workers-timeout": wait}))
+            if cluster_file is None:
+                client = _connect_local(stack, workers, memory)
+            else:
+                client = _connect_queued(stack, cluster_file, wait)
+        yield client
+    except (NoWorkerError, NoValidWorkerError) as error:
+        raise DistlbpError(
+            f"The workers were lost, and none came within {wait:g} seconds. "
+            "Run the same command again; finished work is kept."
+        ) from error
+    finally:
+        uninterrupted(stack.close)
+
+
+def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) -> Client:
+    count, limit = plan_workers(workers, memory)
 
     def start() -> Client:
-        stack.enter_context(quiet_logs())
-        stack.enter_context(dask_settings())
         client = Client(start_local(stack, count, limit))
         stack.callback(client.close)
         return client
 
-    try:
-        client = uninterrupted(start)
-        log.info("Dashboard: %s", client.dashboard_link)
-        yield client
-    finally:
-        uninterrupted(stack.close)
+    client = uninterrupted(start)
+    log.info("Dashboard: %s", client.dashboard_link)
+    return client
+
+
+def _connect_queued(stack: ExitStack, cluster_file: PathLike, wait: float) -> Client:
+    description = read_cluster_file(cluster_file)
+    cluster, keeper = uninterrupted(lambda: start_queued(stack, description))
+    client = Client(cluster)
+    stack.callback(client.close)
+    _wait_for_workers(
+        client,
+        description.minimum_jobs * description.options["processes"],
+        wait,
+        "See whether the queue is busy or the jobs ask for too much, and whether the nodes can "
+        "reach this machine and the cluster file's shared_temp_directory",
+        lambda: keeper.fault,
+    )
+    return client
+
+
+def _wait_for_workers(
+    client: Client,
+    expected: int,
+    wait: float,
+    advice: str,
+    fault: Callable[[], str | None] = lambda: None,
+) -> None:
+    """Return once work can begin. Workers that are still missing then join midway."""
+    limit = deadline = time.monotonic() + wait
+    reported = None
+    while True:
+        present = min(len(client.nthreads()), expected)
+        if present != reported:
+            report("waiting for workers", reported := present, expected)
+            deadline = min(limit, time.monotonic() + _SECONDS_FOR_STRAGGLERS) if present else limit
+        if present == expected:
+            return
+        if message := fault():
+            raise DistlbpError(message)
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    if not present:
+        raise DistlbpError(f"No worker came within {wait:g} seconds. {advice}, or raise --wait.")
+    report("waiting for workers", present, present)
+    log.info("Starting with %d of %d workers; the others join as they come.", present, expected)

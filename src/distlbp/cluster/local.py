@@ -10,13 +10,11 @@ from dask.utils import format_bytes, parse_bytes
 from distributed import LocalCluster, Security
 from distributed.system import MEMORY_LIMIT
 
-from distlbp.cluster.settings import LOOPBACK_HTTP, environment_kept
+from distlbp.cluster.settings import LEAST_MEMORY, LOOPBACK_HTTP, environment_kept
 from distlbp.errors import DistlbpError
 
 #: By default no more workers start than can have this much each.
 _COMFORTABLE_MEMORY = 2**30
-#: A worker's libraries alone take about this much.
-_LEAST_MEMORY = 250 * 10**6
 _MOST_WORKERS_PER_CORE = 8
 
 
@@ -25,7 +23,7 @@ def plan_workers(workers: int | None, memory: str | None) -> tuple[int, int]:
     limit = None if memory is None else _parse_memory(memory)
     if workers is None:
         workers = max(1, min(CPU_COUNT, MEMORY_LIMIT // (limit or _COMFORTABLE_MEMORY)))
-    most = max(1, min(_MOST_WORKERS_PER_CORE * CPU_COUNT, MEMORY_LIMIT // _LEAST_MEMORY))
+    most = max(1, min(_MOST_WORKERS_PER_CORE * CPU_COUNT, MEMORY_LIMIT // LEAST_MEMORY))
     if not 1 <= workers <= most:
         raise DistlbpError(
             f"Cannot start {workers} workers: this machine ({CPU_COUNT} cores, "
@@ -39,7 +37,7 @@ def _parse_memory(memory: str) -> int:
         limit = int(parse_bytes(memory))
     except ValueError:
         limit = 0
-    if limit < _LEAST_MEMORY:
+    if limit < LEAST_MEMORY:
         raise DistlbpError(
             f"The memory per worker is {memory!r}, but must be a size of at least 250MB with "
             "its unit, such as 4GB."

@@ -9,6 +9,8 @@ import dask
 
 #: Dask's default, ":8787", listens on every interface whatever the scheduler's host is.
 LOOPBACK_HTTP = "127.0.0.1:0"
+#: A worker's libraries alone take about this much.
+LEAST_MEMORY = 250 * 10**6
 
 _SETTINGS = {
     # Dask's self-observation costs each idle process several percent of a core.
@@ -19,6 +21,8 @@ _SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.worker.memory.monitor-interval": "250ms",
     "distributed.diagnostics.nvml": False,
+    # A single-threaded worker that pauses for memory may never go on. Failing is plainer.
+    "distributed.worker.memory.pause": False,
     # This would drop the copies of a stage's shared inputs, only for them to be sent again.
     "distributed.scheduler.active-memory-manager.start": False,
     # The dashboard asks for no credentials, so it must not show errors and logs: they name files.
@@ -31,6 +35,7 @@ _SETTINGS = {
 
 @contextmanager
 def dask_settings() -> Iterator[None]:
+    """Apply the settings here, and so in every worker that is started inside the block."""
     with dask.config.set(_SETTINGS):
         yield
 

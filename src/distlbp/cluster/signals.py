@@ -1,11 +1,50 @@
 """Ctrl-C and SIGTERM, turned into an orderly stop."""
 
+import math
 import signal
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+_SECONDS_TO_TIDY_UP = 15
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the program to stop. `exit_status` is what shells expect after it."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.exit_status = 128 + number
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[None]:
+    """Raise `Interrupted` on Ctrl-C, SIGTERM and hang-up, so that enclosed blocks clean up.
+
+    Repeats are ignored for 15 seconds, lest they cut the cleaning short. A signal that the
+    process was told to ignore, as by ``nohup``, stays ignored.
+    """
+    raised_at = -math.inf
+
+    def interrupt(number: int, _frame: object) -> None:
+        nonlocal raised_at
+        if time.monotonic() - raised_at > _SECONDS_TO_TIDY_UP:
+            raised_at = time.monotonic()
+            raise Interrupted(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for name in "SIGINT", "SIGTERM", "SIGHUP":
+                number = getattr(signal, name, None)
+                if number and signal.getsignal(number) != signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
 
 
 def uninterrupted(function: Callable[[], Result]) -> Result:
@@ -20,8 +59,6 @@ def uninterrupted(function: Callable[[], Result]) -> Result:
 
 def _block_ctrl_c() -> None:
     if hasattr(signal, "pthread_sigmask"):
-        from multiprocessing import resource_tracker
-
         # Starting the tracker unblocks the signal, so get that over with.
         resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

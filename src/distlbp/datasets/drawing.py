@@ -58,7 +58,7 @@ def draw_face(subject: int, shot: int, *, seed: int = 0) -> DrawnFace:
     albedo, opacity = _groom(np.random.default_rng([seed, subject, 2, session]), albedo, opacity)
     lit = albedo * _shading(rng, slope_x, slope_y, harshness)
     background = rng.uniform(0.25, 0.7) + (0.04 + 0.04 * harshness) * mottle(rng, 22)
-    scene = background + opacity * (lit - background)
+    scene: Array = background + opacity * (lit - background)
 
     shift_x, shift_y = _movement(rng, head.landmarks, smiles, harshness)
     scene = cv2.remap(
@@ -70,7 +70,9 @@ def draw_face(subject: int, shot: int, *, seed: int = 0) -> DrawnFace:
         x, y = np.rint(landmarks).astype(int).T
         landmarks = head.landmarks + np.column_stack([shift_x[y, x], shift_y[y, x]])
 
-    framing = cv2.getRotationMatrix2D(CENTRE.tolist(), rng.normal(0, 5), rng.uniform(0.88, 1.04))
+    framing: Array = cv2.getRotationMatrix2D(
+        CENTRE.tolist(), rng.normal(0, 5), rng.uniform(0.88, 1.04)
+    )
     framing[:, 2] += rng.uniform(-4, 4, 2)
     scene = cv2.warpAffine(scene, framing, (WIDTH, HEIGHT), borderMode=cv2.BORDER_REPLICATE)
     landmarks = landmarks @ framing[:, :2].T + framing[:, 2]

@@ -1,0 +1,92 @@
+"""Worker jobs for SLURM, PBS, SGE and LSF, written by dask-jobqueue."""
+
+import functools
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import dask
+
+from distlbp.cluster.cluster_file import ClusterFile
+from distlbp.cluster.settings import LOOPBACK_HTTP
+from distlbp.errors import DistlbpError
+
+#: The last line of a job's log, however the script ended.
+JOB_ENDED = "The job ended with status"
+
+# A job opens its own log, for its owner only; the queue system's copy would be open to all.
+_DIRECTIVES = {
+    "slurm": ["-o /dev/null"],
+    "pbs": ["-o /dev/null", "-j oe"],
+    "sge": ["-o /dev/null", "-S /bin/bash"],
+    "lsf": ["-o /dev/null"],
+}
+_NOT_FOR_JOBS = ("name", "log_directory", "shared_temp_directory", "scheduler_options")
+
+
+def job_class(cluster: ClusterFile) -> Any:
+    if cluster.system is None:
+        raise DistlbpError(
+            f"The cluster file {cluster.location} describes no workers. "
+            f"Add one table out of {', '.join(_DIRECTIVES)}."
+        )
+    return getattr(_dask_jobqueue(), f"{cluster.system.upper()}Cluster").job_cls
+
+
+@functools.cache
+def _dask_jobqueue() -> Any:
+    try:
+        # Its import makes Ctrl-C exit with status 0, and fails outside the main thread.
+        with mock.patch("signal.signal"):
+            import dask_jobqueue
+    except ImportError as error:
+        raise DistlbpError(
+            "A cluster file needs dask-jobqueue: pip install 'distlbp[jobqueue]'."
+        ) from error
+    return dask_jobqueue
+
+
+def option(cluster: ClusterFile, key: str) -> Any:
+    """A value of the workers' table or, failing that, of the user's Dask configuration."""
+    return cluster.options.get(key) or dask.config.get(f"jobqueue.{cluster.system}.{key}", None)
+
+
+def worker_job(cluster: ClusterFile, name: str, scheduler: str, settings: Path, log: Path) -> Any:
+    """One job, not yet submitted. Its workers read `settings`, a Dask configuration file."""
+    make = job_class(cluster)
+    arguments = ["--no-dashboard", "--dashboard-address", LOOPBACK_HTTP]
+    for argument in option(cluster, "worker_extra_args"):
+        # Dask users write both ["--lifetime", "55m"] and ["--lifetime 55m"].
+        arguments += argument.split(maxsplit=1) if argument.startswith("-") else [argument]
+    options = {key: value for key, value in cluster.options.items() if key not in _NOT_FOR_JOBS}
+    options |= {
+        "job_name": cluster.options.get("name", "distlbp-worker"),
+        "python": _shell_word(os.path.expanduser(option(cluster, "python") or sys.executable)),
+        "worker_extra_args": [_shell_word(argument) for argument in arguments],
+        "job_extra_directives": [
+            *_DIRECTIVES[str(cluster.system)],
+            *option(cluster, "job_extra_directives"),
+        ],
+        "job_script_prologue": [
+            "umask 077",
+            f"exec >>{shlex.quote(str(log))} 2>&1",
+            f"trap 'echo \"{JOB_ENDED} $?\"' EXIT",
+            *option(cluster, "job_script_prologue"),
+            f"export DASK_CONFIG={shlex.quote(str(settings))}",
+        ],
+    }
+    if spill := option(cluster, "local_directory"):
+        options["local_directory"] = _shell_word(os.path.expanduser(spill))
+    return make(shlex.quote(scheduler), name=name, **options)
+
+
+def _shell_word(text: str) -> str:
+    """Quote for the shell, leaving only variables such as $TMPDIR for the node to fill in."""
+    parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", text)
+    return "".join(
+        f'"{part}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part
+    )

@@ -1,0 +1,160 @@
+"""Joining a scheduler that others started, and checking its workers."""
+
+import os
+import sys
+from contextlib import ExitStack
+
+import dask
+import pytest
+from distributed import LocalCluster, Security
+from servers import free_port, running, wait_until
+
+from distlbp.cluster import check_workers, connect
+from distlbp.errors import DistlbpError
+from distlbp.locations import Location
+from distlbp.runtime.progress import Progress, listening
+from distlbp.runtime.tasks import map_tasks, worker_descriptions
+
+ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+@pytest.fixture
+def cluster():
+    with LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **ON_LOOPBACK) as started:
+        yield started
+
+
+@pytest.fixture
+def add_worker(cluster, tmp_path):
+    """Start a worker in a folder of its own, with this distlbp, an old one or none."""
+
+    def add(name, distlbp="same"):
+        home = tmp_path / name
+        home.mkdir()
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
+        command += ["--name", name, "--nthreads=1", "--no-nanny", "--no-dashboard"]
+        command += ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"]
+        if distlbp == "old":
+            (home / "distlbp-0.0.1.dist-info").mkdir()
+            (home / "distlbp-0.0.1.dist-info/METADATA").write_text("Name: distlbp\nVersion: 0.0.1")
+        elif distlbp == "none":
+            (home / "hide.py").write_text("import sys\nsys.modules['distlbp'] = None")
+            command += ["--preload", home / "hide.py"]
+        environment = os.environ | {"PYTHONPATH": str(home), "WORKER": name}
+        return stack.enter_context(running(*command, cwd=home, env=environment))
+
+    with ExitStack() as stack:
+        yield add
+
+
+def test_waiting_is_visible_and_limited(cluster):
+    events = []
+    with (
+        pytest.raises(DistlbpError, match=r"No worker came within 0\.5 seconds"),
+        listening(events.append),
+        connect(scheduler=cluster.scheduler_address, wait=0.5),
+    ):
+        pass
+    assert events == [Progress("waiting for workers", 0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("127.0.0.1:{}", "Cannot join"),
+        ("http://127.0.0.1:{}", "Cannot join"),
+        ("127.0.0.1:port", "Cannot join"),
+        ("tls://127.0.0.1:{}", "needs TLS credentials"),
+    ],
+)
+def test_a_wrong_address_gets_a_plain_message(address, message):
+    with (
+        pytest.raises(DistlbpError, match=message),
+        connect(scheduler=address.format(free_port()), wait=0.2),
+    ):
+        pass
+
+
+def test_joining_with_tls_files_or_dask_settings(tmp_path):
+    def files(security, name):
+        credentials = security.get_tls_config_for_role("client")
+        (tmp_path / name).write_text(credentials["key"] + credentials["cert"])
+        return {"tls_ca_file": tmp_path / name, "tls_cert": tmp_path / name}
+
+    security = Security.temporary()
+    options = {"protocol": "tls://", "scheduler_kwargs": {"dashboard": False}, **ON_LOOPBACK}
+    with LocalCluster(n_workers=1, processes=False, security=security, **options) as cluster:
+        address = cluster.scheduler_address
+        with connect(scheduler=address.removeprefix("tls://"), **files(security, "good.pem")):
+            assert map_tasks("negate", abs, [-1]) == [1]
+        pem = str(tmp_path / "good.pem")
+        settings = {"distributed.comm.tls.ca-file": pem, "distributed.comm.tls.client.cert": pem}
+        with dask.config.set(settings), connect(scheduler=address):
+            assert map_tasks("negate", abs, [-2]) == [2]
+        wrong = files(Security.temporary(), "wrong.pem")
+        with (
+            pytest.raises(DistlbpError, match="Cannot join"),
+            connect(scheduler=address, wait=0.5, **wrong),
+        ):
+            pass
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_worker_must_see_the_drivers_files(cluster, add_worker, tmp_path, monkeypatch):
+    add_worker("far")
+    (tmp_path / "driver/faces").mkdir(parents=True)
+    (tmp_path / "far/faces").mkdir()
+    for name, text in {"driver/faces/a.png": "", "driver/m.csv": "new", "far/m.csv": "o"}.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path / "driver")
+    # One path that is another folder for each process, like a disk of the node's own.
+    shared, private = Location.of(tmp_path / "driver"), Location("/proc/self/cwd")
+    before = sorted(tmp_path.rglob("*"))
+    with connect(scheduler=cluster.scheduler_address) as client:
+        for name in "faces", "m.csv":
+            with pytest.raises(DistlbpError, match=rf"Worker far \(tcp.* does not see .*/{name}"):
+                check_workers(client, [private / name], [])
+        with pytest.raises(DistlbpError, match=r"Worker far .* the driver writes to .*cwd/out"):
+            check_workers(client, [], [private / "out"])
+        check_workers(client, [shared / "faces", shared / "m.csv", shared / "x"], [shared / "a/b"])
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("distlbp", "has"), [("old", "distlbp 0.0.1"), ("none", "no distlbp")])
+def test_a_worker_must_have_the_drivers_version(cluster, add_worker, distlbp, has):
+    add_worker("odd", distlbp)
+    with (
+        connect(scheduler=cluster.scheduler_address) as client,
+        pytest.raises(DistlbpError, match=rf"Worker odd .* has {has}, but the driver has"),
+    ):
+        check_workers(client, [], [])
+
+
+@pytest.mark.slow
+def test_late_workers_get_tasks_only_if_they_pass(cluster, add_worker, tmp_path, caplog):
+    first = add_worker("first")
+    with connect(scheduler=cluster.scheduler_address) as client:
+        check_workers(client, [], [Location.of(tmp_path / "out")])
+        first.terminate()
+        wait_until(lambda: not worker_descriptions(client))
+        waiting = client.map(os.getenv, ["WORKER"] * 4, pure=False)
+        for name in "old", "none":
+            add_worker(name, name).wait(60)
+            wait_until(lambda name=name: f"Worker {name} " in caplog.text)
+        add_worker("good")
+        assert client.gather(waiting) == ["good"] * 4
+    # The cluster is left as it was found.
+    wait_until(lambda: not any("distlbp" in name for name in cluster.scheduler.worker_plugins))
+    assert not any("distlbp" in name for name in cluster.scheduler.plugins)
+
+
+@pytest.mark.slow
+def test_workers_share_a_bucket(s3):
+    source, out = Location(f"{s3}/manifest.csv"), Location(f"{s3}/out")
+    source.write(b"path,subject\n")
+    with connect(workers=1) as client:
+        check_workers(client, [source], [out])
+        assert out.filesystem.find(s3) == [source.url.removeprefix("s3://")]
+        with pytest.raises(DistlbpError, match="does not see what the driver writes"):
+            check_workers(client, [], [Location("memory://out")])
