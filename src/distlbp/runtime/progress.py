@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 #: Choices made for the user, such as a seeded split, are logged here at INFO level.
 log = logging.getLogger("distlbp")
@@ -15,33 +16,43 @@ class Progress:
     stage: str
     done: int
     total: int
+    #: Which part of a longer job this belongs to, such as a fold.
+    part: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.stage}, {self.part}" if self.part else self.stage
 
 
 Listener = Callable[[Progress], None]
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("distlbp_listeners", default=())
+_part: ContextVar[str] = ContextVar("distlbp_part", default="")
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener) -> AbstractContextManager[None]:
     """Call `listener` with every event that the enclosed code reports."""
-    token = _listeners.set((*_listeners.get(), listener))
-    try:
-        yield
-    finally:
-        _listeners.reset(token)
+    return _setting(_listeners, (*_listeners.get(), listener))
+
+
+def unreported() -> AbstractContextManager[None]:
+    """Hide the events of small steps whose caller reports on the whole."""
+    return _setting(_listeners, ())
+
+
+def as_part(name: str) -> AbstractContextManager[None]:
+    return _setting(_part, name)
 
 
 @contextmanager
-def unreported() -> Iterator[None]:
-    """Hide the events of small steps whose caller reports on the whole."""
-    token = _listeners.set(())
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _listeners.reset(token)
+        variable.reset(token)
 
 
 def report(stage: str, done: int, total: int) -> None:
     for listener in _listeners.get():
-        listener(Progress(stage, done, total))
+        listener(Progress(stage, done, total, _part.get()))

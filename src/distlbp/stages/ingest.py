@@ -1,7 +1,8 @@
 """Ingest: decode each image once, align it, and store the crop with its metadata."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode
 from distlbp.formats.sources import read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
-from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout, even_chunk
 from distlbp.stores.faces import INSPECTION_COLUMNS, source_landmarks
 from distlbp.stores.fingerprints import digest, fingerprint
 from distlbp.stores.samples import sample_dataset
+from distlbp.stores.store import is_store
 
 REVISION = 1
 CHUNK_FACES = 256
@@ -73,7 +75,7 @@ def ingest(
     """
     if not 0 <= noise <= 255:
         raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
-    table = source if isinstance(source, pd.DataFrame) else read_source(source, pattern=pattern)
+    table = source if isinstance(source, pd.DataFrame) else _read_images(source, pattern)
     files, eyes = table["location"].tolist(), source_landmarks(table)[:, :2]
     preparation = _Preparation("eye1_x" in table, noise, seed if noise else 0)
     attrs = {
@@ -95,19 +97,40 @@ def ingest(
             for rows in layout.region(unit)[:1]
         ]
         map_tasks("ingest", _ingest_chunks, batches(work), build.writer, preparation)
-        found = pd.DataFrame(
-            [row for notes in build.notes(units) for row in notes],
-            columns=["digest", *INSPECTION_COLUMNS],
-        )
-        table = table.drop(columns="location").reset_index(drop=True).assign(**found)
+        table = _with_findings(table, build.notes(units))
         _check_failures(table, skip_unreadable)
         return build.publish(sample_dataset(table, **attrs)).to_xarray()
 
 
+def inspect(source: PathLike, pattern: str | None = None) -> pd.DataFrame:
+    """The table that `ingest` would store, without storing any face."""
+    table = _read_images(source, pattern)
+    preparation = _Preparation("eye1_x" in table, 0, 0)
+    files = list(zip(table["location"], source_landmarks(table)[:, :2], strict=True))
+    parts = map_tasks("audit", _inspect_files, _in_tasks(files), preparation)
+    return _with_findings(table, parts)
+
+
+def _read_images(source: PathLike, pattern: str | None) -> pd.DataFrame:
+    if is_store(Location.of(source)):
+        raise DistlbpError(f"{source} is a store already, not a folder of images or a manifest.")
+    return read_source(source, pattern=pattern)
+
+
+def _with_findings(table: pd.DataFrame, parts: Iterable[list[Any]]) -> pd.DataFrame:
+    notes = [row for part in parts for row in part]
+    found = pd.DataFrame(notes, columns=["digest", *INSPECTION_COLUMNS])
+    return table.drop(columns="location").reset_index(drop=True).assign(**found)
+
+
+def _in_tasks(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return batches(items, min(-(-len(items) // CHUNK_FACES), MOST_TASKS))
+
+
 def _digest_files(files: list[str]) -> list[str]:
     """By content, since a replaced file may keep its size and its time."""
-    work = batches(files, min(-(-len(files) // CHUNK_FACES), 1024))
-    return [each for part in map_tasks("hash images", _digest_batch, work) for each in part]
+    parts = map_tasks("hash images", _digest_batch, _in_tasks(files))
+    return [each for part in parts for each in part]
 
 
 def _digest_batch(files: Sequence[str]) -> list[str]:
@@ -134,17 +157,28 @@ def _read_image_file(file: str) -> bytes:
 
 def _ingest_chunks(work: Sequence[_Chunk], writer: ChunkWriter, preparation: _Preparation) -> None:
     for chunk in work:
-        crops = np.zeros((len(chunk.files), *crop_shape(preparation.aligned)), np.uint8)
-        notes: list[Any] = []
-        for row, file in enumerate(chunk.files):
-            try:
-                data = _read_unchanged(file, chunk.file_digests[row])
-                eyes = chunk.eyes[row] if preparation.aligned else None
-                crops[row], note = _prepare(decode_image(data), eyes, preparation)
-            except UnreadableImageError as error:
-                note = ["", str(error), 0, 0, 0.0]
-            notes.append(note)
-        writer.write_one(chunk.index, crops, notes)
+        prepared = [
+            _prepare_file(partial(_read_unchanged, file, expected), eyes, preparation)
+            for file, expected, eyes in zip(
+                chunk.files, chunk.file_digests, chunk.eyes, strict=True
+            )
+        ]
+        crops, notes = zip(*prepared, strict=True)
+        writer.write_one(chunk.index, np.stack(crops), notes)
+
+
+def _inspect_files(files: Sequence[tuple[str, Array]], preparation: _Preparation) -> list[Any]:
+    return [_prepare_file(partial(_read_image_file, f), eyes, preparation)[1] for f, eyes in files]
+
+
+def _prepare_file(
+    read: Callable[[], bytes], eyes: Array, preparation: _Preparation
+) -> tuple[Array, Any]:
+    """The crop, and the image's digest followed by its `INSPECTION_COLUMNS`."""
+    try:
+        return _prepare(decode_image(read()), eyes if preparation.aligned else None, preparation)
+    except UnreadableImageError as error:
+        return np.zeros(crop_shape(preparation.aligned), np.uint8), ["", str(error), 0, 0, 0.0]
 
 
 def _read_unchanged(file: str, expected: str) -> bytes:

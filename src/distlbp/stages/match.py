@@ -52,9 +52,9 @@ def match(
     queries = Features.open(query)
     matrix = computed_matrix(queries, Features.open(target), tile)
     tiles, attrs = matrix.tiles, queries.samples.attrs
-    assert (
-        isinstance(tiles, FeatureTiles) and matrix.query is not None and matrix.target is not None
-    )
+    assert isinstance(tiles, FeatureTiles)
+    assert matrix.query is not None
+    assert matrix.target is not None
     layout = Layout(("query", "target"), tiles.shape, tiles.tile_shape, "float32")
     stamp = fingerprint(
         REVISION, tiles.query.fingerprint, tiles.target.fingerprint, tiles.symmetric

@@ -7,6 +7,8 @@ import pandas as pd
 
 from distlbp.arrays import Array
 
+PATH_JOINER = " + "
+
 
 @dataclass(frozen=True)
 class Templates:
@@ -45,7 +47,7 @@ class Templates:
         merged = groups.first()
         for name, differs in (groups.nunique(dropna=False) > 1).items():
             if name in ("path", "digest"):
-                merged[name] = groups[name].agg((" + " if name == "path" else " ").join)
+                merged[name] = groups[name].agg((PATH_JOINER if name == "path" else " ").join)
             elif merged[name].dtype.kind == "b":
                 merged[name] = groups[name].any()
             elif merged[name].dtype.kind in "iufM":

@@ -23,8 +23,8 @@ def usable(faces: Samples) -> Samples:
     return faces.take((faces.table["failure"] == "").to_numpy())
 
 
-def failures(faces: Samples) -> list[dict[str, Any]]:
-    failed = faces.table[faces.table["failure"] != ""]
+def failures(table: pd.DataFrame) -> list[dict[str, Any]]:
+    failed = table[table["failure"] != ""]
     return [
         {"path": path, "reason": reason}
         for path, reason in zip(failed["path"], failed["failure"], strict=True)

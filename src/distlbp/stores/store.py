@@ -46,11 +46,11 @@ class Store:
     layout: Layout | None
 
     @classmethod
-    def open(cls, path: PathLike, kind: str) -> "Store":
+    def open(cls, path: PathLike, kind: str | None = None) -> "Store":
         location = Location.of(path)
         if not is_store(location):
             found = "is not one" if location.exists() else "does not exist"
-            raise DistlbpError(f"Expected a distlbp {kind} store, but {location} {found}.")
+            raise DistlbpError(f"Expected a {kind or 'distlbp'} store, but {location} {found}.")
         if not (location / CONTENTS).exists():
             raise damaged(location, "is unfinished")
         contents = read_json(location / CONTENTS)
@@ -59,7 +59,7 @@ class Store:
                 f"{location} has format version {contents['format_version']}, and this distlbp "
                 f"reads up to {FORMAT_VERSION}. Upgrade distlbp."
             )
-        if contents["kind"] != kind:
+        if kind not in (None, contents["kind"]):
             raise DistlbpError(f"Expected a {kind} store, but {location} holds {contents['kind']}.")
         objects = {}
         for key, crc in contents["checksums"].items():
@@ -70,7 +70,7 @@ class Store:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Consolidated metadata")
             dataset = xr.open_zarr(MemoryStore(dict(objects)), chunks=None, zarr_format=3)
-        small = dataset.drop_vars(BULK_NAMES.get(kind, [])).load().drop_encoding()
+        small = dataset.drop_vars(BULK_NAMES.get(contents["kind"], [])).load().drop_encoding()
         return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
 
     @property
@@ -98,6 +98,11 @@ class Store:
     @property
     def dask_name(self) -> str:
         return f"read-{fingerprint(self.location.url, self.fingerprint, str(self.layout))}"
+
+
+def open_dataset(path: PathLike) -> xr.Dataset:
+    """Open any store as `xarray.open_zarr` does, but refuse missing and damaged chunks."""
+    return Store.open(path).to_xarray()
 
 
 def write_contents(location: Location, kind: str, small: xr.Dataset, layout: Layout | None) -> None:

@@ -1,0 +1,59 @@
+"""The command line: parse, call, print. Commands import the library only when they run."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from distlbp.cli import data, experiments, steps
+from distlbp.cli.console import printable
+from distlbp.cli.session import with_cluster_options
+from distlbp.errors import DistlbpError
+
+app = typer.Typer(
+    help="Face recognition with local binary patterns, from a folder of faces to exact rates.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    experiments.demo,
+    experiments.run,
+    experiments.report,
+    experiments.submit,
+    data.audit,
+    data.fetch,
+    steps.ingest,
+    steps.train,
+    steps.encode,
+    steps.match,
+    steps.evaluate,
+    steps.export,
+):
+    app.command()(with_cluster_options(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"distlbp {version('distlbp')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="distlbp")
+    except (DistlbpError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

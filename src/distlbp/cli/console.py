@@ -1,0 +1,78 @@
+"""Progress and messages on standard error: bars on a terminal, plain lines in a log."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from distlbp.runtime.progress import Listener, Progress, listening, log
+
+_SECONDS_BETWEEN_LINES = 10
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a file's name could command the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: while bars are shown, Rich stands in for the stream.
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    with ExitStack() as stack:
+        handler = _Messages()
+        log.addHandler(handler)
+        stack.callback(log.removeHandler, handler)
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.INFO)
+        stack.enter_context(listening(_bars(stack) if sys.stderr.isatty() else _lines()))
+        yield
+
+
+def _lines() -> Listener:
+    last_shown: dict[str, float] = {}
+
+    def show(event: Progress) -> None:
+        now = time.monotonic()
+        is_due = now - last_shown.setdefault(event.stage, now) >= _SECONDS_BETWEEN_LINES
+        if is_due or event.done in (0, event.total):
+            last_shown[event.stage] = now
+            line = f"{time.strftime('%H:%M:%S')} {event.title}: {event.done:,}/{event.total:,}"
+            print(line, file=sys.stderr, flush=True)
+
+    return show
+
+
+def _bars(stack: ExitStack) -> Listener:
+    from rich import progress
+    from rich.console import Console
+
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    stack.enter_context(bars)
+    shown: dict[str, progress.TaskID] = {}
+
+    def show(event: Progress) -> None:
+        if event.stage not in shown:
+            shown[event.stage] = bars.add_task(event.title)
+        elif event.done == 0:
+            bars.reset(shown[event.stage])
+        bars.update(
+            shown[event.stage], description=event.title, completed=event.done, total=event.total
+        )
+
+    return show

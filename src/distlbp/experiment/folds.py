@@ -1,0 +1,156 @@
+"""One method through every fold of a protocol."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.evaluation import Evaluation, best_threshold, evaluate_matrix
+from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds
+from distlbp.experiment.preparation import Prepared
+from distlbp.experiment.probe_time import seconds_per_probe
+from distlbp.experiment.protocols import Fold
+from distlbp.experiment.settings import Experiment
+from distlbp.locations import Location
+from distlbp.methods.base import Method
+from distlbp.runtime.progress import as_part
+from distlbp.stages.encode import encode
+from distlbp.stages.evaluate import evaluate_listed
+from distlbp.stages.match import match
+from distlbp.stages.match_pairs import match_pairs
+from distlbp.stages.model import Model
+from distlbp.stages.tiles import computed_matrix, stored_matrix
+from distlbp.stages.train import train
+from distlbp.stores.features import Features
+
+
+def fold_folder(out: Location, method: str, number: int, folds: int) -> Location:
+    return out / method / f"fold-{number + 1}" if folds > 1 else out / method
+
+
+@dataclass
+class MethodRun:
+    method: Method
+    prepared: Prepared
+    experiment: Experiment
+    out: Location
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def results(self) -> tuple[dict[str, Any], Evaluation | None]:
+        """The method's object of ``results.json``, and what a paired comparison needs."""
+        protocol = self.prepared.protocol
+        if protocol.name == "pairs":
+            described, evaluation = self._listed_pairs()
+        elif protocol.name == "kfold":
+            described, evaluation = self._cross_validation(), None
+        else:
+            folder = self.out / self.method.name
+            _, features = self._features(protocol.folds[0], folder)
+            evaluation = self._matrix(
+                protocol.folds[0], features, folder, self.experiment.intervals
+            )
+            described = evaluation.to_json()
+        seconds = {stage: round(spent, 2) for stage, spent in self.seconds.items()}
+        return described | {"parameters": self.method.parameters, "seconds": seconds}, evaluation
+
+    def _folds(self) -> Iterator[tuple[Fold, Location, str]]:
+        folds = self.prepared.protocol.folds
+        for number, fold in enumerate(folds):
+            folder = fold_folder(self.out, self.method.name, number, len(folds))
+            yield fold, folder, f"fold {number + 1}/{len(folds)}"
+
+    def _features(self, fold: Fold, folder: Location) -> tuple[Model, Features]:
+        """Train, and encode the faces of `fold.tested`."""
+        faces, seed = self.prepared.faces, self.experiment.seed
+        with self._timed("train"):
+            model = Model.open(
+                train(faces.take(fold.train), folder / "model.zarr", self.method, seed=seed)
+            )
+        with self._timed("encode"):
+            return model, Features.open(
+                encode(model, faces.take(fold.tested), folder / "features.zarr")
+            )
+
+    def _matrix(
+        self, fold: Fold, features: Features, folder: Location, intervals: bool
+    ) -> Evaluation:
+        query, target = (
+            features.take(fold.tested.searchsorted(r)) for r in (fold.query, fold.target)
+        )
+        if self.experiment.store_scores:
+            with self._timed("match"):
+                matrix = stored_matrix(match(query, target, folder / "scores.zarr"))
+        else:
+            matrix = computed_matrix(query, target)
+        with self._timed("evaluate"):
+            return evaluate_matrix(
+                matrix,
+                self.prepared.masks,
+                by=self.experiment.by,
+                intervals=intervals,
+                seed=self.experiment.seed,
+                stage=f"evaluate {self.method.name}",
+            )
+
+    def _cross_validation(self) -> dict[str, Any]:
+        evaluations = []
+        for fold, folder, part in self._folds():
+            with as_part(part):
+                model, features = self._features(fold, folder)
+                evaluations.append(self._matrix(fold, features, folder, intervals=False).to_json())
+        gallery = features.take(fold.tested.searchsorted(fold.target))
+        probe_time = seconds_per_probe(model, self.prepared.faces.take(fold.query), gallery)
+        ranks = [each["masks"]["all"]["identification"]["rank_1"] for each in evaluations]
+        return {
+            **accuracy_of_folds([rank for rank in ranks if rank is not None]),
+            "seconds_per_probe": probe_time,
+            "masks": mean_of_folds([each["masks"] for each in evaluations]),
+            "folds": evaluations,
+        }
+
+    def _listed_pairs(self) -> tuple[dict[str, Any], Evaluation]:
+        table, accuracies, pooled, tested = self.prepared.faces.table, [], [], []
+        for fold, folder, part in self._folds():
+            assert fold.pairs is not None
+            with as_part(part):
+                scores = self._pair_scores(fold, fold.pairs, folder)
+            query, target = (table.iloc[rows].reset_index() for rows in (fold.query, fold.target))
+            genuine = (query["subject"] == target["subject"]).to_numpy()
+            distinct = (query["digest"] != target["digest"]).to_numpy()
+            is_test = fold.pairs["is_test"].to_numpy()
+            test, calibration = is_test & distinct, ~is_test & distinct
+            threshold = best_threshold(scores[calibration], genuine[calibration])
+            accuracies.append(float(np.mean((scores[test] >= threshold) == genuine[test])))
+            # Each fold's model has its own scale, so scores are pooled relative to the threshold.
+            pooled.append((scores[test] - threshold) / (scores[calibration].std() or 1))
+            tested.append(fold.pairs[test])
+        pairs = pd.concat(tested)
+        with self._timed("evaluate"):
+            evaluation = evaluate_listed(
+                np.concatenate(pooled),
+                table.iloc[pairs["query"]].reset_index(drop=True),
+                table.iloc[pairs["target"]].reset_index(drop=True),
+                self.prepared.masks,
+                by=self.experiment.by,
+                intervals=self.experiment.intervals,
+                seed=self.experiment.seed,
+            )
+        return accuracy_of_folds(accuracies) | evaluation.to_json(), evaluation
+
+    def _pair_scores(self, fold: Fold, pairs: pd.DataFrame, folder: Location) -> Array:
+        _, features = self._features(fold, folder)
+        positions = {side: fold.tested.searchsorted(pairs[side]) for side in ("query", "target")}
+        with self._timed("match"):
+            return match_pairs(features, pairs.assign(**positions), folder / "scores.zarr")
+
+    @contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] += time.perf_counter() - start

@@ -1,0 +1,158 @@
+"""Protocols: which faces train a model, and which it is tested on."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError, some_of
+from distlbp.formats.distribution import Distribution
+from distlbp.learning.pairs import genuine_pairs, impostor_pairs
+
+_CALIBRATION_PAIRS = 500
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Positions in the table of usable faces. Everything learnt is refitted for each fold.
+
+    Attributes
+    ----------
+    pairs : if only some pairs are scored, their `query` and `target` positions, and `is_test`,
+        which is false for the pairs that set the threshold
+    """
+
+    train: Array
+    query: Array
+    target: Array
+    pairs: pd.DataFrame | None = None
+
+    @property
+    def tested(self) -> Array:
+        return np.union1d(self.query, self.target)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """
+    Attributes
+    ----------
+    table : the usable faces, with any column that the protocol adds or drops
+    shares_subjects : training subjects are meant to recur in the test
+    shares_images : so are training images, which are otherwise left out of training
+    """
+
+    name: str
+    table: pd.DataFrame
+    folds: list[Fold]
+    masks: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    shares_subjects: bool = False
+    shares_images: bool = False
+
+
+def split_protocol(table: pd.DataFrame, seed: int) -> Protocol:
+    notes: tuple[str, ...] = ()
+    if "split" not in table:
+        subjects = np.random.default_rng(seed).permutation(sorted(set(table["subject"])))
+        trained = subjects[: len(subjects) // 2]
+        table = table.assign(split=np.where(table["subject"].isin(trained), "train", "test"))
+        notes = (
+            f"There is no split column, so {len(trained):,} of the {len(subjects):,} subjects, "
+            f"drawn with seed {seed}, train and the others are tested.",
+        )
+    train, test, gallery, probe = (
+        np.flatnonzero(table["split"] == name) for name in ("train", "test", "gallery", "probe")
+    )
+    if len(test) and not len(gallery) and not len(probe):
+        return Protocol("split", table, [Fold(train, test, test)], notes=notes)
+    if len(gallery) and len(probe) and not len(test):
+        return Protocol("split", table, [Fold(train, probe, gallery)], notes=notes)
+    raise DistlbpError(
+        "The split column must mark either test faces, or gallery and probe faces; it has "
+        f"{len(test):,} test, {len(gallery):,} gallery and {len(probe):,} probe."
+    )
+
+
+def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:
+    """Identification by image: each fold's probes are searched among all the other images."""
+    table = table.drop(columns=["split", "template"], errors="ignore")
+    subjects = pd.factorize(table["subject"], sort=True)[0]
+    rng = np.random.default_rng(seed)
+    # Dealing the images out subject by subject stratifies the folds and evens their sizes.
+    order = np.lexsort((rng.permutation(len(table)), subjects))
+    has_mate = table.groupby("subject")["digest"].transform("nunique").to_numpy() > 1
+    dealt = order[has_mate[order]]
+    if len(dealt) < folds:
+        raise DistlbpError(
+            f"{folds} folds need at least {folds} images of subjects who have two or more; "
+            f"there are {len(dealt)}."
+        )
+    made = []
+    for number in range(folds):
+        probes = np.sort(dealt[number::folds])
+        others = np.setdiff1d(np.arange(len(table)), probes)
+        made.append(Fold(others, probes, others))
+    alone = np.count_nonzero(~has_mate)
+    notes = (f"{alone:,} images have no mate, and are in every gallery but are never probes.",)
+    return Protocol("kfold", table, made, notes=notes if alone else (), shares_subjects=True)
+
+
+def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Protocol:
+    """Each fold's model and threshold come from other people.
+
+    A model's scores for its own training people are too good to set a threshold by. So the next
+    fold's pairs set it, and the people of the remaining folds train.
+    """
+    table = table.drop(columns=["split", "template"], errors="ignore")
+    subjects, count = table["subject"], pairs["fold"].nunique()
+
+    def people(listed: pd.DataFrame) -> Array:
+        return subjects.isin(
+            subjects.iloc[listed[["query", "target"]].to_numpy().ravel()]
+        ).to_numpy()
+
+    parts = [part[["query", "target"]] for _, part in pairs.groupby("fold")]
+    # With so few folds, the people who train and set the threshold come from outside the list.
+    eligible = people(pairs) if count > 2 else np.ones(len(table), bool)
+    folds = []
+    for number, test in enumerate(parts):
+        others = eligible & ~people(test)
+        if count > 1:
+            calibration = parts[(number + 1) % count]
+        else:
+            calibration = _drawn_pairs(subjects, np.flatnonzero(others), seed)
+        if shared := sorted(set(subjects[people(test) & people(calibration)])):
+            raise DistlbpError(f"Folds must not share people, but these do: {some_of(shared)}.")
+        scored = pd.concat([test.assign(is_test=True), calibration.assign(is_test=False)])
+        train = np.flatnonzero(others & ~people(calibration))
+        folds.append(Fold(train, *scored[["query", "target"]].to_numpy().T, scored))
+    return Protocol("pairs", table, folds)
+
+
+def _drawn_pairs(subjects: "pd.Series[str]", rows: Array, seed: int) -> pd.DataFrame:
+    """As many genuine as impostor pairs, among a fifth of these rows' people."""
+    rng = np.random.default_rng(seed)
+    codes = pd.factorize(subjects.iloc[rows], sort=True)[0]
+    rows = rows[(rng.permutation(codes.max(initial=0) + 1) % 5 == 0)[codes]]
+    codes = pd.factorize(subjects.iloc[rows])[0]
+    if not 1 < len(set(codes)) < len(rows):
+        raise DistlbpError(
+            "The list of pairs has one fold, so the threshold must come from people outside it, "
+            "and the source has too few of those."
+        )
+    genuine = genuine_pairs(codes, 1, _CALIBRATION_PAIRS, rng)
+    drawn = np.concatenate([genuine, impostor_pairs(codes, 1, len(genuine), rng)])
+    return pd.DataFrame(rows[drawn], columns=["query", "target"])
+
+
+def distribution_protocol(
+    name: str, table: pd.DataFrame, rows: Array, lists: Distribution
+) -> Protocol:
+    """A data set's own protocol; `rows` says which row of its lists each usable face is."""
+    positions = pd.Index(rows).get_indexer
+    fold = Fold(*(positions(listed) for listed in (lists.train, lists.query, lists.target)))
+    fold = replace(fold, **{k: v[v >= 0] for k, v in vars(fold).items() if v is not None})
+    defined = lists.overlap_is_defined
+    return Protocol(name, table, [fold], lists.masks, lists.notes, defined, defined)

@@ -1,0 +1,139 @@
+"""Audit: what in a set of faces would make its results untrustworthy."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from distlbp.arrays import Array
+from distlbp.faces import BOX_EYES, box_landmarks
+from distlbp.locations import Location
+from distlbp.stages.ingest import inspect
+from distlbp.stores.faces import failures, source_landmarks
+from distlbp.stores.samples import Samples, Stored
+from distlbp.stores.store import is_store
+
+#: What each finding's entries are, as in "3 blank images".
+FINDINGS = {
+    "unreadable": "images that cannot be used",
+    "duplicates": "images that one subject has more than once",
+    "conflicts": "images that appear under several subjects",
+    "odd_sizes": "faces of an odd size or shape",
+    "blank": "blank images",
+    "odd_landmarks": "faces with implausible landmarks",
+    "shared_subjects": "subjects in both training and test",
+    "shared_images": "training images that are also test images",
+}
+_SIZE_FACTOR, _SHAPE_FACTOR = 2.5, 1.4
+_BLANK_DEVIATION = 1.0
+_MOST_TILT_DEGREES = 45
+
+
+def audit(source: Stored, *, pattern: str | None = None) -> dict[str, list[dict[str, Any]]]:
+    """List what is wrong or doubtful in a folder, a manifest or a faces store.
+
+    The keys are those of `FINDINGS`. Each entry has `paths` and a `reason`.
+    Overlap is judged by the `split` column, if any.
+    """
+    if isinstance(source, xr.Dataset) or is_store(Location.of(source)):
+        return audit_table(Samples.open(source, "faces").table)
+    return audit_table(inspect(source, pattern))
+
+
+def audit_table(every: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
+    table = every[every["failure"] == ""]
+    training = (table["split"] == "train") if "split" in table else np.zeros(len(table), bool)
+    duplicates, conflicts = _repeats(table)
+    return {
+        "unreadable": [_entry([each["path"]], each["reason"]) for each in failures(every)],
+        "duplicates": duplicates,
+        "conflicts": conflicts,
+        "odd_sizes": _odd_sizes(table) if len(table) else [],
+        "blank": _flagged(
+            table, {"nearly one grey level": table["grey_deviation"] < _BLANK_DEVIATION}
+        ),
+        "odd_landmarks": _odd_landmarks(table),
+        **overlap(table[training], table[~training]),
+    }
+
+
+def overlap(training: pd.DataFrame, test: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
+    subjects = training[training["subject"].isin(test["subject"])].drop_duplicates("subject")
+    test_paths = test.drop_duplicates("digest").set_index("digest")["path"]
+    images = training[training["digest"].isin(test_paths.index)]
+    return {
+        "shared_subjects": [
+            _entry([path], f"subject {subject}")
+            for path, subject in zip(subjects["path"], subjects["subject"], strict=True)
+        ],
+        "shared_images": [
+            _entry([path], f"the same as the test image {test_paths[digest]}")
+            for path, digest in zip(images["path"], images["digest"], strict=True)
+        ],
+    }
+
+
+def _entry(paths: list[str], reason: str) -> dict[str, Any]:
+    return {"paths": paths, "reason": reason}
+
+
+def _flagged(table: pd.DataFrame, faults: dict[str, Any]) -> list[dict[str, Any]]:
+    """An entry for each row that has any of the faults, which are a boolean for each row."""
+    found = np.stack([np.asarray(rows) for rows in faults.values()], axis=1)
+    reasons, paths = np.array(list(faults)), table["path"].to_numpy()
+    rows = np.flatnonzero(found.any(axis=1))
+    return [_entry([paths[row]], "; ".join(reasons[found[row]])) for row in rows]
+
+
+def _repeats(table: pd.DataFrame) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    # One file may well have two roles, such as gallery and probe.
+    files = table.drop_duplicates(["path", "subject"])
+    duplicates, conflicts = [], []
+    for _, copies in files[files.duplicated("digest", keep=False)].groupby("digest", sort=False):
+        subjects = copies["subject"].unique()
+        if len(subjects) == 1:
+            duplicates.append(_entry(copies["path"].tolist(), "identical pixels"))
+        else:
+            conflicts.append(_entry(copies["path"].tolist(), f"under {' and '.join(subjects)}"))
+    return duplicates, conflicts
+
+
+def _odd_sizes(table: pd.DataFrame) -> list[dict[str, Any]]:
+    height, width = (table[name].to_numpy(float) for name in ("source_height", "source_width"))
+    if "eye1_x" in table:
+        size, shape = np.hypot(*_between_eyes(table)), np.ones(len(table))
+    else:
+        size, shape = np.sqrt(height * width), height / width
+    size, shape = size / np.median(size), shape / np.median(shape)
+    faults = {
+        f"under 1/{_SIZE_FACTOR} of the usual size": size < 1 / _SIZE_FACTOR,
+        f"over {_SIZE_FACTOR} times the usual size": size > _SIZE_FACTOR,
+        "another shape than most": np.maximum(shape, 1 / shape) > _SHAPE_FACTOR,
+    }
+    return _flagged(table, faults)
+
+
+def _between_eyes(table: pd.DataFrame) -> Array:
+    points = source_landmarks(table)
+    return np.asarray(points[:, 1] - points[:, 0]).T
+
+
+def _odd_landmarks(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Unknown landmarks are NaN, which fails every comparison and so raises no fault."""
+    across, down = _between_eyes(table)
+    # In eye distances, from the point between the eyes.
+    points = (box_landmarks(source_landmarks(table)) - BOX_EYES.mean(axis=0)) / np.ptp(
+        BOX_EYES[:, 0]
+    )
+    nose, mouth = points[:, 2], points[:, 3:].mean(axis=1)
+    mouth_width = np.hypot(*(points[:, 4] - points[:, 3]).T)
+    faults = {
+        "the eyes are steeply tilted": np.degrees(np.arctan2(abs(down), across))
+        > _MOST_TILT_DEGREES,
+        "the nose is not between eyes and mouth": (nose[:, 1] < 0.05) | (nose[:, 1] > mouth[:, 1]),
+        "the nose is far to one side": abs(nose[:, 0]) > 1,
+        "the mouth is too near the eyes or too far": (mouth[:, 1] < 0.6) | (mouth[:, 1] > 2),
+        "the mouth is too narrow or too wide": (mouth_width < 0.3) | (mouth_width > 1.5),
+    }
+    return _flagged(table, faults)

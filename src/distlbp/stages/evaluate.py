@@ -1,0 +1,152 @@
+"""Evaluate: exact error rates of a scores store, a BEE matrix or a bob score file."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError, some_of
+from distlbp.evaluation import (
+    ArrayTiles,
+    BeeTiles,
+    Evaluation,
+    ScoreMatrix,
+    evaluate_matrix,
+    evaluate_pairs,
+)
+from distlbp.formats.bee import BeeMatrix
+from distlbp.formats.rules import Rule
+from distlbp.formats.score_files import ScoreList, read_scores
+from distlbp.formats.signature_sets import read_signature_set
+from distlbp.locations import Location, PathLike
+from distlbp.stages.templates import Templates
+from distlbp.stages.tiles import stored_matrix
+from distlbp.stores.fingerprints import text_digests
+from distlbp.stores.samples import Stored
+
+_BEE_STARTS = (b"S2", b"D2", b"M2")
+_PAIRS_PER_BLOCK = 256
+
+
+def evaluate(
+    scores: Stored,
+    masks: Mapping[str, str] | None = None,
+    *,
+    by: Sequence[str] = (),
+    intervals: bool = False,
+    allow_overlap: bool = False,
+    query_list: PathLike | None = None,
+    target_list: PathLike | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Count errors under each mask, without ever holding the matrix.
+
+    Parameters
+    ----------
+    scores : a scores store, a BEE matrix or a bob score file
+    masks : by name, a rule or the path of a BEE mask file. The mask ``all`` is added.
+    by : metadata columns for whose groups errors are counted
+    intervals, seed : add confidence intervals, from resampling subjects
+    allow_overlap : accept subjects and images that the model was trained on
+    query_list, target_list : a BEE matrix's signature sets, which give it subjects
+
+    Returns
+    -------
+    One method's object of ``results.json``.
+    """
+    options: dict[str, Any] = {"by": by, "intervals": intervals, "seed": seed}
+    opened = _open_scores(scores, query_list, target_list)
+    if isinstance(opened, ScoreList):
+        query = opened.query.take(opened.query_rows).reset_index(drop=True)
+        target = opened.target.take(opened.target_rows).reset_index(drop=True)
+        return evaluate_listed(opened.scores, query, target, masks or {}, **options).to_json()
+    if not allow_overlap:
+        check_unseen(opened)
+    return evaluate_matrix(opened, masks or {}, **options).to_json()
+
+
+def evaluate_listed(
+    scores: Array,
+    query: pd.DataFrame,
+    target: pd.DataFrame,
+    masks: Mapping[str, str],
+    **options: Any,
+) -> Evaluation:
+    """Evaluate pairs, each with a row in both tables, under masks that are rules."""
+    genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
+    kept = {name: select_pairs(rule, query, target) for name, rule in masks.items()}
+    return evaluate_pairs(scores, genuine, kept, query=query, target=target, **options)
+
+
+def select_pairs(rule: str, query: pd.DataFrame, target: pd.DataFrame) -> Array:
+    bound = Rule.parse(rule).bind(query, target)
+    blocks = [
+        slice(start, min(start + _PAIRS_PER_BLOCK, len(query)))
+        for start in range(0, len(query), _PAIRS_PER_BLOCK)
+    ]
+    return np.concatenate([bound.tile(block, block).diagonal().copy() for block in blocks])
+
+
+def check_unseen(matrix: ScoreMatrix) -> None:
+    """Refuse scores of people or pictures that the model was trained on: they are too good."""
+    for column, named, kind in (
+        ("seen_subject", "subject", "subjects"),
+        ("seen_image", "path", "images"),
+    ):
+        tables = [t for t in (matrix.query, matrix.target) if t is not None and column in t]
+        if seen := sorted({name for table in tables for name in table.loc[table[column], named]}):
+            raise DistlbpError(
+                f"The model was trained on {len(seen):,} of these {kind} ({some_of(seen)}), so the "
+                'figures would be too good. Encode the test faces alone (--where "split == '
+                "'test'\"), or pass --allow-overlap."
+            )
+
+
+def _open_scores(
+    scores: Stored, query_list: PathLike | None, target_list: PathLike | None
+) -> ScoreMatrix | ScoreList:
+    is_file = False
+    if not isinstance(scores, xr.Dataset):
+        location = Location.of(scores)
+        if is_file := location.exists() and not location.is_folder():
+            with location.open() as stream:
+                if stream.readline(8).strip() in _BEE_STARTS:
+                    return _bee_matrix(BeeMatrix.open(location), query_list, target_list)
+    if query_list or target_list:
+        raise DistlbpError("Signature sets go with a BEE matrix; other scores name their samples.")
+    return _as_matrix_if_whole(read_scores(location)) if is_file else stored_matrix(scores)
+
+
+def _bee_matrix(
+    matrix: BeeMatrix, query_list: PathLike | None, target_list: PathLike | None
+) -> ScoreMatrix:
+    if matrix.is_mask:
+        raise DistlbpError(f"{matrix.location} is a mask. Give it with --mask NAME=FILE.")
+    if not query_list and not target_list:
+        return ScoreMatrix(BeeTiles(matrix), None, None)
+    if not query_list or not target_list:
+        raise DistlbpError("Give both --query-list and --target-list, even if they are the same.")
+    query, target = _signatures(query_list), _signatures(target_list)
+    return ScoreMatrix(BeeTiles(matrix), query, target, identification=not query.equals(target))
+
+
+def _signatures(path: PathLike) -> pd.DataFrame:
+    images = read_signature_set(path)
+    images["digest"] = text_digests(images["path"])
+    return Templates.of(images).sample_table(images)
+
+
+def _as_matrix_if_whole(listed: ScoreList) -> ScoreMatrix | ScoreList:
+    """Every probe against every model gives ranks too."""
+    shape = len(listed.query), len(listed.target)
+    if not listed.identifies_probes or len(listed.scores) != shape[0] * shape[1]:
+        return listed
+    scores = np.empty(shape, np.float32)
+    scores[listed.query_rows, listed.target_rows] = listed.scores
+    # A probe and a model may share a label without being one image.
+    query = listed.query.assign(digest=[f"q{row}" for row in range(shape[0])])
+    target = listed.target.assign(digest=[f"t{row}" for row in range(shape[1])])
+    return ScoreMatrix(ArrayTiles(scores), query, target, identification=True)
