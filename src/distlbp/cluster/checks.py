@@ -29,7 +29,7 @@ def check_workers(
     Parameters
     ----------
     readable
-        Files and folders that tasks will read. Those that the driver cannot find are left
+        Files and folders that tasks will read. Those that the driver cannot read are left
         for their reader to report.
     writable
         Folders that tasks will write. They need not exist, and are not created.
@@ -69,9 +69,12 @@ def check_workers(
 
 def _landmarks(location: Location) -> list[tuple[Location, int | None]]:
     """What a worker must find there: a file with its size, or a folder and an entry of it."""
-    if location.is_folder():
-        return [(location, None), *((location / name, None) for name in location.names()[-1:])]
-    return [(location, location.size())] if location.exists() else []
+    try:
+        if location.is_folder():
+            return [(location, None), *((location / name, None) for name in location.names()[-1:])]
+        return [(location, location.size())]
+    except OSError:
+        return []
 
 
 def _faults(
