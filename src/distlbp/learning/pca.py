@@ -1,0 +1,134 @@
+"""Principal components of more rows than one process can hold.
+
+Tasks sum over fixed runs of rows and their sums are merged in a fixed tree, so the result does
+not depend on the number of workers.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import dask.array as da
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.runtime.tasks import MOST_TASKS, batches, reduce_tasks
+from distlbp.stores.chunks import ChunkedArray
+from distlbp.stores.scratch import Scratch
+
+#: Rows up to this long get their whole covariance, and exact components.
+MOST_EXACT_LENGTH = 2048
+#: Longer rows get this many passes of subspace iteration (Halko, Martinsson and Tropp 2011).
+_PASSES = 4
+_TASK_ROWS = 2048
+#: Products are float32, so a smaller share of the largest variance is rounding error.
+_LEAST_VARIANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Pca:
+    """
+    Attributes
+    ----------
+    mean : float64 (length,)
+    axes : float64 (length, components), orthonormal; each one's largest element is positive
+    variances : float64 (components,), falling
+    """
+
+    mean: Array
+    axes: Array
+    variances: Array
+
+
+def fit_pca(
+    stage: str, rows: da.Array | ChunkedArray, components: int, *, seed: int, scratch: Scratch
+) -> Pca:
+    """Find the leading principal components; fewer if the rows have a lower rank.
+
+    A task holds one block of rows and a few arrays the size of the axes.
+
+    Parameters
+    ----------
+    stage : names the tasks and the checkpoints, so each fit of a training run needs its own
+    rows : numbers (rows, length) in equal blocks of whole rows. A Dask array is computed once,
+        into `scratch`; pass the result of `Scratch.spill` to use the rows again yourself.
+    """
+    name = re.sub(r"\W+", "-", stage)
+    if saved := scratch.load(f"{name}-components"):
+        return Pca(**saved)
+    if isinstance(rows, da.Array):
+        rows = scratch.spill(stage, f"{name}-rows", rows)
+    count, length = rows.layout.shape
+    runs = batches(range(rows.layout.grid[0]), min(MOST_TASKS, -(-count // _TASK_ROWS)))
+    mean = reduce_tasks(f"{stage} mean", _column_sums, _add, runs, rows) / count
+
+    if length <= MOST_EXACT_LENGTH:
+        scatter = reduce_tasks(f"{stage} covariance", _scatter, _add, runs, rows, mean, None)
+        squares, axes = leading_eigenvectors(scatter, components)
+    else:
+        width = min(components + max(16, components // 8), count + 16, length)
+        sketch = np.random.default_rng(seed).standard_normal((length, width))
+        for number in range(1, _PASSES + 1):
+            basis = _singular_vectors(sketch)[1].astype(np.float32)
+            step = f"{stage} pass {number} of {_PASSES}"
+            sketch = reduce_tasks(step, _scatter, _add, runs, rows, mean, basis)
+        # Nyström's approximation of the scatter gains half a pass over projecting it.
+        values, vectors = leading_eigenvectors(basis.T @ sketch, width)
+        squares, axes = _singular_vectors(sketch @ (vectors / np.sqrt(values)), _LEAST_VARIANCE)
+        squares, axes = squares[:components], fixed_signs(axes[:, :components])
+    if not len(squares):
+        raise DistlbpError(
+            f"Nothing can be learnt in {stage}: all {count:,} training images look the same."
+        )
+    pca = Pca(mean, axes, squares / (count - 1))
+    scratch.save(f"{name}-components", vars(pca))
+    return pca
+
+
+def leading_eigenvectors(
+    matrix: Array, most: int, least_share: float = _LEAST_VARIANCE
+) -> tuple[Array, Array]:
+    """The `most` largest eigenvalues of a symmetric matrix, and their vectors as columns.
+
+    Those under `least_share` of the largest are left out.
+    """
+    values, vectors = np.linalg.eigh(matrix)
+    kept = np.flatnonzero(values > values.max(initial=0) * least_share)[::-1][:most]
+    return values[kept], fixed_signs(vectors[:, kept])
+
+
+def fixed_signs(axes: Array) -> Array:
+    """Flip columns so that the element of largest magnitude is positive."""
+    if not axes.size:
+        return axes
+    largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=0)[None], axis=0)
+    flipped: Array = np.ascontiguousarray(axes * np.sign(largest))
+    return flipped
+
+
+def _singular_vectors(tall: Array, least_share: float = _LEAST_VARIANCE**2) -> tuple[Array, Array]:
+    """Squared singular values and left vectors, several times faster than by SVD or QR."""
+    squares, vectors = leading_eigenvectors(tall.T @ tall, tall.shape[1], least_share)
+    return squares, tall @ (vectors / np.sqrt(squares))
+
+
+def _blocks(run: Sequence[int], rows: ChunkedArray) -> Iterator[Array]:
+    return (rows.read((position, 0)) for position in run)
+
+
+def _column_sums(run: Sequence[int], rows: ChunkedArray) -> Array:
+    return _add([block.sum(axis=0, dtype=np.float64) for block in _blocks(run, rows)])
+
+
+def _scatter(run: Sequence[int], rows: ChunkedArray, mean: Array, basis: Array | None) -> Array:
+    """The scatter matrix of some rows about `mean`, times `basis` if there is one."""
+    total = np.zeros((len(mean), len(mean)) if basis is None else basis.shape)
+    for block in _blocks(run, rows):
+        centred = (block - mean).astype(np.float32)
+        total += centred.T @ (centred if basis is None else centred @ basis)
+    return total
+
+
+def _add(parts: list[Array]) -> Array:
+    return sum(parts[1:], parts[0])
