@@ -27,7 +27,8 @@ def join(
     if address.startswith("tls://") and not has_credentials:
         raise DistlbpError(
             f"The scheduler {address} needs TLS credentials: a CA file, a certificate and its "
-            "key. Name them under distributed.comm.tls in Dask's configuration."
+            "key. Give --tls-ca-file, --tls-cert and --tls-key, or set distributed.comm.tls in "
+            "Dask's configuration."
         )
     try:
         return Client(address, security=security, timeout=min(wait, _MOST_SECONDS_TO_ANSWER))

@@ -43,7 +43,8 @@ def dask_settings() -> Iterator[None]:
 @contextmanager
 def environment_kept() -> Iterator[None]:
     """Undo what Dask's nannies put into this process's environment for their workers."""
-    leaked = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    leaked = ["PYTHONHASHSEED", "__DASK_PARENT_PID"]
+    leaked += dask.config.get("distributed.nanny.pre-spawn-environ")
     before = {name: os.environ.get(name) for name in leaked}
     try:
         yield
