@@ -1,0 +1,200 @@
+"""Plots of what a model learnt. None of them shows a face."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError, some_of
+from distlbp.faces import BOX_EYES, FACE_BOX
+from distlbp.kernels.circular import UNIFORM_BINS, uniform_table
+from distlbp.learning.windows import BIN, SCALE
+from distlbp.locations import PathLike
+from distlbp.methods.boosted import stump_candidates
+from distlbp.report.canvas import BLUE, LITERAL, RED, Plot, add_legend, charts, pictures
+from distlbp.stores.store import Store
+
+#: What `train` returned, or a model store's path.
+StoredModel: TypeAlias = PathLike | xr.Dataset
+
+UNIFORM_CODES = UNIFORM_BINS - 1
+FIRST_PICKS = 5
+_MOST_LABELLED_REGIONS = 10
+
+
+def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) -> Plot:
+    """How common each MB-LBP code is in the training faces (Liao et al., figure 4).
+
+    Codes are sorted by their share. Each title says how many of the top 58 are uniform.
+
+    Parameters
+    ----------
+    model : an ``mblbp-boost`` model, or its path
+    scales : those to draw; by default all of the model's
+    """
+    counts = _holding(model, "code_count", "code histograms")["code_count"]
+    present = counts["scale"].to_numpy().tolist()
+    if missing := set(scales or ()) - set(present):
+        raise DistlbpError(f"The model has scales {some_of(present, 30)}, not {some_of(missing)}.")
+    rows = {scale: counts.sel(scale=scale).to_numpy() for scale in scales or present}
+    titles = [
+        f"{scale}×{scale}: {uniform_among_top(row)} of the top 58 are uniform"
+        for scale, row in rows.items()
+    ]
+    figure, panels = charts(titles, "Codes, commonest first", "Share of pixels (%)", 2.1)
+    for axes, row in zip(panels, rows.values(), strict=True):
+        order = _commonest_first(row)
+        shares, uniform = 100 * row[order] / row.sum(), uniform_table()[order] < UNIFORM_CODES
+        bars = [
+            axes.fill_between(
+                np.arange(257),
+                np.append(np.maximum(shares * kind, 1e-4), 1e-4),
+                1e-4,
+                step="post",
+                color=colour,
+                linewidth=0,
+            )
+            for kind, colour in ((uniform, BLUE), (~uniform, RED))
+        ]
+        axes.set_xticks([0, UNIFORM_CODES, 128, 256])
+        _log_percents(axes, 1e-3, 100, 2)
+        axes.set_xlim(0, 256)
+        add_legend(axes, bars, ["uniform", "other"], "upper right")
+    return figure
+
+
+def chosen_scales(model: StoredModel) -> Plot:
+    """How many of a boosted model's stumps use each scale."""
+    learnt = _holding(model, "stump_scale", "stumps")
+    scales, chosen = _scales(learnt), learnt["stump_scale"].to_numpy()
+    figure, (axes,) = charts(["Chosen scales"], "Side of the filter (pixels)", "Stumps", 2.6)
+    counts = [np.count_nonzero(chosen == scale) for scale in scales]
+    axes.bar(range(len(scales)), counts, width=0.65, color=BLUE)
+    axes.set_xticks(range(len(scales)), map(str, scales))
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.grid(False, axis="x")
+    return figure
+
+
+def chosen_windows(model: StoredModel, *, face: Array | None = None) -> Plot:
+    """Where a boosted model looks: its first five windows, and the weight on each pixel.
+
+    A stump's weight is spread evenly over its window. Rings mark where aligned eyes lie.
+
+    Parameters
+    ----------
+    model : an ``mblbp-boost`` or ``lbp-boost`` model, or its path
+    face : uint8 array (height, width), a face box to draw the first windows on
+    """
+    learnt = _holding(model, "stump_scale", "stumps")
+    size = learnt.attrs["parameters"]["size"]
+    candidates = stump_candidates(learnt)
+    # A code lies at the middle of its filter.
+    windows = candidates[:, SCALE + 1 : BIN] + np.outer(candidates[:, SCALE] // 2, [1, 1, 0, 0])
+    cover = np.zeros(size)
+    for (top, left, height, width), weight in zip(
+        windows, learnt["stump_weight"].data, strict=True
+    ):
+        cover[top : top + height, left : left + width] += abs(int(weight)) / (height * width)
+
+    figure, ((first, whole),) = pictures([["First windows", "Weight of all windows"]], size, 1.7)
+    _backdrop(first, face, size)
+    for number, (top, left, height, width) in enumerate(windows[:FIRST_PICKS], 1):
+        first.add_patch(Rectangle((left, top), width, height, fill=False, color=RED, linewidth=1.2))
+        first.text(left + 1, top + 1.5, str(number), va="top", fontsize=8, color=RED, weight="bold")
+    whole.imshow(cover, cmap="Blues", vmin=0, extent=_extent(size), interpolation="none")
+    if learnt.attrs["alignment"] != "none":
+        eyes = (BOX_EYES + 0.5) * np.divide(size, FACE_BOX)[::-1]
+        for axes in (whole,) if face is not None else (first, whole):
+            axes.plot(*eyes.T, "o", color="black", fillstyle="none", markeredgewidth=0.7)
+    return figure
+
+
+def training_curve(model: StoredModel) -> Plot:
+    """A boosted model's errors on its training pairs, as stumps are added."""
+    learnt = _holding(model, "curve_stumps", "a training curve")
+    figure, (axes,) = charts(["Training curve"], "Stumps", "Training error (%)", 2.6)
+    stumps = learnt["curve_stumps"].to_numpy()
+    for name, colour in (("false_rejects", BLUE), ("false_accepts", RED)):
+        errors = 100 * learnt[f"curve_{name}"].to_numpy()
+        marker = "o" if len(stumps) < 10 else ""
+        axes.plot(stumps, errors, color=colour, marker=marker, markersize=3, clip_on=False)
+    axes.set(xlim=(0, stumps[-1]), ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(4))
+    add_legend(axes, list(axes.lines), ["false rejects", "false accepts"], "upper right")
+    return figure
+
+
+def region_weights(model: StoredModel, *, face: Array | None = None) -> Plot:
+    """The grid of regions and their weights, lighter for more (Fu and Wei, figure 1).
+
+    Parameters
+    ----------
+    model : an ``lbp-chi2`` or ``cbp-lpp`` model, or its path
+    face : uint8 array (height, width), a face box to draw the grid on
+    """
+    learnt = _holding(model, "region_weight", "region weights")
+    weights, size = learnt["region_weight"].to_numpy(), learnt.attrs["parameters"]["size"]
+    rows, columns = weights.shape
+    titles = [f"{rows}×{columns} regions", "Region weights"]
+    figure, (panels,) = pictures([titles], size, 1.7)
+    _backdrop(panels[0], face, size)
+    panels[1].imshow(weights, cmap="gray", vmin=0, extent=_extent(size), interpolation="none")
+    down, across = np.linspace(0, size[0], rows + 1), np.linspace(0, size[1], columns + 1)
+    for axes in panels:
+        axes.hlines(down, 0, size[1], color=BLUE, linewidth=0.6, clip_on=False)
+        axes.vlines(across, 0, size[0], color=BLUE, linewidth=0.6, clip_on=False)
+    if max(rows, columns) <= _MOST_LABELLED_REGIONS:
+        for (row, column), weight in np.ndenumerate(weights):
+            middle = across[column : column + 2].mean(), down[row : row + 2].mean()
+            colour = "black" if weight > weights.max() / 2 else "white"
+            text = f"{round(weight, 1):g}"
+            panels[1].text(*middle, text, ha="center", va="center", size=6, color=colour, **LITERAL)
+    return figure
+
+
+def uniform_among_top(counts: Array) -> int:
+    """How many of the 58 commonest of these 256 codes are uniform."""
+    top = _commonest_first(counts)[:UNIFORM_CODES]
+    return int(np.count_nonzero(uniform_table()[top] < UNIFORM_CODES))
+
+
+def _commonest_first(counts: Array) -> Array:
+    return np.argsort(-counts.astype(np.int64), kind="stable")
+
+
+def _holding(model: StoredModel, variable: str, meaning: str) -> xr.Dataset:
+    learnt = model if isinstance(model, xr.Dataset) else Store.open(model, "model").small
+    if variable not in learnt:
+        what = learnt.attrs.get("method", "this dataset")
+        raise DistlbpError(f"This plot needs a model with {meaning}, and {what} has none.")
+    return learnt
+
+
+def _scales(learnt: xr.Dataset) -> list[int]:
+    return sorted(set(learnt["scale" if "scale" in learnt else "stump_scale"].to_numpy().tolist()))
+
+
+def _extent(size: Sequence[int]) -> tuple[float, float, float, float]:
+    return 0, size[1], size[0], 0
+
+
+def _backdrop(axes: Axes, face: Array | None, size: Sequence[int]) -> None:
+    if face is None:
+        axes.add_patch(Rectangle((0, 0), size[1], size[0], color="#f0f2f5"))
+    else:
+        axes.imshow(face, cmap="gray", vmin=0, vmax=255, extent=_extent(size))
+
+
+def _log_percents(axes: Axes, least: float, most: float, step: int) -> None:
+    ticks = 10.0 ** np.arange(np.log10(most), np.log10(least) - 0.5, -step)
+    axes.set_yscale("log")
+    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_ylim(least, most)
