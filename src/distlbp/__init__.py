@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from distlbp.errors import DamagedStoreError, DistlbpError
 
 if TYPE_CHECKING:
+    from distlbp import plots
     from distlbp.cluster import connect
     from distlbp.datasets.drawn import write_drawn_faces
     from distlbp.experiment.run import run
@@ -49,6 +50,7 @@ __all__ = [
     "ingest",
     "match",
     "open_dataset",
+    "plots",
     "run",
     "train",
     "write_drawn_faces",
@@ -57,6 +59,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("distlbp.plots")
     if name not in _MODULES:
         raise AttributeError(f"module 'distlbp' has no attribute {name!r}")
     return getattr(import_module(f"distlbp.{_MODULES[name]}"), name)

@@ -9,6 +9,7 @@ from typing import Any
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import compare
+from distlbp.evaluation.summary import Results
 from distlbp.experiment.folds import MethodRun, fold_folder
 from distlbp.experiment.preparation import Prepared, prepare
 from distlbp.experiment.settings import Experiment
@@ -74,7 +75,7 @@ def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
         }
         saved = _save(results, out)
         write_report(out, show_faces=experiment.show_faces)
-    return saved
+    return Results(saved)
 
 
 def _check_out(out: Location) -> None:

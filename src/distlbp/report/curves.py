@@ -175,8 +175,7 @@ def _curves(
 def _roc_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
     if not mask["roc"]:
         return None
-    # A rate of zero is drawn at the least that these impostors can show.
-    return np.maximum(mask["roc"]["far"], 1 / mask["impostor"]), np.array(mask["roc"]["vr"])
+    return _from_one_error(mask["roc"]["far"], mask["roc"]["vr"], mask["impostor"])
 
 
 def _det_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
@@ -193,13 +192,19 @@ def _open_set_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
     searches = mask.get("identification", {})
     if not (curve := searches.get("open_set")):
         return None
-    return np.maximum(curve["fpir"], 1 / searches["unenrolled"]), np.array(curve["fnir"])
+    return _from_one_error(curve["fpir"], curve["fnir"], searches["unenrolled"])
+
+
+def _from_one_error(rates: list[float], others: list[float], trials: int) -> tuple[Array, Array]:
+    """The curve from the least rate that so many trials can show."""
+    start = max(0, int(np.searchsorted(rates, 1 / trials, side="right")) - 1)
+    return np.maximum(rates[start:], 1 / trials), np.array(others[start:])
 
 
 def _least(panels: list[Axes], axis: int) -> float:
-    """The power of ten at which an axis of rates starts."""
+    """Where an axis of rates starts."""
     rates = np.concatenate([line.get_data()[axis] for axes in panels for line in axes.lines])
-    return float(max(_LEAST_RATE, 10 ** np.floor(np.log10(rates[rates > 0].min(initial=0.01)))))
+    return float(max(_LEAST_RATE, rates[rates > 0].min(initial=0.01)))
 
 
 def _deviate(rates: Array) -> Any:
@@ -207,7 +212,7 @@ def _deviate(rates: Array) -> Any:
 
 
 def _log_rates(axes: Axes, least: float) -> None:
-    ticks = 10.0 ** np.arange(round(np.log10(least)), 1)
+    ticks = 10.0 ** np.arange(np.ceil(np.log10(least) - 1e-9), 1)
     axes.set_xscale("log")
     axes.set_xticks(ticks, _percents(ticks))
     axes.minorticks_off()

@@ -57,6 +57,7 @@ def describe_model(results: dict[str, Any], name: str, folder: Location) -> Lear
         weights = model["region_weight"].to_numpy()
         if np.ptp(weights):
             plot = model_plots.region_weights(model)
+            learnt.facts.append("Lighter regions weigh more.")
             learnt.plots[f"{name}-region-weights"] = plot, "The grid of regions, and their weights"
         else:
             learnt.facts.append("Its {}×{} regions weigh the same.".format(*weights.shape))

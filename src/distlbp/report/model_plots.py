@@ -17,6 +17,7 @@ from distlbp.learning.windows import BIN, SCALE
 from distlbp.locations import PathLike
 from distlbp.methods.boosted import stump_candidates
 from distlbp.report.canvas import BLUE, LITERAL, RED, Plot, add_legend, charts, pictures
+from distlbp.report.face_plots import Faces, one_image
 from distlbp.stores.store import Store
 
 #: What `train` returned, or a model store's path.
@@ -62,8 +63,9 @@ def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) 
             for kind, colour in ((uniform, BLUE), (~uniform, RED))
         ]
         axes.set_xticks([0, UNIFORM_CODES, 128, 256])
-        _log_percents(axes, 1e-3, 100, 2)
-        axes.set_xlim(0, 256)
+        axes.set(xlim=(0, 256), ylim=(1e-3, 100), yscale="log")
+        axes.set_yticks([0.01, 1, 100], ["0.01", "1", "100"])
+        axes.minorticks_off()
         add_legend(axes, bars, ["uniform", "other"], "upper right")
     return figure
 
@@ -81,7 +83,7 @@ def chosen_scales(model: StoredModel) -> Plot:
     return figure
 
 
-def chosen_windows(model: StoredModel, *, face: Array | None = None) -> Plot:
+def chosen_windows(model: StoredModel, *, face: Faces | None = None) -> Plot:
     """Where a boosted model looks: its first five windows, and the weight on each pixel.
 
     A stump's weight is spread evenly over its window. Rings mark where aligned eyes lie.
@@ -89,7 +91,7 @@ def chosen_windows(model: StoredModel, *, face: Array | None = None) -> Plot:
     Parameters
     ----------
     model : an ``mblbp-boost`` or ``lbp-boost`` model, or its path
-    face : uint8 array (height, width), a face box to draw the first windows on
+    face : one face of a faces store, or a uint8 face box, to draw the first windows on
     """
     learnt = _holding(model, "stump_scale", "stumps")
     size = learnt.attrs["parameters"]["size"]
@@ -103,15 +105,12 @@ def chosen_windows(model: StoredModel, *, face: Array | None = None) -> Plot:
         cover[top : top + height, left : left + width] += abs(int(weight)) / (height * width)
 
     figure, ((first, whole),) = pictures([["First windows", "Weight of all windows"]], size, 1.7)
-    _backdrop(first, face, size)
+    _backdrop(first, face, learnt)
     for number, (top, left, height, width) in enumerate(windows[:FIRST_PICKS], 1):
         first.add_patch(Rectangle((left, top), width, height, fill=False, color=RED, linewidth=1.2))
         first.text(left + 1, top + 1.5, str(number), va="top", fontsize=8, color=RED, weight="bold")
     whole.imshow(cover, cmap="Blues", vmin=0, extent=_extent(size), interpolation="none")
-    if learnt.attrs["alignment"] != "none":
-        eyes = (BOX_EYES + 0.5) * np.divide(size, FACE_BOX)[::-1]
-        for axes in (whole,) if face is not None else (first, whole):
-            axes.plot(*eyes.T, "o", color="black", fillstyle="none", markeredgewidth=0.7)
+    _mark_eyes(whole, learnt)
     return figure
 
 
@@ -131,20 +130,20 @@ def training_curve(model: StoredModel) -> Plot:
     return figure
 
 
-def region_weights(model: StoredModel, *, face: Array | None = None) -> Plot:
+def region_weights(model: StoredModel, *, face: Faces | None = None) -> Plot:
     """The grid of regions and their weights, lighter for more (Fu and Wei, figure 1).
 
     Parameters
     ----------
     model : an ``lbp-chi2`` or ``cbp-lpp`` model, or its path
-    face : uint8 array (height, width), a face box to draw the grid on
+    face : one face of a faces store, or a uint8 face box, to draw the grid on
     """
     learnt = _holding(model, "region_weight", "region weights")
     weights, size = learnt["region_weight"].to_numpy(), learnt.attrs["parameters"]["size"]
     rows, columns = weights.shape
     titles = [f"{rows}×{columns} regions", "Region weights"]
     figure, (panels,) = pictures([titles], size, 1.7)
-    _backdrop(panels[0], face, size)
+    _backdrop(panels[0], face, learnt)
     panels[1].imshow(weights, cmap="gray", vmin=0, extent=_extent(size), interpolation="none")
     down, across = np.linspace(0, size[0], rows + 1), np.linspace(0, size[1], columns + 1)
     for axes in panels:
@@ -185,16 +184,16 @@ def _extent(size: Sequence[int]) -> tuple[float, float, float, float]:
     return 0, size[1], size[0], 0
 
 
-def _backdrop(axes: Axes, face: Array | None, size: Sequence[int]) -> None:
+def _backdrop(axes: Axes, face: Faces | None, learnt: xr.Dataset) -> None:
+    size = learnt.attrs["parameters"]["size"]
     if face is None:
         axes.add_patch(Rectangle((0, 0), size[1], size[0], color="#f0f2f5"))
+        _mark_eyes(axes, learnt)
     else:
-        axes.imshow(face, cmap="gray", vmin=0, vmax=255, extent=_extent(size))
+        axes.imshow(one_image(face), cmap="gray", vmin=0, vmax=255, extent=_extent(size))
 
 
-def _log_percents(axes: Axes, least: float, most: float, step: int) -> None:
-    ticks = 10.0 ** np.arange(np.log10(most), np.log10(least) - 0.5, -step)
-    axes.set_yscale("log")
-    axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
-    axes.minorticks_off()
-    axes.set_ylim(least, most)
+def _mark_eyes(axes: Axes, learnt: xr.Dataset) -> None:
+    if learnt.attrs["alignment"] != "none":
+        eyes = (BOX_EYES + 0.5) * np.divide(learnt.attrs["parameters"]["size"], FACE_BOX)[::-1]
+        axes.plot(*eyes.T, "o", color="black", fillstyle="none", markeredgewidth=0.7)

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from distlbp.runtime.notebook import notebook_listeners
+
 #: Choices made for the user, such as a seeded split, are logged here at INFO level.
 log = logging.getLogger("distlbp")
 
@@ -26,7 +28,8 @@ class Progress:
 
 Listener = Callable[[Progress], None]
 
-_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("distlbp_listeners", default=())
+_IN_NOTEBOOK = notebook_listeners(log)
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("distlbp_listeners", default=_IN_NOTEBOOK)
 _part: ContextVar[str] = ContextVar("distlbp_part", default="")
 
 

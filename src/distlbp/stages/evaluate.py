@@ -17,6 +17,7 @@ from distlbp.evaluation import (
     evaluate_matrix,
     evaluate_pairs,
 )
+from distlbp.evaluation.summary import Results
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.rules import Rule
 from distlbp.formats.score_files import ScoreList, read_scores
@@ -62,10 +63,11 @@ def evaluate(
     if isinstance(opened, ScoreList):
         query = opened.query.take(opened.query_rows).reset_index(drop=True)
         target = opened.target.take(opened.target_rows).reset_index(drop=True)
-        return evaluate_listed(opened.scores, query, target, masks or {}, **options).to_json()
+        listed = evaluate_listed(opened.scores, query, target, masks or {}, **options)
+        return Results(listed.to_json())
     if not allow_overlap:
         check_unseen(opened)
-    return evaluate_matrix(opened, masks or {}, **options).to_json()
+    return Results(evaluate_matrix(opened, masks or {}, **options).to_json())
 
 
 def evaluate_listed(

@@ -1,0 +1,31 @@
+"""Plots of results, models and faces, among them the figures of both papers.
+
+Each function returns a matplotlib `Figure`, which Jupyter displays and `savefig` writes. None
+uses pyplot or changes matplotlib's settings.
+"""
+
+from distlbp.report.curves import cmc, det, open_set, roc, score_distributions
+from distlbp.report.face_plots import cbp_codes, coded_faces, difference_images
+from distlbp.report.model_plots import (
+    chosen_scales,
+    chosen_windows,
+    code_histograms,
+    region_weights,
+    training_curve,
+)
+
+__all__ = [
+    "cbp_codes",
+    "chosen_scales",
+    "chosen_windows",
+    "cmc",
+    "code_histograms",
+    "coded_faces",
+    "det",
+    "difference_images",
+    "open_set",
+    "region_weights",
+    "roc",
+    "score_distributions",
+    "training_curve",
+]

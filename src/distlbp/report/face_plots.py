@@ -1,0 +1,141 @@
+"""The papers' pictures of coded faces. The report uses none of them."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.faces import FACE_BOX, FaceBlock
+from distlbp.kernels import cbp
+from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.methods.cbp_lpp import CbpLpp
+from distlbp.report.canvas import Plot, pictures
+
+#: Grey uint8 images (faces, height, width) or (height, width), or a selection of a faces store.
+Faces: TypeAlias = Array | Sequence[Array] | xr.Dataset
+
+_PAPER_SCALES = (3, 9, 15)
+_MOST_FACES = 16
+
+
+def coded_faces(faces: Faces, *, scales: Sequence[int] = _PAPER_SCALES) -> Plot:
+    """Each face beside its MB-LBP codes at these scales (Liao et al., figure 2).
+
+    Parameters
+    ----------
+    faces : uint8 images (faces, height, width) or (height, width), drawn as they are; or a
+        selection such as ``faces.isel(sample=[0, 9])`` of a faces store, cut to the face box
+
+    Examples
+    --------
+    >>> from distlbp.datasets import draw_face
+    >>> len(coded_faces(draw_face(0, 0).image).axes)
+    4
+    """
+    images = as_images(faces)
+    coded = mblbp_codes(images, scales)
+    titles = ["Face", *(f"{scale}×{scale}" for scale in scales)]
+    return _sheet(
+        [titles] * len(images), list(zip(images, *coded, strict=True)), [255] * len(titles)
+    )
+
+
+def difference_images(
+    face: Faces, same: Faces, other: Faces, *, scales: Sequence[int] = _PAPER_SCALES
+) -> Plot:
+    """Intra- and extra-personal differences of MB-LBP codes (Liao et al., figure 3).
+
+    A pixel is brighter the more of its code's eight bits differ, and each title gives the mean.
+
+    Parameters
+    ----------
+    face, same, other : one face each, as for `coded_faces`: two of one person, and another's
+    """
+    images = as_images([one_image(each) for each in (face, same, other)])
+    coded = mblbp_codes(images, scales)
+    titles, rows = [], []
+    for row, whose in ((1, "Same person"), (2, "Other person")):
+        bits = [np.bitwise_count(codes[0] ^ codes[row]) for codes in coded]
+        means = [f"{s}×{s}: {b.mean():.1f} bits" for s, b in zip(scales, bits, strict=True)]
+        titles.append(["Face", whose, *means])
+        rows.append([images[0], images[row], *bits])
+    return _sheet(titles, rows, [255, 255, *[8] * len(scales)])
+
+
+def cbp_codes(
+    faces: Faces,
+    *,
+    radii: Sequence[int] = CbpLpp.radii,
+    threshold: int = CbpLpp.threshold,
+    signed: bool = False,
+) -> Plot:
+    """Each face beside its CBP(8, radius) codes (Fu and Wei, equation 3).
+
+    Parameters
+    ----------
+    faces : as for `coded_faces`. Those of a faces store are resized to 64×64, as in the paper.
+    radii, threshold, signed : as the parameters of ``cbp-lpp``
+    """
+    images = as_images(faces, CbpLpp.size)
+    coded = [cbp.cbp_codes(images, r, threshold=threshold, signed=signed) for r in radii]
+    titles = ["Face", *(f"CBP(8, {radius})" for radius in radii)]
+    whites = [255, *[cbp.cbp_bins(8) - 1] * len(radii)]
+    return _sheet([titles] * len(images), list(zip(images, *coded, strict=True)), whites)
+
+
+def as_images(faces: Faces, size: tuple[int, int] = FACE_BOX) -> Array:
+    """uint8 (faces, height, width). `size` is for the faces of a store."""
+    if isinstance(faces, xr.Dataset):
+        if "image" not in faces:
+            raise DistlbpError("This dataset holds no images. Select faces from a faces store.")
+        _check_count(faces.sizes.get("sample", 1))
+        crops = as_images(faces["image"].to_numpy())
+        return FaceBlock(crops, np.full((len(crops), 5, 2), np.nan)).view(size, "none")
+    try:
+        images = np.asarray(faces)
+    except ValueError:
+        raise DistlbpError("The faces differ in size. Give images of one size.") from None
+    if images.dtype != np.uint8 or images.ndim not in (2, 3) or images.shape[-1] <= 4:
+        raise DistlbpError(
+            "Faces are grey uint8 images, (faces, height, width) or (height, width); "
+            f"got {images.dtype} of shape {images.shape}."
+        )
+    images = images.reshape(-1, *images.shape[-2:])
+    _check_count(len(images))
+    return images
+
+
+def one_image(face: Faces) -> Array:
+    images = as_images(face)
+    if len(images) != 1:
+        raise DistlbpError(f"This plot takes one face here; got {len(images)}.")
+    image: Array = images[0]
+    return image
+
+
+def _check_count(faces: int) -> None:
+    if not 1 <= faces <= _MOST_FACES:
+        raise DistlbpError(
+            f"A plot takes 1 to {_MOST_FACES} faces; got {faces:,}. "
+            "Select some, as in `faces.isel(sample=[0, 9])`."
+        )
+
+
+def _sheet(titles: list[list[str]], rows: Sequence[Sequence[Array]], whites: list[int]) -> Plot:
+    shape = rows[0][0].shape
+    figure, panels = pictures(titles, shape)
+    for in_row, images in zip(panels, rows, strict=True):
+        for axes, image, white in zip(in_row, images, whites, strict=True):
+            _show_centred(axes, image, shape, white)
+    return figure
+
+
+def _show_centred(axes: Axes, image: Array, shape: tuple[int, ...], white: int) -> None:
+    """Codes exist only where the operator fits, so their image is smaller than the face."""
+    top, left = np.subtract(shape, image.shape) / 2
+    extent = left, shape[1] - left, shape[0] - top, top
+    axes.imshow(image, cmap="gray", vmin=0, vmax=white, extent=extent, interpolation="none")
