@@ -5,6 +5,8 @@ from typing import Any
 
 from distlbp.errors import DistlbpError
 from distlbp.methods.base import Method
+from distlbp.methods.cbp_lpp import CbpLpp
+from distlbp.methods.gabor import Gabor
 from distlbp.methods.lbp_boost import LbpBoost
 from distlbp.methods.lbp_chi2 import LbpChi2
 from distlbp.methods.mblbp_boost import MblbpBoost
@@ -16,6 +18,8 @@ METHODS: dict[str, type[Method]] = {
         MblbpBoost,
         LbpChi2,
         LbpBoost,
+        CbpLpp,
+        Gabor,
     )
 }
 
