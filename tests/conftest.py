@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+import distlbp
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -20,3 +22,18 @@ def shared():
     if not (folder / "format-samples").is_dir():
         pytest.skip("needs the real faces and sample files in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def drawn(tmp_path_factory):
+    """The manifest of 12 drawn subjects with 6 images each; half train and half test."""
+    folder = tmp_path_factory.mktemp("drawn")
+    return Path(distlbp.write_drawn_faces(folder, subjects=12, images=6).url)
+
+
+@pytest.fixture(scope="session")
+def faces(drawn, tmp_path_factory):
+    """The path of their faces store, which tests must leave as it is."""
+    path = tmp_path_factory.mktemp("faces") / "faces.zarr"
+    distlbp.ingest(drawn, path, chunk_faces=20)
+    return path

@@ -179,7 +179,7 @@ class Location:
             if self.is_local:
                 filesystem.rm(self.url, recursive=True)
             else:
-                _for_each(filesystem.rm_file, filesystem.find(self.url))
+                for_each(filesystem.rm_file, filesystem.find(self.url))
 
     def move(self, destination: "Location") -> None:
         """Rename a file or folder. Object stores copy and then delete, which is not atomic."""
@@ -189,7 +189,7 @@ class Location:
             return
         with destination._writing() as filesystem:
             root, paths = filesystem._strip_protocol(self.url), filesystem.find(self.url)
-            _for_each(
+            for_each(
                 lambda path: filesystem.cp_file(path, destination.url + path.removeprefix(root)),
                 [path for path in paths if not path.endswith("/")],
             )
@@ -201,7 +201,7 @@ class Location:
 PathLike: TypeAlias = str | os.PathLike[str] | Location
 
 
-def _for_each(action: Callable[[str], object], paths: list[str]) -> None:
+def for_each(action: Callable[[str], object], paths: list[str]) -> None:
     """fsspec's own bulk operations take a name with *, ? or [ for a pattern of other names."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         list(pool.map(action, paths))

@@ -15,7 +15,7 @@ _LANDMARKS = ("eye1", "eye2", "nose", "mouth1", "mouth2")
 _COLUMNS = (
     *("path", "subject", "split"),
     *(f"{landmark}_{axis}" for landmark in _LANDMARKS for axis in "xy"),
-    *("lighting", "session", "expression"),
+    *("lighting", "session", "expression", "synthetic"),
 )
 
 
@@ -37,7 +37,7 @@ def write_drawn_faces(folder: PathLike, *, subjects: int, images: int, seed: int
     Returns
     -------
     Location
-        The manifest, with landmarks and the columns lighting, session and expression.
+        The manifest, with landmarks and the columns lighting, session, expression and synthetic.
     """
     if subjects < 1 or images < 1 or seed < 0:
         raise DistlbpError(
@@ -101,6 +101,6 @@ def _write_subjects(group: range, root: Location, subjects: int, images: int, se
             path = _image_path(subject, shot)
             _update(root / path, cv2.imencode(".png", face.image)[1].tobytes())
             landmarks = (f"{value:.2f}" for value in face.landmarks.flat)
-            metadata = face.lighting, str(face.session), face.expression
+            metadata = face.lighting, str(face.session), face.expression, "yes"
             lines.append(",".join([path, _subject_name(subject), split, *landmarks, *metadata]))
     return "".join(f"{line}\n" for line in lines).encode()

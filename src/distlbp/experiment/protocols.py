@@ -114,7 +114,9 @@ def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Proto
         ).to_numpy()
 
     parts = [part[["query", "target"]] for _, part in pairs.groupby("fold")]
-    # With so few folds, the people who train and set the threshold come from outside the list.
+    if shared := sorted(set(subjects[np.sum([people(part) for part in parts], axis=0) > 1])):
+        raise DistlbpError(f"Folds must not share people, but these do: {some_of(shared)}.")
+    # With one or two folds, the people who train and set the threshold come from outside the list.
     eligible = people(pairs) if count > 2 else np.ones(len(table), bool)
     folds = []
     for number, test in enumerate(parts):
@@ -123,8 +125,6 @@ def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Proto
             calibration = parts[(number + 1) % count]
         else:
             calibration = _drawn_pairs(subjects, np.flatnonzero(others), seed)
-        if shared := sorted(set(subjects[people(test) & people(calibration)])):
-            raise DistlbpError(f"Folds must not share people, but these do: {some_of(shared)}.")
         scored = pd.concat([test.assign(is_test=True), calibration.assign(is_test=False)])
         train = np.flatnonzero(others & ~people(calibration))
         folds.append(Fold(train, *scored[["query", "target"]].to_numpy().T, scored))

@@ -101,7 +101,12 @@ def check_disk(folder: Location, needed: int) -> None:
     free = shutil.disk_usage(existing).free
     if needed > free:
         raise DistlbpError(
-            f"The scores need {needed / 1e9:,.2f} GB, and the disk of {folder} has "
-            f"{free / 1e9:,.2f} GB free. Make room, or use `distlbp run --no-store-scores`, which "
+            f"The scores need {_size(needed)}, and the disk of {folder} has "
+            f"{_size(free)} free. Make room, or use `distlbp run --no-store-scores`, which "
             "gives the same figures straight from the features."
         )
+
+
+def _size(count: int) -> str:
+    power = min(max(1, (len(str(count)) - 1) // 3), 4)
+    return f"{count / 1000**power:,.2f} {'kMGT'[power - 1]}B"

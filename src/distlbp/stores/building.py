@@ -11,7 +11,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
-from distlbp.locations import Location, PathLike
+from distlbp.locations import Location, PathLike, for_each
 from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
 from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
@@ -136,7 +136,7 @@ def building(
     destination = Location.of(path)
     successor = destination.parent / f"{destination.name}.next"
     for folder in (destination, successor):
-        _check_replaceable(folder, kind)
+        check_replaceable(folder, kind)
     with claiming(destination) as claim:
         for folder in (successor, destination):
             plan = intact_json(folder / PLAN)
@@ -159,7 +159,7 @@ def previous_place(location: Location) -> Location:
     return location.parent / "previous" / f"{moment}-{location.name}"
 
 
-def _check_replaceable(folder: Location, kind: str) -> None:
+def check_replaceable(folder: Location, kind: str) -> None:
     if is_store(folder):
         held = intact_json(folder / PLAN) or intact_json(folder / CONTENTS) or {"kind": kind}
         if held["kind"] != kind:
@@ -185,7 +185,7 @@ def _remove_store(folder: Location) -> None:
     if not folder.exists():
         return
     write_json(folder / PLAN, {})
-    for name in (ROOT_METADATA, CONTENTS, *folder.names()):
+    for name in (CONTENTS, ROOT_METADATA, *folder.names()):
         if name != "record":
             (folder / name).remove()
     for name in (folder / "record").names():
@@ -199,12 +199,15 @@ def _move_store(source: Location, destination: Location) -> None:
         source.move(destination)
         return
     # Object stores cannot rename. The source stays whole until the copy is a finished store.
-    filesystem = source.filesystem
-    prefix = len(filesystem.info(source.url)["name"].rstrip("/")) + 1
-    keys = {name[prefix:] for name in filesystem.find(source.url)}
-    for step in ({PLAN}, keys - {PLAN, ROOT_METADATA, CONTENTS}, {ROOT_METADATA}, {CONTENTS}):
-        if moved := sorted(step & keys):
-            filesystem.copy([str(source / k) for k in moved], [str(destination / k) for k in moved])
+    with source.reaching() as filesystem:
+        prefix = len(filesystem.info(source.url)["name"].rstrip("/")) + 1
+        keys = {name[prefix:] for name in filesystem.find(source.url)}
+
+        def copy(key: str) -> None:
+            filesystem.cp_file(str(source / key), str(destination / key))
+
+        for step in ({PLAN}, keys - {PLAN, ROOT_METADATA, CONTENTS}, {ROOT_METADATA}, {CONTENTS}):
+            for_each(copy, sorted(step & keys))
     _remove_store(source)
 
 

@@ -61,6 +61,8 @@ class Store:
             )
         if kind not in (None, contents["kind"]):
             raise DistlbpError(f"Expected a {kind} store, but {location} holds {contents['kind']}.")
+        if contents["kind"] == "gallery":
+            raise DistlbpError(f"{location} is a gallery. Open it with `distlbp.Gallery`.")
         objects = {}
         for key, crc in contents["checksums"].items():
             data = read_object(location / key)

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+OUT ?= results
+BIN := .venv/bin
+
+# Passed through the environment, so that spaces, quotes and $ in a path stay text.
+override DATA := $(value DATA)
+override OUT := $(value OUT)
+export DATA OUT
+
+.PHONY: run test test-slow lint bench
+
+run: .venv/.base
+	@if [ -n "$$DATA" ]; then $(BIN)/distlbp run --out "$$OUT" -- "$$DATA"; else $(BIN)/distlbp demo; fi
+
+test: .venv/.test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# An environment may pin OpenBLAS to an older core type, which would slow the peers.
+bench: .venv/.bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(BENCH)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.test .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+# Both OpenCV wheels install `cv2`. The one with LBPH, which has all that the other has, goes last.
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps opencv-contrib-python-headless
+	@touch $@

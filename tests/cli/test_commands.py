@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from helpers import QUICK_BOOST, QUICK_RUN, run_distlbp, set_options
+
+from distlbp.cli import main
+from distlbp.cli.session import Cluster
+
+
+@pytest.fixture
+def distlbp(monkeypatch, capsys):
+    """Run a command in this process, on Dask's threads."""
+    monkeypatch.setattr(Cluster, "session", contextmanager(lambda *_: (yield)))
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["distlbp", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return call
+
+
+def test_a_run_starts_its_own_cluster_and_equals_the_steps(distlbp, drawn, tmp_path):
+    mask = "lit=query.lighting != target.lighting"
+    done = run_distlbp(
+        "run", drawn, "--out", tmp_path, "--mask", mask, "--workers", 2, *set_options(QUICK_RUN)
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Dashboard: http://127.0.0.1:" in done.stderr
+    assert "train mblbp-boost: 40/40" in done.stderr
+    assert "Warning" not in done.stderr
+    expected = json.loads((tmp_path / "results.json").read_text())["methods"]["mblbp-boost"]
+    assert f"{100 * expected['masks']['lit']['eer']:.2f}" in done.stdout
+
+    faces, model, features, scores = (tmp_path / f"step-{name}" for name in "abcd")
+    assert "72 faces" in distlbp("ingest", drawn, faces)
+    distlbp("train", faces, model, "--method", "mblbp-boost", *set_options(QUICK_BOOST))
+    distlbp("encode", model, faces, features, "--where", "split == 'test'")
+    assert "36 × 36 scores" in distlbp("match", features, features, scores)
+    printed = distlbp("evaluate", scores, "--mask", mask, "--intervals", "--json")
+    assert json.loads(printed)["masks"] == expected["masks"]
+    assert "1,080" in distlbp("evaluate", scores)
+    assert len(distlbp("export", scores, tmp_path / "s.mtx").splitlines()) == 4
+    assert distlbp("report", tmp_path).strip() == str(tmp_path / "report.html")
+    assert "Blank images: 0" in distlbp("audit", faces)
+
+
+def test_a_mistake_on_a_worker_is_one_message(tmp_path):
+    (tmp_path / "faces/a").mkdir(parents=True)
+    (tmp_path / "faces/a/\x1b[2J.png").write_text("no picture")
+    done = run_distlbp("run", tmp_path / "faces", "--out", tmp_path / "out", "--workers", 1)
+    assert done.returncode == 2
+    assert "a/\\x1b[2J.png" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_options_override_a_config_file(distlbp, faces, tmp_path):
+    (tmp_path / "e.toml").write_text(
+        "methods = ['lbp-chi2']\nseed = 4\n[masks]\n'[b]' = 'query.session == 1'"
+    )
+    table = distlbp("run", faces, "--out", tmp_path, "--config", tmp_path / "e.toml", "--seed", 0)
+    assert "[b]" in table
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (list(results["methods"]), results["run"]["seed"]) == (["lbp-chi2"], 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--method", "lbp"], "no method 'lbp'"),
+        (["--set", "stumps"], "--set takes NAME=VALUE"),
+        (["--mask", "query.a != target.a"], "--mask takes NAME=VALUE"),
+        (["--mask", "a=x", "--mask", "a=y"], "gives a twice"),
+        (["--config", "missing.toml"], "missing.toml"),
+        (["--seed", "x"], "--seed"),
+    ],
+)
+def test_mistakes_get_a_message_and_status_2(arguments, message, distlbp, faces, tmp_path):
+    assert message in distlbp("run", faces, "--out", tmp_path, *arguments, status=2)
+
+
+def test_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "distlbp", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--scheduler" in done.stdout
+    assert not {"numpy", "dask", "pandas", "numba"} & set(done.stderr.split())

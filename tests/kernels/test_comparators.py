@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics.pairwise import additive_chi2_kernel, cosine_similarity
+
+from distlbp.kernels.chi_square import ChiSquare
+from distlbp.kernels.histograms import MOST_COUNT
+from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, integer_rows, unit_rows
+from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT, StumpSum
+from distlbp.kernels.window_stumps import WindowStumpSum, window_distances
+
+shapes = given(st.integers(1, 9), st.integers(1, 140), st.integers(1, 150), st.integers(0, 99))
+
+
+def scores(comparator, queries, targets):
+    tile = comparator.compare(queries, comparator.prepare(targets))
+    assert tile.dtype == np.float32
+    return tile
+
+
+def votes(near, weights):
+    return (np.abs(weights) * (near == (weights > 0))).sum(axis=-1)
+
+
+@shapes
+def test_stump_sum_equals_the_definition(queries, targets, stumps, seed):
+    rng = np.random.default_rng(seed)
+    most = MOST_COUNT if seed % 2 else 6
+    a, b = (rng.integers(0, most + 1, (rows, stumps)) for rows in (queries, targets))
+    thresholds, weights = rng.integers(0, most + 1, stumps), rng.integers(-1023, 1024, stumps)
+    found = scores(StumpSum(thresholds, weights), a.astype(np.uint16), b.astype(np.uint16))
+    np.testing.assert_array_equal(found, votes(abs(a[:, None] - b) <= thresholds, weights))
+
+
+def test_the_largest_stump_sum_is_exact():
+    rows = np.zeros((1, MOST_STUMPS), np.uint16)
+    weights = np.r_[np.full(MOST_STUMPS - 1, MOST_WEIGHT), 2]
+    assert int(scores(StumpSum(rows[0], weights), rows, rows)[0, 0]) == weights.sum()
+
+
+@shapes
+def test_chi_square_equals_the_definition_and_scikit_learn(queries, targets, bins, seed):
+    rng = np.random.default_rng(seed)
+    a, b = (rng.poisson(0.7, (rows, bins)) * (1, 2000)[seed % 2] for rows in (queries, targets))
+    weights = rng.choice([0.001, 1, 4, 1000], bins)
+    found = scores(ChiSquare(weights), a.astype(np.uint16), b.astype(np.uint16))
+    terms = (a[:, None] - b) ** 2 / np.maximum(a[:, None] + b, 1)
+    np.testing.assert_allclose(found, -terms @ weights, rtol=1e-5)
+    np.testing.assert_allclose(found, additive_chi2_kernel(a * weights, b * weights), rtol=1e-5)
+
+
+def test_window_stumps_equal_the_definition(rng):
+    a, b = (rng.poisson(3, (rows, 5, 64)) for rows in (7, 11))
+    distances = (16 * (a[:, None] - b) ** 2 // np.maximum(a[:, None] + b, 1)).sum(axis=-1)
+    windows, weights = rng.integers(0, 5, 30), rng.integers(-1023, 1024, 30)
+    limits = rng.choice(distances.ravel(), 30)
+    rows = [side.reshape(len(side), -1).astype(np.uint16) for side in (a, b)]
+    found = scores(WindowStumpSum(windows, limits, weights), *rows)
+    np.testing.assert_array_equal(found, votes(distances[..., windows] <= limits, weights))
+    pairs, units = np.c_[np.arange(7), 7 + np.arange(7)], np.arange(1, 6)
+    listed = window_distances(np.concatenate([a, b]), pairs, units)
+    np.testing.assert_array_equal(listed, distances[range(7), range(7)] // units)
+
+
+def test_inner_products_are_close_to_real_ones(rng):
+    vectors, offsets = rng.normal(size=(20, 500)), rng.normal(0, 100, 20)
+    rows = unit_rows(vectors)
+    np.testing.assert_allclose(
+        scores(cosine(500), rows, rows), cosine_similarity(vectors), atol=1e-3
+    )
+    gain = gain_for(np.linalg.norm(vectors, axis=1).max(), 500)
+    rows = integer_rows(vectors, gain, offsets)
+    expected = vectors @ vectors.T + offsets[:, None] + offsets
+    np.testing.assert_allclose(scores(InnerProduct(gain), rows, rows), expected, atol=0.3)
+
+
+def comparators(rng):
+    counts = rng.poisson(3, (150, 192)).astype(np.uint16)
+    weights = rng.integers(-1023, 1024, 192)
+    vectors = integer_rows(rng.normal(size=(150, 300)), 1000, rng.normal(0, 30, 150))
+    return [
+        (StumpSum(rng.integers(0, 3, 192), weights), counts),
+        (ChiSquare(rng.uniform(0.5, 4, 192)), counts),
+        (WindowStumpSum(rng.integers(0, 3, 192), rng.integers(800, 1200, 192), weights), counts),
+        (InnerProduct(1000), vectors),
+    ]
+
+
+@pytest.mark.parametrize("kind", range(4))
+def test_a_score_depends_on_its_two_rows_alone(kind, rng):
+    comparator, rows = comparators(rng)[kind]
+    whole = scores(comparator, rows, rows)
+    assert whole.tobytes() == whole.T.tobytes()
+    for queries, targets in [(slice(5, 6), slice(None)), (slice(1, 8), slice(131, 134))]:
+        part = scores(comparator, rows[queries], rows[targets])
+        assert part.tobytes() == whole[queries, targets].tobytes()

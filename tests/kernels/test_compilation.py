@@ -1,0 +1,87 @@
+"""Kernels give the same bits on any CPU, stay vectorised, and are never stale."""
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import distlbp
+
+KERNELS = """
+import hashlib, json, numpy as np
+from distlbp.kernels import chi_square, circular, histograms, mblbp, screening, stump_sum, warp
+from distlbp.kernels import window_stumps
+rng = np.random.default_rng(0)
+images = rng.integers(0, 256, (3, 50, 70), np.uint8)
+counts = rng.integers(0, 9, (140, 192)).astype(np.uint16)
+weights = rng.integers(-999, 999, 192)
+labels = histograms.relabel(images, np.arange(256) % 64)
+results = [
+    *mblbp.mblbp_codes(images, [3, 21]),
+    circular.lbp_codes(images, 2),
+    warp.warp(images, np.array([[1.7, 0.3, 1.1], [-0.3, 1.7, 2.2]]), (20, 30)),
+    histograms.count_labels(labels, np.array([[1, 2, 30, 40, 5]])),
+    screening.count_near(labels, np.array([[0, 1], [1, 2]]), 2, 20, 4, np.array([[1, 9]])),
+]
+for comparator in (
+    stump_sum.StumpSum(counts[0] // 3, weights),
+    chi_square.ChiSquare(rng.integers(1, 40, 192) / 7),
+    window_stumps.WindowStumpSum(counts[0] % 3, weights + 2000, weights),
+):
+    results.append(comparator.compare(counts[:9], comparator.prepare(counts)))
+fast = {"mblbp": mblbp._code_images, "lbp": circular._code_images,
+        "stumps": stump_sum._sum_stumps, "chi-square": chi_square._sum_terms}
+print(json.dumps({
+    "digests": [hashlib.sha256(result.tobytes()).hexdigest() for result in results],
+    "assembly": {name: "".join(kernel.inspect_asm().values()) for name, kernel in fast.items()},
+}))
+"""
+PACKED = {"mblbp": "psubw", "lbp": "pcmpgtd", "stumps": "psubw", "chi-square": "divps"}
+
+
+def run_kernels(cache, **environment):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)} | environment
+    command = [sys.executable, "-c", KERNELS]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 processors")
+def test_other_cpus_give_the_same_bits_from_vector_code(tmp_path):
+    native = run_kernels(tmp_path / "native")
+    for name, features, register in [("haswell", "+avx2", "ymm"), ("generic", "", "xmm")]:
+        other = run_kernels(tmp_path / name, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+        assert other["digests"] == native["digests"]
+        for kernel, instruction in PACKED.items():
+            assert re.search(rf"{instruction}\s.*%{register}", other["assembly"][kernel]), kernel
+            assert "%zmm" not in other["assembly"][kernel]
+
+
+def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
+    kernels = tmp_path / "distlbp" / "kernels"
+    kernels.mkdir(parents=True)
+    (kernels.parent / "__init__.py").touch()
+    shutil.copy(Path(distlbp.__file__).parent / "kernels" / "jit.py", kernels)
+    (kernels / "caller.py").write_text(
+        "from distlbp.kernels.jit import kernel\nfrom distlbp.kernels.callee import value\n"
+        "@kernel\ndef call(): return value()\n"
+    )
+
+    def call(value):
+        (kernels / "callee.py").write_text(
+            f"from distlbp.kernels.jit import inline\n@inline\ndef value(): return {value}\n"
+        )
+        script = (
+            "from distlbp.kernels.caller import call; print(call(), len(call.stats.cache_hits))"
+        )
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        command = [sys.executable, "-B", "-c", script]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+
+    assert [call(1), call(1), call(2)] == [["1", "0"], ["1", "1"], ["2", "0"]]

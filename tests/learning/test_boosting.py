@@ -1,0 +1,197 @@
+"""Boosting against Gentle AdaBoost written out on a dense table of pairs × candidates."""
+
+from itertools import combinations, product
+
+import dask.array as da
+import numpy as np
+import pytest
+from helpers import QUICK_BOOST
+from sklearn.tree import DecisionTreeRegressor
+
+from distlbp import DistlbpError
+from distlbp.faces import FaceBlock
+from distlbp.kernels.circular import lbp_codes, uniform_table
+from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.kernels.stump_search import best_splits
+from distlbp.learning.windows import window_bands
+from distlbp.locations import Location
+from distlbp.methods import make_method
+from distlbp.methods.boosted import stump_candidates
+from distlbp.methods.training import Training
+from distlbp.runtime.progress import listening
+from distlbp.stores.faces import open_faces
+from distlbp.stores.scratch import Scratch
+
+EXHAUSTIVE = {
+    "size": (28, 24),
+    "sides": (8, 16),
+    "stride": 8,
+    "stumps": 8,
+    "screen_pairs": 0,
+    "views": 1,
+}
+
+
+@pytest.fixture(scope="module")
+def block(faces):
+    stored = open_faces(faces)
+    return FaceBlock(stored.array.take(stored.rows[:36]), np.full((36, 5, 2), np.nan))
+
+
+SUBJECTS = np.repeat(np.arange(6), 6)
+
+
+def fit(method, block, folder, subjects=SUBJECTS):
+    images, scratch = da.from_array(block.images[: len(subjects)]), Scratch(Location.of(folder))
+    return method.fit(
+        Training(images, block.landmarks[: len(subjects)], subjects, 0, scratch, "train")
+    )
+
+
+def every_histogram(labels):
+    windows = [
+        (top, left, height, width)
+        for height, width in product((8, 16), repeat=2)
+        for top in range(0, labels.shape[1] - height + 1, 8)
+        for left in range(0, labels.shape[2] - width + 1, 8)
+    ]
+    parts = [labels[:, y : y + h, x : x + w, None] == np.arange(64) for y, x, h, w in windows]
+    return np.stack([part.sum(axis=(1, 2)) for part in parts], axis=1), np.array(windows)
+
+
+def naive_boost(distances, labels, stumps, shrinkage):
+    weights = np.where(labels > 0, 1 / np.sum(labels > 0), 1 / np.sum(labels < 0))
+    sums = np.zeros(len(labels))
+    for _ in range(stumps):
+        least, best = np.inf, None
+        for column in distances.T:
+            for threshold in np.unique(column)[:-1]:
+                near = column <= threshold
+                means = [
+                    weights[side] @ labels[side] / weights[side].sum() for side in (near, ~near)
+                ]
+                answer = np.where(near, *means)
+                if (error := weights @ (labels - answer) ** 2) < least:
+                    least, best = error, answer
+        sums += shrinkage * best
+        weights = weights * np.exp(-labels * shrinkage * best)
+    return sums
+
+
+def naive_distances(method, images, first, second):
+    if method.name == "lbp-boost":
+        histograms, windows = every_histogram(uniform_table()[lbp_codes(images, 2)])
+        a, b = histograms[first], histograms[second]
+        sixteenths = (16 * (a - b) ** 2 // np.maximum(a + b, 1)).sum(axis=-1)
+        return sixteenths // (windows[:, 2] * windows[:, 3] // 16)
+    columns = []
+    for codes in mblbp_codes(images, method.scales):
+        counts = np.bincount(codes.ravel(), minlength=256)
+        commonest = sorted(range(256), key=lambda code, counts=counts: (-counts[code], code))[:63]
+        table = np.array([commonest.index(c) if c in commonest else 63 for c in range(256)])
+        histograms = every_histogram(table[codes])[0].reshape(len(images), -1)
+        columns.append(abs(histograms[first] - histograms[second]))
+    return np.hstack(columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mblbp-boost", {"scales": (3, 9), "shrinkage": 1}),
+        ("mblbp-boost", {"scales": (9,), "shrinkage": 0.3, "bands": 50}),
+        ("lbp-boost", {"shrinkage": 1}),
+    ],
+)
+def test_exhaustive_boosting_equals_the_naive_reference(name, settings, block, tmp_path):
+    method = make_method(name, EXHAUSTIVE | settings)
+    learnt = fit(method, block, tmp_path)
+    first, second = np.array(list(combinations(range(36), 2))).T
+    labels = np.where(SUBJECTS[first] == SUBJECTS[second], 1, -1)
+    distances = naive_distances(method, block.view(method.size, "none"), first, second)
+    expected = naive_boost(distances, labels, method.stumps, method.shrinkage)
+
+    rows, comparator = method.encode(learnt, block), method.comparator(learnt)
+    scores = comparator.compare(rows, comparator.prepare(rows))[first, second]
+    scale, offset = learnt.attrs["decision_scale"], learnt.attrs["decision_offset"]
+    # Rounding a weight moves each answer by at most a quarter of a unit.
+    np.testing.assert_allclose(scale * scores + offset, expected, atol=method.stumps * scale / 4)
+    assert learnt["curve_false_rejects"][-1] == np.mean(expected[labels > 0] < 0)
+    assert learnt["curve_false_accepts"][-1] == np.mean(expected[labels < 0] >= 0)
+
+
+def test_splits_equal_scikit_learn_stumps(rng):
+    labels = np.r_[np.ones(80), -np.ones(220)]
+    distances = rng.poisson(4 - labels[:, None] * rng.uniform(-1, 2, 7)).astype(np.uint16)
+    weights = rng.random(300)
+    splits = best_splits(distances, weights, 80, 40)
+    for column, (_, threshold, near, far) in zip(
+        distances.T, zip(*splits, strict=True), strict=True
+    ):
+        tree = DecisionTreeRegressor(max_depth=1).fit(column[:, None], labels, weights)
+        np.testing.assert_allclose(
+            np.where(column <= threshold, near, far), tree.predict(column[:, None])
+        )
+
+
+def test_the_default_bank_has_over_a_million_candidates_each_in_one_shard():
+    method = make_method("mblbp-boost")
+
+    def windows(bands):
+        return sorted(
+            (band.scale, *strip, *span)
+            for band in window_bands(
+                method.size, method.scales, method.sides, method.stride, bands, 1
+            )
+            for strip, span in product(band.strips.tolist(), band.spans.tolist())
+        )
+
+    assert windows(1) == windows(5)
+    assert len(set(windows(1))) * 64 > 1_000_000
+
+
+@pytest.mark.parametrize("name", ["mblbp-boost", "lbp-boost"])
+def test_screened_boosting_learns_and_resumes_to_the_same_model(name, block, tmp_path):
+    method = make_method(name, QUICK_BOOST)
+    whole = fit(method, block, tmp_path / "whole")
+    errors = whole["curve_false_rejects"] + whole["curve_false_accepts"]
+    assert errors[-1] < 0.8 * errors[0]
+
+    def stop(event):
+        if event.stage == "train" and event.done == 20:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), listening(stop):
+        fit(method, block, tmp_path / "parts")
+    events = []
+    with listening(events.append):
+        assert fit(method, block, tmp_path / "parts").identical(whole)
+    assert [event.done for event in events if event.stage == "train"] == [20, 30, 40]
+
+
+def test_a_bank_of_one_window_trains(block, tmp_path):
+    settings = {
+        "size": 10,
+        "sides": 8,
+        "scales": 3,
+        "codes": 1,
+        "stumps": 3,
+        "bands": 9,
+        "views": 1,
+    }
+    learnt = fit(make_method("mblbp-boost", settings), block, tmp_path)
+    assert stump_candidates(learnt)[:, :5].tolist() == [[3, 0, 0, 8, 8]] * 3
+
+
+@pytest.mark.parametrize("name", ["mblbp-boost", "lbp-boost"])
+@pytest.mark.parametrize("subjects", [[0, 1, 2, 3], [0, 0, 0], [0]])
+def test_training_without_both_kinds_of_pair_is_refused_at_once(name, subjects, block, tmp_path):
+    events = []
+    with pytest.raises(DistlbpError, match="a subject with two images"), listening(events.append):
+        fit(make_method(name), block, tmp_path, np.array(subjects))
+    assert not events
+
+
+def test_blank_training_images_are_refused(block, tmp_path):
+    blank = FaceBlock(np.zeros_like(block.images), block.landmarks)
+    with pytest.raises(DistlbpError, match="blank"):
+        fit(make_method("mblbp-boost", QUICK_BOOST), blank, tmp_path)

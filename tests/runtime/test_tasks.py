@@ -1,0 +1,59 @@
+import operator
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+from distlbp import DistlbpError
+from distlbp.runtime.progress import listening
+from distlbp.runtime.resident import Resident
+from distlbp.runtime.tasks import map_tasks, reduce_tasks
+
+
+def in_process_cluster():
+    options = {"processes": False, "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    return LocalCluster(2, host="127.0.0.1", protocol="tcp", silence_logs=100, **options)
+
+
+@pytest.fixture(params=["threads", "client"])
+def anywhere(request):
+    if request.param == "threads":
+        yield
+        return
+    with in_process_cluster() as cluster, Client(cluster):
+        yield
+
+
+def refuse(_):
+    raise DistlbpError("as planned")
+
+
+def test_tasks_keep_their_order_report_progress_and_raise(anywhere):
+    events = []
+    with listening(events.append):
+        assert map_tasks("add", operator.add, [(len, "a"), (2,)], (3,)) == [(len, "a", 3), (2, 3)]
+    assert [(event.done, event.total) for event in events] == [(0, 2), (1, 2), (2, 2)]
+    assert reduce_tasks("join", str, "".join, range(11)) == "012345678910"
+    with pytest.raises(DistlbpError, match="as planned"):
+        map_tasks("refuse", refuse, range(3))
+
+
+def test_resident_shards_are_loaded_once(anywhere):
+    shards = Resident("load", lambda _: np.random.default_rng().random(), range(3), [1] * 3)
+    first = shards.map("add", operator.add, [(2, 0), (0, 0)])
+    assert shards.map("add", operator.add, [(0, 1), (2, 1)]) == [first[1] + 1, first[0] + 1]
+    shards.close()
+
+
+def test_resident_shards_follow_workers_that_come_and_go():
+    with in_process_cluster() as cluster, Client(cluster) as client:
+        shards = Resident("load", float, range(6), [1] * 6)
+        for workers in (2, 1, 3):
+            cluster.scale(workers)
+            cluster.sync(cluster._correct_state)
+            assert shards.map("add", operator.add, [(k, 1) for k in range(6)]) == [1, 2, 3, 4, 5, 6]
+            held = [
+                [key for key in keys if "load" in key[0]] for keys in client.has_what().values()
+            ]
+            assert len(held) == workers
+            assert min(map(len, held)) >= 6 // workers

@@ -1,0 +1,120 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from helpers import counting_tasks, read_manifest, save_manifest
+from PIL import Image
+
+import distlbp
+from distlbp import DistlbpError
+
+
+@pytest.fixture
+def folder(drawn, tmp_path):
+    for subject, name in (("s0000", "s10"), ("s0001", "s2"), ("s0002", "007"), ("s0003", "NA")):
+        shutil.copytree(drawn.parent / "images" / subject, tmp_path / "images" / name)
+    return tmp_path / "images"
+
+
+def test_labels_travel_with_their_images_for_any_chunking(folder, tmp_path):
+    stored = distlbp.ingest(folder, tmp_path / "a.zarr", chunk_faces=5)
+    assert stored["image"].equals(distlbp.ingest(folder, tmp_path / "b.zarr")["image"])
+    assert set(stored["subject"].to_numpy().tolist()) == {"s10", "s2", "007", "NA"}
+    for row in range(24):
+        path, subject = (str(stored[name].to_numpy()[row]) for name in ("path", "subject"))
+        assert path.startswith(f"{subject}/")
+        resized = Image.open(folder / path).resize((112, 144), Image.Resampling.BILINEAR)
+        assert abs(stored["image"][row].to_numpy() - np.asarray(resized, float)).mean() < 1.5
+
+
+def test_swapped_eye_labels_give_the_same_crops(drawn, faces, tmp_path):
+    swap = {f"eye{a}_{axis}": f"eye{b}_{axis}" for a, b in ("12", "21") for axis in "xy"}
+    manifest = save_manifest(read_manifest(drawn).rename(columns=swap), tmp_path)
+    swapped = distlbp.ingest(manifest, tmp_path / "faces.zarr")
+    np.testing.assert_array_equal(swapped["image"], distlbp.open_dataset(faces)["image"])
+
+
+def test_every_unusable_image_is_named_and_can_be_skipped(folder, tmp_path):
+    (folder / "s2/00.png").write_bytes((folder / "s2/00.png").read_bytes()[:2000])
+    (folder / "NA/03.png").write_text("not a picture")
+    Image.new("L", (3, 3)).save(folder / "007/01.png")
+    with pytest.raises(DistlbpError, match=r"3 of 24 images") as refusal:
+        distlbp.ingest(folder, tmp_path / "faces.zarr")
+    for words in ("s2/00.png", "NA/03.png", "007/01.png: only 3×3", "--skip-unreadable"):
+        assert words in str(refusal.value)
+    with counting_tasks() as tasks:
+        faces = distlbp.ingest(folder, tmp_path / "faces.zarr", skip_unreadable=True)
+    assert tasks["ingest"] == 0
+    model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2")
+    assert distlbp.encode(model, faces, tmp_path / "features.zarr").sizes["sample"] == 21
+
+
+def test_missing_files_and_impossible_eyes_are_named(drawn, tmp_path):
+    table = read_manifest(drawn).head(5)
+    table.loc[0, "path"] = "gone.png"
+    table.loc[1, "eye2_x"] = 1e9
+    table.loc[2, ["eye1_x", "eye1_y", "eye2_x", "eye2_y"]] = 50
+    with pytest.raises(DistlbpError, match=r"(?s)gone.png: no such file.*outside.*pixels apart"):
+        distlbp.ingest(save_manifest(table, tmp_path), tmp_path / "faces.zarr")
+
+
+def test_an_image_replaced_with_its_size_and_time_kept_is_read_again(folder, tmp_path):
+    file = folder / "s2/new.pgm"
+    crops = []
+    for level in (10, 200):
+        Image.new("L", (40, 40), level).save(file)
+        os.utime(file, (0, 0))
+        stored = distlbp.ingest(folder, tmp_path / "faces.zarr")
+        crops.append(stored["image"].to_numpy()[stored["path"] == "s2/new.pgm"].max())
+    assert crops == [10, 200]
+
+
+def test_noise_has_its_deviation_and_follows_the_seed(drawn, faces, tmp_path):
+    def noisy(name, seed, **options):
+        stored = distlbp.ingest(drawn, tmp_path / name, noise=5, seed=seed, **options)
+        return stored["image"].to_numpy().astype(int)
+
+    first = noisy("a", 1)
+    assert (first - distlbp.open_dataset(faces)["image"].to_numpy()).std() == pytest.approx(5, 0.05)
+    np.testing.assert_array_equal(noisy("b", 1, chunk_faces=7), first)
+    assert (noisy("a", 2) != first).mean() > 0.9
+
+
+def test_the_audit_finds_what_was_planted(drawn, tmp_path):
+    table = read_manifest(drawn)
+    assert not any(distlbp.audit(drawn).values())
+    pictures = {
+        1: Image.open(table["path"][0]),
+        7: Image.open(table["path"][40]),
+        14: Image.new("L", (160, 176), 128),
+        20: Image.open(table["path"][20]).reduce(4),
+    }
+    for row, picture in pictures.items():
+        picture.save(tmp_path / f"{row}.bmp")
+        table.loc[row, "path"] = f"{row}.bmp"
+    table.loc[20, table.columns.str.match(r".*_[xy]$")] /= 4
+    table.loc[25, "nose_y"] = 2
+    table.loc[30, "split"] = "test"
+    table.loc[33, "path"] = "gone.png"
+    findings = distlbp.audit(save_manifest(table, tmp_path))
+    paths = table["path"]
+    assert {kind: [entry["paths"] for entry in found] for kind, found in findings.items()} == {
+        "unreadable": [["gone.png"]],
+        "duplicates": [[paths[0], "1.bmp"]],
+        "conflicts": [["7.bmp", paths[40]]],
+        "odd_sizes": [["20.bmp"]],
+        "blank": [["14.bmp"]],
+        "odd_landmarks": [[paths[25]]],
+        "shared_subjects": [[paths[31]]],
+        "shared_images": [["7.bmp"]],
+    }
+
+
+@pytest.mark.slow
+def test_the_audit_finds_the_known_duplicates_of_lfw(shared):
+    conflicts = distlbp.audit(shared / "faces/lfw/manifest.csv")["conflicts"]
+    assert {entry["reason"] for entry in conflicts} == {
+        "under Bart_Hendricks and Ricky_Ray",
+        "under Carlos_Beltran and Raul_Ibanez",
+    }
