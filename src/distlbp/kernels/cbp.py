@@ -97,7 +97,7 @@ def cbp_histograms(
         in_place[:, radius:-radius, radius:-radius] = codes
         table = np.minimum(np.arange(256), cbp_bins(points))
         counts.append(region_histograms(in_place, grid, table)[..., :-1])
-    summed: Array = np.sum(counts, axis=0, dtype=np.uint32)
+    summed: Array = np.stack(counts).sum(axis=0, dtype=np.uint32)
     return summed
 
 
