@@ -1,0 +1,131 @@
+"""Any method as a nearest-neighbour classifier."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
+
+from distlbp.arrays import Array
+from distlbp.estimators.common import (
+    EstimatorError,
+    ImageEstimator,
+    blocks,
+    seed_from,
+    temporary_scratch,
+    value_errors,
+)
+from distlbp.faces import FACE_BOX, LANDMARKS, FaceBlock, crop_face
+from distlbp.methods import make_method
+from distlbp.methods.training import BLOCK_FACES, Training
+from distlbp.runtime.tasks import task_name
+from distlbp.stages.train import fit
+
+_SETTING = "settings__"
+
+
+class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
+    """Train a method on cropped faces, and name a face after the most similar of them.
+
+    Images are stretched over the face box, as `distlbp ingest` does with faces without eyes.
+
+    Parameters
+    ----------
+    method : its name, as on the command line
+    settings : any of the method's parameters. `set_params`, and so a search, reaches each one as
+        ``settings__NAME``.
+    image_shape : height and width, needed when each image comes as one row
+    random_state : fixes every random choice of training
+
+    Attributes
+    ----------
+    classes_ : the subjects, sorted
+    method_, learnt_ : the method with all its parameters, and what it learnt
+    gallery_ : the training faces' features, in the order of their classes
+    """
+
+    def __init__(
+        self,
+        method: str = "cbp-lpp",
+        settings: Mapping[str, Any] | None = None,
+        *,
+        image_shape: tuple[int, int] | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.method = method
+        self.settings = settings
+        self.image_shape = image_shape
+        self.random_state = random_state
+
+    def set_params(self, **params: Any) -> Self:
+        """Set the estimator's parameters, and the method's as ``settings__NAME``."""
+        keys = [key for key in params if key.startswith(_SETTING)]
+        changed = {key.removeprefix(_SETTING): params.pop(key) for key in keys}
+        super().set_params(**params)
+        if changed:
+            self.settings = {**(self.settings or {}), **changed}
+        return self
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train on images and their subjects, which also become the gallery."""
+        images = self._read_images(X, reset=True)
+        if y is None:
+            raise EstimatorError(
+                "FaceClassifier requires y to be passed, but the target y is None."
+            )
+        y = column_or_1d(y, warn=True)
+        check_consistent_length(images, y)
+        check_classification_targets(y)
+        classes, owners = np.unique(y, return_inverse=True)
+        stack = da.from_array(images, (BLOCK_FACES, -1, -1), task_name("images"))
+        boxes = stack.map_blocks(
+            _boxes, chunks=(stack.chunks[0], *FACE_BOX), meta=images[:0], name=task_name("boxes")
+        )
+        with value_errors(), temporary_scratch() as scratch:
+            method, seed = make_method(self.method, self.settings), seed_from(self.random_state)
+            subjects, stage = pd.factorize(owners)[0], f"train {method.name}"
+            training = Training(boxes, _no_landmarks(images), subjects, seed, scratch, stage)
+            self.method_, self.learnt_ = method, fit(method, training)
+        order = np.argsort(owners, kind="stable")
+        self.gallery_ = np.concatenate([self._encode(images[part]) for part in blocks(order)])
+        self.classes_ = classes
+        self._class_starts = np.searchsorted(owners[order], np.arange(len(classes)))
+        return self
+
+    def decision_function(self, X: Any) -> Array:
+        """Each class's best score, float32 (images, classes).
+
+        With two classes, as scikit-learn has it, the second's minus the first's: (images,).
+        """
+        scores = np.concatenate(list(self._class_scores(X)))
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: Any) -> Array:
+        """The class of each image's nearest neighbour; the first class on a tie."""
+        best = np.concatenate([scores.argmax(axis=1) for scores in self._class_scores(X)])
+        predicted: Array = self.classes_[best]
+        return predicted
+
+    def _class_scores(self, X: Any) -> Iterator[Array]:
+        check_is_fitted(self, "classes_")
+        images = self._read_images(X, reset=False)
+        comparator = self.method_.comparator(self.learnt_)
+        gallery = comparator.prepare(self.gallery_)
+        for block in blocks(images):
+            scores = comparator.compare(self._encode(block), gallery)
+            yield np.maximum.reduceat(scores, self._class_starts, axis=1)
+
+    def _encode(self, images: Array) -> Array:
+        return self.method_.encode(self.learnt_, FaceBlock(_boxes(images), _no_landmarks(images)))
+
+
+def _boxes(images: Array) -> Array:
+    return np.stack([crop_face(image, None) for image in images])
+
+
+def _no_landmarks(images: Array) -> Array:
+    return np.full((len(images), len(LANDMARKS), 2), np.nan)

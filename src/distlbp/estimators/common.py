@@ -1,0 +1,98 @@
+"""What the estimators share: reading images, errors, seeds and scratch space."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.locations import Location
+from distlbp.methods.training import BLOCK_FACES
+from distlbp.stores.scratch import Scratch
+from distlbp.stores.temporary import temporary_folder
+
+
+class EstimatorError(DistlbpError, ValueError):
+    """Bad input or parameters, which scikit-learn expects to be a ValueError."""
+
+
+@contextmanager
+def value_errors() -> Iterator[None]:
+    try:
+        yield
+    except DistlbpError as error:
+        raise EstimatorError(str(error)) from error
+
+
+@contextmanager
+def temporary_scratch() -> Iterator[Scratch]:
+    """A folder that only its owner can read, since it holds features of faces."""
+    with temporary_folder() as folder:
+        yield Scratch(Location.of(folder))
+
+
+def seed_from(random_state: Any) -> int:
+    """A whole number is the seed itself, as on the command line."""
+    generator = check_random_state(random_state)
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    return int(generator.randint(2**31))
+
+
+def blocks(array: Array) -> Iterator[Array]:
+    return (array[start : start + BLOCK_FACES] for start in range(0, len(array), BLOCK_FACES))
+
+
+class ImageEstimator(BaseEstimator):  # type: ignore[misc]
+    """Takes grey images (images, height, width), or one image in each row with `image_shape`."""
+
+    image_shape: tuple[int, int] | None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _read_images(self, X: Any, *, reset: bool) -> Array:
+        """Validate, and return uint8 (images, height, width). `reset` is true when fitting."""
+        shape = self.image_shape if reset else self.image_shape_
+        if not hasattr(X, "shape"):
+            X = np.asarray(X)
+        if len(X.shape) > 3:
+            raise EstimatorError(
+                f"Images must be grey, of shape (images, height, width); got {X.shape}. "
+                "Convert colour to grey first."
+            )
+        if len(X.shape) == 3:
+            if shape is not None and tuple(shape) != X.shape[1:]:
+                raise EstimatorError(f"Expected images of shape {shape}; got {X.shape[1:]}.")
+            shape, X = X.shape[1:], np.reshape(X, (len(X), math.prod(X.shape[1:])))
+        images = as_images(validate_data(self, X, reset=reset), shape)
+        if reset:
+            self.image_shape_: tuple[int, ...] = images.shape[1:]
+        return images
+
+
+def as_images(rows: Array, shape: tuple[int, ...] | None) -> Array:
+    """Turn rows of pixels into a uint8 stack. The dtype alone sets the scale, never the batch."""
+    if shape is None or np.shape(shape) != (2,) or math.prod(shape) != rows.shape[1]:
+        raise EstimatorError(
+            f"Rows of {rows.shape[1]:,} pixels need a matching image_shape=(height, width); got "
+            f"{shape}. Or pass an array of shape (images, height, width)."
+        )
+    scale = 255 if rows.dtype.kind in "fb" else 1
+    darkest, brightest = float(rows.min()), float(rows.max())
+    if darkest * scale < -0.5 or brightest * scale >= 255.5:
+        raise EstimatorError(
+            f"Pixels must be integers from 0 to 255 or floats from 0 to 1; got {rows.dtype} from "
+            f"{darkest:g} to {brightest:g}. Rescale them, or convert grey levels to uint8."
+        )
+    if scale > 1:
+        rows = np.concatenate([np.rint(part * 255.0).astype(np.uint8) for part in blocks(rows)])
+    return rows.astype(np.uint8, copy=False).reshape(len(rows), *shape)

@@ -1,0 +1,136 @@
+import stat
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+
+from distlbp.datasets import draw_face
+from distlbp.errors import DistlbpError
+from distlbp.estimators import (
+    CbpHistograms,
+    FaceClassifier,
+    GaborMagnitudes,
+    LbpHistograms,
+    LocalityPreservingProjection,
+    MbLbpHistograms,
+    classifier,
+)
+from distlbp.faces import FaceBlock, crop_face
+from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.methods import METHODS, make_method
+
+SHAPE = (48, 40)
+NAMES = np.tile(["zoe", "adam", "mia", "007"], 6)
+
+
+@pytest.fixture(scope="module")
+def images():
+    drawn = [draw_face(index % 4, index // 4) for index in range(24)]
+    crops = np.stack([crop_face(face.image, face.landmarks[:2]) for face in drawn])
+    return FaceBlock(crops, np.empty(0)).view(SHAPE, "none")
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "length"),
+    [
+        (LbpHistograms, 7 * 7 * 59),
+        (MbLbpHistograms, 3 * 4 * 4 * 64),
+        (CbpHistograms, 8 * 8 * 32),
+        (GaborMagnitudes, 40 * 6 * 5),
+    ],
+)
+def test_stacks_rows_integers_and_floats_give_the_same_features(images, descriptor, length):
+    fitted = descriptor().fit(images)
+    expected, rows = fitted.transform(images), images.reshape(24, -1)
+    assert expected.shape == (24, length) == (24, len(fitted.get_feature_names_out()))
+    for same in (rows, rows / np.float32(255), images / 255, list(images), rows.astype(int)):
+        assert np.array_equal(descriptor(image_shape=SHAPE).fit_transform(same), expected)
+        assert np.array_equal(fitted.transform(same[:2]), expected[:2])
+
+
+def test_semb_keeps_the_training_images_commonest_codes(images):
+    counts = np.bincount(mblbp_codes(images, [9])[0].ravel(), minlength=256)
+    every, kept = (
+        MbLbpHistograms(scales=(9,), grid=(1, 1), kept_codes=kept).fit_transform(images).sum(axis=0)
+        for kept in (None, 10)
+    )
+    assert np.array_equal(every, counts)
+    assert kept.tolist() == [*np.sort(counts)[::-1][:10], np.sort(counts)[:-10].sum()]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda images: images.reshape(24, -1), "image_shape"),
+        (lambda images: images.astype(float), "floats from 0 to 1"),
+        (lambda images: images.astype(int) - 300, "integers from 0 to 255"),
+        (lambda images: np.stack([images] * 3, axis=-1), "grey"),
+        (lambda images: images[:, :4], "at least 5×5"),
+    ],
+)
+def test_what_is_no_stack_of_grey_images_is_refused(images, change, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        LbpHistograms().fit(change(images))
+    assert isinstance(caught.value, DistlbpError)
+
+
+def test_images_of_another_shape_than_in_training_are_refused(images):
+    with pytest.raises(ValueError, match="Expected images of shape"):
+        LbpHistograms().fit(images).transform(images.transpose(0, 2, 1))
+
+
+def test_a_pipeline_can_be_searched(images):
+    steps = CbpHistograms(grid=(5, 5)), LocalityPreservingProjection(), KNeighborsClassifier(1)
+    grid = {"localitypreservingprojection__pca_components": [1, 50]}
+    search = GridSearchCV(make_pipeline(*steps), grid, cv=2, error_score="raise")
+    search.fit(images, NAMES)
+    assert search.best_estimator_[1].components_.shape == (3, 5 * 5 * 32)
+    assert search.best_score_ > 0.6  # Chance is 0.25.
+
+
+def test_a_methods_parameters_can_be_searched(images):
+    settings = {"grid": 3}
+    pipeline = make_pipeline(FaceClassifier("cbp-lpp", settings, image_shape=SHAPE))
+    grid = {"faceclassifier__settings__components": [1, 3]}
+    search = GridSearchCV(pipeline, grid, cv=2, error_score="raise")
+    best = search.fit(images.reshape(24, -1) / 255, NAMES).best_estimator_[0]
+    assert best.method_ == make_method("cbp-lpp", {"grid": 3, "components": 3})
+    assert settings == {"grid": 3}
+
+
+def test_a_class_scores_as_its_nearest_image(images):
+    fitted = FaceClassifier("gabor").fit(images[:16], NAMES[:16])
+    boxes = np.stack([crop_face(image, None) for image in images])
+    rows = fitted.method_.encode(fitted.learnt_, FaceBlock(boxes, np.empty(0)))
+    comparator = fitted.method_.comparator(fitted.learnt_)
+    scores = comparator.compare(rows[16:], comparator.prepare(rows[:16]))
+    expected = [scores[:, NAMES[:16] == name].max(axis=1) for name in sorted(set(NAMES))]
+    assert np.array_equal(fitted.decision_function(images[16:]).T, expected)
+    assert np.array_equal(fitted.predict(images[16:]), NAMES[scores.argmax(axis=1)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_recognises_its_gallery(images, method):
+    settings = {"stumps": 24} if "stumps" in make_method(method).parameters else {}
+    assert FaceClassifier(method, settings).fit(images, NAMES).score(images, NAMES) == 1
+
+
+def test_scratch_is_private_and_gone_even_after_an_error(images, tmp_path, monkeypatch):
+    modes = []
+
+    def fail(method, training):
+        modes.append(stat.S_IMODE(Path(training.scratch.location.url).stat().st_mode))
+        training.scratch.save("features", {"rows": images})
+        raise DistlbpError("stopped")
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(classifier, "fit", fail)
+    with pytest.raises(ValueError, match="stopped"):
+        FaceClassifier().fit(images, NAMES)
+    assert modes == [0o700]
+    assert not list(tmp_path.iterdir())
