@@ -5,7 +5,7 @@ not depend on the number of workers.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import dask.array as da
@@ -60,23 +60,19 @@ def fit_pca(
     if isinstance(rows, da.Array):
         rows = scratch.spill(stage, f"{name}-rows", rows)
     count, length = rows.layout.shape
-    runs = batches(range(rows.layout.grid[0]), min(MOST_TASKS, -(-count // _TASK_ROWS)))
+    runs = row_runs(rows)
     mean = reduce_tasks(f"{stage} mean", _column_sums, _add, runs, rows) / count
 
     if length <= MOST_EXACT_LENGTH:
         scatter = reduce_tasks(f"{stage} covariance", _scatter, _add, runs, rows, mean, None)
         squares, axes = leading_eigenvectors(scatter, components)
     else:
-        width = min(components + max(16, components // 8), count + 16, length)
-        sketch = np.random.default_rng(seed).standard_normal((length, width))
-        for number in range(1, _PASSES + 1):
-            basis = _singular_vectors(sketch)[1].astype(np.float32)
-            step = f"{stage} pass {number} of {_PASSES}"
-            sketch = reduce_tasks(step, _scatter, _add, runs, rows, mean, basis)
-        # Nyström's approximation of the scatter gains half a pass over projecting it.
-        values, vectors = leading_eigenvectors(basis.T @ sketch, width)
-        squares, axes = _singular_vectors(sketch @ (vectors / np.sqrt(values)), _LEAST_VARIANCE)
-        squares, axes = squares[:components], fixed_signs(axes[:, :components])
+        steps = (f"{stage} pass {number} of {_PASSES}" for number in range(1, _PASSES + 1))
+
+        def scatter_times(basis: Array) -> Array:
+            return reduce_tasks(next(steps), _scatter, _add, runs, rows, mean, basis)
+
+        squares, axes = _iterate(scatter_times, (count, length), components, seed)
     if not len(squares):
         raise DistlbpError(
             f"Nothing can be learnt in {stage}: all {count:,} training images look the same."
@@ -84,6 +80,17 @@ def fit_pca(
     pca = Pca(mean, axes, squares / (count - 1))
     scratch.save(f"{name}-components", vars(pca))
     return pca
+
+
+def principal_axes(centred: Array, components: int) -> Array:
+    """The leading axes (length, up to `components`) of float32 rows that fit in memory."""
+    return _iterate(lambda basis: centred.T @ (centred @ basis), centred.shape, components, 0)[1]
+
+
+def row_runs(rows: ChunkedArray) -> list[Sequence[int]]:
+    """The blocks that each task of a pass over `rows` reads, whatever the cluster."""
+    tasks = min(MOST_TASKS, -(-rows.layout.shape[0] // _TASK_ROWS))
+    return batches(range(rows.layout.grid[0]), tasks)
 
 
 def leading_eigenvectors(
@@ -105,6 +112,22 @@ def fixed_signs(axes: Array) -> Array:
     largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=0)[None], axis=0)
     flipped: Array = np.ascontiguousarray(axes * np.sign(largest))
     return flipped
+
+
+def _iterate(
+    scatter_times: Callable[[Array], Array], shape: tuple[int, int], components: int, seed: int
+) -> tuple[Array, Array]:
+    """The leading eigenvalues and vectors of the scatter matrix of rows of the given shape."""
+    count, length = shape
+    width = min(components + max(16, components // 8), count + 16, length)
+    sketch = np.random.default_rng(seed).standard_normal((length, width))
+    for _ in range(_PASSES):
+        basis = _singular_vectors(sketch)[1].astype(np.float32)
+        sketch = scatter_times(basis).astype(np.float64, copy=False)
+    # Nyström's approximation of the scatter gains half a pass over projecting it.
+    values, vectors = leading_eigenvectors(basis.T @ sketch, width)
+    squares, axes = _singular_vectors(sketch @ (vectors / np.sqrt(values)), _LEAST_VARIANCE)
+    return squares[:components], fixed_signs(axes[:, :components])
 
 
 def _singular_vectors(tall: Array, least_share: float = _LEAST_VARIANCE**2) -> tuple[Array, Array]:

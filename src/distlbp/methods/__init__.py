@@ -7,6 +7,7 @@ from distlbp.errors import DistlbpError
 from distlbp.methods.base import Method
 from distlbp.methods.cbp_lpp import CbpLpp
 from distlbp.methods.gabor import Gabor
+from distlbp.methods.highdim_lbp import HighdimLbp
 from distlbp.methods.lbp_boost import LbpBoost
 from distlbp.methods.lbp_chi2 import LbpChi2
 from distlbp.methods.mblbp_boost import MblbpBoost
@@ -19,6 +20,7 @@ METHODS: dict[str, type[Method]] = {
         LbpChi2,
         LbpBoost,
         CbpLpp,
+        HighdimLbp,
         Gabor,
     )
 }
