@@ -1,19 +1,27 @@
-"""Inner products that BLAS computes exactly, with an offset for each row.
+"""Exact inner products, with an offset for each row.
 
-Vectors are rounded to integers of norm under 4,096. Every partial sum of a product is then an
-integer under 2²⁴, which float32 holds exactly in whatever order BLAS adds.
+Vectors are rounded to integers of norm under 4,096. A product is then an integer under 2²⁴, which
+float32 holds exactly. 16-bit integers also take half the memory of floats, and half the time.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.kernels.buffers import frozen, with_slack
+from distlbp.kernels.jit import inline, kernel
+from distlbp.kernels.paired_products import paired_products
+from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store
 
 MOST_NORM = 4096
 #: Offsets are int32, kept in a row's last two int16 columns.
 OFFSET_COLUMNS = 2
+# Four queries' sums, and the targets, must stay in registers: AVX-512 has 32, the others 16.
+_LANES = 64 if REGISTER_BYTES == 64 else REGISTER_BYTES // 2
+_QUERIES = 4
 
 
 def gain_for(largest_norm: float, length: int) -> float:
@@ -53,24 +61,66 @@ class InnerProduct:
 
     gain: float
 
-    def prepare(self, targets: Array) -> Array:
-        return targets
+    def prepare(self, targets: Array) -> tuple[Array, Array, int]:
+        pairs, offsets = _split(targets, _LANES)
+        panels = with_slack((len(pairs) // _LANES, pairs.shape[1], _LANES), np.int32)
+        panels[:] = pairs.reshape(len(panels), _LANES, pairs.shape[1]).transpose(0, 2, 1)
+        return frozen(panels, np.int32), offsets, len(targets)
 
-    def compare(self, queries: Array, prepared: Array) -> Array:
-        query_vectors, query_offsets = _split(queries)
-        target_vectors, target_offsets = _split(prepared)
-        scores: Array = query_vectors @ target_vectors.T
-        if query_offsets.any() or target_offsets.any():
-            # The offsets are added first, so that swapping the two rows rounds alike.
-            scores += query_offsets[:, None] + target_offsets
-        scores *= np.float32(self.gain**-2)
-        return scores
+    def compare(self, queries: Array, prepared: tuple[Array, Array, int]) -> Array:
+        panels, target_offsets, target_count = prepared
+        pairs, offsets = _split(queries, _QUERIES)
+        scores = with_slack((len(pairs), len(target_offsets)), np.float32)
+        _multiply(pairs, offsets, panels, target_offsets, np.float32(self.gain**-2), scores)
+        return scores[: len(queries), :target_count]
 
 
 def cosine(length: int) -> InnerProduct:
     return InnerProduct(gain_for(1, length))
 
 
-def _split(rows: Array) -> tuple[Array, Array]:
-    offsets = np.ascontiguousarray(rows[:, -OFFSET_COLUMNS:]).view("<i4")[:, 0]
-    return rows[:, :-OFFSET_COLUMNS].astype(np.float32), offsets.astype(np.float32)
+def _split(rows: Array, multiple: int) -> tuple[Array, Array]:
+    """Two elements to an int32, and float32 offsets, padded to a multiple of rows."""
+    count, length = -(-len(rows) // multiple) * multiple, rows.shape[1] - OFFSET_COLUMNS
+    vectors, offsets = np.zeros((count, length + length % 2), np.int16), np.zeros(count, np.float32)
+    vectors[: len(rows), :length] = rows[:, :length]
+    offsets[: len(rows)] = np.ascontiguousarray(rows[:, length:]).view("<i4")[:, 0]
+    return vectors.view(np.int32), offsets
+
+
+@inline
+def _terms(targets: Any, pair: Any) -> Any:
+    return paired_products(targets, reinterpret(splat(pair, _LANES), np.int16))
+
+
+@inline
+def _scores(sums: Any, query_offset: Any, target_offsets: Any, scale: Any) -> Any:
+    # The offsets are added first, so that swapping the two rows rounds alike.
+    offsets = splat(query_offset, _LANES) + target_offsets
+    return (convert(sums, np.float32) + offsets) * splat(scale, _LANES)
+
+
+@kernel
+def _multiply(
+    queries: Array, offsets: Array, panels: Array, target_offsets: Array, scale: Any, scores: Array
+) -> None:
+    pairs, pitch = queries.shape[1], scores.shape[1]
+    for panel in range(len(panels)):
+        for query in range(0, len(queries), _QUERIES):
+            sums0 = sums1 = sums2 = sums3 = splat(np.int32(0), _LANES)
+            # An unsigned index spares numba's test for negative ones.
+            for k in range(np.uint64(pairs)):
+                packed = load(panels, (panel * pairs + np.int64(k)) * _LANES, _LANES)
+                targets = reinterpret(packed, np.int16)
+                sums0 = sums0 + _terms(targets, queries[query, k])
+                sums1 = sums1 + _terms(targets, queries[query + 1, k])
+                sums2 = sums2 + _terms(targets, queries[query + 2, k])
+                sums3 = sums3 + _terms(targets, queries[query + 3, k])
+            others, at = (
+                load(target_offsets, panel * _LANES, _LANES),
+                query * pitch + panel * _LANES,
+            )
+            store(scores, at, _scores(sums0, offsets[query], others, scale))
+            store(scores, at + pitch, _scores(sums1, offsets[query + 1], others, scale))
+            store(scores, at + 2 * pitch, _scores(sums2, offsets[query + 2], others, scale))
+            store(scores, at + 3 * pitch, _scores(sums3, offsets[query + 3], others, scale))
