@@ -13,28 +13,34 @@ if TYPE_CHECKING:
     from distlbp.cluster import connect
     from distlbp.datasets.drawn import write_drawn_faces
     from distlbp.experiment.run import run
+    from distlbp.gallery import Gallery
     from distlbp.report import write_report
     from distlbp.stages.audit import audit
+    from distlbp.stages.embeddings import import_embeddings
     from distlbp.stages.encode import encode
     from distlbp.stages.evaluate import evaluate
     from distlbp.stages.export import export
     from distlbp.stages.ingest import ingest
     from distlbp.stages.match import match
     from distlbp.stages.train import train
+    from distlbp.stages.verify import verify
     from distlbp.stores.store import open_dataset
 
 # Imported on first use, so that `distlbp --help` need not load Dask and numba.
 _MODULES = {
+    "Gallery": "gallery",
     "audit": "stages.audit",
     "connect": "cluster",
     "encode": "stages.encode",
     "evaluate": "stages.evaluate",
     "export": "stages.export",
+    "import_embeddings": "stages.embeddings",
     "ingest": "stages.ingest",
     "match": "stages.match",
     "open_dataset": "stores.store",
     "run": "experiment.run",
     "train": "stages.train",
+    "verify": "stages.verify",
     "write_drawn_faces": "datasets.drawn",
     "write_report": "report",
 }
@@ -42,17 +48,20 @@ _MODULES = {
 __all__ = [
     "DamagedStoreError",
     "DistlbpError",
+    "Gallery",
     "audit",
     "connect",
     "encode",
     "evaluate",
     "export",
+    "import_embeddings",
     "ingest",
     "match",
     "open_dataset",
     "plots",
     "run",
     "train",
+    "verify",
     "write_drawn_faces",
     "write_report",
 ]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from distlbp.cli import data, experiments, steps
+from distlbp.cli import data, experiments, gallery, steps
 from distlbp.cli.console import printable
 from distlbp.cli.session import with_cluster_options
 from distlbp.errors import DistlbpError
@@ -32,8 +32,11 @@ for command in (
     steps.match,
     steps.evaluate,
     steps.export,
+    gallery.verify,
 ):
     app.command()(with_cluster_options(command))
+app.command("import")(with_cluster_options(gallery.import_embeddings))
+app.add_typer(gallery.app, name="gallery")
 
 
 def _show_version(asked: bool) -> None:

@@ -11,13 +11,18 @@ _LISTED = 20
 
 
 def audit(
-    cluster: Cluster, source: o.Source, pattern: o.Pattern = None, as_json: o.Json = False
+    cluster: Cluster,
+    source: o.Source,
+    pattern: o.Pattern = None,
+    detect: o.Detect = False,
+    detector: o.Detector = None,
+    as_json: o.Json = False,
 ) -> None:
     """List duplicates, blank images, odd sizes and landmarks, and train-test overlap."""
     from distlbp.stages.audit import FINDINGS, audit
 
     with cluster.session([source]):
-        findings = audit(source, pattern=pattern)
+        findings = audit(source, pattern=pattern, detect=detect, detector=detector)
     if as_json:
         print(json.dumps(findings))
         return

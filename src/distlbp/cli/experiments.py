@@ -46,6 +46,10 @@ def run(
             "gabor. Repeatable.",
         ),
     ] = None,
+    embeddings: Annotated[
+        list[str] | None,
+        o.option("--embeddings", "NAME=FILE", "Also evaluate another model's rows. Repeatable."),
+    ] = None,
     masks: o.Masks = None,
     settings: o.Settings = None,
     protocol: Annotated[
@@ -62,6 +66,8 @@ def run(
         str | None, o.option("--config", "FILE", "A TOML experiment; options override it.")
     ] = None,
     pattern: o.Pattern = None,
+    detect: o.Detect = False,
+    detector: o.Detector = None,
     where: o.Where = None,
     min_images: Annotated[
         int | None, o.option("--min-images", "N", "Leave out subjects with fewer images.")
@@ -87,12 +93,15 @@ def run(
     options = read_config(config) if config else {}
     given = {
         "methods": methods or None,
+        "embeddings": options.get("embeddings", {}) | o.named_values("--embeddings", embeddings),
         "masks": options.get("masks", {}) | o.named_values("--mask", masks),
         "settings": options.get("settings", {}) | o.named_values("--set", settings),
         "protocol": protocol,
         "pairs": pairs,
         "folds": folds,
         "pattern": pattern,
+        "detect": detect or None,
+        "detector": detector,
         "where": where,
         "min_images": min_images,
         "by": by or None,
@@ -106,7 +115,7 @@ def run(
     }
     options |= {name: value for name, value in given.items() if value is not None}
     Experiment(**options)  # Refuse a slip before a cluster starts.
-    with cluster.session([source], [out]):
+    with cluster.session([source, *options["embeddings"].values()], [out]):
         results = distlbp.run(source, out, **options)
     _print_outcome(results, out)
 

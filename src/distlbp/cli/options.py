@@ -38,6 +38,10 @@ By = Annotated[
 ]
 SEED = option("--seed", "N", "Fixes every random choice; by default 0.")
 NOISE = option("--noise", "SIGMA", "Add Gaussian noise, in grey levels.")
+Detect = Annotated[bool, flag("--detect", "Find the face and its landmarks in each photo.")]
+Detector = Annotated[
+    str | None, option("--detector", "FILE", "Detect with these YuNet weights, not the hub's.")
+]
 SkipUnreadable = Annotated[
     bool, flag("--skip-unreadable", "Go on without images that cannot be used, and list them.")
 ]

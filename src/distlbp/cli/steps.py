@@ -17,6 +17,8 @@ def ingest(
     source: Annotated[str, o.argument("SOURCE", "A folder of faces or a CSV manifest.")],
     faces: Faces,
     pattern: o.Pattern = None,
+    detect: o.Detect = False,
+    detector: o.Detector = None,
     skip_unreadable: o.SkipUnreadable = False,
     noise: Annotated[float, o.NOISE] = 0.0,
     seed: Annotated[int, o.SEED] = 0,
@@ -26,7 +28,14 @@ def ingest(
 
     with cluster.session([source], [faces]):
         stored = distlbp.ingest(
-            source, faces, pattern=pattern, skip_unreadable=skip_unreadable, noise=noise, seed=seed
+            source,
+            faces,
+            pattern=pattern,
+            detect=detect,
+            detector=detector,
+            skip_unreadable=skip_unreadable,
+            noise=noise,
+            seed=seed,
         )
     _print_stored(stored, f"{int((stored['failure'] == '').sum()):,} faces")
 

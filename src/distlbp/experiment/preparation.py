@@ -20,6 +20,7 @@ from distlbp.formats.lfw_pairs import read_pairs
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.audit import FINDINGS, audit_table, overlap
+from distlbp.stages.embeddings import require_listed_order
 from distlbp.stages.evaluate import select_pairs
 from distlbp.stages.ingest import ingest
 from distlbp.stages.templates import Templates
@@ -57,9 +58,14 @@ class Prepared:
 
 def prepare(source: Location, out: Location, experiment: Experiment) -> Prepared:
     read_lists = _DISTRIBUTIONS.get(experiment.protocol_name)
+    if experiment.embeddings and not (read_lists or is_store(source)):
+        require_listed_order(source)
     lists = read_lists(source) if read_lists else None
     every = _faces(source, lists, out / "faces.zarr", experiment)
     faces = _chosen(usable(every), experiment)
+    for embeddings in experiment.imported():
+        embeddings.check_count(every.array.layout.shape[0])
+        embeddings.survey(faces.rows, faces.table["path"])
     protocol = _protocol(every, faces, lists, experiment)
     faces = replace(faces, table=protocol.table)
     findings = audit_table(every.table.drop(columns="split", errors="ignore"))
@@ -86,6 +92,8 @@ def _faces(
             lists.table if lists else source,
             place,
             pattern=experiment.pattern,
+            detect=experiment.detect,
+            detector=experiment.detector,
             skip_unreadable=experiment.skip_unreadable,
             noise=experiment.noise,
             seed=experiment.seed,
@@ -93,7 +101,10 @@ def _faces(
         return Samples.open(stored, "faces")
     if experiment.noise or experiment.pattern:
         raise DistlbpError(f"{source} is ingested already. Give --noise and --pattern to ingest.")
-    return Samples.open(source, "faces")
+    faces = Samples.open(source, "faces")
+    if (experiment.detect or experiment.detector) and faces.attrs["alignment"] != "detected":
+        raise DistlbpError(f"{source} was ingested without --detect. Give the photos instead.")
+    return faces
 
 
 def _chosen(faces: Samples, experiment: Experiment) -> Samples:

@@ -12,9 +12,11 @@ from distlbp.formats.files import text_lines
 from distlbp.locations import Location, PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
+from distlbp.stages.embeddings import Embeddings
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
 PROTOCOLS = ("split", "kfold", "pairs", "frgc-1", "frgc-2", "frgc-4", "feret", "cas-peal")
+_FILES = ("pairs", "detector")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +25,15 @@ class Experiment:
     Parameters
     ----------
     methods : names of the methods to compare
+    embeddings : by name, another model's ``.npy`` file or Zarr array, with a row for each image of
+        the manifest; compared by cosine
     settings : parameters by ``"METHOD.KEY"``; a bare ``"KEY"`` is for every method
     masks : by name, a rule or the path of a BEE mask file
     protocol : one of `PROTOCOLS`; by default ``pairs`` if there are pairs, and else ``split``
     pairs : a list of pairs in LFW's format
     folds : the number of folds of ``kfold``
     pattern : takes columns from a folder's paths, as in ``'{subject}/{session}/*'``
+    detect, detector : find the faces in plain photos, as `ingest` does
     where : a rule; only the faces that it selects take part
     min_images : leave out subjects with fewer images
     by : metadata columns for whose groups errors are counted
@@ -42,12 +47,15 @@ class Experiment:
     """
 
     methods: Sequence[str] = DEFAULT_METHODS
+    embeddings: Mapping[str, PathLike] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     masks: Mapping[str, str] = field(default_factory=dict)
     protocol: str | None = None
     pairs: PathLike | None = None
     folds: int = 10
     pattern: str | None = None
+    detect: bool = False
+    detector: PathLike | None = None
     where: str | None = None
     min_images: int = 1
     by: Sequence[str] = ()
@@ -78,7 +86,7 @@ class Experiment:
             raise DistlbpError(f"Cross-validation needs at least 2 folds; got {self.folds}.")
         if not 0 <= self.seed < 2**32:
             raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {self.seed}.")
-        self.configured_methods()
+        self.contenders()
 
     @property
     def protocol_name(self) -> str:
@@ -87,11 +95,18 @@ class Experiment:
     def configured_methods(self) -> list[Method]:
         return configure_methods(self.methods, self.settings)
 
+    def imported(self) -> list[Embeddings]:
+        return [Embeddings(Location.of(file), name) for name, file in self.embeddings.items()]
+
+    def contenders(self) -> list[Method | Embeddings]:
+        return [*self.configured_methods(), *self.imported()]
+
     def command(self, source: PathLike, out: PathLike) -> str:
         """The command line that repeats this experiment."""
         words = ["distlbp", "run", str(Location.of(source)), "--out", str(Location.of(out))]
         repeated = {
             "--method": self.methods,
+            "--embeddings": [f"{each.name}={each.location}" for each in self.imported()],
             "--set": [f"{key}={_as_text(value)}" for key, value in self.settings.items()],
             "--mask": [f"{name}={os.fspath(mask)}" for name, mask in self.masks.items()],
             "--by": self.by,
@@ -99,12 +114,15 @@ class Experiment:
         words += [word for flag, values in repeated.items() for v in values for word in (flag, v)]
         for option in fields(self):
             value, flag = getattr(self, option.name), option.name.replace("_", "-")
-            if option.name in ("methods", "settings", "masks", "by") or value == option.default:
+            if (
+                option.name in ("methods", "embeddings", "settings", "masks", "by")
+                or value == option.default
+            ):
                 continue
             if isinstance(value, bool):
                 words.append(f"--{flag}" if value else f"--no-{flag}")
             else:
-                words += [f"--{flag}", str(Location.of(value) if flag == "pairs" else value)]
+                words += [f"--{flag}", str(Location.of(value) if flag in _FILES else value)]
         return shlex.join(words)
 
 
@@ -138,7 +156,7 @@ def read_config(path: PathLike) -> dict[str, Any]:
             )
         if not _fits(key, value, defaults[key]):
             raise DistlbpError(f"{location}: {key} cannot be {value!r}.")
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in config.get("settings", {}).items():
         is_method = isinstance(value, dict)
         settings |= {f"{key}.{k}": v for k, v in value.items()} if is_method else {key: value}
@@ -146,13 +164,14 @@ def read_config(path: PathLike) -> dict[str, Any]:
     masks |= {
         k: str(_beside(location, v)) for k, v in masks.items() if _beside(location, v).exists()
     }
-    if "pairs" in config:
-        config["pairs"] = _beside(location, config["pairs"])
+    config |= {key: _beside(location, config[key]) for key in _FILES if key in config}
+    if "embeddings" in config:
+        config["embeddings"] = {k: _beside(location, v) for k, v in config["embeddings"].items()}
     return config | {"settings": settings, "masks": masks}
 
 
 def _fits(key: str, value: Any, default: Any) -> bool:
-    if key == "masks":
+    if key in ("masks", "embeddings"):
         return isinstance(value, dict) and all(isinstance(mask, str) for mask in value.values())
     if isinstance(default, tuple):
         return isinstance(value, list | str) and all(isinstance(item, str) for item in value)

@@ -8,7 +8,8 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, box_landmarks
-from distlbp.locations import Location
+from distlbp.locations import Location, PathLike
+from distlbp.stages.detection import chosen_detector
 from distlbp.stages.ingest import inspect
 from distlbp.stores.faces import failures, source_landmarks
 from distlbp.stores.samples import Samples, Stored
@@ -30,15 +31,21 @@ _BLANK_DEVIATION = 1.0
 _MOST_TILT_DEGREES = 45
 
 
-def audit(source: Stored, *, pattern: str | None = None) -> dict[str, list[dict[str, Any]]]:
+def audit(
+    source: Stored,
+    *,
+    pattern: str | None = None,
+    detect: bool = False,
+    detector: PathLike | None = None,
+) -> dict[str, list[dict[str, Any]]]:
     """List what is wrong or doubtful in a folder, a manifest or a faces store.
 
     The keys are those of `FINDINGS`. Each entry has `paths` and a `reason`.
-    Overlap is judged by the `split` column, if any.
+    Overlap is judged by the `split` column, if any. `detect` and `detector` are `ingest`'s.
     """
     if isinstance(source, xr.Dataset) or is_store(Location.of(source)):
         return audit_table(Samples.open(source, "faces").table)
-    return audit_table(inspect(source, pattern))
+    return audit_table(inspect(source, pattern, chosen_detector(detect, detector)))
 
 
 def audit_table(every: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:

@@ -88,7 +88,7 @@ class FeatureTiles:
                 add_by_owner(self._compare(queries, prepared), query_owners, target_owners, sums)
         query_sizes = np.diff(self.query.templates.starts[rows.start : rows.stop + 1])
         target_sizes = np.diff(self.target.templates.starts[columns.start : columns.stop + 1])
-        return (sums / np.outer(query_sizes, target_sizes)).astype(np.float32)
+        return np.asarray(sums / np.outer(query_sizes, target_sizes), np.float32)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,8 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
     if len({samples.attrs["model"] for samples in sets}) > 1:
         raise DistlbpError(
             f"{sets[0].location} and {sets[1].location} come from different models, so their "
-            "features cannot be compared. Encode both with one model."
+            "features cannot be compared. Encode both with one model, or import both with the "
+            "same --name and options."
         )
     if tile is not None and tile < 1:
         raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")

@@ -3,7 +3,10 @@
 `record/contents` lists the checksum of every small object, and is written last.
 """
 
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -32,6 +35,7 @@ CONTENTS = "record/contents"
 ROOT_METADATA = "zarr.json"
 #: The large array of each kind of store that has one.
 BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
+_warning_filters = threading.Lock()
 
 
 def is_store(location: Location) -> bool:
@@ -69,8 +73,7 @@ class Store:
             if checksum(data) != crc:
                 raise damaged(location / key, "fails its checksum")
             objects[key] = Buffer.from_bytes(data)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Consolidated metadata")
+        with _without_warning():
             dataset = xr.open_zarr(MemoryStore(dict(objects)), chunks=None, zarr_format=3)
         small = dataset.drop_vars(BULK_NAMES.get(contents["kind"], [])).load().drop_encoding()
         return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
@@ -130,6 +133,14 @@ def write_contents(location: Location, kind: str, small: xr.Dataset, layout: Lay
     write_json(location / CONTENTS, contents)
 
 
+@contextmanager
+def _without_warning() -> Iterator[None]:
+    """One thread at a time, since threads share the filters and would undo each other's."""
+    with _warning_filters, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        yield
+
+
 def _holds(location: Location, data: bytes) -> bool:
     try:
         return location.read() == data
@@ -160,8 +171,7 @@ def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[s
             compressors=[Crc32cCodec()],
             dimension_names=layout.dims,
         )
-    with warnings.catch_warnings():
+    with _without_warning():
         # Without it, `xarray.open_zarr` warns every user instead.
-        warnings.filterwarnings("ignore", "Consolidated metadata")
         zarr.consolidate_metadata(memory)
     return {key: buffer.to_bytes() for key, buffer in objects.items()}

@@ -1,0 +1,249 @@
+"""The gallery as users hold it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from distlbp.errors import DamagedStoreError, DistlbpError, some_of
+from distlbp.formats.columns import plain_text
+from distlbp.gallery import calibration, changes
+from distlbp.gallery.calibration import Calibration
+from distlbp.gallery.inputs import Encoder, Source
+from distlbp.gallery.ranking import Ranker
+from distlbp.gallery.results import Probe, Search
+from distlbp.gallery.shards import joined
+from distlbp.gallery.state import State, naming_damage
+from distlbp.locations import Location, PathLike
+from distlbp.stages.detection import Detector
+from distlbp.stages.model import Model
+from distlbp.stages.verify import Photos
+from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.samples import Stored
+
+Result = TypeVar("Result")
+MOST_TOP = 10_000
+
+
+class _Session:
+    """What is kept from one search to the next, for as long as the gallery does not change."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.model: Model | None = state.open_model() if state.has_model else None
+        self.detector: Detector | None = state.detector()
+        self.ranker = Ranker(state)
+        self.calibrations: dict[str, Calibration] = {}
+
+    def encoder(self, source: Source, photos: Photos) -> Encoder:
+        return Encoder.of(source, self.state.model, self.model, photos, self.detector)
+
+    def calibrate(self, strangers: Source | None, photos: Photos, skip: bool) -> Calibration:
+        name, compute = "enrolled", partial(calibration.enrolled_scores, self.ranker)
+        if strangers is not None:
+            encoder = self.encoder(strangers, photos)
+            detector = encoder.preparation and encoder.preparation.detector
+            name = fingerprint(strangers.fingerprint(), detector and detector.fingerprint)
+            arguments = (self.ranker, strangers, encoder, self.model, skip)
+            compute = partial(calibration.stranger_scores, *arguments)
+        if name not in self.calibrations:
+            scores = calibration.stored_scores(self.state, name, compute)
+            self.calibrations[name] = Calibration(scores, strangers is not None)
+        return self.calibrations[name]
+
+
+class Gallery:
+    """Enrolled faces at a path or URL. The first `enroll` creates the gallery.
+
+    Shards stay in the workers' memory between searches, until the gallery changes or `close`.
+    A source is a folder, a manifest, one photo, a faces store or a features store.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.location = Location.of(path)
+        self._session: _Session | None = None
+        _galleries.add(self)
+
+    def __repr__(self) -> str:
+        return f"Gallery({self.location.url!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def enroll(
+        self,
+        source: Stored,
+        *,
+        model: "Stored | None" = None,
+        subject: str | None = None,
+        pattern: str | None = None,
+        where: str | None = None,
+        detect: bool = False,
+        detector: PathLike | None = None,
+        assume_aligned: bool = False,
+        skip_unreadable: bool = False,
+    ) -> dict[str, Any]:
+        """Add every image that its subject does not have yet: all of them, or on a failure none.
+
+        Parameters
+        ----------
+        model : the model that a new gallery is to carry; imported embeddings need none
+        subject : who is in the images, for a source that does not say
+        pattern, where : a folder's layout, and a rule that selects the images
+        detect, detector, assume_aligned : as for `verify`
+        skip_unreadable : go on without images that cannot be read
+
+        Returns
+        -------
+        The numbers `added`, `already_enrolled` and `images` (the gallery's size), and the path
+        and reason of each image that was `skipped`.
+        """
+        opened = _labelled(Source.open(source, pattern, where, labelled=subject is None), subject)
+        given = None if model is None else Model.open(model)
+        photos = Photos(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        with naming_damage(self.location):
+            return changes.enroll(self.location, opened, given, photos, skip_unreadable)
+
+    def remove(self, subjects: str | Sequence[str]) -> int:
+        """Erase subjects from storage and from the workers, and count their images."""
+        names = [_name(each) for each in ([subjects] if isinstance(subjects, str) else subjects)]
+        try:
+            with naming_damage(self.location):
+                return changes.remove(self.location, names)
+        finally:
+            for gallery in list(_galleries):
+                if gallery.location == self.location:
+                    gallery.close()
+
+    def search(
+        self,
+        source: Stored,
+        *,
+        top: int = 5,
+        fpir: float = 0.01,
+        strangers: "Stored | None" = None,
+        pattern: str | None = None,
+        where: str | None = None,
+        detect: bool = False,
+        detector: PathLike | None = None,
+        assume_aligned: bool = False,
+        skip_unreadable: bool = False,
+    ) -> Search:
+        """Rank the subjects for each image by their best score, and name the first if it is close.
+
+        Every entry counts, so an image that is enrolled finds itself. The other parameters are
+        those of `enroll`.
+
+        Parameters
+        ----------
+        top : how many subjects to list
+        fpir : the share of people who are not enrolled that may get an identity
+        strangers : images of such people to calibrate on; by default enrolled images stand in
+        """
+        if not 1 <= top <= MOST_TOP:
+            raise DistlbpError(f"--top is a number of subjects from 1 to {MOST_TOP:,}; got {top}.")
+        if not 1e-9 <= fpir < 1:
+            raise DistlbpError(f"--fpir is a fraction between 0 and 1, such as 0.01; got {fpir}.")
+        probes = Source.open(source, pattern, where, labelled=False)
+        others = None if strangers is None else Source.open(strangers, None, None, labelled=False)
+        photos = Photos(detect=detect, detector=detector, assume_aligned=assume_aligned)
+
+        def attempt(state: State) -> Search:
+            if self._session is None or not self._session.ranker.serves(state):
+                self.close()
+                self._session = _Session(state)
+            session, found = self._session, []
+            encoder, ranker = session.encoder(probes, photos), session.ranker
+            size = ranker.batch_size(top)
+            for table, features in encoder.in_batches("search", probes, size, skip_unreadable):
+                ranked = iter(ranker.rank(features, top))
+                found += [
+                    Probe(path, None, [] if failure else next(ranked), failure)
+                    for path, failure in zip(table["path"], table["failure"], strict=True)
+                ]
+            threshold, note = session.calibrate(others, photos, skip_unreadable).threshold(fpir)
+            return Search([_identified(probe, threshold) for probe in found], threshold, note)
+
+        return self._reading(attempt)
+
+    def info(self) -> dict[str, Any]:
+        """The method, and how much the gallery holds."""
+
+        def describe(state: State) -> dict[str, Any]:
+            keys = state.keys()
+            model = state.open_model() if state.has_model else None
+            return {
+                "method": state.method,
+                "model": state.model,
+                "alignment": model and model.dataset.attrs["alignment"],
+                "subjects": len(np.unique(keys["subject"])),
+                "images": len(state),
+                "images_known_from_training": int(keys["is_seen"].sum()),
+                "shards": len(state.shards),
+                "feature_bytes": sum(len(shard) * shard.row_bytes for shard in state.shards),
+            }
+
+        return self._reading(describe)
+
+    def entries(self) -> pd.DataFrame:
+        """Every enrolled image's path, subject and metadata."""
+
+        def read(state: State) -> pd.DataFrame:
+            empty = pd.DataFrame({"path": [], "subject": []}, dtype=str)
+            table = joined([shard.samples().table for shard in state.shards] or [empty])
+            return table.sort_values(["subject", "path"], ignore_index=True)
+
+        return self._reading(read)
+
+    def close(self) -> None:
+        """Free the workers' memory. The next search fills it again."""
+        if self._session is not None:
+            self._session.ranker.close()
+        self._session = None
+
+    def _reading(self, read: Callable[[State], Result]) -> Result:
+        """Read one version of the gallery. If a writer takes it away meanwhile, read the next."""
+        with naming_damage(self.location):
+            while True:
+                state = State.read(self.location)
+                try:
+                    return read(state)
+                except DistlbpError as error:
+                    if state.is_current():
+                        if isinstance(error, DamagedStoreError):
+                            self.close()  # Or the failed load would outlast a repair.
+                        raise
+
+
+_galleries: "weakref.WeakSet[Gallery]" = weakref.WeakSet()
+
+
+def _name(subject: str) -> str:
+    """Spelt as it would be when read from a manifest."""
+    return plain_text(subject).strip()
+
+
+def _labelled(source: Source, subject: str | None) -> Source:
+    table = source.table
+    if subject is not None:
+        if others := sorted(set(table["subject"]) - {"", _name(subject)}):
+            raise DistlbpError(
+                f"--subject names who is in unlabelled images, but these have the subjects "
+                f"{some_of(others)}. To enrol some of them, use --where."
+            )
+        table = table.assign(subject=_name(subject))
+    if unnamed := table["path"][table["subject"] == ""].tolist():
+        raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass --subject.")
+    return replace(source, table=table)
+
+
+def _identified(probe: Probe, threshold: float | None) -> Probe:
+    is_close = threshold is not None and bool(probe.hits) and probe.hits[0].score >= threshold
+    return probe._replace(identity=probe.hits[0].subject) if is_close else probe

@@ -1,0 +1,143 @@
+"""Shards: features stores that are written once, and never changed.
+
+A shard's rows are in the order of subject and path, which is also how ties are broken.
+"""
+
+import os
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.kernels.comparator import Comparator
+from distlbp.locations import Location
+from distlbp.stores.checked import read_checked, write_checked
+from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
+from distlbp.stores.claims import Permit
+from distlbp.stores.features import with_comparator
+from distlbp.stores.fingerprints import text_digests
+from distlbp.stores.samples import Samples, sample_dataset
+from distlbp.stores.store import BULK_NAMES, write_contents
+
+SHARDS = "shards"
+#: What enrolment, removal and calibration need of an entry, without reading its metadata.
+KEY = np.dtype([("image", "<u8"), ("subject", "<u8"), ("is_seen", "?")])
+
+_SHARD_BYTES, _MOST_SHARD_ROWS = 2**27, 2**15
+_CHUNK_BYTES, _MOST_CHUNK_ROWS = 2**24, 2**11
+#: Comparators take targets in panels, whose widths all divide this.
+_PANEL_ROWS = 128
+_KEYS = "record/keys"
+
+
+@dataclass(frozen=True)
+class Shard:
+    location: Location
+    layout: Layout
+
+    def __len__(self) -> int:
+        return self.layout.shape[0]
+
+    @property
+    def features(self) -> ChunkedArray:
+        return ChunkedArray(self.location / BULK_NAMES["features"], self.layout)
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.layout)
+
+    def keys(self) -> Array:
+        return read_checked(self.location / _KEYS)[0].view(KEY)
+
+    def samples(self) -> Samples:
+        return Samples.open(self.location, "features")
+
+
+@dataclass(frozen=True)
+class ShardWriter:
+    """What a task needs to write a shard, which is no part of the gallery until a commit."""
+
+    permit: Permit
+    method: str
+    model: str
+    comparator: Comparator
+
+    def write(self, parts: Sequence[Samples]) -> Shard:
+        table = joined([part.table for part in parts])
+        names = list(zip(table["subject"], table["path"], table["digest"], strict=True))
+        order = np.array(sorted(range(len(names)), key=names.__getitem__))
+        table = table.iloc[order].reset_index(drop=True)
+        features = np.concatenate([part.array.take(part.rows) for part in parts])
+        self.permit.confirm()  # A task that outlives its run must not bring back the removed.
+        name = uuid.uuid4().hex
+        shard = Shard(self.permit.output / SHARDS / name, _layout(features))
+        for position in range(shard.layout.grid[0]):
+            index = shard.layout.row_chunk(position)
+            shard.features.write(index, features[order[shard.layout.region(index)[0]]])
+        write_checked(shard.location / _KEYS, keys_of(table))
+        small = sample_dataset(table, method=self.method, model=self.model, fingerprint=name)
+        small = with_comparator(small, self.comparator)
+        write_contents(shard.location, "features", small, shard.layout)
+        if shard.location.is_local:
+            for folder, _, files in os.walk(shard.location.url):
+                flush(*(Location(folder) / file for file in files), Location(folder))
+        flush(shard.location.parent)
+        return shard
+
+
+def row_bytes(layout: Layout) -> int:
+    return layout.shape[1] * np.dtype(layout.dtype).itemsize
+
+
+def shard_rows(layout: Layout) -> int:
+    """How many rows of this kind fill a shard."""
+    return max(1, min(_MOST_SHARD_ROWS, _SHARD_BYTES // row_bytes(layout)))
+
+
+def keys_of(table: pd.DataFrame) -> Array:
+    keys = np.zeros(len(table), KEY)
+    keys["image"] = _numbers(table["digest"].tolist())
+    keys["subject"] = subject_keys(table["subject"].tolist())
+    if "seen_subject" in table:
+        keys["is_seen"] = table["seen_subject"] | table["seen_image"]
+    return keys
+
+
+def subject_keys(subjects: Sequence[str]) -> Array:
+    return _numbers(text_digests(subjects))
+
+
+def joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Tables whose metadata may differ. A column of mixed kinds becomes text."""
+    table = pd.concat(tables, ignore_index=True)
+    for name in table.columns:
+        if table[name].dtype.kind not in "biufM":
+            table[name] = table[name].astype(str).fillna("")
+    return table
+
+
+def flush(*places: Location) -> None:
+    """Nothing can recompute a gallery, so old data goes only once the new is on the disk."""
+    for place in places:
+        if place.is_local and os.name == "posix":
+            descriptor = os.open(place.url, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _numbers(digests: Sequence[str]) -> Array:
+    return np.frombuffer(bytes.fromhex("".join(each[:16] for each in digests)), "<u8")
+
+
+def _layout(features: Array) -> Layout:
+    rows, length = features.shape
+    layout = Layout(("sample", "element"), (rows, length), (rows, length), str(features.dtype))
+    chunk = even_chunk(rows, max(1, min(_MOST_CHUNK_ROWS, _CHUNK_BYTES // row_bytes(layout))))
+    if _PANEL_ROWS < chunk < rows:
+        chunk += -chunk % _PANEL_ROWS
+    return replace(layout, chunks=(chunk, length))

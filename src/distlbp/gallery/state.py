@@ -1,0 +1,171 @@
+"""Which shards make up a gallery.
+
+The root's ``zarr.json`` lists them, so one write of one object commits a change on any storage.
+"""
+
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.errors import DamagedStoreError, DistlbpError
+from distlbp.gallery.shards import KEY, SHARDS, Shard, flush
+from distlbp.locations import Location
+from distlbp.methods import METHODS
+from distlbp.stages.detection import Detector
+from distlbp.stages.model import Model
+from distlbp.stores.building import check_replaceable
+from distlbp.stores.checked import damaged, read_checked, read_object, write_checked, write_json
+from distlbp.stores.chunks import Layout
+from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store, write_contents
+
+FORMAT_VERSION = 1
+KIND = "gallery"
+_MODEL, _DETECTOR = "model.zarr", "record/detector"
+
+
+@dataclass(frozen=True)
+class State:
+    """
+    Attributes
+    ----------
+    model : the identity of the model whose features the gallery holds
+    version : another with every commit
+    """
+
+    location: Location
+    method: str
+    model: str
+    shards: tuple[Shard, ...] = ()
+    version: str = ""
+
+    @classmethod
+    def read(cls, location: Location) -> "State":
+        root = location / ROOT_METADATA
+        try:
+            attrs = dict(json.loads(read_object(root))["attributes"])
+            if attrs["kind"] == KIND and attrs["format_version"] > FORMAT_VERSION:
+                raise DistlbpError(
+                    f"{location} has format version {attrs['format_version']}, and this distlbp "
+                    f"reads up to {FORMAT_VERSION}. Upgrade distlbp."
+                )
+            if attrs.pop("checksum") != fingerprint(attrs):
+                raise ValueError
+        except (DamagedStoreError, NotADirectoryError, ValueError, KeyError, TypeError):
+            if is_unborn(location):
+                raise DistlbpError(f"There is no gallery {location}. Enrol some faces.") from None
+            raise damaged(root, "fails its checksum" if root.exists() else "is missing") from None
+        shards = [Shard(location / k, Layout.from_json(v)) for k, v in attrs["shards"].items()]
+        return cls(location, attrs["method"], attrs["model"], tuple(shards), attrs["version"])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.shards))
+
+    @property
+    def has_model(self) -> bool:
+        """Imported embeddings come without one."""
+        return self.method in METHODS
+
+    @property
+    def model_location(self) -> Location:
+        return self.location / _MODEL
+
+    @property
+    def calibrations(self) -> Location:
+        return self.location / "record/calibrations"
+
+    @property
+    def staging(self) -> Location:
+        return self.location / "record/staging"
+
+    def open_model(self) -> Model:
+        if not self.model_location.exists():
+            raise damaged(self.model_location, "is missing")
+        model = Model.open(self.model_location)
+        if model.identity != self.model:
+            raise damaged(self.model_location, "is not the gallery's model")
+        return model
+
+    def detector(self) -> Detector | None:
+        """The weights that found the first detected faces, so that probes need no others."""
+        place = self.location / _DETECTOR
+        return Detector(read_checked(place)[0].tobytes()) if place.exists() else None
+
+    def keep_detector(self, detector: Detector) -> None:
+        if not (self.location / _DETECTOR).exists():
+            write_checked(self.location / _DETECTOR, detector.weights)
+
+    def keys(self) -> Array:
+        return np.concatenate([np.empty(0, KEY), *(shard.keys() for shard in self.shards)])
+
+    def is_current(self) -> bool:
+        return State.read(self.location).version == self.version
+
+    def found(self, model: Model | None) -> "State":
+        """Make the folder an empty gallery of this model."""
+        write_json(self.location / PLAN, {"kind": KIND})
+        write_json(self.location / CONTENTS, {"kind": KIND, "format_version": FORMAT_VERSION})
+        self.model_location.remove()
+        if model:
+            write_contents(self.model_location, "model", model.dataset, None)
+        return self.commit(())
+
+    def commit(self, shards: Sequence[Shard]) -> "State":
+        state = replace(self, shards=tuple(shards), version=uuid.uuid4().hex)
+        attrs: dict[str, Any] = {
+            "kind": KIND,
+            "format_version": FORMAT_VERSION,
+            "method": state.method,
+            "model": state.model,
+            "version": state.version,
+            "images": len(state),
+            "shards": {f"{SHARDS}/{each.location.name}": asdict(each.layout) for each in shards},
+        }
+        root = {
+            "zarr_format": 3,
+            "node_type": "group",
+            "attributes": attrs | {"checksum": fingerprint(attrs)},
+            # Without it `xarray.open_zarr` warns.
+            "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": {}},
+        }
+        (self.location / ROOT_METADATA).write(json.dumps(root).encode())
+        flush(self.location / ROOT_METADATA, self.location)
+        return state
+
+    def sweep(self) -> bool:
+        """Delete what this version does not use, and say whether there was any. For writers."""
+        used = {shard.location.name for shard in self.shards}
+        shards, calibrations = self.location / SHARDS, self.calibrations
+        litter = [shards / name for name in shards.names() if name not in used]
+        litter += [calibrations / name for name in calibrations.names() if name != self.version]
+        litter += [self.staging] if self.staging.exists() else []
+        for place in litter:
+            place.remove()
+        return bool(litter)
+
+
+def is_unborn(location: Location) -> bool:
+    """Whether there is no gallery yet. Refuses a place that holds anything else."""
+    check_replaceable(location, KIND)
+    has_data = (location / ROOT_METADATA).exists() or (location / SHARDS).names()
+    return not (is_store(location) and has_data)
+
+
+@contextmanager
+def naming_damage(gallery: Location) -> Iterator[None]:
+    """Other stores are repaired by running their command again, which is no help here."""
+    try:
+        yield
+    except DamagedStoreError as error:
+        if not str(error).startswith(f"{gallery}/"):
+            raise
+        fault = str(error).rpartition(". ")[0]
+        raise DamagedStoreError(
+            f"{fault}. Restore the gallery from a backup, or enrol into a new one."
+        ) from None

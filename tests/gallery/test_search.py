@@ -1,0 +1,203 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client
+from helpers import QUICK_BOOST, read_manifest, save_manifest
+from servers import wait_until
+
+import distlbp
+from distlbp import DistlbpError, Gallery
+from distlbp.gallery import calibration, ranking
+
+
+def brute_force(probes, entries, scores, top):
+    matrix = distlbp.match(probes, entries, scores)
+    targets = pd.DataFrame({k: matrix[f"target_{k}"].values.tolist() for k in ("subject", "path")})
+    return [
+        list(
+            targets.assign(score=row)
+            .sort_values(["score", "subject", "path"], ascending=[False, True, True])
+            .drop_duplicates("subject")[:top]
+            .itertuples(index=False, name=None)
+        )
+        for row in matrix["score"].values
+    ]
+
+
+def hits(search):
+    return [probe.hits for probe in search.probes]
+
+
+def test_hits_equal_brute_force_for_any_sharding_and_batch(
+    gallery, imported, rng, tmp_path, request, monkeypatch
+):
+    # So few distinct vectors that nearly every score is tied.
+    vectors = rng.choice([-1.0, 1.0], (220, 3))
+    entries = imported(vectors[:80], [f"é{k}" for k in rng.integers(0, 25, 80)])
+    probes = imported(vectors[80:], [""] * 140)
+    expected = brute_force(probes, entries, tmp_path / "scores", 30)
+    gallery.enroll(entries)
+    request.getfixturevalue("small_shards")
+    sharded = Gallery(tmp_path / "sharded")
+    for rows in np.split(rng.permutation(80), [1, 50]):
+        sharded.enroll(entries.isel(sample=rows))
+    assert (gallery.info()["shards"], sharded.info()["shards"]) == (1, 6)
+
+    for top in (1, 4, 30):
+        best = [each[:top] for each in expected]
+        assert (
+            hits(gallery.search(probes, top=top)) == hits(sharded.search(probes, top=top)) == best
+        )
+    assert hits(sharded.search(probes.isel(sample=[9]), top=30)) == expected[9:10]
+    sharded.close()
+    monkeypatch.setattr(ranking, "_KEPT_SHARE", 0)
+    monkeypatch.setattr(ranking, "_MOST_PROBES", 50)
+    monkeypatch.setattr(ranking, "_TILE_PROBES", 16)
+    assert hits(sharded.search(probes, top=30)) == expected
+
+
+@pytest.mark.parametrize("method", ["lbp-chi2", "mblbp-boost"])
+def test_photos_faces_and_features_give_the_scores_of_match(
+    method, gallery, drawn, faces, tmp_path
+):
+    settings = QUICK_BOOST if method == "mblbp-boost" else {}
+    model = distlbp.train(faces, tmp_path / "model", method, settings)
+    features = distlbp.encode(model, faces, tmp_path / "features")
+    expected = brute_force(features, features, tmp_path / "scores", 3)
+    assert gallery.enroll(drawn, model=model, where="split == 'test'")["added"] == 36
+    assert gallery.enroll(faces)["added"] == 36
+    assert gallery.enroll(features) == {
+        "added": 0,
+        "already_enrolled": 72,
+        "skipped": [],
+        "images": 72,
+    }
+    for source in (drawn, faces, features):
+        found = gallery.search(source, top=3, fpir=0.1)
+        assert hits(found) == expected
+    if method == "lbp-chi2":
+        assert all(probe.hits[0].path == probe.path for probe in found.probes)
+        assert [probe.identity for probe in found.probes] == features["subject"].values.tolist()
+    else:
+        assert "on 36 enrolled images" in found.note, "training subjects must not calibrate"
+        assert "there are 0 images of strangers" in gallery.search(features, strangers=faces).note
+
+
+def test_unreadable_probes_stop_a_search_unless_skipped(gallery, drawn, faces, model, tmp_path):
+    gallery.enroll(faces, model=model)
+    table = read_manifest(drawn)[:7].drop(columns="subject")
+    table.loc[2, "path"] = "lost.png"
+    manifest = save_manifest(table, tmp_path)
+    with pytest.raises(DistlbpError, match=r"lost\.png: no such file"):
+        gallery.search(manifest)
+    found = gallery.search(manifest, skip_unreadable=True).to_json()
+    assert found[2] == {"path": "lost.png", "identity": None, "hits": [], "failure": "no such file"}
+    assert found[3]["hits"][0]["score"] == 0
+    with pytest.raises(DistlbpError, match="these photos come without"):
+        gallery.search(table["path"][0])
+
+
+def test_strangers_get_a_name_at_the_rate_asked_for(gallery, people):
+    gallery.enroll(people(range(1000)))
+    mates, strangers = people(range(200)), people(range(1000, 4000))
+    assert [p.identity for p in gallery.search(mates).probes] == mates["subject"].values.tolist()
+    for options in ({}, {"strangers": people(range(4000, 5000))}):
+        for fpir in (0.01, 0.1):
+            found = gallery.search(strangers, top=1, fpir=fpir, **options)
+            rate = np.mean([probe.identity is not None for probe in found.probes])
+            # Two images that are each other's best match give one score twice.
+            assert abs(rate - fpir) < 3 * np.sqrt(fpir * (2 / 1000 + 1 / 3000))
+
+
+def test_the_threshold_leaves_each_probes_own_subject_out(gallery, people, tmp_path, small_shards):
+    entries = people(range(15), images=4)
+    gallery.enroll(entries)
+    ranked = brute_force(entries, entries, tmp_path / "scores", 2)
+    sixth = sorted((second[2] for _, second in ranked), reverse=True)[5]
+    probe = entries.isel(sample=[0])
+    assert gallery.search(probe, fpir=0.1).threshold == np.nextafter(
+        np.float32(sixth), np.float32(2)
+    )
+    assert gallery.search(probe, fpir=0.05).threshold is not None
+    too_few = gallery.search(probe, fpir=0.049)
+    assert (too_few.threshold, too_few.probes[0].identity, len(hits(too_few)[0])) == (None, None, 5)
+    assert "takes 62 probes, and there are 60" in too_few.note
+    mixed = gallery.search(probe, fpir=0.5, strangers=people(range(10, 25)))
+    assert "on 10 images of strangers" in mixed.note
+
+
+def test_calibration_is_kept_until_the_gallery_changes(gallery, people, monkeypatch):
+    runs, scores = [], calibration.enrolled_scores
+    monkeypatch.setattr(calibration, "enrolled_scores", lambda r: runs.append(1) or scores(r))
+    monkeypatch.setattr(calibration, "MOST_ENROLLED_PROBES", 50)
+    probe = people([0])
+    gallery.enroll(people(range(40)))
+    first = gallery.search(probe, fpir=0.1)
+    assert Gallery(gallery.location).search(probe, fpir=0.1) == first
+    assert len(runs) == 1
+    Gallery(gallery.location).enroll(people(range(40, 80)))
+    assert "on 50 enrolled" in gallery.search(probe, fpir=0.1).note
+
+
+def test_a_read_only_gallery_can_be_searched(gallery, people, monkeypatch):
+    entries = people(range(40))
+    gallery.enroll(entries)
+
+    def refuse(*_):
+        raise PermissionError(13, "Read-only file system")
+
+    monkeypatch.setattr("distlbp.locations._open_for_owner", refuse)
+    assert gallery.search(entries, fpir=0.1).probes[3].identity == "person-0003"
+
+
+def test_a_search_starts_again_if_its_shards_are_merged_away(gallery, people, monkeypatch):
+    first, second, load = people(range(5)), people(range(5, 9)), ranking._load
+    gallery.enroll(first)
+
+    def enrol_then_load(description):
+        Gallery(gallery.location).enroll(second)
+        return load(description)
+
+    monkeypatch.setattr(ranking, "_load", enrol_then_load)
+    assert len(hits(gallery.search(first, top=20))[0]) == 9
+
+
+def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_shards):
+    entries = people(range(50))
+    gallery.enroll(entries)
+    expected = gallery.search(entries)
+    options = {"processes": False, "n_workers": 2, "dashboard_address": "127.0.0.1:0"}
+    with Client(host="127.0.0.1", protocol="tcp://", threads_per_worker=1, **options) as client:
+
+        def held():
+            return {key for key in client.nbytes(summary=False) if "load-gallery" in str(key)}
+
+        assert gallery.search(entries) == expected
+        loaded = held()
+        assert len(loaded) == 3
+        assert client.nbytes()["load-gallery"] > 50 * 24 * 2
+        assert gallery.search(entries) == expected
+        assert held() == loaded
+        Gallery(gallery.location).remove("person-0007")
+        wait_until(lambda: not any(worker.data for worker in client.cluster.workers.values()), 10)
+        assert hits(gallery.search(entries))[7][0].subject != "person-0007"
+        gallery.close()
+
+
+def test_names_stay_text_in_csv(gallery, imported):
+    entries = imported([[1, 0], [-1, 0]], ["=1+1", "007"])
+    gallery.enroll(entries)
+    found = gallery.search(entries.isel(sample=[0]))
+    header, first, second = csv.reader(io.StringIO(found.to_csv()))
+    assert header == list(found.to_table().columns)
+    assert (first[0], first[3], second[3]) == ("'=1+1/1", "'=1+1", "007")
+    assert float(second[5]) == pytest.approx(-1, abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"top": 0}, {"fpir": 1}, {"fpir": 0}, {"fpir": float("nan")}])
+def test_impossible_options_are_refused(gallery, options):
+    with pytest.raises(DistlbpError, match=f"--{next(iter(options))} is"):
+        gallery.search("probes", **options)
