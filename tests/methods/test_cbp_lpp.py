@@ -63,7 +63,7 @@ def cosines(rows):
         ("gabor", {}),
         ("cbp-lpp", SMALL),
         ("cbp-lpp", SMALL | {"preset": "signed", "learn_weights": "yes"}),
-        ("cbp-lpp", SMALL | {"preset": "paper", "graph": "neighbours"}),
+        ("cbp-lpp", SMALL | {"preset": "root", "graph": "neighbours"}),
     ],
 )
 def test_the_stages_tell_unseen_subjects_apart(store, tmp_path, name, settings):

@@ -50,17 +50,17 @@ class CbpLpp(Method):
     name = "cbp-lpp"
     revision = 1
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "paper": {"root": False, "threshold": 4},
-        "signed": {"signed": True, "threshold": 2},
+        "root": {"root": True, "threshold": 3},
+        "signed": {"signed": True, "root": True, "threshold": 2},
     }
 
     size: tuple[int, int] = (64, 64)
     grid: tuple[int, int] = (8, 8)
     radii: tuple[int, ...] = (1, 2, 3)
     points: int = 8
-    threshold: int = 3
+    threshold: int = 4
     signed: bool = False
-    root: bool = True
+    root: bool = False
     weights: tuple[float, ...] = ()
     learn_weights: bool = False
     graph: Graph = "supervised"
