@@ -2,11 +2,13 @@
 
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -15,8 +17,11 @@ import fsspec
 from distlbp.errors import DistlbpError
 
 _UNFINISHED_SUFFIX = ".partial"
+_UNFINISHED_NAME = re.compile(rf"(.+)\.[0-9a-f]{{32}}\{_UNFINISHED_SUFFIX}", re.DOTALL)
 #: s3fs passes on their errors, such as no credentials or no connection, which are not OSError.
 _NETWORK_LIBRARIES = ("aiobotocore", "aiohttp", "botocore")
+#: What a store that works may say of a name. It reports its own trouble as other OSErrors.
+_ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _PARALLEL_REQUESTS = 16
 
 
@@ -69,10 +74,12 @@ class Location:
         try:
             yield self.filesystem
         except Exception as error:
-            if type(error).__module__.partition(".")[0] not in _NETWORK_LIBRARIES:
+            if self.is_local or not _is_outage(error):
                 raise
+            cause = error.__cause__ if isinstance(error, _ANSWERS) else error
+            reason = str(cause).rstrip(".") or type(cause).__name__
             raise DistlbpError(
-                f"Cannot reach {self}: {str(error).rstrip('.')}. Check the address and the "
+                f"Cannot reach {self}: {reason}. Check the address and the "
                 "credentials, and run the same command again; finished work is kept."
             ) from error
 
@@ -130,14 +137,14 @@ class Location:
 
     @contextmanager
     def _writing(self) -> Iterator[Any]:
-        try:
-            with self.reaching() as filesystem:
+        with self.reaching() as filesystem:
+            try:
                 yield filesystem
-        except OSError as error:
-            raise DistlbpError(
-                f"Cannot write {self}: {error.strerror or error}. "
-                "Mend that and run the same command again; finished work is kept."
-            ) from error
+            except OSError as error:
+                raise DistlbpError(
+                    f"Cannot write {self}: {error.strerror or error}. "
+                    "Mend that and run the same command again; finished work is kept."
+                ) from error
 
     @contextmanager
     def _create_local(self) -> Iterator[IO[bytes]]:
@@ -181,6 +188,16 @@ class Location:
             else:
                 for_each(filesystem.rm_file, filesystem.find(self.url))
 
+    def remove_unfinished(self) -> None:
+        """Delete what killed writers left of this file, or of the files under this folder."""
+        if not self.is_local:
+            return
+        for folder, _, names in chain(islice(os.walk(self.parent.url), 1), os.walk(self.url)):
+            for name in names:
+                unfinished = _UNFINISHED_NAME.fullmatch(name)
+                if unfinished and (folder != self.parent.url or unfinished[1] == self.name):
+                    (Location(folder) / name).remove()
+
     def move(self, destination: "Location") -> None:
         """Rename a file or folder. Object stores copy and then delete, which is not atomic."""
         if self.is_local:
@@ -205,6 +222,14 @@ def for_each(action: Callable[[str], object], paths: list[str]) -> None:
     """fsspec's own bulk operations take a name with *, ? or [ for a pattern of other names."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         list(pool.map(action, paths))
+
+
+def _is_outage(error: Exception) -> bool:
+    if isinstance(error, _ANSWERS):
+        # fsspec calls an HTTP file missing even when the connection failed.
+        return isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, _ANSWERS)
+    library = type(error).__module__.partition(".")[0]
+    return isinstance(error, OSError) or library in _NETWORK_LIBRARIES
 
 
 def _open_for_owner(path: str, flags: int) -> int:

@@ -1,7 +1,6 @@
 """Worker processes on this machine."""
 
 import logging
-import tempfile
 from contextlib import ExitStack
 
 import dask
@@ -12,6 +11,7 @@ from distributed.system import MEMORY_LIMIT
 
 from distlbp.cluster.settings import LEAST_MEMORY, LOOPBACK_HTTP, environment_kept
 from distlbp.errors import DistlbpError
+from distlbp.stores.temporary import temporary_folder
 
 #: By default no more workers start than can have this much each.
 _COMFORTABLE_MEMORY = 2**30
@@ -47,13 +47,7 @@ def _parse_memory(memory: str) -> int:
 
 def start_local(stack: ExitStack, workers: int, memory_limit: int) -> LocalCluster:
     """Start single-threaded workers on loopback, with TLS. `stack` stops them."""
-    spill = stack.enter_context(
-        tempfile.TemporaryDirectory(
-            prefix="distlbp-",
-            dir=dask.config.get("temporary-directory", None),
-            ignore_cleanup_errors=True,
-        )
-    )
+    spill = str(stack.enter_context(temporary_folder(dask.config.get("temporary-directory", None))))
     stack.enter_context(dask.config.set({"temporary-directory": spill}))
     stack.enter_context(environment_kept())  # A nanny sets it again on restarting its worker.
     try:

@@ -5,7 +5,8 @@ import os
 import shutil
 import socket
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
 
@@ -14,12 +15,14 @@ import yaml
 from distributed import Scheduler, Security, SpecCluster
 
 from distlbp.cluster.cluster_file import ClusterFile
+from distlbp.cluster.deaths import CountWaves
 from distlbp.cluster.job_scripts import job_class, option, worker_job
 from distlbp.cluster.jobs import JobKeeper
 from distlbp.cluster.settings import LOOPBACK_HTTP
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
+from distlbp.stores.temporary import temporary_folder
 
 
 def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluster, JobKeeper]:
@@ -30,17 +33,19 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
             f"{description.location} describes a {str(description.system).upper()} cluster, but "
             f"this machine has no {command} command. Run distlbp on the cluster's login node."
         )
-    shared = _private_folder(option(description, "shared_temp_directory") or "~/.cache/distlbp")
-    stack.callback(shutil.rmtree, shared, ignore_errors=True)
-    logs = shared
+    with _writing_in(option(description, "shared_temp_directory") or "~/.cache/distlbp") as parent:
+        logs = shared = stack.enter_context(temporary_folder(parent))
     if kept := option(description, "log_directory"):
-        log.info("Workers' logs: %s", logs := _private_folder(kept))
+        with _writing_in(kept) as parent:
+            logs = Path(tempfile.mkdtemp(prefix="distlbp-", dir=parent))
+        log.info("Workers' logs: %s", logs)
     security = Security.temporary()
     settings = _write_worker_settings(shared, security)
 
     cluster = _start_scheduler(description, security)
     stack.callback(cluster.close)
     scheduler = cast(Scheduler, cluster.scheduler)
+    scheduler.add_plugin(CountWaves(scheduler))
     address = scheduler.contact_address or scheduler.address
     keeper = JobKeeper(
         description,
@@ -55,11 +60,12 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
     return cluster, keeper
 
 
-def _private_folder(parent: str) -> Path:
+@contextmanager
+def _writing_in(parent: str) -> Iterator[str]:
     location = Location.of(os.path.expandvars(parent))
     try:
         location.make_folder()
-        return Path(tempfile.mkdtemp(prefix="distlbp-", dir=location.url))
+        yield location.url
     except OSError as error:
         raise DistlbpError(
             f"Cannot make a folder in {location}: {error.strerror}. The cluster file's "

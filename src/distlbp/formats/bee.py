@@ -131,7 +131,8 @@ class BeeMatrix:
             sizes = [(len(part) - 1) * stride + width for part in parts]
             ends = [begin + size for begin, size in zip(starts, sizes, strict=True)]
             urls = [self.location.url] * len(parts)
-            replies = self.location.filesystem.cat_ranges(urls, starts, ends)
+            with self.location.reaching() as filesystem:
+                replies = filesystem.cat_ranges(urls, starts, ends)
             for part, size, reply in zip(parts, sizes, replies, strict=True):
                 if isinstance(reply, Exception):
                     raise DistlbpError(f"Cannot read {self.location}: {reply}") from reply

@@ -21,14 +21,15 @@ def reading(location: Location, *, read_ahead: bool = True) -> Iterator[io.Buffe
     Reading ahead fetches many megabytes from an object store, however little is asked for.
     """
     options = {} if read_ahead or location.is_local else {"cache_type": "none"}
-    try:
-        with location.filesystem.open(location.url, "rb", **options) as stream:
-            yield cast(io.BufferedIOBase, stream)
-    except FileNotFoundError:
-        raise DistlbpError(f"There is no file {location}.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DistlbpError(f"Cannot read {location}: {reason}.") from error
+    with location.reaching() as filesystem:
+        try:
+            with filesystem.open(location.url, "rb", **options) as stream:
+                yield cast(io.BufferedIOBase, stream)
+        except FileNotFoundError:
+            raise DistlbpError(f"There is no file {location}.") from None
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise DistlbpError(f"Cannot read {location}: {reason}.") from error
 
 
 @contextmanager

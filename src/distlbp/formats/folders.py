@@ -90,9 +90,10 @@ def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> I
 
 
 def _list_remote(folder: Location) -> Iterator[str]:
-    filesystem = folder.filesystem
-    root = filesystem._strip_protocol(folder.url).rstrip("/") + "/"
-    for name in filesystem.find(folder.url):
+    with folder.reaching() as filesystem:
+        root = filesystem._strip_protocol(folder.url).rstrip("/") + "/"
+        names = filesystem.find(folder.url)
+    for name in names:
         parts = name.removeprefix(root).split("/")
         # Consoles mark a folder with an empty object whose name ends in a slash.
         if parts[-1] and not any(map(_HIDDEN.match, parts)):

@@ -15,7 +15,7 @@ from distlbp.locations import Location, PathLike, for_each
 from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
 from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.claims import Claim, claiming
+from distlbp.stores.claims import Claim, Permit, claiming
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import (
     BULK_NAMES,
@@ -37,8 +37,10 @@ class ChunkWriter:
 
     array: ChunkedArray
     fingerprint: str
+    permit: Permit
 
     def write(self, unit: Index, blocks: Mapping[Index, Array], notes: Any = None) -> None:
+        self.permit.confirm()
         chunks = [[index, self.array.write(index, block)] for index, block in blocks.items()]
         entry = {"fingerprint": self.fingerprint, "chunks": chunks, "notes": notes}
         write_json(self.entry(unit), entry)
@@ -83,11 +85,11 @@ class Build:
     def writer(self) -> ChunkWriter:
         assert self.layout is not None
         array = ChunkedArray(self.folder / BULK_NAMES[self.kind], self.layout)
-        return ChunkWriter(array, self.fingerprint)
+        return ChunkWriter(array, self.fingerprint, self.claim.permit)
 
     @property
     def scratch(self) -> Scratch:
-        return Scratch(self.folder / "record/scratch")
+        return Scratch(self.folder / "record/scratch", self.claim.permit)
 
     def finished(self) -> Store | None:
         """The store that an earlier run finished here, if its small arrays are intact."""
@@ -138,6 +140,7 @@ def building(
     for folder in (destination, successor):
         check_replaceable(folder, kind)
     with claiming(destination) as claim:
+        successor.remove_unfinished()
         for folder in (successor, destination):
             plan = intact_json(folder / PLAN)
             if plan and plan["fingerprint"] == fingerprint:

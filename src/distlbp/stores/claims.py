@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -19,23 +20,35 @@ import psutil
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
+from distlbp.stores.fingerprints import fingerprint
 
 HEARTBEAT_SECONDS = 5.0
 #: A claim from another machine that misses this many heartbeats was left by a dead run.
 _MISSED_HEARTBEATS = 6
 
 
+@dataclass(frozen=True)
+class Permit:
+    """What a task carries of a claim, since it may outlive the run that made the claim."""
+
+    output: Location
+    claim: Location
+
+    def confirm(self) -> None:
+        if not self.claim.exists():
+            raise DistlbpError(f"Another run took over {self.output} while this one stood still.")
+
+
 class Claim:
     def __init__(self, output: Location) -> None:
-        self.output = output
         self.prefix = f".{output.name}.claim-"
         self.location = output.parent / f"{self.prefix}{uuid.uuid4().hex}"
+        self.permit = Permit(output, self.location)
         self.released = threading.Event()
 
     def confirm(self) -> None:
         """Refuse to go on if another writer took over while this process was suspended."""
-        if not self.location.exists():
-            raise DistlbpError(f"Another run took over {self.output} while this one stood still.")
+        self.permit.confirm()
 
     def write(self) -> None:
         owner = {"machine": _machine(), "pid": os.getpid(), "started": _start_time(os.getpid())}
@@ -59,6 +72,7 @@ def claiming(output: Location) -> Iterator[Claim]:
         for name in output.parent.names():
             if name.startswith(claim.prefix) and name != claim.location.name:
                 _displace(output.parent / name, output)
+        output.remove_unfinished()
         yield claim
     finally:
         claim.released.set()
@@ -73,6 +87,7 @@ def _displace(rival: Location, output: Location) -> None:
             f"Process {owner['pid']} on {owner['machine'][0]} is writing {output}. "
             "Wait for it, stop it, or choose another output."
         )
+    rival.remove_unfinished()
     rival.remove()
 
 
@@ -96,6 +111,17 @@ def _read_owner(location: Location) -> dict[str, Any] | None:
         return dict(json.loads(location.read()))
     except (FileNotFoundError, ValueError):  # A power cut can leave an empty file.
         return None
+
+
+def process_tag() -> str:
+    """Names this process among those of all machines."""
+    return f"{fingerprint(_machine())[:12]}-{os.getpid()}"
+
+
+def has_ended(tag: str) -> bool:
+    """Whether the process with this tag is known to be gone. Only its own machine knows."""
+    machine, _, pid = tag.partition("-")
+    return process_tag().startswith(machine) and _start_time(int(pid)) is None
 
 
 def _machine() -> list[str]:

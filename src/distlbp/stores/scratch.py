@@ -1,7 +1,8 @@
-"""Checkpoints and working arrays of a training run, deleted when its model is finished."""
+"""Checkpoints and working arrays, deleted when the result that they serve is finished."""
 
 import io
 from dataclasses import dataclass
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -12,13 +13,16 @@ from distlbp.locations import Location
 from distlbp.runtime.tasks import consume_blocks
 from distlbp.stores.checked import read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
+from distlbp.stores.claims import Permit
 
 
 @dataclass(frozen=True)
 class Scratch:
     location: Location
+    permit: Permit | None = None
 
     def save(self, name: str, arrays: dict[str, Array]) -> None:
+        self._confirm()
         stream = io.BytesIO()
         np.savez(stream, allow_pickle=False, **arrays)
         write_checked(self.location / name, np.frombuffer(stream.getbuffer(), np.uint8))
@@ -37,11 +41,19 @@ class Scratch:
         Blocks that an interrupted run wrote are kept.
         """
         dims = tuple(f"axis_{axis}" for axis in range(array.ndim))
-        layout = Layout(dims, array.shape, array.chunksize, str(array.dtype))
+        layout = Layout(dims, array.shape, tuple(map(int, array.chunksize)), str(array.dtype))
         spilled = ChunkedArray(self.location / name, layout)
         missing = [index for index in np.ndindex(layout.grid) if not _is_intact(spilled, index)]
-        consume_blocks(stage, array, spilled.write, missing)
+        consume_blocks(stage, array, partial(self._write, spilled), missing)
         return spilled
+
+    def _write(self, spilled: ChunkedArray, index: Index, block: Array) -> None:
+        self._confirm()
+        spilled.write(index, block)
+
+    def _confirm(self) -> None:
+        if self.permit:
+            self.permit.confirm()
 
 
 def _is_intact(array: ChunkedArray, index: Index) -> bool:

@@ -1,0 +1,25 @@
+"""Temporary folders that do not outlast the next run, even if their owner is killed."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from distlbp.stores.claims import has_ended, process_tag
+
+_NAME = re.compile(r"distlbp-([0-9a-f]{12}-[0-9]+)-\w+")
+
+
+@contextmanager
+def temporary_folder(parent: str | None = None) -> Iterator[Path]:
+    """An owner-only folder, named after this process. Those of ended processes are removed."""
+    folder = Path(tempfile.mkdtemp(prefix=f"distlbp-{process_tag()}-", dir=parent))
+    try:
+        for other in folder.parent.glob("distlbp-*"):
+            if (named := _NAME.fullmatch(other.name)) and has_ended(named[1]):
+                shutil.rmtree(other, ignore_errors=True)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
