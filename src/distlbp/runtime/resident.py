@@ -6,7 +6,13 @@ from typing import Any, TypeVar
 from distributed import Client, Future, KilledWorker
 
 from distlbp.runtime.progress import unreported
-from distlbp.runtime.tasks import current_client, map_tasks, task_name, workers_died
+from distlbp.runtime.tasks import (
+    current_client,
+    map_tasks,
+    task_name,
+    worker_descriptions,
+    workers_died,
+)
 
 Result = TypeVar("Result")
 
@@ -74,7 +80,12 @@ class Resident:
 
     def _place(self, client: Client) -> None:
         """Share the shards out evenly, and again whenever a worker comes or goes."""
-        threads = dict(client.nthreads())
+        # A newcomer that is still being checked would pass its shards on to the others for good.
+        threads = {
+            address: worker["nthreads"]
+            for address, worker in worker_descriptions(client).items()
+            if worker["status"] == "running"
+        }
         if self._shards and threads == self._threads:
             return
         self._threads = threads

@@ -190,14 +190,19 @@ def _execute_on(
         warnings.filterwarnings("ignore", "Sending large graph")
         futures = dict(zip(watched, client.get(graph, watched, sync=False), strict=True))
     kept = set(keys)
+    results: dict[Key, Any] = {}
     try:
-        for future in as_completed(list(futures.values()), loop=client.loop):
-            if future.status != "finished":
-                future.result()
-            finished(future.key)
-            if future.key not in kept:
+        for batch in as_completed(list(futures.values()), loop=client.loop).batches():
+            for future in batch:
+                if future.status != "finished":
+                    future.result()
+            # Fetched at once: if a worker were lost with them, Dask would redo the finished tasks.
+            if wanted := {future.key: future for future in batch if future.key in kept}:
+                results.update(zip(wanted, client.gather(list(wanted.values())), strict=True))
+            for future in batch:
                 futures.pop(future.key).release()
-        return list(client.gather([futures[key] for key in keys]))
+                finished(future.key)
+        return [results[key] for key in keys]
     except KilledWorker as error:
         raise workers_died(stage) from error
     finally:
