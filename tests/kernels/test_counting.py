@@ -25,12 +25,6 @@ def test_keys_keep_order_and_value(scores):
     np.testing.assert_array_equal(counting.scores_of(keys), scores)
 
 
-def test_transpose(tile):
-    out = np.empty(tile[0].shape[::-1], np.int32)
-    counting.transpose(tile[0], out)
-    np.testing.assert_array_equal(out, tile[0].T)
-
-
 def test_count_coarse(tile):
     bits, labels, keys = tile
     unsigned = keys.astype(np.int64) - NO_KEY

@@ -12,8 +12,8 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.collectors import Block
 from distlbp.evaluation.curve import Curve
-from distlbp.evaluation.sweep import Block
 from distlbp.kernels.counting import (
     COARSE_BINS,
     IGNORED,
@@ -75,12 +75,23 @@ class _CoarseState:
     used_bits: int = 0
 
 
-class CoarseBins:
-    """Collects counts by leading bits, and refuses NaN."""
+class _Bins:
+    """A collector of `Counts`."""
 
     @staticmethod
     def merge(results: list[Counts]) -> Counts:
         return Counts.sum(results)
+
+    def to_arrays(self, result: Counts) -> list[Array]:
+        return [result.bins, result.counts, np.array(result.used_bits)]
+
+    def from_arrays(self, arrays: list[Array]) -> Counts:
+        bins, counts, used_bits = arrays
+        return Counts(bins, counts, int(used_bits))
+
+
+class CoarseBins(_Bins):
+    """Collects counts by leading bits, and refuses NaN."""
 
     def start(self) -> _CoarseState:
         return _CoarseState(np.zeros((3, COARSE_BINS, LANES), np.int64))
@@ -104,7 +115,7 @@ class CoarseBins:
 
 
 @dataclass(frozen=True, eq=False)
-class FineBins:
+class FineBins(_Bins):
     """Collects counts in bins of ``2 ** shifts[k]`` keys within each of the `coarse` bins.
 
     The lowest `unused_bits` of every key are zero, so a bin no wider than that is one score.
@@ -113,10 +124,6 @@ class FineBins:
     coarse: Array
     shifts: Array
     unused_bits: int = 0
-
-    @staticmethod
-    def merge(results: list[Counts]) -> Counts:
-        return Counts.sum(results)
 
     @classmethod
     def refining(cls, counted: Counts) -> "FineBins":

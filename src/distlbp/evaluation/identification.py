@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.evaluation.collectors import ArrayCollector, Block
 from distlbp.evaluation.curve import finite, just_above
 from distlbp.evaluation.samples import Subjects
-from distlbp.evaluation.sweep import Block
 from distlbp.kernels.counting import NAN_KEY, NO_KEY, list_rivals, scores_of
 
 MOST_RANKS = 100
@@ -18,7 +18,7 @@ _CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
-class BestScores:
+class BestScores(ArrayCollector):
     """Collects each probe's highest impostor and genuine key, as int32 (2, probes)."""
 
     probes: int
@@ -28,9 +28,6 @@ class BestScores:
 
     def add(self, state: Array, block: Block) -> None:
         state[:, block.rows] = np.maximum(state[:, block.rows], block.extremes[:2])
-
-    def finish(self, state: Array) -> Array:
-        return state
 
     @staticmethod
     def merge(results: list[Array]) -> Array:
@@ -98,6 +95,12 @@ class Rivals:
         merged = RivalList(np.empty(0, np.int64), np.any([r.hopeless for r in results], axis=0))
         merged.extend(np.concatenate([r.pairs for r in results]))
         return merged
+
+    def to_arrays(self, result: RivalList) -> list[Array]:
+        return [result.pairs, result.hopeless]
+
+    def from_arrays(self, arrays: list[Array]) -> RivalList:
+        return RivalList(*arrays)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,12 @@ from types import MappingProxyType
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.binning import CoarseBins, FineBins
+from distlbp.evaluation.checkpoints import Checkpoints
+from distlbp.evaluation.collectors import Collectors, Results
 from distlbp.evaluation.identification import BestScores, Identification, Rivals
 from distlbp.evaluation.masks import Masks
 from distlbp.evaluation.results import Analysis, Evaluation
-from distlbp.evaluation.sweep import Collectors, Results, Sweep
+from distlbp.evaluation.sweep import Sweep
 from distlbp.evaluation.tiles import ScoreMatrix
 from distlbp.evaluation.worst import WorstCells
 
@@ -21,6 +23,7 @@ def evaluate_matrix(
     intervals: bool = False,
     seed: int = 0,
     stage: str = "evaluate",
+    checkpoints: Checkpoints | None = None,
 ) -> Evaluation:
     """Exact metrics under each mask, on the current Dask client or on threads.
 
@@ -34,29 +37,33 @@ def evaluate_matrix(
         Add 95% confidence intervals, from resampling subjects with `seed`.
     stage
         The start of the passes' names in progress reports.
+    checkpoints
+        Where to save counts as they are finished, and to find those of an interrupted call.
     """
     _check(matrix)
     bound = Masks.of(masks, matrix.tiles.shape, matrix.query, matrix.target)
     analysis = Analysis.of(matrix.query, matrix.target, by, intervals, seed)
-    sweep = Sweep(matrix.tiles, bound, may_mirror=not matrix.identification)
+    if checkpoints:
+        checkpoints = checkpoints.for_evaluation(matrix, masks, bound, by, intervals, int(seed))
+    sweep = Sweep(matrix.tiles, bound, not matrix.identification, checkpoints)
     searched = bound.samples.subjects if matrix.identification and bound.samples else None
 
     counting: Collectors = {mask: {"bins": CoarseBins()} for mask in bound.names}
     if searched:
         for collectors in counting.values():
             collectors["best"] = BestScores(matrix.tiles.shape[0])
-    first = sweep.run(f"{stage} count", counting)
+    first = sweep.run(stage, "count", counting)
 
     bins = {mask: FineBins.refining(first[mask]["bins"]) for mask in first}
     refining: Collectors = {mask: {"bins": bins[mask], "worst": WorstCells()} for mask in first}
     if searched:
         for mask, collectors in refining.items():
             collectors["rivals"] = Rivals(first[mask]["best"], searched)
-    second = sweep.run(f"{stage} refine", refining)
+    second = sweep.run(stage, "refine", refining)
     curves = {mask: bins[mask].curve(second[mask]["bins"], first[mask]["bins"]) for mask in first}
 
     tallies: Collectors = {mask: dict(analysis.tallies(curves[mask])) for mask in first}
-    third: Results = sweep.run(f"{stage} tally", tallies) if any(tallies.values()) else {}
+    third: Results = sweep.run(stage, "tally", tallies) if any(tallies.values()) else {}
 
     results = {}
     for mask, curve in curves.items():

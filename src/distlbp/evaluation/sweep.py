@@ -1,74 +1,27 @@
 """One streaming pass over a matrix, which feeds every tile to a set of collectors."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.evaluation.checkpoints import Checkpoints
+from distlbp.evaluation.collectors import Block, Collector, Collectors, Results
 from distlbp.evaluation.masks import ALL, Masks
 from distlbp.evaluation.tiles import TileSource, tile_slices
 from distlbp.kernels.buffers import frozen
-from distlbp.kernels.counting import row_extremes, transpose
+from distlbp.kernels.tiles import transposed
 from distlbp.runtime.tasks import MOST_TASKS, batches, reduce_tasks, thread_count
 
 #: Setting up and packing a task's counters costs as much as counting a few million cells.
 _CELLS_PER_TASK = 1 << 27
 _FEWEST_CELLS_PER_TASK = 1 << 22
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """A tile under one mask.
-
-    Attributes
-    ----------
-    bits, labels
-        (rows, columns), as the counting kernels take them.
-    mirrored
-        The block also stands for its mirror image below the diagonal.
-    """
-
-    mask: str
-    rows: slice
-    columns: slice
-    bits: Array
-    labels: Array
-    mirrored: bool
-
-    @property
-    def weight(self) -> int:
-        return 2 if self.mirrored else 1
-
-    @cached_property
-    def extremes(self) -> Array:
-        """int32 (3, rows): see `row_extremes`."""
-        extremes = np.empty((3, len(self.bits)), np.int32)
-        row_extremes(self.bits, self.labels, extremes)
-        return extremes
-
-
-class Collector(Protocol):
-    """A reduction over the blocks of one mask, whose result does not depend on their order."""
-
-    def start(self) -> Any:
-        """A task's working state."""
-
-    def add(self, state: Any, block: Block) -> None: ...
-
-    def finish(self, state: Any) -> Any:
-        """The task's result, which is small."""
-
-    @staticmethod
-    def merge(results: list[Any]) -> Any:
-        """One result from several, which stay unchanged. Static, as every merging task holds it."""
-
-
-#: By mask, and then by a name of the caller's choice.
-Collectors = dict[str, dict[str, Collector]]
-Results = dict[str, dict[str, Any]]
+#: A quicker task is not worth a checkpoint of its own.
+_SECONDS_WORTH_SAVING = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,21 +37,57 @@ class Sweep:
     tiles: TileSource
     masks: Masks
     may_mirror: bool
+    checkpoints: Checkpoints | None = None
 
-    def run(self, stage: str, collectors: Collectors) -> Results:
-        """Read each tile once, or the upper triangle of a symmetric matrix."""
+    def run(self, stage: str, name: str, collectors: Collectors) -> Results:
+        """Read each tile once, or the upper triangle of a symmetric matrix.
+
+        What the pass of this `name` has saved in an earlier run is not counted again.
+        """
+        if self.checkpoints is None:
+            return self._reduce(f"{stage} {name}", collectors, None)
+        whole = self.checkpoints.within(name)
+        if (results := whole.load(collectors)) is None:
+            # A whole pass holds for any tiling, but its parts are runs of tiles.
+            tiling = "x".join(map(str, self.tiles.tile_shape)) + "s" * self.tiles.symmetric
+            results = self._reduce(f"{stage} {name}", collectors, whole.within(tiling))
+            whole.save(collectors, results)
+            whole.remove_parts()
+        return results
+
+    def indices(self) -> Array:
+        """Integers (tiles, 2): the row and the column of each tile that a pass reads."""
         (rows, columns), (height, width) = self.tiles.shape, self.tiles.tile_shape
-        down, across = -(-rows // height), -(-columns // width)
-        if self.tiles.symmetric:
-            indices = np.ravel_multi_index(np.triu_indices(down), (down, across))
-        else:
-            indices = np.arange(down * across)
-        cells = len(indices) * min(height, rows) * min(width, columns)
+        read = np.ones((-(-rows // height), -(-columns // width)), bool)
+        return np.argwhere(np.triu(read) if self.tiles.symmetric else read)
+
+    def _reduce(self, stage: str, collectors: Collectors, parts: Checkpoints | None) -> Results:
+        merge = partial(_merge, [(mask, _mergers(named)) for mask, named in collectors.items()])
+        indices, reached = self.indices(), 0
+        counted: list[Results] = []
+        gaps = []
+        for part in parts.saved_parts() if parts else ():
+            if parts and part.start >= reached and (saved := parts.part(part).load(collectors)):
+                counted = [merge([*counted, saved])]
+                gaps.append(range(reached, part.start))
+                reached = part.stop
+        if runs := self._tasks([*gaps, range(reached, len(indices))]):
+            items = [(run, indices[run.start : run.stop]) for run in runs]
+            counted.append(reduce_tasks(stage, _collect, merge, items, self, collectors, parts))
+        return merge(counted) if len(counted) > 1 else counted[0]
+
+    def _tasks(self, gaps: list[range]) -> list[range]:
+        """Cut the runs of tiles that are still to count into one run for each task."""
+        (rows, columns), (height, width) = self.tiles.shape, self.tiles.tile_shape
+        tiles = sum(map(len, gaps))
+        cells = tiles * min(height, rows) * min(width, columns)
         to_keep_busy = min(4 * thread_count(), cells // _FEWEST_CELLS_PER_TASK)
         tasks = min(MOST_TASKS, max(1, to_keep_busy, cells // _CELLS_PER_TASK))
-        items = [indices[run[0] : run[-1] + 1] for run in batches(range(len(indices)), tasks)]
-        merge = partial(_merge, [(mask, _mergers(named)) for mask, named in collectors.items()])
-        return reduce_tasks(stage, _collect, merge, items, self, across, collectors)
+        return [
+            range(run[0], run[-1] + 1)
+            for gap in filter(None, gaps)
+            for run in batches(gap, -(-tasks * len(gap) // tiles))
+        ]
 
     def blocks(self, row: int, column: int) -> Iterator[Block]:
         rows, columns = tile_slices(self.tiles, row, column)
@@ -125,24 +114,32 @@ def _keeps_any(labels: Array) -> bool:
 
 
 def _transposed(bits: Array) -> Array:
-    mirror = np.empty(bits.shape[::-1], np.int32)
-    transpose(bits, mirror)
-    return frozen(mirror, np.int32)
+    return frozen(transposed(bits.view(np.float32)).view(np.int32), np.int32)
 
 
-def _collect(indices: Sequence[int], sweep: Sweep, across: int, collectors: Collectors) -> Results:
+def _collect(
+    item: tuple[range, Array], sweep: Sweep, collectors: Collectors, parts: Checkpoints | None
+) -> Results:
+    run, indices = item
+    # Dask repeats a finished task if the worker that held its result is lost.
+    if parts and (saved := parts.part(run).load(collectors)):
+        return saved
+    start = time.monotonic()
     states = {
         mask: {name: collector.start() for name, collector in named.items()}
         for mask, named in collectors.items()
     }
-    for index in indices:
-        for block in sweep.blocks(*divmod(int(index), across)):
+    for row, column in indices.tolist():
+        for block in sweep.blocks(row, column):
             for name, collector in collectors[block.mask].items():
                 collector.add(states[block.mask][name], block)
-    return {
+    results = {
         mask: {name: collector.finish(states[mask][name]) for name, collector in named.items()}
         for mask, named in collectors.items()
     }
+    if parts and time.monotonic() - start >= _SECONDS_WORTH_SAVING:
+        parts.part(run).save(collectors, results)
+    return results
 
 
 def _mergers(collectors: dict[str, Collector]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.evaluation.sweep import Block
+from distlbp.evaluation.collectors import ArrayCollector, Block
 from distlbp.kernels.counting import NAN_KEY, count_accepted, keys_of
 
 
@@ -20,7 +20,7 @@ class Partition:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class Tally(ArrayCollector):
     """Collects int64 (by query or by target, impostor or genuine, 1 + thresholds, parts).
 
     The first level counts every score, and the others those that a threshold accepts.
@@ -54,9 +54,6 @@ class Tally:
         count_accepted(block.bits, labels, ascending, by_row, by_column)
         sums = np.stack([self._sum(by_row, query), self._sum(by_column, target)])[:, :, place]
         state += sums + sums[::-1] if block.mirrored else sums
-
-    def finish(self, state: Array) -> Array:
-        return state
 
     @staticmethod
     def merge(results: list[Array]) -> Array:

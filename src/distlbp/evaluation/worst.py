@@ -6,8 +6,8 @@ import numpy as np
 from pandas import DataFrame
 
 from distlbp.arrays import Array
+from distlbp.evaluation.collectors import Block
 from distlbp.evaluation.curve import finite
-from distlbp.evaluation.sweep import Block
 from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY, keys_of, scores_of
 
 LISTED = 20
@@ -49,6 +49,12 @@ class WorstCells:
     @staticmethod
     def merge(results: list[list[Array]]) -> list[Array]:
         return [_first(list(side)) for side in zip(*results, strict=True)]
+
+    def to_arrays(self, result: list[Array]) -> list[Array]:
+        return result
+
+    def from_arrays(self, arrays: list[Array]) -> list[Array]:
+        return arrays
 
     @staticmethod
     def cells(result: list[Array]) -> list[list[Cell]]:

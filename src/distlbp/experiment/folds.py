@@ -12,6 +12,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.evaluation import Evaluation, best_threshold, evaluate_matrix
+from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds
 from distlbp.experiment.preparation import Prepared
 from distlbp.experiment.probe_time import seconds_per_probe
@@ -20,14 +21,21 @@ from distlbp.experiment.settings import Experiment
 from distlbp.locations import Location
 from distlbp.methods.base import Method
 from distlbp.runtime.progress import as_part
+from distlbp.stages.embeddings import Embeddings
 from distlbp.stages.encode import encode
 from distlbp.stages.evaluate import evaluate_listed
-from distlbp.stages.match import match
+from distlbp.stages.match import REVISION, match
 from distlbp.stages.match_pairs import match_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.tiles import computed_matrix, stored_matrix
 from distlbp.stages.train import train
+from distlbp.stores.faces import INSPECTION_COLUMNS
 from distlbp.stores.features import Features
+from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.scratch import Scratch
+
+#: In each fold's folder, the counts of its evaluation, until the run's results are written.
+CHECKPOINTS = ".evaluation"
 
 
 def fold_folder(out: Location, method: str, number: int, folds: int) -> Location:
@@ -36,7 +44,7 @@ def fold_folder(out: Location, method: str, number: int, folds: int) -> Location
 
 @dataclass
 class MethodRun:
-    method: Method
+    method: Method | Embeddings
     prepared: Prepared
     experiment: Experiment
     out: Location
@@ -65,9 +73,15 @@ class MethodRun:
             folder = fold_folder(self.out, self.method.name, number, len(folds))
             yield fold, folder, f"fold {number + 1}/{len(folds)}"
 
-    def _features(self, fold: Fold, folder: Location) -> tuple[Model, Features]:
+    def _features(self, fold: Fold, folder: Location) -> tuple[Model | None, Features]:
         """Train, and encode the faces of `fold.tested`."""
         faces, seed = self.prepared.faces, self.experiment.seed
+        if isinstance(self.method, Embeddings):
+            tested = faces.take(fold.tested)
+            table = tested.table.drop(columns=INSPECTION_COLUMNS)
+            with self._timed("encode"):
+                stored = self.method.store(tested.rows, table, folder / "features.zarr")
+                return None, Features.open(stored)
         with self._timed("train"):
             model = Model.open(
                 train(faces.take(fold.train), folder / "model.zarr", self.method, seed=seed)
@@ -88,6 +102,8 @@ class MethodRun:
                 matrix = stored_matrix(match(query, target, folder / "scores.zarr"))
         else:
             matrix = computed_matrix(query, target)
+        rows = query.samples.rows, target.samples.rows
+        scores = fingerprint(REVISION, features.samples.attrs["fingerprint"], rows)
         with self._timed("evaluate"):
             return evaluate_matrix(
                 matrix,
@@ -96,6 +112,7 @@ class MethodRun:
                 intervals=intervals,
                 seed=self.experiment.seed,
                 stage=f"evaluate {self.method.name}",
+                checkpoints=Checkpoints(Scratch(folder / CHECKPOINTS), scores),
             )
 
     def _cross_validation(self) -> dict[str, Any]:
@@ -105,7 +122,9 @@ class MethodRun:
                 model, features = self._features(fold, folder)
                 evaluations.append(self._matrix(fold, features, folder, intervals=False).to_json())
         gallery = features.take(fold.tested.searchsorted(fold.target))
-        probe_time = seconds_per_probe(model, self.prepared.faces.take(fold.query), gallery)
+        probe_time = model and seconds_per_probe(
+            model, self.prepared.faces.take(fold.query), gallery
+        )
         ranks = [each["masks"]["all"]["identification"]["rank_1"] for each in evaluations]
         return {
             **accuracy_of_folds([rank for rank in ranks if rank is not None]),

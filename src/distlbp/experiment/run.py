@@ -4,13 +4,13 @@ import json
 import platform
 import time
 from importlib.metadata import version
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import compare
 from distlbp.evaluation.summary import Results
-from distlbp.experiment.folds import MethodRun, fold_folder
+from distlbp.experiment.folds import CHECKPOINTS, MethodRun, fold_folder
 from distlbp.experiment.preparation import Prepared, prepare
 from distlbp.experiment.settings import Experiment
 from distlbp.locations import Location, PathLike
@@ -44,13 +44,15 @@ def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
     experiment, source, out = Experiment(**options), Location.of(source), Location.of(out)
     _check_out(out)
     with claiming(out / RESULTS):
+        for name in (REPORT, "plots", "tables"):
+            (out / name).remove_unfinished()
         start = time.perf_counter()
         prepared = prepare(source, out, experiment)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
         _check_room(prepared, experiment, out)
         outcomes = {
             method.name: MethodRun(method, prepared, experiment, out).results()
-            for method in experiment.configured_methods()
+            for method in experiment.contenders()
         }
         seconds["total"] = round(time.perf_counter() - start, 2)
         resampled = {name: e for name, (_, e) in outcomes.items() if e and e.resampling}
@@ -62,6 +64,7 @@ def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
             ],
             "protocol": _describe_protocol(prepared),
             "skipped": prepared.skipped,
+            "failures_to_enrol": len(prepared.skipped),
             "audit": prepared.findings,
             "run": {
                 "command": experiment.command(source, out),
@@ -75,6 +78,9 @@ def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
         }
         saved = _save(results, out)
         write_report(out, show_faces=experiment.show_faces)
+        folds = len(prepared.protocol.folds)
+        for method, number in product(outcomes, range(folds)):
+            (fold_folder(out, method, number, folds) / CHECKPOINTS).remove()
     return Results(saved)
 
 
@@ -104,7 +110,7 @@ def _check_room(prepared: Prepared, experiment: Experiment, out: Location) -> No
         return
     for number, fold in enumerate(folds):
         query, target = prepared.tables(fold)
-        for method in experiment.configured_methods():
+        for method in experiment.contenders():
             if not is_store(fold_folder(out, method.name, number, len(folds)) / "scores.zarr"):
                 needed += len(query) * len(target) * SCORE_BYTES
     check_disk(out, needed)

@@ -25,8 +25,6 @@ COARSE_BINS = 1 << (32 - LOW_BITS)
 #: Neighbouring cells use separate counters, or each would wait for the last one's store.
 LANES = 4
 
-_SQUARE = 128
-
 
 def keys_of(scores: Array) -> Array:
     """The int32 keys of float32 scores that are not NaN."""
@@ -67,26 +65,6 @@ def ignore_cells(rows: Array, starts: Array, stops: Array, columns: Array, label
     for k in range(len(rows)):
         for position in range(starts[k], stops[k]):
             labels[rows[k], columns[position]] = IGNORED
-
-
-@kernel
-def transpose(bits: Array, out: Array) -> None:
-    """Write `bits` (rows, columns) to `out` (columns, rows)."""
-    # The rows of a tile are a power of two apart, so a column of it shares one cache set.
-    # Squares therefore pass through a padded buffer.
-    square = np.empty((_SQUARE, _SQUARE + 1), np.int32)
-    for left in range(0, bits.shape[1], _SQUARE):
-        width = min(_SQUARE, bits.shape[1] - left)
-        for top in range(0, bits.shape[0], _SQUARE):
-            height = min(_SQUARE, bits.shape[0] - top)
-            for row in range(height):
-                line = bits[top + row, left:]
-                for column in range(width):
-                    square[row, column] = line[column]
-            for column in range(width):
-                line_out = out[left + column, top:]
-                for row in range(height):
-                    line_out[row] = square[row, column]
 
 
 @kernel

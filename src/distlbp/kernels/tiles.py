@@ -6,7 +6,7 @@ from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen
 from distlbp.kernels.jit import kernel
 
-_BLOCK = 16
+_SQUARE = 128
 
 
 def transposed(tile: Array) -> Array:
@@ -23,12 +23,21 @@ def add_by_owner(tile: Array, row_owners: Array, column_owners: Array, sums: Arr
 
 @kernel
 def _transpose(tile: Array, flipped: Array) -> None:
-    for start in range(0, len(tile), _BLOCK):
-        rows = tile[start : start + _BLOCK]
-        for column in range(len(flipped)):
-            line = flipped[column, start : start + _BLOCK]
-            for row in range(len(line)):
-                line[row] = rows[row, column]
+    # The rows of a tile are a power of two apart, so a column of it shares one cache set.
+    # Squares therefore pass through a padded buffer.
+    square = np.empty((_SQUARE, _SQUARE + 1), np.float32)
+    for left in range(0, tile.shape[1], _SQUARE):
+        width = min(_SQUARE, tile.shape[1] - left)
+        for top in range(0, tile.shape[0], _SQUARE):
+            height = min(_SQUARE, tile.shape[0] - top)
+            for row in range(height):
+                line = tile[top + row, left:]
+                for column in range(width):
+                    square[row, column] = line[column]
+            for column in range(width):
+                line_out = flipped[left + column, top:]
+                for row in range(height):
+                    line_out[row] = square[row, column]
 
 
 @kernel

@@ -1,0 +1,90 @@
+"""What an interrupted evaluation has counted so far: whole passes, and parts of a pass."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+from distlbp.evaluation.collectors import Collectors, Results
+from distlbp.evaluation.masks import Masks
+from distlbp.evaluation.tiles import ScoreMatrix
+from distlbp.formats.bee import BeeMatrix
+from distlbp.formats.files import reading
+from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.scratch import Scratch
+
+#: Raise this when a collector's result changes its meaning.
+REVISION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """A place for counts, which its owner removes when they are no longer needed.
+
+    Attributes
+    ----------
+    key
+        Starts the name of every file. Callers give a fingerprint of the scores.
+    """
+
+    scratch: Scratch
+    key: str
+
+    def for_evaluation(
+        self, matrix: ScoreMatrix, texts: Mapping[str, str], masks: Masks, *options: Any
+    ) -> "Checkpoints":
+        """The same place, keyed by everything else that the counts depend on."""
+        contents = [
+            [name, _file_digest(mask) if isinstance(mask, BeeMatrix) else texts[name]]
+            for name, mask in masks.named.items()
+        ]
+        samples = matrix.query, matrix.target, matrix.identification
+        code = REVISION, version("distlbp")
+        return replace(self, key=fingerprint(code, self.key, samples, contents, options))
+
+    def within(self, name: str) -> "Checkpoints":
+        return replace(self, key=f"{self.key}-{name}")
+
+    def save(self, collectors: Collectors, results: Results) -> None:
+        arrays = {
+            f"{number}.{position}": array
+            for number, (mask, name) in _numbered(collectors)
+            for position, array in enumerate(collectors[mask][name].to_arrays(results[mask][name]))
+        }
+        self.scratch.save(self.key, arrays)
+
+    def load(self, collectors: Collectors) -> Results | None:
+        """What was saved, or None if it is missing or damaged."""
+        if (saved := self.scratch.load(self.key)) is None:
+            return None
+        results: Results = {mask: {} for mask in collectors}
+        for number, (mask, name) in _numbered(collectors):
+            arrays = [array for key, array in saved.items() if key.startswith(f"{number}.")]
+            results[mask][name] = collectors[mask][name].from_arrays(arrays)
+        return results
+
+    def part(self, tiles: range) -> "Checkpoints":
+        return self.within(f"{tiles.start}-{tiles.stop}")
+
+    def saved_parts(self) -> list[range]:
+        """In order of their first tiles. Runs on different clusters may leave overlapping ones."""
+        bounds = sorted(tuple(map(int, name.split("-"))) for name in self._names_within())
+        return [range(*pair) for pair in bounds]
+
+    def remove_parts(self) -> None:
+        for name in self._names_within():
+            (self.scratch.location / self.within(name).key).remove()
+
+    def _names_within(self) -> list[str]:
+        prefix, names = f"{self.key}-", self.scratch.location.names()
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def _numbered(collectors: Collectors) -> Iterator[tuple[int, tuple[str, str]]]:
+    return enumerate((mask, name) for mask, named in collectors.items() for name in named)
+
+
+def _file_digest(mask: BeeMatrix) -> str:
+    with reading(mask.location) as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,113 @@
+from dataclasses import dataclass, field, replace
+
+import dask
+import numpy as np
+import pytest
+from evaluation.reference import draw_scores, same_subject, table
+
+from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix, sweep
+from distlbp.evaluation.checkpoints import Checkpoints
+from distlbp.formats import bee
+from distlbp.locations import Location
+from distlbp.stores.scratch import Scratch
+
+FACES = table(np.repeat(np.arange(20), 3), session=np.tile(np.arange(3), 20))
+PROBES = table(np.repeat(np.arange(30), 2), "probe", session=np.tile(np.arange(2), 30))
+MASKS = {"later": "query.session > target.session", "none": "query.session > 9"}
+OPTIONS = {"by": ["session"], "intervals": True}
+
+
+class Killed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Mortal(ArrayTiles):
+    """Records each read, and fails after `life` of them."""
+
+    life: float = np.inf
+    reads: list = field(default_factory=list)
+
+    def tile(self, row, column):
+        if len(self.reads) >= self.life:
+            raise Killed
+        self.reads.append((row, column))
+        return super().tile(row, column)
+
+
+@pytest.fixture
+def checkpoints(tmp_path, monkeypatch):
+    """Each tile of 20 × 20 is a task that is worth saving, and tasks run one at a time."""
+    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 400)
+    monkeypatch.setattr(sweep, "_SECONDS_WORTH_SAVING", 0)
+    monkeypatch.setitem(dask.config.config, "num_workers", 1)
+    return Checkpoints(Scratch(Location.of(tmp_path / "saved")), "scores")
+
+
+@pytest.fixture(params=["symmetric", "probes"])
+def matrix(request, rng):
+    symmetric = request.param == "symmetric"
+    query = FACES if symmetric else PROBES
+    tiles = Mortal(draw_scores(rng, query, FACES, symmetric), (20, 20), symmetric)
+    return ScoreMatrix(tiles, query, FACES, identification=not symmetric)
+
+
+def evaluate(matrix, checkpoints=None, masks=MASKS, options=OPTIONS, **changes):
+    tiles = replace(matrix.tiles, reads=[], **changes)
+    found = evaluate_matrix(replace(matrix, tiles=tiles), masks, checkpoints=checkpoints, **options)
+    return found.to_json(), len(tiles.reads)
+
+
+def test_interrupted_again_and_again_it_reads_each_tile_once_in_each_pass(matrix, checkpoints):
+    expected, reads = evaluate(matrix)
+    for _ in range(reads // 4):
+        with pytest.raises(Killed):
+            evaluate(matrix, checkpoints, life=4)
+    assert evaluate(matrix, checkpoints) == (expected, reads % 4)
+    assert evaluate(matrix, checkpoints) == (expected, 0)
+    assert len(checkpoints.scratch.location.names()) == 3
+
+
+def test_another_tiling_keeps_the_whole_passes(matrix, checkpoints):
+    expected, reads = evaluate(matrix)
+    with pytest.raises(Killed):
+        evaluate(matrix, checkpoints, life=reads // 3 + 2)
+    assert evaluate(matrix, checkpoints, tile_shape=(60, 60)) == (expected, 2)
+
+
+def test_damaged_and_overlapping_parts_are_counted_once(matrix, checkpoints, monkeypatch):
+    expected, _ = evaluate(matrix)
+    folder = checkpoints.scratch.location
+    with pytest.raises(Killed):
+        evaluate(matrix, checkpoints, life=4)
+    single = {name: (folder / name).read() for name in folder.names()}
+    folder.remove()
+    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 1200)
+    with pytest.raises(Killed):
+        evaluate(matrix, checkpoints, life=4)
+    assert len(folder.names()) == 1
+    for number, (name, data) in enumerate(single.items()):
+        (folder / name).write(data[:-1] if number == 1 else data)
+    assert evaluate(matrix, checkpoints)[0] == expected
+
+
+@pytest.mark.parametrize("matrix", ["probes"], indirect=True)
+def test_any_change_counts_afresh(matrix, checkpoints, tmp_path):
+    def write_mask(rows):
+        codes = np.where(same_subject(matrix.query, FACES), bee.GENUINE, bee.IMPOSTOR)
+        codes[rows:] = bee.IGNORED
+        bee.write_mask(tmp_path / "a.mask", [codes], codes.shape, query_list="q", target_list="t")
+
+    def assert_afresh(*arguments):
+        changed, place, *rest = arguments
+        assert evaluate(changed, place, *rest) == evaluate(changed, None, *rest)
+
+    evaluate(matrix, checkpoints)
+    assert_afresh(matrix, replace(checkpoints, key="others"))
+    assert_afresh(replace(matrix, target=FACES.assign(session=1)), checkpoints)
+    assert_afresh(matrix, checkpoints, MASKS | {"later": "query.session < target.session"})
+    assert_afresh(matrix, checkpoints, dict(reversed(MASKS.items())))
+    assert_afresh(matrix, checkpoints, MASKS, OPTIONS | {"by": ["subject"]})
+    for rows in 30, 40:
+        write_mask(rows)
+        assert_afresh(matrix, checkpoints, {"file": tmp_path / "a.mask"})
