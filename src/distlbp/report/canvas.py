@@ -37,7 +37,7 @@ class Plot(Figure):
         with warnings.catch_warnings():
             # The page gives every name as text too.
             warnings.filterwarnings("ignore", "Glyph .* missing from")
-            self.savefig(stream, format=kind, **options)
+            self.savefig(stream, format=kind, facecolor="white", **options)
         return stream.getvalue()
 
 
@@ -88,9 +88,8 @@ def pictures(
 
 def add_legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str], place: Any) -> None:
     # Named afterwards, since matplotlib gives a leading underscore a meaning.
-    legend = axes.legend(
-        handles, ["name"] * len(names), loc=place, fontsize=8, edgecolor="none", handlelength=1.6
-    )
+    style = {"fontsize": 8, "facecolor": "white", "edgecolor": "none", "handlelength": 1.6}
+    legend = axes.legend(handles, ["name"] * len(names), loc=place, **style)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=_short(name), color=_INK, **LITERAL)
 
@@ -103,7 +102,9 @@ def say_empty(axes: Axes, message: str) -> None:
 
 
 def _figure(width: float, height: float) -> Plot:
-    return Plot(figsize=(width, height), layout="none", facecolor="white")
+    figure = Plot(figsize=(width, height), facecolor="white")
+    figure.set_layout_engine("none")
+    return figure
 
 
 def _add_axes(figure: Plot, left: float, bottom: float, width: float, height: float) -> Axes:

@@ -45,7 +45,7 @@ def roc(results: Results, *, masks: Names = None, methods: Names = None) -> Plot
 def det(results: Results, *, masks: Names = None, methods: Names = None) -> Plot:
     """False reject rate against false accept rate, on normal deviate axes. Arguments as `roc`."""
     labels = "False accept rate (%)", "False reject rate (%)"
-    figure, panels = _curves(results, masks, methods, _det_points, labels, "lower left")
+    figure, panels = _curves(results, masks, methods, _det_points, labels, "upper right")
     least_far, least_frr = _least(panels, 0), max(_least(panels, 1), 1e-3)
     fars = [1e-5, 1e-3, 0.01, 0.1, 0.5] if least_far < 1e-4 else [1e-4, 1e-3, 0.01, 0.1, 0.5]
     frrs = [1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95]
@@ -107,9 +107,9 @@ def score_distributions(results: Results, *, mask: str = "all", methods: Names =
                 )
         if (point := figures["operating_point"]) and point["threshold"] is not None:
             handles[f"threshold at {point_name(point['at'])}"] = axes.axvline(
-                point["threshold"], ymax=0.72, color="black", linewidth=0.8, linestyle="dashed"
+                point["threshold"], ymax=0.66, color="black", linewidth=0.8, linestyle="dashed"
             )
-        axes.set_ylim(0, 1.4 * highest)
+        axes.set_ylim(0, 1.6 * highest)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         add_legend(axes, list(handles.values()), list(handles), "upper right")
@@ -203,8 +203,9 @@ def _from_one_error(rates: list[float], others: list[float], trials: int) -> tup
 
 def _least(panels: list[Axes], axis: int) -> float:
     """Where an axis of rates starts."""
-    rates = np.concatenate([line.get_data()[axis] for axes in panels for line in axes.lines])
-    return float(max(_LEAST_RATE, rates[rates > 0].min(initial=0.01)))
+    drawn = (np.asarray(line.get_data()[axis]) for axes in panels for line in axes.lines)
+    least = min((rates[rates > 0].min(initial=0.01) for rates in drawn), default=0.01)
+    return float(max(_LEAST_RATE, least))
 
 
 def _deviate(rates: Array) -> Any:
@@ -220,7 +221,9 @@ def _log_rates(axes: Axes, least: float) -> None:
 
 
 def _linear_rates(axes: Axes, least: float) -> None:
-    ticks = np.linspace(least, 1, 6)
+    ticks = np.arange(
+        1, least - 1e-9, -next(s for s in (0.02, 0.05, 0.1, 0.2) if least + 5 * s > 0.99)
+    )
     axes.set_yticks(ticks, _percents(ticks))
     axes.set_ylim(least - 0.01 * (1 - least), 1 + 0.01 * (1 - least))
 

@@ -10,7 +10,7 @@ from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.report import model_plots
 from distlbp.report.canvas import Plot
-from distlbp.report.table import Number, Table, rate
+from distlbp.report.table import Number, Rows, Table, rate
 from distlbp.stores.store import Store
 
 
@@ -61,6 +61,8 @@ def describe_model(results: dict[str, Any], name: str, folder: Location) -> Lear
             learnt.plots[f"{name}-region-weights"] = plot, "The grid of regions, and their weights"
         else:
             learnt.facts.append("Its {}×{} regions weigh the same.".format(*weights.shape))
+    if learnt.plots and model.attrs["alignment"] != "none":
+        learnt.facts.append("Rings in the maps mark the eyes.")
     return learnt
 
 
@@ -82,7 +84,7 @@ def _add_scales(learnt: Learnt, model: xr.Dataset, name: str) -> None:
     first = ", ".join(map(str, chosen[: model_plots.FIRST_PICKS]))
     learnt.facts.append(f"The first stumps have the scales {first}.")
     learnt.plots[f"{name}-scales"] = model_plots.chosen_scales(model), "Stumps at each scale"
-    rows = []
+    rows: Rows = []
     for scale, counts, labels in zip(
         model["scale"].data.tolist(),
         model["code_count"].data,

@@ -7,12 +7,12 @@ from typing import Any
 from distlbp.evaluation.curve import FARS
 from distlbp.evaluation.identification import FPIRS
 from distlbp.report.curves import point_name
-from distlbp.report.table import MOST_ROWS, Number, Table, rate
+from distlbp.report.table import MOST_ROWS, Number, Rows, Table, rate
 
 #: The paper's false accept rate, and those to fall back on with too few impostors.
 _HEADLINE_FARS = ("0.001", "0.01", "0.1")
 _FIGURES = {"eer": "EER"} | {far: f"VR at {point_name(far)}" for far in FARS}
-_COUNTS = ("genuine", "impostor", "false_accepts", "false_rejects")
+_COUNTS = ("false_rejects", "genuine", "false_accepts", "impostor")
 
 
 def summary(results: dict[str, Any]) -> Table:
@@ -55,17 +55,17 @@ def accuracy(results: dict[str, Any]) -> Table:
 
 
 def verification(results: dict[str, Any]) -> Table:
-    rows = [
+    rows: Rows = [
         [
             mask,
             name,
+            *(_rate(figures, figure) for figure in _FIGURES),
             Number(figures["genuine"]),
             Number(figures["impostor"]),
-            *(_rate(figures, figure) for figure in _FIGURES),
         ]
         for mask, name, figures in _by_mask(results)
     ]
-    header = ["Mask", "Method", "Genuine pairs", "Impostor pairs", *_FIGURES.values()]
+    header = ["Mask", "Method", *_FIGURES.values(), "Genuine pairs", "Impostor pairs"]
     caption = (
         "Equal error rate (EER), and verification rate (VR) at each false accept rate (FAR), "
         f"in %. {_basis(results)}"
@@ -74,12 +74,15 @@ def verification(results: dict[str, Any]) -> Table:
 
 
 def identification(results: dict[str, Any]) -> Table:
-    ranks, rows = (1, 5, 10, 20), []
+    ranks = 1, 5, 10, 20
+    rows: Rows = []
     for mask, name, figures in _by_mask(results):
         if searches := figures.get("identification"):
             cmc, reasons = searches["cmc"], searches.get("reasons", {})
             missed = searches.get("fnir_at_fpir", {})
             no_rank = reasons.get("rank_1", "")
+            # A closed set needs no word on its lack of open-set rates.
+            why = reasons if searches["unenrolled"] else {}
             rows.append(
                 [
                     mask,
@@ -87,15 +90,17 @@ def identification(results: dict[str, Any]) -> Table:
                     Number(searches["enrolled"]),
                     Number(searches["unenrolled"]),
                     *(rate(cmc[k - 1] if k <= len(cmc) else None, None, no_rank) for k in ranks),
-                    *(
-                        rate(missed.get(f), None, reasons.get(f, "") * bool(searches["unenrolled"]))
-                        for f in FPIRS
-                    ),
+                    *(rate(missed.get(f), None, why.get(f, "")) for f in FPIRS),
                 ]
             )
     header = ["Mask", "Method", "Probes with a mate", "Probes without"]
     header += [f"Rank {k}" for k in ranks] + [f"FNIR at FPIR {100 * float(f):g}%" for f in FPIRS]
     caption = "The % of probes whose mate is within each rank. Ties count against the probe."
+    if any(mask.get("identification", {}).get("open_set") for *_, mask in _by_mask(results)):
+        caption += (
+            " FNIR is the % whose mate is missed, at the threshold where the given % of probes "
+            "without a mate get a name (FPIR)."
+        )
     return Table("identification", "Identification", header, rows, caption)
 
 
@@ -133,8 +138,8 @@ def groups(results: dict[str, Any]) -> Iterator[Table]:
         order = {key: at for at, key in enumerate(dict.fromkeys(key[:2] for key in counted))}
         keys = sorted(counted, key=lambda key: (key[0] != "all", order[key[:2]]))
         rows = [[*key, *_group_cells(counted[key])] for key in keys]
-        header = ["Mask", "Group", "Method", "Genuine pairs", "False rejects", "FRR"]
-        header += ["Impostor pairs", "False accepts", "FAR", "FAR within group"]
+        header = ["Mask", "Group", "Method", "FRR", "FAR", "FAR within group"]
+        header += ["False rejects", "Genuine pairs", "False accepts", "Impostor pairs"]
         caption = (
             "A pair belongs to its query's group, and is within the group if its target does too. "
             "Rates are in %. All groups share one threshold for each method, mask and fold: "
@@ -151,13 +156,10 @@ def _group_cells(counts: Counter[str]) -> list[Number]:
         return Number(value, style, 100, reason="The group has no such pairs.")
 
     return [
-        Number(counts["genuine"]),
-        Number(counts["false_rejects"]),
         share("false_rejects", "genuine"),
-        Number(counts["impostor"]),
-        Number(counts["false_accepts"]),
         share("false_accepts", "impostor"),
         share("within false_accepts", "within impostor"),
+        *(Number(counts[key]) for key in _COUNTS),
     ]
 
 

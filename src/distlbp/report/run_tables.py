@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distlbp.errors import some_of
-from distlbp.report.table import Number, Table
+from distlbp.report.table import Number, Rows, Table
 from distlbp.stages.audit import FINDINGS
 
 _MOST_FINDINGS = 20
@@ -13,7 +13,7 @@ _MOST_FINDINGS = 20
 def folds(results: dict[str, Any]) -> Table:
     roles, units = ("train", "query", "target"), ("images", "subjects")
     listed = results["protocol"]["folds"]
-    rows = [
+    rows: Rows = [
         [
             str(number) if len(listed) > 1 else "",
             *(Number(fold[role][unit]) for role in roles for unit in units),
@@ -21,7 +21,9 @@ def folds(results: dict[str, Any]) -> Table:
         for number, fold in enumerate(listed, 1)
     ]
     header = ["Fold", *(f"{role.capitalize()} {unit}" for role in roles for unit in units)]
-    return Table("data", "Training and test", header, rows)
+    caption = "Each pair counts as a query and a target, as do the pairs that set the threshold."
+    is_pairs = results["protocol"]["name"] == "pairs"
+    return Table("data", "Training and test", header, rows, caption if is_pairs else "")
 
 
 def masks(results: dict[str, Any]) -> Table:
@@ -38,7 +40,7 @@ def skipped(results: dict[str, Any]) -> Table:
 
 def audit(results: dict[str, Any]) -> Iterator[Table]:
     found = {kind: results["audit"].get(kind, []) for kind in FINDINGS}
-    counts = [
+    counts: Rows = [
         [_sentence(FINDINGS[kind]), Number(len(e), bold=bool(e))] for kind, e in found.items()
     ]
     yield Table("audit", "Audit", ["Check", "Found"], counts)

@@ -4,10 +4,11 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from distlbp.formats.spreadsheet import as_text
 
-MOST_ROWS = 50
+MOST_ROWS = 120
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -46,7 +47,7 @@ class Number:
 
     @property
     def text(self) -> str:
-        return "–" if self.value is None else self._shown(self.value)
+        return "n/a" if self.value is None else self._shown(self.value)
 
     @property
     def interval_text(self) -> str:
@@ -54,6 +55,9 @@ class Number:
 
     def _shown(self, value: float) -> str:
         return format(value * self.factor, self.style).replace("-", "−")
+
+
+Rows: TypeAlias = list[list[str | Number]]
 
 
 def rate(
@@ -84,7 +88,7 @@ class Table:
     caption: str = ""
     most: int = MOST_ROWS
     bars: bool = False
-    #: The columns shown: those with any text or figure, or else a place for a missing figure.
+    #: The columns shown: those with any text or figure, or all if there are bars.
     columns: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -96,18 +100,19 @@ class Table:
         object.__setattr__(self, "columns", filled)
 
     @property
-    def shown(self) -> list[list[str | Number]]:
+    def shown(self) -> Rows:
         return [[row[column] for column in self.columns] for row in self.rows[: self.most]]
 
     @property
     def footnotes(self) -> list[str]:
-        """Why the figures that are shown as a dash are missing."""
+        """Why the figures that are shown as n/a are missing."""
         return _reasons([cell for row in self.shown for cell in row])
 
     @property
     def omissions(self) -> list[str]:
-        """Why whole columns are missing."""
-        return _reasons([cell for at, cell in enumerate(self.rows[0]) if at not in self.columns])
+        """Why whole columns are missing. The first reason holds for the stricter ones too."""
+        hidden = [cell for at, cell in enumerate(self.rows[0]) if at not in self.columns]
+        return _reasons(hidden)[:1]
 
     def is_numeric(self, column: int) -> bool:
         return isinstance(self.rows[0][column], Number)
@@ -130,10 +135,10 @@ class Table:
     def to_latex(self) -> bytes:
         """A ``tabular`` for the booktabs package."""
         alignment = "".join("r" if self.is_numeric(column) else "l" for column in self.columns)
-        header = [self.header[column] for column in self.columns]
+        header: list[str | Number] = [self.header[column] for column in self.columns]
         rows = [" & ".join(map(_latex, row)) + r" \\" for row in (header, *self.shown)]
         if left_out := len(self.rows[self.most :]):
-            rows.append(rf"\multicolumn{{{len(header)}}}{{l}}{{and {left_out:,} more rows}} \\")
+            rows.append(rf"\multicolumn{{{len(header)}}}{{l}}{{and {left_out:,} more}} \\")
         lines = [
             f"% {_latex(self.title)}. {_latex(self.caption)}".rstrip(),
             rf"\begin{{tabular}}{{{alignment}}}",
@@ -155,7 +160,5 @@ def _reasons(cells: list[str | Number]) -> list[str]:
 def _latex(cell: str | Number) -> str:
     if isinstance(cell, str):
         return cell.translate(_LATEX)
-    if cell.value is None:
-        return "--"
     text = rf"\textbf{{{_latex(cell.text)}}}" if cell.bold else _latex(cell.text)
     return rf"{text} {{\scriptsize ({_latex(cell.interval_text)})}}" if cell.interval else text

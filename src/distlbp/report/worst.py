@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,10 @@ def worst_errors(method: dict[str, Any], kind: str) -> list[dict[str, Any]]:
         ]
         for number, fold in enumerate(method.get("folds", [method]), 1)
     ]
-    return [error for turn in zip_longest(*by_fold) for error in turn if error]
+    pairs: dict[frozenset[str], dict[str, Any]] = {}
+    for error in filter(None, chain.from_iterable(zip_longest(*by_fold))):
+        pairs.setdefault(frozenset([error["query"]["path"], error["target"]["path"]]), error)
+    return list(pairs.values())
 
 
 def worst_table(name: str, kind: str, errors: list[dict[str, Any]]) -> Table:

@@ -1,0 +1,70 @@
+import csv
+import io
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distlbp.formats.spreadsheet import from_text
+from distlbp.locations import Location
+from distlbp.report.exports import file_stem, replace_exports
+from distlbp.report.table import Number, Table, rate
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+
+
+def test_only_files_as_distlbp_wrote_them_are_replaced_or_removed(tmp_path, caplog):
+    (tmp_path / "theirs.csv").write_bytes(b"theirs")
+    names = ["stale.csv", "kept.csv", "edited.csv", "edited-stale.csv", "theirs.csv"]
+    replace_exports(Location.of(tmp_path), dict.fromkeys(names, b"old"))
+    (tmp_path / "copy.csv").write_bytes(b"old")
+    for name in ("edited.csv", "edited-stale.csv"):
+        (tmp_path / name).write_bytes(b"edited")
+    replace_exports(Location.of(tmp_path), dict.fromkeys(["kept.csv", "edited.csv"], b"new"))
+    assert contents(tmp_path) == {
+        "kept.csv": b"new",
+        "copy.csv": b"old",
+        "edited.csv": b"edited",
+        "edited-stale.csv": b"edited",
+        "theirs.csv": b"theirs",
+    }
+    assert "edited.csv is not as distlbp wrote it" in caplog.text
+
+
+def test_a_file_in_the_folders_place_is_left_alone(tmp_path):
+    (tmp_path / "plots").write_bytes(b"theirs")
+    replace_exports(Location.of(tmp_path / "plots"), {"roc.svg": b"new"})
+    assert contents(tmp_path) == {"plots": b"theirs"}
+
+
+@given(st.lists(st.text(max_size=80), max_size=6))
+def test_file_names_are_plain_and_distinct(names):
+    stems = []
+    for name in names * 2:
+        stems.append(file_stem(f"roc-{name}", stems))
+    assert len(set(stems)) == len(stems)
+    assert all(re.fullmatch(r"roc[a-z0-9-]*", stem) for stem in stems)
+
+
+@given(st.text(st.sampled_from("=+-@'\"\\{}$&%#_^~[]*,\n\r\t aé"), min_size=1))
+def test_any_text_stays_one_cell_of_text(text):
+    table = Table("t", text, [text, "n"], [[text, Number(-1.5)]], caption=text)
+    header, row = csv.reader(io.StringIO(table.to_csv().decode(), newline=""))
+    assert [from_text(header[0]), from_text(row[0]), row[1]] == [text, text, "-1.5"]
+    assert not row[0].lstrip().startswith(tuple("=+-@"))
+    lines = table.to_latex().decode().splitlines()
+    assert len(lines) == 8
+    cell = lines[5].removesuffix(r" & $-$1.5 \\")
+    assert not re.search(
+        r"[\\{}$&%#_^~[*]", re.sub(r"\\text\w+\{\}|\\[{}$&%#_]|\{[*\[]\}", "", cell)
+    )
+
+
+def test_latex_gives_percents_intervals_and_what_is_left_out():
+    rows = [["a", rate(0.5, (0.25, 0.75), bold=True), rate(None)], ["b", rate(0.1), rate(None)]]
+    latex = Table("t", "T", ["Method", "VR", "Empty"], rows, most=1).to_latex().decode()
+    assert r"a & \textbf{50.00} {\scriptsize (25.00 to 75.00)} \\" in latex
+    assert "and 1 more" in latex
+    assert "Empty" not in latex

@@ -1,0 +1,233 @@
+import base64
+import csv
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from helpers import read_manifest, save_manifest
+from PIL import Image
+
+import distlbp
+from distlbp.report import read_results
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed((folder / "report.html").read_text(encoding="utf-8"))
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+    def pictures(self, kind):
+        start = f"data:image/{kind};base64,"
+        return [base64.b64decode(x.removeprefix(start)) for x in self.links if x.startswith(start)]
+
+
+def table(folder, name):
+    with (folder / "tables" / f"{name}.csv").open(encoding="utf-8", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def edit_results(folder, change):
+    results = read_results(folder)
+    change(results)
+    (folder / "results.json").write_text(json.dumps(results))
+
+
+def test_the_page_is_self_contained(split_run):
+    page = Page(split_run)
+    assert all(link.startswith(("data:", "#")) for link in page.links)
+    assert not re.search(r"url\(|@import", page.text)
+    plots = {path.read_bytes() for path in (split_run / "plots").glob("*.svg")}
+    assert set(page.pictures("svg+xml")) == plots
+    assert all(ElementTree.fromstring(plot).tag.endswith("svg") for plot in plots)
+
+
+def test_the_page_gives_the_results(split_run):
+    page, results = Page(split_run), read_results(split_run)
+    for method in results["methods"].values():
+        mask = method["masks"]["all"]
+        low, high = mask["intervals"]["eer"]
+        assert f"{100 * mask['eer']:.2f} {100 * low:.2f} to {100 * high:.2f}" in page.text
+        assert mask["reasons"]["0.0001"] in page.text
+        assert method["masks"]["empty"]["reasons"]["eer"] in page.text
+        assert mask["worst"]["false_rejects"][0]["query"]["path"] in page.text
+    assert " ".join(results["run"]["command"].split()) in page.text
+    assert results["skipped"][0]["reason"] in page.text
+    first = distlbp.open_dataset(split_run / "mblbp-boost/model.zarr")["stump_scale"].data[:5]
+    assert f"the scales {', '.join(map(str, first))}." in page.text
+
+
+def test_csv_holds_the_exact_figures(split_run):
+    results = read_results(split_run)
+    rows = [row for row in table(split_run, "verification") if row["Mask"] == "all"]
+    assert [row["Method"] for row in rows] == list(results["methods"])
+    for row in rows:
+        mask = results["methods"][row["Method"]]["masks"]["all"]
+        assert float(row["VR at FAR 1%"]) == mask["vr_at_far"]["0.01"]
+        assert [float(row["EER low"]), float(row["EER high"])] == mask["intervals"]["eer"]
+        assert (int(row["Impostor pairs"]), row["VR at FAR 0.01%"]) == (mask["impostor"], "")
+    difference = results["comparisons"][0]["masks"]["all"]["eer"]["difference"]
+    assert float(table(split_run, "comparisons")[0]["EER"]) == difference
+    group = results["methods"]["mblbp-boost"]["masks"]["all"]["groups"]["kind"][0]
+    row = table(split_run, "by-kind")[0]
+    assert [float(row[key]) for key in ("FRR", "FAR", "FAR within group", "False rejects")] == [
+        group["frr"],
+        group["far"],
+        group["within"]["far"],
+        group["false_rejects"],
+    ]
+
+
+def test_names_stay_text(split_run):
+    page = Page(split_run)
+    assert "script" not in page.tags
+    for name in ("<script>lost.png", "=<i>s00", r"$\x$"):
+        assert name in page.text
+    assert "'=1+1" in table(split_run, "summary")[0]
+    assert table(split_run, "lbp-chi2-false-rejects")[0]["Query subject"].startswith("'=<i>")
+    latex = (split_run / "tables/summary.tex").read_text(encoding="utf-8")
+    assert r"\textless{}script\textgreater{} & =1+1 & \$\textbackslash{}x\$ & \_a" in latex
+    assert len(list((split_run / "plots").glob("roc*.svg"))) == 6
+
+
+def test_faces_appear_only_when_asked(copied):
+    assert not Page(copied).pictures("jpeg")
+    assert distlbp.write_report(copied, show_faces=True).url == str(copied / "report.html")
+    worst = read_results(copied)["methods"]["lbp-chi2"]["masks"]["all"]["worst"]
+    faces = distlbp.open_dataset(copied / "faces.zarr")
+    boxes = faces["image"].to_numpy()[:, 32:-32, 32:-32].astype(int)
+    shown = np.array(Image.open(io.BytesIO(Page(copied).pictures("jpeg")[1])))
+    nearest = np.abs(boxes - shown).mean(axis=(1, 2)).argmin()
+    assert faces["path"].data[nearest] == worst["false_accepts"][0]["target"]["path"]
+    distlbp.write_report(copied)
+    assert not Page(copied).pictures("jpeg")
+
+
+def test_faces_move_with_the_folder_or_are_said_to_be_lost(copied, tmp_path):
+    edit_results(copied, lambda r: r["run"].update(faces=str(tmp_path / "old/faces.zarr")))
+    distlbp.write_report(copied, show_faces=True)
+    assert Page(copied).pictures("jpeg")
+    shutil.rmtree(copied / "faces.zarr")
+    distlbp.write_report(copied, show_faces=True)
+    assert "The faces cannot be shown" in Page(copied).text
+
+
+@pytest.mark.parametrize(
+    ("harm", "said"),
+    [
+        (lambda out: shutil.rmtree(out / "lbp-chi2"), "does not exist"),
+        (lambda out: (out / "lbp-chi2/model.zarr/zarr.json").write_text("{"), "checksum"),
+        (
+            lambda out: edit_results(
+                out, lambda r: r["methods"]["lbp-chi2"]["parameters"].update(radius=1)
+            ),
+            "is of another run",
+        ),
+        (
+            lambda out: edit_results(
+                out, lambda r: r.update(methods={"arcface": r["methods"]["lbp-chi2"]})
+            ),
+            "computed elsewhere",
+        ),
+    ],
+)
+def test_a_model_that_cannot_be_shown_is_named_and_its_plots_go(copied, harm, said):
+    assert (copied / "plots/lbp-chi2-region-weights.svg").exists()
+    harm(copied)
+    distlbp.write_report(copied)
+    assert said in Page(copied).text
+    assert not list((copied / "plots").glob("*region-weights*"))
+    assert (copied / "plots/roc.svg").exists()
+
+
+def test_a_gallery_gives_ranks_and_open_set_rates(gallery_run):
+    searches = read_results(gallery_run)["methods"]["lbp-chi2"]["masks"]["all"]["identification"]
+    row = table(gallery_run, "identification")[0]
+    assert float(row["Rank 5"]) == searches["cmc"][4]
+    assert float(row["FNIR at FPIR 10%"]) == searches["fnir_at_fpir"]["0.1"]
+    assert {"cmc.svg", "open-set.svg"} <= {path.name for path in (gallery_run / "plots").iterdir()}
+
+
+def test_notes_are_shown_and_long_lists_are_capped(copied):
+    skipped = [{"path": f"lost-{n}.png", "reason": "no face"} for n in range(500)]
+    blank = [{"paths": [f"blank-{n}.png"], "reason": "grey"} for n in range(30)]
+
+    def change(results):
+        results.update(skipped=skipped)
+        results["audit"].update(blank=blank)
+        results["protocol"].update(notes=["Mind <this>."])
+
+    edit_results(copied, change)
+    distlbp.write_report(copied)
+    text = Page(copied).text
+    assert "Mind <this>." in text
+    assert (text.count("lost-"), text.count("blank-")) == (20, 20)
+    assert "20 of 500 rows. The rest are in tables/skipped.csv and results.json" in text
+    assert len(table(copied, "skipped")) == 500
+
+
+def test_kfold_adds_up_its_folds(faces, tmp_path):
+    results = distlbp.run(
+        faces, tmp_path, methods="lbp-chi2", protocol="kfold", folds=2, by="lighting"
+    )
+    method = results["methods"]["lbp-chi2"]
+    assert float(table(tmp_path, "accuracy")[0]["Accuracy"]) == method["accuracy"]
+    genuine = sum(int(row["Genuine pairs"]) for row in table(tmp_path, "by-lighting"))
+    assert genuine == method["masks"]["all"]["genuine"]
+    errors = table(tmp_path, "lbp-chi2-false-rejects")
+    assert len({frozenset([row["Query"], row["Target"]]) for row in errors}) == len(errors) > 0
+
+
+def test_listed_pairs(drawn, tmp_path):
+    people, lines = sorted(set(read_manifest(drawn)["subject"])), ["3 4"]
+    for fold in (people[:4], people[4:8], people[8:]):
+        lines += [f"{name} 1 2" for name in fold]
+        lines += [f"{name} 1 {fold[at - 1]} 2" for at, name in enumerate(fold)]
+    (tmp_path / "pairs.txt").write_text("\n".join(lines).replace(" ", "\t"))
+    out = tmp_path / "out"
+    results = distlbp.run(drawn, out, methods="lbp-chi2", pairs=tmp_path / "pairs.txt")
+    assert f"{100 * results['methods']['lbp-chi2']['accuracy']:.2f}" in Page(out).text
+    assert "There is no CMC" in Page(out).text
+
+
+def test_results_without_any_figure(drawn, tmp_path):
+    alone = read_manifest(drawn).drop_duplicates("subject")
+    out = tmp_path / "out"
+    distlbp.run(save_manifest(alone, tmp_path), out, methods="lbp-chi2", show_faces=True)
+    assert "The mask keeps no genuine scores." in Page(out).text
+
+
+@pytest.mark.parametrize("content", [None, "", "[]", '{"methods": {}}'])
+def test_other_folders_are_refused(tmp_path, content):
+    if content is not None:
+        (tmp_path / "results.json").write_text(content)
+    with pytest.raises(distlbp.DistlbpError, match="distlbp run"):
+        distlbp.write_report(tmp_path)
+    assert not (tmp_path / "report.html").exists()
+
+
+def test_pyplot_and_its_settings_are_left_alone(copied):
+    script = (
+        "import sys, matplotlib, distlbp;"
+        # Reading rcParams in the usual way would choose a backend.
+        "settings = lambda: list(dict.items(matplotlib.rcParams)); before = settings();"
+        "distlbp.write_report(sys.argv[1]);"
+        "print(settings() == before, 'matplotlib.pyplot' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, copied], capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "False"], done.stderr

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import distlbp
+from distlbp import plots
+from distlbp.kernels.cbp import cbp_codes
+from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.report import read_results
+
+
+def legend(axes):
+    return [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def pictures(figure):
+    return [np.asarray(axes.images[0].get_array()) for axes in figure.axes]
+
+
+@pytest.fixture(scope="module")
+def model(split_run):
+    return distlbp.open_dataset(split_run / "mblbp-boost/model.zarr")
+
+
+def test_roc_and_det_pass_through_the_reported_rates(split_run):
+    results = read_results(split_run)
+    for draw, expected in ((plots.roc, lambda vr: vr), (plots.det, lambda vr: 1 - vr)):
+        (axes,) = draw(results, masks="all").axes
+        assert legend(axes) == list(results["methods"])
+        for line, method in zip(axes.lines, results["methods"].values(), strict=False):
+            fars, rates = line.get_data()
+            for far in ("0.1", "0.01"):
+                reported = method["masks"]["all"]["vr_at_far"][far]
+                assert rates[fars <= float(far)][-1] == expected(reported)
+
+
+def test_one_methods_masks_share_a_panel_and_keep_their_names(split_run):
+    figure = plots.roc(split_run, methods="lbp-chi2")
+    assert legend(figure.axes[0]) == ["all", "<script>", "=1+1", r"$\x$", "_a", r"../顔\x01"]
+    picture, size = figure._repr_png_()  # As mathtext, \x would raise here.
+    assert picture.startswith(b"\x89PNG")
+    assert size["width"] > 300
+
+
+def test_what_evaluate_returns_is_plotted(gallery_run):
+    results = distlbp.evaluate(gallery_run / "lbp-chi2/scores.zarr")
+    mask = results["masks"]["all"]
+    assert plots.cmc(results).axes[0].lines[0].get_ydata().tolist() == mask["identification"]["cmc"]
+    assert plots.open_set(results).axes[0].lines[0].get_ydata()[-1] == pytest.approx(
+        1 - mask["identification"]["rank_1"]
+    )
+    (axes,) = plots.score_distributions(results).axes
+    assert [patch.get_data().values.sum() for patch in axes.patches] == pytest.approx([100, 100])
+    assert axes.lines[0].get_xdata()[0] == mask["operating_point"]["threshold"]
+
+
+def test_a_missing_curve_is_said_to_be_missing(split_run):
+    for figure in (plots.cmc(split_run, masks="all"), plots.det(split_run, masks="empty")):
+        assert "no such curve" in figure.axes[0].texts[0].get_text()
+
+
+def test_histograms_count_the_uniform_codes(model):
+    def is_uniform(code):
+        bits = f"{code:08b}"
+        return sum(bits[at] != bits[at - 1] for at in range(8)) <= 2
+
+    panels = plots.code_histograms(model).axes
+    for axes, scale, counts in zip(
+        panels, model["scale"].data, model["code_count"].data, strict=True
+    ):
+        top = sorted(range(256), key=lambda code: -int(counts[code]))[:58]
+        assert axes.get_title("left").startswith(f"{scale}×{scale}: {sum(map(is_uniform, top))} of")
+
+
+def test_scales_windows_and_curve_are_the_models(model):
+    bars = [bar.get_height() for bar in plots.chosen_scales(model).axes[0].patches]
+    assert bars == [int((model["stump_scale"] == scale).sum()) for scale in model["scale"].data]
+    first, whole = plots.chosen_windows(model).axes
+    left, top, scale = (int(model[f"stump_{key}"][0]) for key in ("left", "top", "scale"))
+    assert first.patches[1].get_xy() == (left + scale // 2, top + scale // 2)
+    assert whole.images[0].get_array().sum() == pytest.approx(abs(model["stump_weight"].data).sum())
+    line = plots.training_curve(model).axes[0].lines[0]
+    np.testing.assert_allclose(line.get_ydata(), 100 * model["curve_false_rejects"])
+
+
+def test_faces_of_a_store_are_cut_to_the_box_and_coded(faces, split_run):
+    stored = distlbp.open_dataset(faces)
+    boxes = stored["image"][:7, 32:-32, 32:-32].to_numpy()
+    face, *coded = pictures(plots.coded_faces(stored.isel(sample=[6]), scales=[9]))
+    np.testing.assert_array_equal(face, boxes[6])
+    np.testing.assert_array_equal(coded, mblbp_codes(boxes[6:], [9])[0])
+    small, coded = pictures(plots.cbp_codes(stored.isel(sample=6), radii=[2], threshold=3))
+    assert small.shape == (64, 64)
+    np.testing.assert_array_equal(coded, cbp_codes(small[None], 2, threshold=3)[0])
+    weighed = distlbp.open_dataset(split_run / "lbp-chi2/model.zarr")
+    face, weights = pictures(plots.region_weights(weighed, face=stored.isel(sample=6)))
+    np.testing.assert_array_equal(face, boxes[6])
+    np.testing.assert_array_equal(weights, weighed["region_weight"])
+
+
+def test_differences_count_bits(rng):
+    face = rng.permutation(256).astype(np.uint8).reshape(16, 16)
+    drawn = pictures(plots.difference_images(face, face, 255 - face, scales=[3]))
+    assert (drawn[2] == 0).all()
+    assert (drawn[5] == 8).all()
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda out: plots.roc(out, masks="al"), "no mask 'al'. Choose from all"),
+        (lambda out: plots.roc({}), "what `run` or `evaluate` returned"),
+        (lambda out: plots.code_histograms(out / "lbp-chi2/model.zarr"), "lbp-chi2 has none"),
+        (lambda out: plots.code_histograms(out / "mblbp-boost/model.zarr", scales=[6]), "not 6"),
+        (lambda out: plots.coded_faces(distlbp.open_dataset(out / "faces.zarr")), "Select some"),
+        (lambda out: plots.coded_faces(np.zeros((40, 40))), "got float64"),
+        (lambda out: plots.coded_faces(np.zeros((40, 40, 3), np.uint8)), "grey uint8"),
+    ],
+)
+def test_slips_are_named(split_run, draw, message):
+    with pytest.raises(distlbp.DistlbpError, match=message):
+        draw(split_run)
