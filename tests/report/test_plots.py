@@ -33,6 +33,12 @@ def test_roc_and_det_pass_through_the_reported_rates(split_run):
                 assert rates[fars <= float(far)][-1] == expected(reported)
 
 
+def test_rates_are_labelled_in_round_percents(gallery_run):
+    (axes,) = plots.roc(gallery_run).axes
+    assert [each.get_text() for each in axes.get_yticklabels()] == [*map(str, range(100, -1, -20))]
+    assert [each.get_text() for each in axes.get_xticklabels()] == ["1", "10", "100"]
+
+
 def test_one_methods_masks_share_a_panel_and_keep_their_names(split_run):
     figure = plots.roc(split_run, methods="lbp-chi2")
     assert legend(figure.axes[0]) == ["all", "<script>", "=1+1", r"$\x$", "_a", r"../顔\x01"]

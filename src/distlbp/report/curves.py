@@ -221,9 +221,9 @@ def _log_rates(axes: Axes, least: float) -> None:
 
 
 def _linear_rates(axes: Axes, least: float) -> None:
-    ticks = np.arange(
-        1, least - 1e-9, -next(s for s in (0.02, 0.05, 0.1, 0.2) if least + 5 * s > 0.99)
-    )
+    span = round(100 * (1 - least))
+    step = next(step for step in (2, 5, 10, 20) if 5 * step >= span)
+    ticks = np.arange(100, 99 - span, -step) / 100
     axes.set_yticks(ticks, _percents(ticks))
     axes.set_ylim(least - 0.01 * (1 - least), 1 + 0.01 * (1 - least))
 
