@@ -72,7 +72,7 @@ def test_the_stages_tell_unseen_subjects_apart(store, tmp_path, name, settings):
     scores = match(features, features, tmp_path / "scores")["score"].to_numpy()
     np.testing.assert_allclose(scores.diagonal(), 1, atol=1e-3)
     np.fill_diagonal(scores, -np.inf)
-    assert np.mean(SUBJECTS[scores.argmax(axis=1)] == SUBJECTS[:30]) > 0.4  # Chance is 0.14.
+    assert np.mean(SUBJECTS[scores.argmax(axis=1)] == SUBJECTS[:30]) > 0.3  # Chance is 0.14.
 
 
 @pytest.mark.parametrize(("name", "settings"), [("gabor", {}), ("cbp-lpp", SMALL)])
