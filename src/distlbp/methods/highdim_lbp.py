@@ -7,6 +7,7 @@ then of all patches together, brings them down to a few hundred.
 from dataclasses import dataclass, replace
 from functools import partial
 
+import dask.array as da
 import numpy as np
 import xarray as xr
 
@@ -36,6 +37,8 @@ MOST_ROW_LENGTH = 1024
 MOST_SCALES = 16
 #: The few components of a patch are learnt from a sample of at most this many faces.
 _PATCH_SAMPLE = 4096
+#: A small training set is repeated until it has this many faces, or this many of each.
+_ENOUGH_FACES, _MOST_COPIES = 2000, 8
 _PATCH_DIMS = {
     "mean": ("scale", "patch", "patch_input"),
     "weights": ("scale", "patch", "patch_input", "patch_output"),
@@ -51,12 +54,14 @@ class HighdimLbp(Method):
     radii, cell_sides : each scale's LBP radius, and the side of its patches' 4×4 cells, in pixels
     landmarks : use the nose and mouth corners where given; otherwise their mean positions
     mirror : add each patch to its counterpart in the mirror image
+    jitter : standard deviation, in pixels, by which landmarks move in the copies that fill up a
+        training set of under 2,000 faces; 0 makes no copies
     patch_components : kept of each patch
     components : kept of all patches together; fewer if the training faces span fewer
     ridge : share of its mean variance that is added to the covariance within subjects
     between_scale : factor on the covariance between subjects, which training overestimates
-    between_floor : added to each variance between subjects, as a share of their mean, since
-        new people also differ in ways that the training subjects do not
+    prior_subjects : imagined subjects who differ alike along every axis. A few real ones span
+        only a few of the axes along which new people differ.
     """
 
     name = "highdim-lbp"
@@ -66,11 +71,12 @@ class HighdimLbp(Method):
     cell_sides: tuple[int, ...] = (6, 6, 8, 10, 11, 14, 18, 16)
     landmarks: bool = True
     mirror: bool = True
+    jitter: float = 4.0
     patch_components: int = 64
-    components: int = 700
+    components: int = 900
     ridge: float = 0.15
-    between_scale: float = 0.3
-    between_floor: float = 0.5
+    between_scale: float = 0.4
+    prior_subjects: int = 8
 
     def __post_init__(self) -> None:
         self.require_range("radii", 1, MOST_RADIUS)
@@ -78,14 +84,16 @@ class HighdimLbp(Method):
         self.require_range("cell_sides", 2, min(VIEW) // CELLS)
         paired = len(self.cell_sides) == len(self.radii)
         self.require("cell_sides", paired, f"one number for each of the {len(self.radii)} radii")
+        self.require_range("jitter", 0, 16)
         self.require_range("patch_components", 2, 256)
         self.require_range("components", 2, MOST_ROW_LENGTH - OFFSET_COLUMNS)
         self.require_range("ridge", 0.001, 100)
         self.require_range("between_scale", 0.01, 100)
-        self.require_range("between_floor", 0, 100)
+        self.require_range("prior_subjects", 0, 1000)
 
     def fit(self, training: Training) -> xr.Dataset:
         self._check_subjects(training.subjects)
+        training = self._with_copies(training)
         stage, scratch = training.stage, training.scratch
         patches = self._fit_patches(training)
         describing = replace(training, stage=f"{stage} describe")
@@ -94,14 +102,16 @@ class HighdimLbp(Method):
         pca = fit_pca(f"{stage} PCA", rows, self.components, seed=training.seed, scratch=scratch)
         covariances = subject_covariances(f"{stage} subjects", rows, training.subjects, pca)
         axes, variances = joint_axes(covariances, self.ridge)
-        variances = self.between_scale * (variances + self.between_floor * variances.mean())
+        prior = variances.mean() * self.prior_subjects / (training.subjects.max() + 1)
+        variances = self.between_scale * (variances + prior)
         joint = Projection.from_matrix(pca.mean + pca.axes @ covariances.mean, pca.axes @ axes)
         return patches.merge(joint.to_dataset("joint")).assign(
             between_variance=("joint_output", variances)
         )
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        coordinates = Projection.from_dataset(learnt, "joint")(self._describe(learnt, faces))
+        described = self._describe(learnt, FaceBlock(faces.images, self._complete(faces.landmarks)))
+        coordinates = Projection.from_dataset(learnt, "joint")(described)
         return joint_rows(coordinates, learnt["between_variance"].to_numpy())
 
     def comparator(self, learnt: xr.Dataset) -> InnerProduct:
@@ -117,16 +127,29 @@ class HighdimLbp(Method):
                 "lbp-chi2, which needs no training."
             )
 
-    def _landmarks(self, given: Array) -> Array:
+    def _complete(self, given: Array) -> Array:
         return complete_landmarks(given if self.landmarks else np.full_like(given, np.nan))
 
-    def _view(self, faces: FaceBlock) -> Array:
-        completed = FaceBlock(faces.images, self._landmarks(faces.landmarks))
-        return aligned_view(completed, self.preprocess)
+    def _with_copies(self, training: Training) -> Training:
+        """Complete the landmarks, and add any jittered copies.
+
+        A few hundred faces span too little of the descriptors' space to tell new people apart.
+        """
+        count = len(training.subjects)
+        copies = min(-(-_ENOUGH_FACES // count), _MOST_COPIES) if self.jitter else 1
+        landmarks = np.tile(self._complete(training.landmarks), (copies, 1, 1))
+        rng = np.random.default_rng(training.seed)
+        landmarks[count:] += rng.normal(0, self.jitter, landmarks[count:].shape)
+        return replace(
+            training,
+            images=da.concatenate([training.images] * copies).rechunk({0: BLOCK_FACES}),
+            landmarks=landmarks,
+            subjects=np.tile(training.subjects, copies),
+        )
 
     def _describe(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         """The components of every patch, each patch at unit length, as float32."""
-        views, centres = self._view(faces), patch_centres(self._landmarks(faces.landmarks))
+        views, centres = aligned_view(faces, self.preprocess), patch_centres(faces.landmarks)
         arrays = [learnt[f"patch_{part}"].to_numpy() for part in _PATCH_DIMS]
         described = np.empty((len(faces), *arrays[-1].shape), np.float32)
         for scale, (radius, side) in enumerate(zip(self.radii, self.cell_sides, strict=True)):
@@ -142,13 +165,14 @@ class HighdimLbp(Method):
         sample = np.sort(order[:_PATCH_SAMPLE])
         images, landmarks = training.images[sample], training.landmarks[sample]
         stage = f"{training.stage} align"
-        lazy_views = map_faces(stage, self._view, images.rechunk({0: BLOCK_FACES}), landmarks)
+        align = partial(aligned_view, preprocess=self.preprocess)
+        lazy_views = map_faces(stage, align, images.rechunk({0: BLOCK_FACES}), landmarks)
         scales = map_tasks(
             f"{training.stage} patches",
             self._fit_scale,
             range(len(self.radii)),
             training.scratch.spill(stage, "views", lazy_views),
-            patch_centres(self._landmarks(landmarks)),
+            patch_centres(landmarks),
             training.scratch,
         )
         return xr.Dataset(
