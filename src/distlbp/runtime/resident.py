@@ -1,9 +1,12 @@
 """Shards that stay in worker memory from one round of tasks to the next."""
 
+import asyncio
+import concurrent.futures
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, wait
 
 from distlbp.runtime.progress import unreported
 from distlbp.runtime.tasks import (
@@ -15,6 +18,18 @@ from distlbp.runtime.tasks import (
 )
 
 Result = TypeVar("Result")
+
+#: As often as Dask tries a task whose workers die.
+_ATTEMPTS = 4
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+class _Stranded(Exception):
+    """Other workers have replaced every one that the shards were meant for.
+
+    After a moment without any worker, Dask waits for a task's own worker for good, in spite of
+    `allow_other_workers`.
+    """
 
 
 class Resident:
@@ -49,21 +64,15 @@ class Resident:
                 self._load_here([number for number, _ in work])
                 items = [(self._shards[number], argument) for number, argument in work]
                 return map_tasks(stage, lambda item: function(*item), items)
-        self._place(self._client)
-        name = task_name(stage)
-        futures = self._client.map(
-            _call,
-            [self._shards[number] for number, _ in work],
-            [_Call(function, argument) for _, argument in work],
-            key=[(name, index) for index in range(len(work))],
-        )
-        try:
-            return list(self._client.gather(futures))
-        except KilledWorker as error:
-            raise workers_died(stage) from error
-        finally:
-            for future in futures:
-                future.release()
+        for _ in range(_ATTEMPTS):
+            try:
+                self._place(self._client)
+                return self._gather(self._client, stage, function, work)
+            except KilledWorker as error:
+                raise workers_died(stage) from error
+            except _Stranded:
+                self.close()
+        raise workers_died(stage)
 
     def close(self) -> None:
         """Drop the shards from every worker's memory and spill folder."""
@@ -78,31 +87,90 @@ class Resident:
         loaded = map_tasks(self._stage, self._load, descriptions)
         self._shards.update(zip(missing, loaded, strict=True))
 
+    def _gather(
+        self,
+        client: Client,
+        stage: str,
+        function: Callable[..., Result],
+        work: Sequence[tuple[int, Any]],
+    ) -> list[Result]:
+        name = task_name(stage)
+        futures = client.map(
+            _call,
+            [self._shards[number] for number, _ in work],
+            [_Call(function, argument) for _, argument in work],
+            key=[(name, index) for index in range(len(work))],
+        )
+
+        async def gather() -> list[Result]:
+            return list(await client.gather(futures, asynchronous=True))
+
+        loop: Any = client.loop
+        gathering = asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop)
+        try:
+            while not concurrent.futures.wait([gathering], _SECONDS_BETWEEN_LOOKS).done:
+                self._check_homes(client)
+            return gathering.result()
+        finally:
+            gathering.cancel()
+            for future in futures:
+                future.release()
+
+    def _check_homes(self, client: Client) -> None:
+        running = _running_threads(client)
+        if self._threads and running and running.keys().isdisjoint(self._threads):
+            raise _Stranded
+
     def _place(self, client: Client) -> None:
         """Share the shards out evenly, and again whenever a worker comes or goes."""
-        # A newcomer that is still being checked would pass its shards on to the others for good.
-        threads = {
-            address: worker["nthreads"]
-            for address, worker in worker_descriptions(client).items()
-            if worker["status"] == "running"
-        }
+        threads = _running_threads(client)
         if self._shards and threads == self._threads:
             return
         self._threads = threads
         loads = dict.fromkeys(sorted(threads), 0.0)
         name = task_name(self._stage)
+        queues: dict[str, list[int]] = defaultdict(list)
         for number in sorted(range(len(self._sizes)), key=lambda number: -self._sizes[number]):
             home = min(loads, key=lambda worker: loads[worker] / threads[worker], default="")
             if home:
                 loads[home] += self._sizes[number]
             if self._homes.get(number) != home:
                 self._homes[number] = home
-                self._shards[number] = client.submit(
-                    _call,
-                    _Call(self._load, self._descriptions[number]),
-                    key=(name, number),
-                    **({"workers": [home], "allow_other_workers": True} if home else {}),
-                )
+                queues[home].append(number)
+
+        def submit_next(home: str) -> None:
+            number = queues[home].pop(0)
+            self._shards[number] = client.submit(
+                _call,
+                _Call(self._load, self._descriptions[number]),
+                key=(name, number),
+                **({"workers": [home], "allow_other_workers": True} if home else {}),
+            )
+            loading.add(self._shards[number])
+
+        # An idle worker would steal a load that waits in a queue, and keep that shard for good.
+        loading: set[Any] = set()
+        for home, queue in queues.items():
+            for _ in range(min(len(queue), threads.get(home, len(queue)))):
+                submit_next(home)
+        while loading:
+            try:
+                loaded, loading = wait(loading, _SECONDS_BETWEEN_LOOKS, "FIRST_COMPLETED")
+            except TimeoutError:
+                self._check_homes(client)
+                continue
+            for future in loaded:
+                if queues[home := self._homes[future.key[1]]]:
+                    submit_next(home)
+
+
+def _running_threads(client: Client) -> dict[str, int]:
+    """Without newcomers that are still being checked, whose shards would go to the others."""
+    return {
+        address: worker["nthreads"]
+        for address, worker in worker_descriptions(client).items()
+        if worker["status"] == "running"
+    }
 
 
 class _Call:
