@@ -122,6 +122,7 @@ class Build:
         small = small.assign_attrs(fingerprint=self.fingerprint)
         write_contents(self.folder, self.kind, small, self.layout)
         self.scratch.location.remove()
+        self.folder.remove_unfinished()
         if self.folder != self.destination:
             if self.kind == "model" and (self.destination / CONTENTS).exists():
                 _move_store(self.destination, previous_place(self.destination))
@@ -140,7 +141,6 @@ def building(
     for folder in (destination, successor):
         check_replaceable(folder, kind)
     with claiming(destination) as claim:
-        successor.remove_unfinished()
         for folder in (successor, destination):
             plan = intact_json(folder / PLAN)
             if plan and plan["fingerprint"] == fingerprint:
