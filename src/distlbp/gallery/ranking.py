@@ -22,8 +22,8 @@ from distlbp.stores.checked import damaged
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.store import Store, is_store
 
-#: Dask starts to spill at 0.6 of a worker's memory, and the libraries need some too.
-_KEPT_SHARE = 0.45
+#: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
+_KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
 _NAME_BYTES = 128
 _MOST_PROBES, _PROBE_BYTES, _MOST_CANDIDATES = 2048, 2**23, 2**21
 _TILE_PROBES = 512
@@ -61,7 +61,8 @@ class Ranker:
         # Small shards come first: enrolment may delete those while a search is under way.
         shards = sorted(state.shards, key=len)
         sizes = [len(shard) * shard.row_bytes for shard in shards]
-        room = _KEPT_SHARE * memory_per_task() * self._threads - _NAME_BYTES * len(state)
+        per_thread = _KEPT_SHARE * memory_per_task() - _LIBRARY_BYTES
+        room = per_thread * self._threads - _NAME_BYTES * len(state)
         descriptions = list(zip(shards, (np.cumsum(sizes) <= room).tolist(), strict=True))
         self._resident = Resident("load gallery", _load, descriptions, sizes)
 

@@ -14,6 +14,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import Location
+from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.checked import read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
 from distlbp.stores.claims import Permit
@@ -94,7 +95,8 @@ def row_bytes(layout: Layout) -> int:
 
 def shard_rows(layout: Layout) -> int:
     """How many rows of this kind fill a shard."""
-    return max(1, min(_MOST_SHARD_ROWS, _SHARD_BYTES // row_bytes(layout)))
+    most_bytes = min(_SHARD_BYTES, memory_per_task() // 8)
+    return max(1, min(_MOST_SHARD_ROWS, most_bytes // row_bytes(layout)))
 
 
 def keys_of(table: pd.DataFrame) -> Array:

@@ -24,13 +24,13 @@ _MOST_WEIGHT_BYTES = 2**26
 _SEARCH_SIDES = (320, 800, 128)
 _LEAST_CONFIDENCE = 0.7
 #: Where YuNet puts the landmarks of an average face whose true eyes are at `BOX_EYES`.
-_MEAN_SHAPE = np.array([[28.4, 54.1], [82.6, 54.1], [55.5, 84.6], [32.5, 108.6], [78.5, 108.6]])
+_MEAN_SHAPE = np.array([[27.8, 54.4], [83.2, 54.4], [55.5, 83.7], [32.1, 107.5], [78.9, 107.5]])
 _FACE_CENTRE = np.array([55.5, 77.0])
-#: The nose moves most when the head turns, so it has no say in the alignment.
-_STEADY = [0, 1, 3, 4]
+#: Eyes count three times in the alignment, and the nose, which moves as the head turns, not at all.
+_STEADY = [0, 0, 0, 1, 1, 1, 3, 4]
 _MIRRORED = [1, 0, 2, 4, 3]
-#: Each second look is a square of this side, with the face at this scale of the box.
-_LOOKS = ((96, 0.46), (96, 0.56))
+#: Further looks are at a square of this side, with the box at each scale and shift in turn.
+_LOOK_SIDE, _LOOKS = 64, ((0.40, 0), (0.48, 3), (0.56, 0), (0.64, 0), (0.60, 4))
 
 _per_thread = threading.local()
 
@@ -65,13 +65,13 @@ class Detector:
         """Eyes, nose and mouth corners of the main face of a grey image, as float64 (5, 2).
 
         YuNet's landmarks wander by a tenth of the eye distance. So it looks again at the face
-        upright, at two sizes and mirrored, and the eyes are then placed by the whole shape.
+        upright, at several sizes and mirrored, and the eyes are then placed by the whole shape.
         """
         found, looks = self._first_look(image), []
-        for side, scale in _LOOKS:
-            upright = (_MEAN_SHAPE - _FACE_CENTRE) * scale + (side - 1) / 2
+        for scale, shift in _LOOKS:
+            upright = (_MEAN_SHAPE - _FACE_CENTRE) * scale + (_LOOK_SIDE - 1) / 2 + shift
             to_image = similarity_transform(upright, found)
-            patch = warp(image[None], to_image, (side, side))[0]
+            patch = warp(image[None], to_image, (_LOOK_SIDE, _LOOK_SIDE))[0]
             for is_mirrored in (False, True):
                 if (points := self._central_face(patch, is_mirrored)) is not None:
                     looks.append(_moved(points, to_image))

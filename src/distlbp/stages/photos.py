@@ -68,9 +68,9 @@ class Preparation:
     def with_findings(self, table: pd.DataFrame, parts: Iterable[list[Any]]) -> pd.DataFrame:
         """Add each image's digest, its `INSPECTION_COLUMNS` and any detected landmarks."""
         columns = [*_FINDINGS, *(LANDMARK_COLUMNS if self.detector else ())]
-        found = pd.DataFrame([note for part in parts for note in part], columns=columns)
-        kept = table.drop(columns=["location", *columns], errors="ignore")
-        return pd.concat([kept.reset_index(drop=True), found], axis=1)
+        found = zip(*(note for part in parts for note in part), strict=True)
+        kept = {name: column.array for name, column in table.items() if name != "location"}
+        return pd.DataFrame(kept | dict(zip(columns, found, strict=True)))
 
     def _crop(self, image: Array, eyes: Array) -> tuple[Array, list[Any]]:
         height, width = image.shape
