@@ -60,6 +60,7 @@ def kills(monkeypatch, gallery, change):
     assert allowed >= 4
 
 
+@pytest.mark.slow
 def test_a_killed_enrolment_adds_all_or_nothing(gallery, people, monkeypatch):
     gallery.enroll(people(range(5)))
     more, seen = people(range(5, 12)), set()
@@ -96,6 +97,7 @@ def test_removal_leaves_no_byte_even_if_killed(gallery, people, monkeypatch):
     assert gallery.search(entries).probes[0].hits == []
 
 
+@pytest.mark.slow
 def test_small_enrolments_leave_large_shards_alone_and_few_small_ones(gallery, people, monkeypatch):
     monkeypatch.setattr("distlbp.gallery.changes._TINY_SHARD", 0)
     gallery.enroll(people(range(100)))

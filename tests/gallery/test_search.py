@@ -177,7 +177,7 @@ def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_shard
 
         assert gallery.search(entries) == expected
         loaded = held()
-        assert len(loaded) == 3
+        assert len(loaded) == 2
         assert client.nbytes()["load-gallery"] > 50 * 24 * 2
         assert gallery.search(entries) == expected
         assert held() == loaded

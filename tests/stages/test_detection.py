@@ -54,6 +54,7 @@ def test_detected_eyes_agree_with_given_ones(shared, weights, zoom):
     assert np.median(errors) < 0.09
 
 
+@pytest.mark.slow
 def test_from_plain_photos_to_an_identity(photos, weights, tmp_path, monkeypatch):
     results = distlbp.run(photos, tmp_path / "run", methods="lbp-chi2", detector=weights)
     (faceless,) = results["skipped"]

@@ -88,7 +88,10 @@ def test_bad_options_are_refused(file, drawn, tmp_path):
         distlbp.run(drawn.parent / "images", tmp_path / "out", embeddings={"net": file})
 
 
-@pytest.mark.parametrize("protocol", ["split", "kfold", "pairs"])
+@pytest.mark.parametrize(
+    "protocol",
+    ["split", *(pytest.param(name, marks=pytest.mark.slow) for name in ("kfold", "pairs"))],
+)
 def test_a_run_puts_embeddings_beside_the_methods(protocol, vectors, file, drawn, tmp_path, rng):
     order = rng.permutation(72)
     table = read_manifest(drawn).iloc[order].reset_index(drop=True)

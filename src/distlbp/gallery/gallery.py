@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from distlbp.errors import DamagedStoreError, DistlbpError, some_of
+from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.columns import plain_text
 from distlbp.gallery import calibration, changes
 from distlbp.gallery.calibration import Calibration
@@ -215,10 +215,8 @@ class Gallery:
                 state = State.read(self.location)
                 try:
                     return read(state)
-                except DistlbpError as error:
+                except DistlbpError:
                     if state.is_current():
-                        if isinstance(error, DamagedStoreError):
-                            self.close()  # Or the failed load would outlast a repair.
                         raise
 
 

@@ -1,10 +1,11 @@
 """The exact best subjects: each shard is reduced where it lies, and the driver merges lists."""
 
 import heapq
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from distlbp.stores.store import Store, is_store
 
 #: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
 _KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
+_GROUP_SHARE = 1 / 7
 _NAME_BYTES = 128
 _MOST_PROBES, _PROBE_BYTES, _MOST_CANDIDATES = 2048, 2**23, 2**21
 _TILE_PROBES = 512
@@ -41,12 +43,18 @@ class _Loaded:
     paths: Array
     blocks: list[Any]
 
-    def __sizeof__(self) -> int:
-        """What Dask counts against the worker's memory."""
-        return int(sum(map(sizeof, self.blocks))) + _NAME_BYTES * len(self.shard)
-
     def prepared(self) -> Iterator[Any]:
         return iter(self.blocks) if self.blocks else _prepare(self.shard, self.comparator)
+
+
+@dataclass(frozen=True)
+class _Group:
+    shards: list[_Loaded]
+
+    def __sizeof__(self) -> int:
+        """What Dask counts against the worker's memory."""
+        features = sum(sizeof(block) for loaded in self.shards for block in loaded.blocks)
+        return int(features) + _NAME_BYTES * sum(len(loaded.shard) for loaded in self.shards)
 
 
 class Ranker:
@@ -60,11 +68,15 @@ class Ranker:
         self.state, self._client, self._threads = state, current_client(), thread_count()
         # Small shards come first: enrolment may delete those while a search is under way.
         shards = sorted(state.shards, key=len)
-        sizes = [len(shard) * shard.row_bytes for shard in shards]
-        per_thread = _KEPT_SHARE * memory_per_task() - _LIBRARY_BYTES
-        room = per_thread * self._threads - _NAME_BYTES * len(state)
-        descriptions = list(zip(shards, (np.cumsum(sizes) <= room).tolist(), strict=True))
-        self._resident = Resident("load gallery", _load, descriptions, sizes)
+        sizes, memory = [len(shard) * shard.row_bytes for shard in shards], memory_per_task()
+        room = (_KEPT_SHARE * memory - _LIBRARY_BYTES) * self._threads - _NAME_BYTES * len(state)
+        described = list(zip(shards, (np.cumsum(sizes) <= room).tolist(), strict=True))
+        # A task costs milliseconds, which is much for one probe, so it takes a group of shards.
+        rounds = math.ceil(sum(sizes) / (_GROUP_SHARE * memory * self._threads))
+        self._groups = count = min(len(shards), rounds * self._threads)
+        groups = [described[k::count] for k in range(count)]
+        costs = [sum(sizes[k::count]) for k in range(count)]
+        self._resident = Resident("load gallery", _load_group, groups, costs)
 
     def serves(self, state: State) -> bool:
         return state.version == self.state.version and current_client() is self._client
@@ -81,22 +93,27 @@ class Ranker:
 
     def rank(self, probes: Array, top: int) -> list[list[Hit]]:
         """Each probe's best subjects. Ties go to the first subject by name, then the first path."""
-        shards = len(self.state.shards)
-        if not shards or not len(probes):
+        groups = self._groups
+        if not groups or not len(probes):
             return [[] for _ in probes]
-        # Few shards cannot keep every worker busy, so the probes are shared out too.
-        wanted = -(-2 * self._threads // shards)
+        # Few groups cannot keep every worker busy, so the probes are shared out too.
+        wanted = -(-2 * self._threads // groups)
         parts = np.array_split(probes, max(1, min(wanted, len(probes) // _LEAST_TASK_PROBES)))
-        work = [(number, (part, top)) for part, number in product(parts, range(shards))]
+        work = [(number, (part, top)) for part, number in product(parts, range(groups))]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            leaders = self._resident.map("search", _rank_shard, work)
-        return [
-            _best([zip(*(column[k] for column in each), strict=True) for each in lists], top)
-            for first, part in zip(range(0, len(work), shards), parts, strict=True)
-            for lists in [leaders[first : first + shards]]
-            for k in range(len(part))
-        ]
+            try:
+                results = iter(self._resident.map("search", _rank_group, work))
+            except BaseException:
+                self.close()  # Or a failed load would outlast its cause.
+                raise
+        ranked = []
+        for part in parts:
+            leaders = [each for group in islice(results, groups) for each in group]
+            for k in range(len(part)):
+                lists = [zip(*(column[k] for column in each), strict=True) for each in leaders]
+                ranked.append(_best(lists, top))
+        return ranked
 
 
 def _best(lists: Iterable[Iterable[tuple[float, str, str]]], top: int) -> list[Hit]:
@@ -107,6 +124,10 @@ def _best(lists: Iterable[Iterable[tuple[float, str, str]]], top: int) -> list[H
             if len(hits) == top:
                 break
     return list(hits.values())
+
+
+def _load_group(descriptions: list[tuple[Shard, bool]]) -> _Group:
+    return _Group([_load(description) for description in descriptions])
 
 
 def _load(description: tuple[Shard, bool]) -> _Loaded:
@@ -125,9 +146,12 @@ def _prepare(shard: Shard, comparator: Comparator) -> Iterator[Any]:
         yield comparator.prepare(shard.features.read(shard.layout.row_chunk(position)))
 
 
-def _rank_shard(loaded: _Loaded, work: tuple[Array, int]) -> tuple[Array, Array, Array]:
+def _rank_group(group: _Group, work: tuple[Array, int]) -> list[tuple[Array, Array, Array]]:
+    return [_rank_shard(loaded, *work) for loaded in group.shards]
+
+
+def _rank_shard(loaded: _Loaded, probes: Array, top: int) -> tuple[Array, Array, Array]:
     """Negated scores, subjects and paths, each (probes, places), so that rows sort as tuples."""
-    probes, top = work
     numbers, chunk = loaded.subject_numbers, loaded.shard.layout.chunks[0]
     scores, rows = no_leaders(len(probes), min(top, numbers[-1] + 1))
     for position, prepared in enumerate(loaded.prepared()):
