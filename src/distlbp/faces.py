@@ -17,6 +17,8 @@ MARGIN = 32
 #: Where the eyes lie in the box: 0.36 of the height down, and 0.46 of the width apart.
 BOX_EYES = np.array([[55.5 - 25.76, 51.34], [55.5 + 25.76, 51.34]])
 LANDMARKS = ("eye1", "eye2", "nose", "mouth1", "mouth2")
+#: The means over LFW's training split, in the face box, rounded and made symmetric.
+MEAN_LANDMARKS = np.array([*BOX_EYES, [55.5, 82], [32.5, 109], [78.5, 109]])
 LANDMARK_COLUMNS = tuple(f"{name}_{axis}" for name in LANDMARKS for axis in "xy")
 
 Preprocessing = Literal["none", "equalize", "tan-triggs"]
@@ -48,6 +50,15 @@ def box_landmarks(landmarks: Array) -> Array:
     x, y = landmarks[..., :1], landmarks[..., 1:]
     moved: Array = to_box[..., 0] * x + to_box[..., 1] * y + to_box[..., 2]
     return moved
+
+
+def complete_landmarks(landmarks: Array) -> Array:
+    """Landmarks (faces, 5, 2) within the crop, left before right; unknown ones at their means."""
+    filled = np.where(np.isnan(landmarks), MEAN_LANDMARKS, landmarks)
+    swapped = filled[:, 3, 0] > filled[:, 4, 0]
+    filled[swapped, 3:] = filled[swapped, :2:-1]
+    inside: Array = np.clip(filled, -MARGIN, np.array(FACE_BOX[::-1]) + MARGIN)
+    return inside
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ results = [
     circular.lbp_codes(images, 2),
     warp.warp(images, np.array([[1.7, 0.3, 1.1], [-0.3, 1.7, 2.2]]), (20, 30)),
     histograms.count_labels(labels, np.array([[1, 2, 30, 40, 5]])),
-    screening.count_near(labels, np.array([[0, 1], [1, 2]]), 2, 20, 4, np.array([[1, 9]])),
+    screening.count_near(screening.running_histograms(labels, 2, 20, 4), [[0, 2]], [[1, 9]]),
 ]
 for comparator in (
     stump_sum.StumpSum(counts[0] // 3, weights),

@@ -75,7 +75,7 @@ def test_a_window_outside_the_image_is_refused():
 def test_strip_screening_equals_slices(stride, rng):
     labels = np.minimum(rng.exponential(rng.uniform(0.1, 30, (9, 1, 1)), (9, 40, 43)), 63)
     labels = labels.astype(np.uint8)
-    pairs, edges = rng.integers(0, 9, (250, 2)), np.array([[0, 1], [2, 7], [0, 43 // stride]])
+    pairs, edges = rng.integers(0, 9, (600, 2)), np.array([[0, 1], [2, 7], [0, 43 // stride]])
     histograms = np.array(
         [
             [np.bincount(image[3:33, a:b].ravel(), minlength=64) for a, b in edges * stride]
@@ -84,6 +84,6 @@ def test_strip_screening_equals_slices(stride, rng):
     )
     gaps = abs(histograms[pairs[:, 0]] - histograms[pairs[:, 1]])
     expected = np.stack([(gaps <= rung).sum(axis=0) for rung in LADDER], axis=1)
-    np.testing.assert_array_equal(count_near(labels, pairs, 3, 30, stride, edges), expected)
-    running = running_histograms(labels, np.arange(9), 3, 30, stride)
+    running = running_histograms(labels, 3, 30, stride)
+    np.testing.assert_array_equal(count_near(running, pairs, edges), expected)
     np.testing.assert_array_equal(running[:, edges[:, 1]] - running[:, edges[:, 0]], histograms)

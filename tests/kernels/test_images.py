@@ -74,5 +74,5 @@ def test_tan_triggs_equals_its_equations(rng):
 
 
 def test_transposed_equals_numpy(rng):
-    tile = rng.random((37, 70), np.float32)[:, 3:]
+    tile = rng.random((135, 304), np.float32)[:, 3:]
     np.testing.assert_array_equal(transposed(tile), tile.T)

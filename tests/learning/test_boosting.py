@@ -9,11 +9,11 @@ from helpers import QUICK_BOOST
 from sklearn.tree import DecisionTreeRegressor
 
 from distlbp import DistlbpError
-from distlbp.faces import FaceBlock
+from distlbp.faces import MEAN_LANDMARKS, FaceBlock
 from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.mblbp import mblbp_codes
 from distlbp.kernels.stump_search import best_splits
-from distlbp.learning.windows import window_bands
+from distlbp.learning.windows import Labelling, window_bands
 from distlbp.locations import Location
 from distlbp.methods import make_method
 from distlbp.methods.boosted import stump_candidates
@@ -28,7 +28,7 @@ EXHAUSTIVE = {
     "stride": 8,
     "stumps": 8,
     "screen_pairs": 0,
-    "views": 1,
+    "preset": "paper",
 }
 
 
@@ -135,13 +135,12 @@ def test_splits_equal_scikit_learn_stumps(rng):
 
 def test_the_default_bank_has_over_a_million_candidates_each_in_one_shard():
     method = make_method("mblbp-boost")
+    labelling = Labelling(None, method.stride, method.mirror)
 
     def windows(bands):
         return sorted(
             (band.scale, *strip, *span)
-            for band in window_bands(
-                method.size, method.scales, method.sides, method.stride, bands, 1
-            )
+            for band in window_bands(method.size, method.scales, method.sides, labelling, bands, 1)
             for strip, span in product(band.strips.tolist(), band.spans.tolist())
         )
 
@@ -178,7 +177,7 @@ def test_a_bank_of_one_window_trains(block, tmp_path):
         "bands": 9,
         "views": 1,
     }
-    learnt = fit(make_method("mblbp-boost", settings), block, tmp_path)
+    learnt = fit(make_method("mblbp-boost", settings | {"mirror": False}), block, tmp_path)
     assert stump_candidates(learnt)[:, :5].tolist() == [[3, 0, 0, 8, 8]] * 3
 
 
@@ -195,3 +194,31 @@ def test_blank_training_images_are_refused(block, tmp_path):
     blank = FaceBlock(np.zeros_like(block.images), block.landmarks)
     with pytest.raises(DistlbpError, match="blank"):
         fit(make_method("mblbp-boost", QUICK_BOOST), blank, tmp_path)
+
+
+def test_a_mirrored_bin_is_the_sum_over_the_face_and_its_mirror_image(block, tmp_path):
+    method = make_method("mblbp-boost", QUICK_BOOST)
+    learnt, images = fit(method, block, tmp_path), method.view(block)
+    for counts, stump in zip(method.encode(learnt, block).T, stump_candidates(learnt), strict=True):
+        scale, top, left, height, width, label = stump
+        table = learnt["code_label"].sel(scale=scale).to_numpy()
+        labels = np.stack([table[mblbp_codes(i, [scale])[0]] for i in (images, images[..., ::-1])])
+        window = labels[..., top : top + height, left : left + width]
+        np.testing.assert_array_equal(counts, (window == label).sum(axis=(0, 2, 3)))
+
+
+def test_the_sign_of_a_focused_model_decides_at_its_false_accept_rate(block, tmp_path):
+    method = make_method("mblbp-boost", QUICK_BOOST | {"views": 1, "focus": 0.1})
+    learnt = fit(method, block, tmp_path)
+    rows, comparator = method.encode(learnt, block), method.comparator(learnt)
+    scores = comparator.compare(rows, comparator.prepare(rows))
+    answers = learnt.attrs["decision_scale"] * scores + learnt.attrs["decision_offset"]
+    assert (answers[SUBJECTS[:, None] != SUBJECTS] >= 0).mean() == pytest.approx(0.1, abs=0.005)
+
+
+def test_a_faces_view_does_not_depend_on_the_landmarks_of_its_batch(block):
+    method, landmarks = make_method("mblbp-boost", {"size": (50, 41)}), block.landmarks.copy()
+    landmarks[0] = MEAN_LANDMARKS + 3
+    mixed = method.view(FaceBlock(block.images, landmarks))
+    np.testing.assert_array_equal(mixed[1:], method.view(block)[1:])
+    assert (mixed[0] != method.view(block)[0]).any()

@@ -8,10 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 import distlbp
 from distlbp.errors import DistlbpError
-from distlbp.faces import MARGIN, FaceBlock
+from distlbp.faces import MARGIN, MEAN_LANDMARKS, FaceBlock, complete_landmarks
 from distlbp.locations import Location
 from distlbp.methods import highdim_lbp, make_method
-from distlbp.methods.landmark_patches import MEAN_LANDMARKS, complete_landmarks
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import listening
 from distlbp.stages.model import Model

@@ -1,4 +1,4 @@
-"""Synthetic faces, for the demo, tests and benchmarks."""
+"""Faces to try things on: ones that the package draws, and a public set."""
 
 from distlbp.datasets.drawing import DrawnFace, draw_face
 from distlbp.datasets.drawn import write_drawn_faces

@@ -1,6 +1,6 @@
 """Protocols: which faces train a model, and which it is tested on."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -127,7 +127,7 @@ def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Proto
             calibration = _drawn_pairs(subjects, np.flatnonzero(others), seed)
         scored = pd.concat([test.assign(is_test=True), calibration.assign(is_test=False)])
         train = np.flatnonzero(others & ~people(calibration))
-        folds.append(Fold(train, *scored[["query", "target"]].to_numpy().T, scored))
+        folds.append(Fold(train, scored["query"].to_numpy(), scored["target"].to_numpy(), scored))
     return Protocol("pairs", table, folds)
 
 
@@ -151,8 +151,10 @@ def distribution_protocol(
     name: str, table: pd.DataFrame, rows: Array, lists: Distribution
 ) -> Protocol:
     """A data set's own protocol; `rows` says which row of its lists each usable face is."""
-    positions = pd.Index(rows).get_indexer
-    fold = Fold(*(positions(listed) for listed in (lists.train, lists.query, lists.target)))
-    fold = replace(fold, **{k: v[v >= 0] for k, v in vars(fold).items() if v is not None})
+    train, query, target = (
+        rows.searchsorted(listed[np.isin(listed, rows)])
+        for listed in (lists.train, lists.query, lists.target)
+    )
+    fold = Fold(train, query, target)
     defined = lists.overlap_is_defined
     return Protocol(name, table, [fold], lists.masks, lists.notes, defined, defined)

@@ -18,7 +18,7 @@ def with_slack(shape: tuple[int, ...], dtype: Any) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _CACHE_LINE + _SLACK_ELEMENTS * np.dtype(dtype).itemsize, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def frozen(array: Any, dtype: Any) -> Array:

@@ -26,7 +26,7 @@ def code_counts(codes: Array) -> Array:
     """How often each code occurs in each of a uint8 stack's images, as int64 (images, 256)."""
     counts = np.zeros((len(codes), 4, 256), np.int32)
     _count_codes(frozen(codes, np.uint8).reshape(len(codes), -1), counts)
-    return counts.sum(axis=1, dtype=np.int64)
+    return np.asarray(counts.sum(axis=1, dtype=np.int64))
 
 
 def relabel(codes: Array, table: Array) -> Array:

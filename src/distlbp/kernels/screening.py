@@ -18,75 +18,64 @@ BINS = 64
 LADDER = (0, 1, 2, 3, 5, 7, 10, 14, 20, 28, 40, 60)
 _RUNGS = len(LADDER)
 _LADDER = np.array(LADDER, np.uint8)
-#: Few enough for 8-bit counters, and for their differences to stay in cache.
-_BLOCK_PAIRS = 96
+#: Few enough for 8-bit counters, and odd, so that the edges' rows do not share cache sets.
+_BLOCK_PAIRS = 249
 
 
-def running_histograms(labels: Array, images: Array, top: int, height: int, stride: int) -> Array:
-    """uint16 (images, cells + 1, 64): each label's count in the strip left of each cell edge.
+def running_histograms(labels: Array, top: int, height: int, stride: int) -> Array:
+    """Count each label in a strip, left of each cell edge.
 
+    Takes uint8 labels (images, rows, columns) under 64, and returns uint16 (images, edges, 64).
     The sums may wrap; the difference of two is still right.
     """
-    running = np.zeros((len(images), labels.shape[2] // stride + 1, BINS), np.uint16)
-    _run_histograms(
-        frozen(labels, np.uint8), frozen(images, np.int32), top, height, stride, running
-    )
+    running = with_slack((len(labels), labels.shape[2] // stride + 1, BINS), np.uint16)
+    cells = np.arange(stride * (running.shape[1] - 1)) // stride
+    starts = ((cells + 1) * BINS).astype(np.uint32)
+    _run_histograms(frozen(labels, np.uint8), top, height, starts, running)
     return running
 
 
-def count_near(
-    labels: Array, pairs: Array, top: int, height: int, stride: int, edges: Array
-) -> Array:
+def count_near(running: Array, pairs: Array, edges: Array) -> Array:
     """Count the pairs whose bin difference is at most each threshold of `LADDER`.
 
     Parameters
     ----------
-    labels : uint8 array (images, rows, columns), under 64
+    running : from `running_histograms`
     pairs : integer array (pairs, 2)
-    edges : integer array (windows, 2), each window's left and right edge in strides
+    edges : integer array (windows, 2), each window's left and right edge
 
     Returns
     -------
     int32 array (windows, thresholds, 64)
     """
-    cells = labels.shape[2] // stride
     counts = with_slack((len(edges), _RUNGS, BINS), np.int32)
     counts[:] = 0
-    _count_near(
-        frozen(labels, np.uint8),
-        frozen(pairs, np.int32),
-        top,
-        height,
-        stride,
-        frozen(edges, np.int64),
-        with_slack((cells, BINS), np.uint16),
-        with_slack((cells + 1, _BLOCK_PAIRS, BINS), np.uint16),
-        counts,
-    )
+    differences = with_slack((running.shape[1], _BLOCK_PAIRS, BINS), np.uint16)
+    _count_near(running, frozen(pairs, np.int32), frozen(edges, np.int64), differences, counts)
     return counts
 
 
-@inline
-def _tally(strip: Array, stride: int, step: Any, cells: Array) -> None:
-    # Neighbouring pixels often share a label. Visiting the cells in turn keeps successive
-    # increments apart.
-    for y in range(len(strip)):
-        for phase in range(stride):
-            row, x = strip[y], np.uint64(phase)
-            for cell in range(len(cells)):
-                cells[cell, row[x]] += step
-                x += np.uint64(stride)
-
-
 @kernel
-def _run_histograms(
-    labels: Array, images: Array, top: int, height: int, stride: int, running: Array
-) -> None:
-    for index in range(len(images)):
-        edges = running[index]
-        _tally(labels[images[index], top : top + height], stride, np.uint16(1), edges[1:])
-        for at in range(BINS, edges.size, BINS):
-            store(edges, at, load(edges, at, BINS) + load(edges, at - BINS, BINS))
+def _run_histograms(labels: Array, top: int, height: int, starts: Array, running: Array) -> None:
+    size, flat = running.shape[1] * BINS, running.reshape(-1)
+    # Neighbouring pixels often share a label. Two images at a time keep their increments apart.
+    spare = np.empty(size, np.uint16)
+    for index in range(0, len(labels), 2):
+        other = min(index + 1, len(labels) - 1)
+        first = flat[index * size : (index + 1) * size]
+        second = flat[other * size : (other + 1) * size] if other > index else spare
+        for at in range(0, size, BINS):
+            store(first, at, splat(np.uint16(0), BINS))
+            store(second, at, splat(np.uint16(0), BINS))
+        for y in range(top, top + height):
+            row, other_row = labels[index, y], labels[other, y]
+            for x in range(len(starts)):
+                start = starts[x]
+                first[start + row[x]] += 1
+                second[start + other_row[x]] += 1
+        for at in range(BINS, size, BINS):
+            store(first, at, load(first, at, BINS) + load(first, at - BINS, BINS))
+            store(second, at, load(second, at, BINS) + load(second, at - BINS, BINS))
 
 
 @inline
@@ -104,36 +93,23 @@ def _flush(counts: Array, at: int, first: Any, second: Any, third: Any, fourth: 
 
 @kernel
 def _count_near(
-    labels: Array,
-    pairs: Array,
-    top: int,
-    height: int,
-    stride: int,
-    edges: Array,
-    cells: Array,
-    running: Array,
-    counts: Array,
+    running: Array, pairs: Array, edges: Array, differences: Array, counts: Array
 ) -> None:
     zero, most = splat(np.uint16(0), BINS), splat(np.uint16(255), BINS)
+    size = running.shape[1] * BINS
     for start in range(0, len(pairs), _BLOCK_PAIRS):
         block = pairs[start : start + _BLOCK_PAIRS]
         for pair in range(len(block)):
-            for at in range(0, cells.size, BINS):
-                store(cells, at, zero)
-            _tally(labels[block[pair, 0], top : top + height], stride, np.uint16(1), cells)
-            _tally(labels[block[pair, 1], top : top + height], stride, np.uint16(0xFFFF), cells)
-            passed = zero
-            store(running, pair * BINS, passed)
-            for cell in range(len(cells)):
-                passed = passed + load(cells, cell * BINS, BINS)
-                store(running, ((cell + 1) * _BLOCK_PAIRS + pair) * BINS, passed)
+            first, second = block[pair, 0] * size, block[pair, 1] * size
+            for at in range(0, size, BINS):
+                gap = load(running, first + at, BINS) - load(running, second + at, BINS)
+                store(differences, at * _BLOCK_PAIRS + pair * BINS, gap)
         for window in range(len(edges)):
             left, right = edges[window, 0] * _BLOCK_PAIRS, edges[window, 1] * _BLOCK_PAIRS
             a = b = c = d = e = f = g = h = i = j = k = m = splat(np.uint8(0), BINS)
             for pair in range(len(block)):
-                gap = load(running, (right + pair) * BINS, BINS) - load(
-                    running, (left + pair) * BINS, BINS
-                )
+                at_right = load(differences, (right + pair) * BINS, BINS)
+                gap = at_right - load(differences, (left + pair) * BINS, BINS)
                 gap = where(
                     reinterpret(gap, np.int16) >= reinterpret(zero, np.int16), gap, zero - gap
                 )

@@ -46,6 +46,16 @@ def similarity_transform(points: Array, targets: Array) -> Array:
     return rows.reshape(*rows.shape[:-1], 2, 3)
 
 
+def compose(outer: Array, inner: Array) -> Array:
+    """The (..., 2, 3) transform that applies `inner` and then `outer`.
+
+    No matrix product, whose rounding would depend on the batch and the CPU.
+    """
+    product: Array = outer[..., :1] * inner[..., :1, :] + outer[..., 1:2] * inner[..., 1:, :]
+    product[..., 2] += outer[..., 2]
+    return product
+
+
 def resize_transform(source: tuple[int, int], shape: tuple[int, int]) -> Array:
     """The `to_source` matrix that stretches an image of shape `source` over `shape`."""
     step_y, step_x = source[0] / shape[0], source[1] / shape[1]

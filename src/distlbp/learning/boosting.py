@@ -19,6 +19,8 @@ from distlbp.stores.scratch import Scratch
 
 _CHECKPOINT = "boosting"
 _BLOCK_PAIRS = 2**14
+_QUANTILE_PAIRS = 2**18
+_HOPELESS_SLOPE = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Schedule:
 
     stumps: int
     shrinkage: float
+    focus: float
     rounds: int
     round_pairs: int
     screen_pairs: int
@@ -69,11 +72,15 @@ def boost(
     while (done := len(ensemble.thresholds)) < schedule.stumps:
         report(search.stage, done, schedule.stumps)
         rng = np.random.default_rng([seed, done])
-        weighted = WeightedPairs(pairs, len(genuine), _weights(ensemble.sums, len(genuine)))
+        weigh = _focused_weights if schedule.focus else _exponential_weights
+        weighted = WeightedPairs(pairs, len(genuine), weigh(ensemble.sums, len(genuine)))
         pool, working, rounds = _next_pool(search, weighted, schedule, rng)
         rounds = min(rounds, schedule.stumps - done)
         columns, thresholds, answers = _run_rounds(search.distance, pool, working, rounds, schedule)
-        _extend(ensemble, search.distance, pool.take(columns), thresholds, answers, weighted)
+        _extend(ensemble, search.distance, pool.take(columns), thresholds, answers, pairs)
+        if schedule.focus:
+            _move_zero(ensemble, len(genuine), schedule.focus)
+        _record_errors(ensemble, len(genuine))
         scratch.save(_CHECKPOINT, vars(ensemble))
     report(search.stage, done, schedule.stumps)
     return ensemble
@@ -85,13 +92,47 @@ def _empty_ensemble(pairs: int) -> Ensemble:
     return Ensemble(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums)
 
 
-def _weights(sums: Array, genuine: int) -> Array:
+def _exponential_weights(sums: Array, genuine: int) -> Array:
     """``exp(-label * sum)`` up to a factor, from a start where the classes weigh the same."""
     exponents = sums.copy()
     exponents[:genuine] = np.float32(np.log((len(sums) - genuine) / genuine)) - sums[:genuine]
+    return _relative_exp(exponents)
+
+
+def _focused_weights(sums: Array, genuine: int) -> Array:
+    """Weights for a decision at a low false accept rate; the classes weigh the same.
+
+    A pair on the right side weighs ``exp(-label * sum)``, as ever. On the wrong side an impostor
+    weighs no more than one on the border, and a genuine pair less the more hopeless it is, since
+    most of those will never be accepted at such a rate.
+    """
+    weights = np.minimum(sums, 0)
+    weights[:genuine] = np.minimum(-sums[:genuine], _HOPELESS_SLOPE * sums[:genuine])
+    for members in (weights[:genuine], weights[genuine:]):
+        _relative_exp(members)
+        members /= members.sum()
+    return weights
+
+
+def _relative_exp(exponents: Array) -> Array:
+    """In place. Denormal numbers are slow, and a weight that small changes nothing."""
     exponents -= exponents.max()
-    # Denormal numbers are slow, and a weight this small changes nothing.
-    return np.exp(np.maximum(exponents, -80, out=exponents), out=exponents)
+    np.exp(np.maximum(exponents, -60, out=exponents), out=exponents)
+    return exponents
+
+
+def _move_zero(ensemble: Ensemble, genuine: int, far: float) -> None:
+    """Add a constant, so that a share `far` of the impostor pairs has a positive sum."""
+    impostors = ensemble.sums[genuine :: -(-len(ensemble.sums) // _QUANTILE_PAIRS)]
+    border = np.nextafter(np.quantile(impostors, 1 - far, method="higher"), np.float32(np.inf))
+    ensemble.sums -= border
+    ensemble.answers[-1] -= border
+
+
+def _record_errors(ensemble: Ensemble, genuine: int) -> None:
+    accepted = ensemble.sums >= 0
+    errors = np.mean(~accepted[:genuine]), np.mean(accepted[genuine:])
+    ensemble.curve = np.vstack([ensemble.curve, [len(ensemble.thresholds), *errors]])
 
 
 def _next_pool(
@@ -135,22 +176,16 @@ def _extend(
     chosen: Pool,
     thresholds: Array,
     answers: Array,
-    weighted: WeightedPairs,
+    pairs: Array,
 ) -> None:
     sums = ensemble.sums
     for start in range(0, len(sums), _BLOCK_PAIRS):
         block = slice(start, start + _BLOCK_PAIRS)
-        distances = distance.between(chosen.features, chosen.candidates, weighted.pairs[block])
+        distances = distance.between(chosen.features, chosen.candidates, pairs[block])
         add_answers(sums[block], distances, thresholds, *answers.T)
     ensemble.candidates = np.concatenate([ensemble.candidates, chosen.candidates])
     ensemble.thresholds = np.concatenate([ensemble.thresholds, thresholds])
     ensemble.answers = np.concatenate([ensemble.answers, answers])
-    genuine, impostor = (sums[members] for members in weighted.classes())
-    errors = (
-        np.count_nonzero(genuine < 0) / len(genuine),
-        np.count_nonzero(impostor >= 0) / len(impostor),
-    )
-    ensemble.curve = np.vstack([ensemble.curve, [len(ensemble.thresholds), *errors]])
 
 
 def integer_weights(answers: Array, most: int) -> tuple[Array, float, float]:

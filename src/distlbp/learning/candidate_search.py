@@ -1,7 +1,7 @@
 """The search for weak classifiers, spread over shards of label images on the workers.
 
 Neither pairs × candidates nor images × candidates ever exists. A shard holds the label images
-of one band, and only the few candidates that win a screen are measured on every image.
+of one band, and only the few candidates that win a screen leave it.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,13 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import with_slack
+from distlbp.kernels.screening import running_histograms
 from distlbp.kernels.stump_search import best_splits
 from distlbp.learning.distances import Distance
 from distlbp.learning.pairs import WeightedPairs
 from distlbp.learning.windows import Band
 from distlbp.runtime.resident import Resident
 from distlbp.stores.chunks import ChunkedArray
-
-#: Turns uint8 images and a scale into labels under 64, for each position where the scale fits.
-Labeller = Callable[[Array, int], Array]
 
 
 @dataclass(frozen=True)
@@ -65,23 +63,22 @@ class CandidateSearch:
         self,
         stage: str,
         views: ChunkedArray,
-        label: Labeller,
         bands: list[Band],
         distance: Distance,
     ) -> None:
         self.stage, self.bands, self.distance = stage, bands, distance
-        descriptions = [(views, label, band) for band in bands]
-        costs = [len(band.spans) + 100 for band in bands]
+        descriptions = [(views, band) for band in bands]
+        costs = [band.edges.max() for band in bands]
         self._shards = Resident(f"{stage} shard", _load_shard, descriptions, costs)
 
     def screen(
         self, drawn: WeightedPairs, strips: int, pool: int, rng: np.random.Generator
     ) -> Pool:
         """Screen about `strips` random strips, and return about `pool` of their best."""
-        kept = -(-pool // len(self.bands))
         work = []
         for band in self.bands:
             count = min(len(band.strips), -(-strips // len(self.bands)))
+            kept = -(-pool // (count * len(self.bands)))
             work.append((self.distance, drawn, rng.choice(len(band.strips), count, False), kept))
         return self._gather(_screen, work)
 
@@ -98,26 +95,34 @@ class CandidateSearch:
         return Pool(np.concatenate(candidates), np.concatenate(features, axis=1))
 
 
-def _load_shard(description: tuple[ChunkedArray, Labeller, Band]) -> _Shard:
-    views, label, band = description
+def _load_shard(description: tuple[ChunkedArray, Band]) -> _Shard:
+    views, band = description
     faces, copies, _, width = views.layout.shape
-    labels = with_slack((faces * copies, len(band.rows), width - band.scale + 1), np.uint8)
+    shape = len(band.rows) * band.labelling.layers, band.labelling.columns(width, band.scale)
+    labels = with_slack((faces * copies, *shape), np.uint8)
     filled = 0
     for position in range(views.layout.grid[0]):
         block = views.read(views.layout.row_chunk(position))
         rows = block[:, :, band.rows.start : band.rows.stop + band.scale - 1]
         count = len(block) * copies
-        labels[filled : filled + count] = label(rows.reshape(count, -1, width), band.scale)
+        labels[filled : filled + count] = band.labelling(rows.reshape(count, -1, width), band.scale)
         filled += count
     return _Shard(band, labels)
 
 
 def _screen(shard: _Shard, work: tuple[Distance, WeightedPairs, Array, int]) -> tuple[Array, Array]:
     distance, drawn, strips, kept = work
-    screened = [distance.screen(shard.labels, shard.band, strip, drawn) for strip in strips]
-    candidates, gains = map(np.concatenate, zip(*screened, strict=True))
-    best = candidates[np.argsort(-gains, kind="stable")[:kept]]
-    return best, distance.features(shard.labels, shard.band.in_shard(best))
+    band, candidates, features = shard.band, [], []
+    for strip in strips:
+        running = running_histograms(shard.labels, *band.strip_in_shard(strip))
+        gains = distance.screen(
+            running, band.edges, drawn, band.strips[strip, 1] * band.spans[:, 1]
+        )
+        best = np.argsort(-gains, axis=None, kind="stable")[:kept]
+        spans, bins = np.unravel_index(best, gains.shape)
+        candidates.append(band.candidates(strip, spans, bins))
+        features.append(distance.from_strip(running, band.edges[spans], bins))
+    return np.concatenate(candidates), np.concatenate(features, axis=1)
 
 
 def _search_all(shard: _Shard, work: tuple[Distance, WeightedPairs]) -> tuple[Array, Array]:

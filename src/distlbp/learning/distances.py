@@ -6,11 +6,14 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.histograms import count_labels, window_histograms
-from distlbp.kernels.screening import BINS, count_near, running_histograms
+from distlbp.kernels.screening import BINS, count_near
 from distlbp.kernels.stump_search import best_splits, bin_differences
 from distlbp.kernels.window_stumps import TERM_STEPS, window_distances
 from distlbp.learning.pairs import WeightedPairs
-from distlbp.learning.windows import HEIGHT, WIDTH, Band
+from distlbp.learning.windows import window_areas
+
+#: Pairs whose histograms, for every window of a strip, stay in cache.
+_BLOCK_PAIRS = 32
 
 
 class Distance(Protocol):
@@ -23,10 +26,11 @@ class Distance(Protocol):
     def between(self, features: Array, candidates: Array, pairs: Array) -> Array:
         """uint16 (pairs, candidates), with slack."""
 
-    def screen(
-        self, labels: Array, band: Band, strip: int, drawn: WeightedPairs
-    ) -> tuple[Array, Array]:
-        """Promising and unlike candidates of one strip, with their gains on the drawn pairs."""
+    def screen(self, running: Array, edges: Array, drawn: WeightedPairs, areas: Array) -> Array:
+        """Each candidate's gain on the drawn pairs, as (windows, bins), in one strip."""
+
+    def from_strip(self, running: Array, edges: Array, bins: Array) -> Array:
+        """`features`, taken from the running histograms of a strip."""
 
 
 class BinDifference:
@@ -40,61 +44,55 @@ class BinDifference:
     def between(self, features: Array, candidates: Array, pairs: Array) -> Array:
         return bin_differences(features, pairs)
 
-    def screen(
-        self, labels: Array, band: Band, strip: int, drawn: WeightedPairs
-    ) -> tuple[Array, Array]:
-        top, height = band.strips[strip]
+    def screen(self, running: Array, edges: Array, drawn: WeightedPairs, areas: Array) -> Array:
         # All the pairs that were drawn from a class have one weight.
+        shares = (drawn.weights / drawn.weights.sum()).astype(np.float32)
         genuine, impostor = (
-            np.float32(drawn.weights[members][0] / drawn.weights.sum())
-            * count_near(
-                labels, drawn.pairs[members], top - band.rows.start, height, band.stride, band.edges
-            ).astype(np.float32)
+            shares[members][0] * count_near(running, drawn.pairs[members], edges).astype(np.float32)
             for members in drawn.classes()
         )
-        balance = np.float32(2 * drawn.weights[: drawn.genuine].sum() / drawn.weights.sum() - 1)
+        balance = shares[0] * drawn.genuine * 2 - 1
         signed, weight, tiny = genuine - impostor, genuine + impostor, np.float32(1e-5)
-        gains = (signed**2 / (weight + tiny) + (balance - signed) ** 2 / (1 - weight + tiny)).max(1)
+        gains = signed**2 / (weight + tiny) + (balance - signed) ** 2 / (1 - weight + tiny)
         # Overlapping windows of one bin say the same thing, so each bin offers its best only.
-        return band.candidates(strip, gains.argmax(axis=0), np.arange(BINS)), gains.max(axis=0)
+        gains = gains.max(axis=1)
+        return np.where(np.arange(len(gains))[:, None] == gains.argmax(axis=0), gains, -1)
+
+    def from_strip(self, running: Array, edges: Array, bins: Array) -> Array:
+        counts: Array = running[:, edges[:, 1], bins] - running[:, edges[:, 0], bins]
+        return counts
 
 
 class WindowChiSquare:
     """The chi-square distance of a window's histograms (Zhang et al. 2004).
 
-    It is counted in steps of 1/256 of the window's area, of which there are at most 512.
+    It is counted in steps of 1/256 of the window's area, of which there are at most 512
+    (twice that for a folded face).
     """
 
     bins = 1
 
     @staticmethod
-    def units(candidates: Array) -> Array:
-        areas: Array = candidates[:, HEIGHT] * candidates[:, WIDTH]
+    def units(areas: Array) -> Array:
         return -(-areas * TERM_STEPS // 256)
 
     def features(self, labels: Array, windows: Array) -> Array:
         return window_histograms(labels, windows, BINS)
 
     def between(self, features: Array, candidates: Array, pairs: Array) -> Array:
-        return window_distances(features, pairs, self.units(candidates))
+        return window_distances(features, pairs, self.units(window_areas(candidates)))
 
-    def screen(
-        self, labels: Array, band: Band, strip: int, drawn: WeightedPairs
-    ) -> tuple[Array, Array]:
-        top, height = band.strips[strip]
-        candidates = band.candidates(strip, np.arange(len(band.spans)), 0)
-        left, right = band.edges.T
-        distances = np.empty((len(drawn.pairs), len(candidates)), np.uint16)
+    def screen(self, running: Array, edges: Array, drawn: WeightedPairs, areas: Array) -> Array:
+        distances = np.empty((len(drawn.pairs), len(edges)), np.uint16)
         for start in range(0, len(distances), _BLOCK_PAIRS):
             images = drawn.pairs[start : start + _BLOCK_PAIRS].ravel()
-            running = running_histograms(labels, images, top - band.rows.start, height, band.stride)
-            distances[start : start + _BLOCK_PAIRS] = self.between(
-                running[:, right] - running[:, left],
-                candidates,
-                np.arange(len(images)).reshape(-1, 2),
+            histograms = self.from_strip(running[images], edges, np.zeros_like(areas))
+            pairs = np.arange(len(images)).reshape(-1, 2)
+            distances[start : start + _BLOCK_PAIRS] = window_distances(
+                histograms, pairs, self.units(areas)
             )
-        gains = best_splits(distances, drawn.weights, drawn.genuine, int(distances.max()) + 1).gain
-        return candidates, gains
+        levels = int(distances.max()) + 1
+        return best_splits(distances, drawn.weights, drawn.genuine, levels).gain[:, None]
 
-
-_BLOCK_PAIRS = 32
+    def from_strip(self, running: Array, edges: Array, bins: Array) -> Array:
+        return running.take(edges[:, 1], axis=1) - running.take(edges[:, 0], axis=1)

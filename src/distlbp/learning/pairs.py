@@ -89,7 +89,7 @@ def _capped(possible: Array, most: int, rng: np.random.Generator) -> Array:
         return (rng.permutation(len(possible)) < most).astype(np.int64)
     ascending = np.sort(possible)
     caps = (most - (ascending.cumsum() - ascending)) // np.arange(len(possible), 0, -1)
-    return np.minimum(possible, caps[np.argmax(caps < ascending)])
+    return possible.clip(max=int(caps[np.argmax(caps < ascending)]))
 
 
 def _sorted(pairs: Array) -> Array:

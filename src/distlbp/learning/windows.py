@@ -1,16 +1,64 @@
 """The bank of sub-windows, and its division into shards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.kernels.buffers import with_slack
 
 #: The columns of an array of candidates. Positions are those of the coded image.
 SCALE, TOP, LEFT, HEIGHT, WIDTH, BIN = range(6)
 CANDIDATE_FIELDS = ("scale", "top", "left", "height", "width", "bin")
 _SHARD_BYTES = 2**28
 _MOST_BANDS = 16
+
+
+def window_areas(candidates: Array) -> Array:
+    areas: Array = candidates[:, HEIGHT] * candidates[:, WIDTH]
+    return areas
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """Turns images into the label images whose windows are counted.
+
+    Attributes
+    ----------
+    label : from uint8 images and a scale to labels under 64, wherever the scale fits
+    folded : count each window in the image and in its mirror image together. Their rows then
+        alternate in the label image, and the left half of the columns says everything.
+    """
+
+    label: Callable[[Array, int], Array]
+    stride: int
+    folded: bool
+
+    @property
+    def layers(self) -> int:
+        return 2 if self.folded else 1
+
+    def columns(self, width: int, scale: int) -> int:
+        coded = width - scale + 1
+        half = -(-coded // (2 * self.stride)) * self.stride
+        return min(coded, half) if self.folded else coded
+
+    def __call__(self, images: Array, scale: int) -> Array:
+        """uint8 (images, coded rows × layers, columns), with slack."""
+        count, height, width = images.shape
+        rows, columns = height - scale + 1, self.columns(width, scale)
+        labels = with_slack((count, rows, self.layers, columns), np.uint8)
+        for layer, side in enumerate([images, images[..., ::-1]][: self.layers]):
+            labels[:, :, layer] = self.label(side[..., : columns + scale - 1], scale)
+        return labels.reshape(count, -1, columns)
+
+    def windows(self, candidates: Array, first_row: int = 0) -> Array:
+        """Top, left, height, width and bin in label images that start at a coded row."""
+        windows = candidates[:, TOP:].copy()
+        windows[:, 0] -= first_row
+        windows[:, [0, 2]] *= self.layers
+        return windows
 
 
 @dataclass(frozen=True)
@@ -27,7 +75,7 @@ class Band:
     scale: int
     strips: Array
     spans: Array
-    stride: int
+    labelling: Labelling
 
     @property
     def rows(self) -> range:
@@ -37,7 +85,7 @@ class Band:
     @property
     def edges(self) -> Array:
         """Each span's left and right edge, in strides."""
-        return self.spans.cumsum(axis=1) // self.stride
+        return np.asarray(self.spans.cumsum(axis=1) // self.labelling.stride)
 
     def candidates(self, strip: int, spans: Array, bins: Array | int) -> Array:
         top, height = self.strips[strip]
@@ -45,19 +93,23 @@ class Band:
         return np.stack(np.broadcast_arrays(self.scale, top, left, height, width, bins), axis=1)
 
     def in_shard(self, candidates: Array) -> Array:
-        """Windows as top, left, height, width and bin, counted from the band's first row."""
-        return candidates[:, TOP:] - np.array([self.rows.start, 0, 0, 0, 0])
+        return self.labelling.windows(candidates, self.rows.start)
+
+    def strip_in_shard(self, strip: int) -> tuple[int, int, int]:
+        """The strip's top and height in the shard's label images, and the stride."""
+        top, height = (self.strips[strip] - [self.rows.start, 0]) * self.labelling.layers
+        return int(top), int(height), self.labelling.stride
 
 
 def window_bands(
     shape: tuple[int, int],
     scales: tuple[int, ...],
     sides: tuple[int, ...],
-    stride: int,
+    labelling: Labelling,
     bands: int,
     images: int,
 ) -> list[Band]:
-    """Every window with both sides among `sides`, at each multiple of `stride` where it fits.
+    """Every window with both sides among `sides`, at each multiple of the stride where it fits.
 
     There are `bands` for each scale, or more where `images` would make shards large. The number
     of workers plays no part.
@@ -65,12 +117,12 @@ def window_bands(
     bands = max(bands, min(_MOST_BANDS, -(-images * shape[0] * shape[1] // _SHARD_BYTES)))
     found = []
     for scale in scales:
-        rows, columns = (length - scale + 1 for length in shape)
-        strips, spans = (_placements(length, sides, stride) for length in (rows, columns))
+        rows, columns = shape[0] - scale + 1, labelling.columns(shape[1], scale)
+        strips, spans = (_placements(n, sides, labelling.stride) for n in (rows, columns))
         if len(strips) and len(spans):
             homes = (2 * strips[:, 0] + strips[:, 1]) * bands // (2 * rows)
             found += [
-                Band(scale, strips[homes == home], spans, stride) for home in np.unique(homes)
+                Band(scale, strips[homes == home], spans, labelling) for home in np.unique(homes)
             ]
     return found
 

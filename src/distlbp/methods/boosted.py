@@ -1,6 +1,5 @@
 """What the boosted methods share: their parameters, their training views and their training."""
 
-import zlib
 from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
@@ -11,21 +10,22 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import BOX_EYES, FACE_BOX, FaceBlock
+from distlbp.faces import BOX_EYES, FACE_BOX, MEAN_LANDMARKS, FaceBlock, complete_landmarks
 from distlbp.kernels.histograms import check_window_area
 from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT
-from distlbp.kernels.warp import resize_transform, similarity_transform
+from distlbp.kernels.warp import compose, resize_transform, similarity_transform
 from distlbp.learning.boosting import Schedule, boost, integer_weights
-from distlbp.learning.candidate_search import CandidateSearch, Labeller
+from distlbp.learning.candidate_search import CandidateSearch
 from distlbp.learning.distances import Distance
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.learning.windows import CANDIDATE_FIELDS, window_bands
+from distlbp.learning.windows import CANDIDATE_FIELDS, Labelling, window_bands
 from distlbp.methods.base import MOST_IMAGE_SIDE, Method
 from distlbp.methods.training import Training
+from distlbp.stores.checked import checksum
 
 _MOST_PAIRS = 50_000_000
 #: Extra views are made only while all views together stay under this number.
-_VIEW_BUDGET = 20_000
+_VIEW_BUDGET = 12_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +34,15 @@ class Boosted(Method):
     Parameters
     ----------
     size : height and width to which the face box is resized
+    landmarks : align on nose and mouth as well as the eyes, where they are known
+    mirror : count each window in the face and in its mirror image together
     sides, stride : a window has any two of these sides, and lies at any multiple of the stride
     stumps : weak classifiers to choose
     shrinkage : the share of each step that is taken; 1 is plain Gentle AdaBoost
+    focus : the false accept rate around which pairs weigh most, and at which the sign of the
+        strong classifier decides; 0 gives AdaBoost's own weights
     genuine_pairs, impostor_pairs : the most training pairs of each kind
     views : the most views of each training image; fewer for large training sets
-    mirror : mirror every other view
     jitter : the deviation, in pixels, by which the eyes are moved in views after the first
     screen_pairs : pairs drawn by weight for each screen; 0 searches all candidates on all pairs
         in every round, which only small problems can afford
@@ -52,7 +55,10 @@ class Boosted(Method):
 
     #: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
     PLAIN: ClassVar[dict[str, Any]] = {
+        "landmarks": False,
+        "mirror": False,
         "shrinkage": 1.0,
+        "focus": 0.0,
         "views": 1,
         "genuine_pairs": 20_000,
         "impostor_pairs": 60_000,
@@ -60,20 +66,22 @@ class Boosted(Method):
     }
 
     size: tuple[int, int] = FACE_BOX
-    sides: tuple[int, ...] = (8, 12, 16, 24, 32, 48)
+    landmarks: bool = True
+    mirror: bool = True
+    sides: tuple[int, ...] = (8, 12, 16, 24, 32)
     stride: int = 4
     stumps: int
-    shrinkage: float = 0.3
-    genuine_pairs: int = 100_000
-    impostor_pairs: int = 500_000
+    shrinkage: float = 0.6
+    focus: float = 0.001
+    genuine_pairs: int = 30_000
+    impostor_pairs: int = 1_000_000
     views: int = 8
-    mirror: bool = True
     jitter: float = 1.0
-    screen_pairs: int = 6000
+    screen_pairs: int = 20_000
     strips: int = 12
-    pool: int = 60
+    pool: int = 72
     rounds: int = 24
-    round_pairs: int = 30_000
+    round_pairs: int = 60_000
     bands: int = 2
 
     def __post_init__(self) -> None:
@@ -82,9 +90,11 @@ class Boosted(Method):
         self.require_range("sides", 1, MOST_IMAGE_SIDE)
         on_grid = all(side % self.stride == 0 for side in self.sides)
         self.require("sides", on_grid, f"multiples of the stride, {self.stride}")
-        check_window_area(*(min(max(self.sides), length) for length in self.size))
+        height, width = (min(max(self.sides), length) for length in self.size)
+        check_window_area(height * (1 + self.mirror), width)
         self.require_range("stumps", 1, MOST_STUMPS)
         self.require("shrinkage", 0 < self.shrinkage <= 1, "above 0 and at most 1")
+        self.require_range("focus", 0, 0.5)
         self.require_range("jitter", 0, 10)
         for name in ("genuine_pairs", "impostor_pairs"):
             self.require_range(name, 1, _MOST_PAIRS)
@@ -94,13 +104,13 @@ class Boosted(Method):
             self.require_range(name, 1, 1024)
 
     def boost(
-        self, training: Training, scales: tuple[int, ...], label: Labeller, distance: Distance
+        self, training: Training, scales: tuple[int, ...], labelling: Labelling, distance: Distance
     ) -> xr.Dataset:
-        """Choose stumps among the windows of `label`'s images at these scales."""
+        """Choose stumps among the windows of the label images at these scales."""
         subjects = training.subjects
         views = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
         bands = window_bands(
-            self.size, scales, self.sides, self.stride, self.bands, len(subjects) * views
+            self.size, scales, self.sides, labelling, self.bands, len(subjects) * views
         )
         if not bands:
             raise DistlbpError(
@@ -113,7 +123,7 @@ class Boosted(Method):
         lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
         stored = training.scratch.spill(f"{training.stage} views", "views", lazy_views)
         schedule = Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
-        with closing(CandidateSearch(training.stage, stored, label, bands, distance)) as search:
+        with closing(CandidateSearch(training.stage, stored, bands, distance)) as search:
             ensemble = boost(search, genuine, impostor, schedule, training.seed, training.scratch)
         weights, scale, offset = integer_weights(ensemble.answers, MOST_WEIGHT)
         stumps = dict(zip(CANDIDATE_FIELDS, ensemble.candidates.T.astype(np.int16), strict=True))
@@ -130,18 +140,24 @@ class Boosted(Method):
             },
         )
 
+    def view(self, faces: FaceBlock, jitter: Array | None = None) -> Array:
+        """The images to code. `jitter` (faces, 2, 3) first moves the box within itself."""
+        knows_more = self.landmarks and not np.isnan(faces.landmarks[:, 2:]).all()
+        if not knows_more and jitter is None:
+            return faces.view(self.size, self.preprocess)
+        points = complete_landmarks(faces.landmarks) if knows_more else MEAN_LANDMARKS
+        to_box = similarity_transform(MEAN_LANDMARKS, points)
+        if jitter is not None:
+            to_box = compose(to_box, jitter)
+        to_box = compose(to_box, resize_transform(FACE_BOX, self.size))
+        return faces.warped(to_box, self.size, self.preprocess)
+
     def _cut_views(self, views: int, seed: int, faces: FaceBlock) -> Array:
         """uint8 (faces, views, height, width). The first view is the one that `encode` sees."""
-        rng = np.random.default_rng([seed, zlib.crc32(np.ascontiguousarray(faces.images))])
-        resize = np.vstack([resize_transform(FACE_BOX, self.size), [0, 0, 1]])
-        cut = [faces.view(self.size, self.preprocess)]
-        for view in range(1, views):
-            eyes = BOX_EYES + rng.normal(0, self.jitter, (len(faces), 2, 2))
-            moved = faces.warped(
-                similarity_transform(BOX_EYES, eyes) @ resize, self.size, self.preprocess
-            )
-            cut.append(moved[..., ::-1] if self.mirror and view % 2 else moved)
-        return np.stack(cut, axis=1)
+        rng = np.random.default_rng([seed, checksum(np.ascontiguousarray(faces.images))])
+        eyes = BOX_EYES + rng.normal(0, self.jitter, (views - 1, len(faces), 2, 2))
+        jitters = [None, *similarity_transform(BOX_EYES, eyes)]
+        return np.stack([self.view(faces, jitter) for jitter in jitters], axis=1)
 
 
 def stump_candidates(learnt: xr.Dataset) -> Array:

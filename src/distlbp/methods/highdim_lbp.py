@@ -13,7 +13,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import FaceBlock
+from distlbp.faces import FaceBlock, complete_landmarks
 from distlbp.kernels.circular import MOST_RADIUS
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
 from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows, subject_covariances
@@ -24,7 +24,6 @@ from distlbp.methods.landmark_patches import (
     CELLS,
     VIEW,
     aligned_view,
-    complete_landmarks,
     patch_centres,
     patch_descriptors,
 )

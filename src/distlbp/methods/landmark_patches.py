@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.faces import BOX_EYES, FACE_BOX, MARGIN, FaceBlock, Preprocessing
+from distlbp.faces import MEAN_LANDMARKS, FaceBlock, Preprocessing
 from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.patches import patch_histograms
 from distlbp.kernels.warp import similarity_transform
 
-#: The means over LFW's training split, in the face box, rounded and made symmetric.
-MEAN_LANDMARKS = np.array([*BOX_EYES, [55.5, 82], [32.5, 109], [78.5, 109]])
 VIEW = (192, 152)
 _VIEW_CENTRE = np.array([55.5, 76])
 _MIRRORED_ORDER = [1, 0, 2, 4, 3]
@@ -31,15 +29,6 @@ PATCHES = {
     "chin": (0, 0, 0, 0.5, 0.5, 0, 22),
 }
 CELLS = 4
-
-
-def complete_landmarks(landmarks: Array) -> Array:
-    """Landmarks (faces, 5, 2) within the crop, left before right; unknown ones at their means."""
-    filled = np.where(np.isnan(landmarks), MEAN_LANDMARKS, landmarks)
-    swapped = filled[:, 3, 0] > filled[:, 4, 0]
-    filled[swapped, 3:] = filled[swapped, :2:-1]
-    inside: Array = np.clip(filled, -MARGIN, np.array(FACE_BOX[::-1]) + MARGIN)
-    return inside
 
 
 def aligned_view(faces: FaceBlock, preprocess: Preprocessing) -> Array:

@@ -13,7 +13,7 @@ from distlbp.kernels.histograms import relabel
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.learning.distances import WindowChiSquare
 from distlbp.learning.pairs import check_pairs_exist
-from distlbp.learning.windows import TOP
+from distlbp.learning.windows import Labelling, window_areas
 from distlbp.methods.boosted import Boosted, stump_candidates
 from distlbp.methods.training import Training
 
@@ -33,11 +33,10 @@ class LbpBoost(Boosted):
     stumps: int = 3072
     radius: int = 2
     # A window costs 64 numbers for each face where a bin costs one, so there are fewer of
-    # everything. The bank has about 5,000 windows.
+    # everything.
     sides: tuple[int, ...] = (8, 16, 24, 32, 48)
-    stride: int = 8
-    genuine_pairs: int = 30_000
-    impostor_pairs: int = 120_000
+    stride: int = 4
+    impostor_pairs: int = 200_000
     views: int = 1
     screen_pairs: int = 3000
     strips: int = 8
@@ -51,19 +50,23 @@ class LbpBoost(Boosted):
 
     def fit(self, training: Training) -> xr.Dataset:
         check_pairs_exist(training.subjects)
-        return self.boost(training, (2 * self.radius + 1,), _labels, WindowChiSquare())
+        return self.boost(training, (2 * self.radius + 1,), self._labelling, WindowChiSquare())
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        labels = _labels(faces.view(self.size, self.preprocess), 2 * self.radius + 1)
-        windows = np.unique(stump_candidates(learnt), axis=0)[:, TOP:]
+        labels = self._labelling(self.view(faces), 2 * self.radius + 1)
+        windows = self._labelling.windows(np.unique(stump_candidates(learnt), axis=0))
         return WindowChiSquare().features(labels, windows).reshape(len(faces), -1)
 
     def comparator(self, learnt: xr.Dataset) -> WindowStumpSum:
         candidates = stump_candidates(learnt)
         windows = np.unique(candidates, axis=0, return_inverse=True)[1]
         levels = learnt["stump_threshold"].to_numpy().astype(np.int64)
-        limits = (levels + 1) * WindowChiSquare.units(candidates) - 1
+        limits = (levels + 1) * WindowChiSquare.units(window_areas(candidates)) - 1
         return WindowStumpSum(windows, limits, learnt["stump_weight"].to_numpy())
+
+    @property
+    def _labelling(self) -> Labelling:
+        return Labelling(_labels, self.stride, self.mirror)
 
 
 def _labels(images: Array, scale: int) -> Array:

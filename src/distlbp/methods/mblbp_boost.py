@@ -15,7 +15,7 @@ from distlbp.kernels.screening import BINS
 from distlbp.kernels.stump_sum import StumpSum
 from distlbp.learning.distances import BinDifference
 from distlbp.learning.pairs import check_pairs_exist
-from distlbp.learning.windows import SCALE, TOP
+from distlbp.learning.windows import SCALE, Labelling
 from distlbp.methods.boosted import Boosted, stump_candidates
 from distlbp.methods.training import Training
 from distlbp.runtime.tasks import compute_blocks
@@ -50,26 +50,30 @@ class MblbpBoost(Boosted):
         lazy_counts = training.map_blocks(self._count_codes).sum(axis=0)
         (counts,) = compute_blocks(f"{training.stage} codes", lazy_counts)
         tables = np.stack([semb_table(row, self.codes) for row in counts])
-        label = partial(_labels, dict(zip(self.scales, tables, strict=True)))
-        learnt = self.boost(training, self.scales, label, BinDifference())
+        learnt = self.boost(training, self.scales, self._labelling(tables), BinDifference())
         return learnt.assign(
             code_count=(("scale", "code"), counts), code_label=(("scale", "code"), tables)
         ).assign_coords(scale=list(self.scales))
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        candidates = stump_candidates(learnt)
-        coded = mblbp_codes(faces.view(self.size, self.preprocess), self.scales)
+        candidates, images = stump_candidates(learnt), self.view(faces)
+        labelling = self._labelling(learnt["code_label"].to_numpy())
         counts = np.empty((len(faces), len(candidates)), np.uint16)
-        for scale, codes, table in zip(self.scales, coded, learnt["code_label"].data, strict=True):
+        for scale in np.unique(candidates[:, SCALE]).tolist():
             chosen = candidates[:, SCALE] == scale
-            counts[:, chosen] = count_labels(relabel(codes, table), candidates[chosen, TOP:])
+            windows = labelling.windows(candidates[chosen])
+            counts[:, chosen] = count_labels(labelling(images, scale), windows)
         return counts
 
     def comparator(self, learnt: xr.Dataset) -> StumpSum:
         return StumpSum(learnt["stump_threshold"].to_numpy(), learnt["stump_weight"].to_numpy())
 
+    def _labelling(self, tables: Array) -> Labelling:
+        label = partial(_labels, dict(zip(self.scales, tables, strict=True)))
+        return Labelling(label, self.stride, self.mirror)
+
     def _count_codes(self, faces: FaceBlock) -> Array:
-        coded = mblbp_codes(faces.view(self.size, self.preprocess), self.scales)
+        coded = mblbp_codes(self.view(faces), self.scales)
         return np.stack([code_counts(codes) for codes in coded], axis=1)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.delayed import delayed
 
 from distlbp.arrays import Array
 from distlbp.faces import FaceBlock
@@ -26,7 +26,7 @@ def map_faces(
 
     lazy_landmarks = da.from_array(landmarks, (images.chunks[0], -1, -1), task_name("landmarks"))
     # As a node of its own, a large model travels to each worker once.
-    shared = dask.delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
+    shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
     rows: da.Array = da.map_blocks(
         _apply,
         images,

@@ -86,7 +86,8 @@ def chosen_scales(model: StoredModel) -> Plot:
 def chosen_windows(model: StoredModel, *, face: Faces | None = None) -> Plot:
     """Where a boosted model looks: its first five windows, and the weight on each pixel.
 
-    A stump's weight is spread evenly over its window. Rings mark where aligned eyes lie.
+    A stump's weight is spread evenly over its window, and its mirror image if that counts too.
+    Rings mark where aligned eyes lie.
 
     Parameters
     ----------
@@ -103,6 +104,8 @@ def chosen_windows(model: StoredModel, *, face: Faces | None = None) -> Plot:
         windows, learnt["stump_weight"].data, strict=True
     ):
         cover[top : top + height, left : left + width] += abs(int(weight)) / (height * width)
+    if learnt.attrs["parameters"]["mirror"]:
+        cover = cover + cover[:, ::-1]
 
     figure, ((first, whole),) = pictures([["First windows", "Weight of all windows"]], size, 1.7)
     _backdrop(first, face, learnt)

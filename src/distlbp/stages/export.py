@@ -82,7 +82,7 @@ def _presentations(samples: pd.DataFrame) -> pd.DataFrame:
         path.split(PATH_JOINER) if " " in digests else [path]
         for path, digests in zip(samples["path"], samples["digest"], strict=True)
     ]
-    table = samples[["subject"]].assign(path=paths, template=samples.index.astype(str))
+    table = samples[["subject"]].assign(path=pd.Series(paths), template=samples.index.astype(str))
     return table.explode("path")
 
 

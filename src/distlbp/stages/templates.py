@@ -45,13 +45,14 @@ class Templates:
         samples = np.repeat(np.arange(len(self)), np.diff(self.starts))
         groups = table.iloc[self.members].groupby(samples)
         merged = groups.first()
-        for name, differs in (groups.nunique(dropna=False) > 1).items():
+        mixed = groups.nunique(dropna=False) > 1
+        for name in table.columns:
             if name in ("path", "digest"):
                 merged[name] = groups[name].agg((PATH_JOINER if name == "path" else " ").join)
             elif merged[name].dtype.kind == "b":
                 merged[name] = groups[name].any()
             elif merged[name].dtype.kind in "iufM":
-                merged[name] = merged[name].mask(differs)
+                merged[name] = merged[name].mask(mixed[name])
             else:
-                merged[name] = merged[name].mask(differs, "")
+                merged[name] = merged[name].mask(mixed[name], "")
         return merged.reset_index(drop=True)

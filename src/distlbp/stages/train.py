@@ -71,9 +71,9 @@ def train(
                 images, landmarks_in_box(chosen), subjects, seed, build.scratch, stage
             )
             learnt = fit(method, training)
-        hashes = (text_digests(chosen.table["subject"].unique()), chosen.table["digest"])
+        hashes = text_digests(chosen.table["subject"]), chosen.table["digest"].tolist()
         provenance = {
-            name: (f"{name}_index", np.array(sorted(set(values)), np.dtypes.StringDType()))
+            name: (f"{name}_index", np.array(sorted(set(values)), "T"))
             for name, values in zip(PROVENANCE, hashes, strict=True)
         }
         return build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray()

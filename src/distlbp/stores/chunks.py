@@ -33,7 +33,8 @@ class Layout:
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Layout":
-        return cls(*(tuple(value[key]) for key in ("dims", "shape", "chunks")), value["dtype"])
+        dims, shape, chunks = (tuple(value[key]) for key in ("dims", "shape", "chunks"))
+        return cls(dims, shape, chunks, value["dtype"])
 
     @property
     def grid(self) -> tuple[int, ...]:

@@ -93,10 +93,10 @@ class Samples:
 def _check_unchanged(dataset: xr.Dataset, store: Store, rows: Array) -> None:
     """Workers read the store itself, so values changed in the dataset would be ignored."""
     name = store.bulk.location.name
-    given = dataset[name].variable
+    given = xr.DataArray(dataset[name].variable)
     if getattr(given.data, "name", None) == store.dask_name:
         return
-    if not given.equals(store.to_xarray()[name].variable[rows]):
+    if not given.equals(xr.DataArray(store.to_xarray()[name].variable[rows])):
         raise DistlbpError(
             f"The dataset's `{name}` differs from {store.location}. Stages accept a selection "
             "of samples and new metadata, but not changed values."
