@@ -1,6 +1,7 @@
 """Progress and messages on standard error: bars on a terminal, plain lines in a log."""
 
 import logging
+import math
 import re
 import sys
 import time
@@ -41,7 +42,7 @@ def _lines() -> Listener:
 
     def show(event: Progress) -> None:
         now = time.monotonic()
-        is_due = now - last_shown.setdefault(event.stage, now) >= _SECONDS_BETWEEN_LINES
+        is_due = now - last_shown.get(event.stage, -math.inf) >= _SECONDS_BETWEEN_LINES
         if is_due or event.done in (0, event.total):
             last_shown[event.stage] = now
             line = f"{time.strftime('%H:%M:%S')} {event.title}: {event.done:,}/{event.total:,}"

@@ -112,7 +112,7 @@ class Resident:
                 self._check_homes(client)
             return gathering.result()
         finally:
-            gathering.cancel()
+            # This also ends the gathering, which would log errors if it were cancelled.
             for future in futures:
                 future.release()
 
