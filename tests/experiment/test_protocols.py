@@ -42,6 +42,24 @@ def test_kfold_accuracy_is_that_of_the_nearest_neighbour(faces, tmp_path):
         assert described["seconds_per_probe"] > 0
 
 
+def test_holdout_never_touches_the_test_faces(faces, tmp_path):
+    results = distlbp.run(faces, tmp_path, protocol="holdout", settings=QUICK_RUN, by="Lighting")
+    scores = xr.open_zarr(tmp_path / "mblbp-boost/scores.zarr").load()
+    assert set(scores["query_split"].to_numpy().tolist()) == {"train"}
+    assert not scores["query_seen_subject"].any()
+    sizes = results["protocol"]["folds"][0]
+    assert (sizes["train"]["subjects"], sizes["query"]["subjects"]) == (4, 2)
+
+
+def test_templates_can_be_made_of_each_test_subjects_images(faces, tmp_path):
+    results = distlbp.run(faces, tmp_path, methods="lbp-chi2", template_size=2)
+    assert results["methods"]["lbp-chi2"]["masks"]["all"]["genuine"] == 6 * 3 * 2
+    distlbp.run(faces, tmp_path, methods="lbp-chi2", template_size=4)
+    paths = xr.open_zarr(tmp_path / "lbp-chi2/scores.zarr")["query_path"].to_numpy().tolist()
+    assert len(paths) == 6
+    assert paths[0] == " + ".join(f"images/s0006/0{shot}.png" for shot in range(4))
+
+
 def write_pairs(path, folds):
     lines = [f"{len(folds)} 6"]
     for people in folds:

@@ -57,7 +57,7 @@ def run(
         o.option(
             "--protocol",
             "NAME",
-            "split (the default), kfold, pairs, frgc-1, frgc-2, frgc-4, feret or cas-peal.",
+            "split (the default), holdout, kfold, pairs, frgc-1, frgc-2, frgc-4, feret or cas-peal.",
         ),
     ] = None,
     pairs: Annotated[str | None, o.option("--pairs", "FILE", "Pairs in LFW's format.")] = None,
@@ -71,6 +71,9 @@ def run(
     where: o.Where = None,
     min_images: Annotated[
         int | None, o.option("--min-images", "N", "Leave out subjects with fewer images.")
+    ] = None,
+    template_size: Annotated[
+        int | None, o.option("--template-size", "N", "Test on templates of N images each.")
     ] = None,
     by: o.By = None,
     noise: Annotated[float | None, o.NOISE] = None,
@@ -104,6 +107,7 @@ def run(
         "detector": detector,
         "where": where,
         "min_images": min_images,
+        "template_size": template_size,
         "by": by or None,
         "noise": noise,
         "seed": seed,

@@ -10,6 +10,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation.tallies import Partition
+from distlbp.formats.columns import metadata_name
 
 MOST_GROUPS = 1000
 
@@ -28,6 +29,7 @@ class Groups:
     def of(cls, column: str, query: pd.DataFrame | None, target: pd.DataFrame | None) -> "Groups":
         if query is None or target is None:
             raise DistlbpError(f"Cannot group by '{column}': these scores come without metadata.")
+        column = column if column in query else metadata_name(column)
         if column not in query:
             raise DistlbpError(
                 f"Cannot group by '{column}': there is no such column. "

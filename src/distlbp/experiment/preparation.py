@@ -125,8 +125,12 @@ def _protocol(
         return protocols.distribution_protocol(name, faces.table, faces.rows, lists)
     if name == "kfold":
         return protocols.kfold_protocol(faces.table, experiment.folds, seed)
+    if name == "holdout":
+        return protocols.holdout_protocol(faces.table, seed)
     if experiment.pairs is None:
-        return protocols.split_protocol(faces.table, seed)
+        split = protocols.split_protocol(faces.table, seed)
+        size = experiment.template_size
+        return protocols.with_templates(split, size) if size > 1 else split
     listed = read_pairs(experiment.pairs, every.table)
     for side in ("query", "target"):
         listed[side] = pd.Index(faces.rows).get_indexer(pd.Index(listed[side]))

@@ -1,6 +1,6 @@
 """Protocols: which faces train a model, and which it is tested on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,8 @@ from distlbp.formats.distribution import Distribution
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
 
 _CALIBRATION_PAIRS = 500
+#: So that a few held-out people do not supply most of the genuine pairs.
+_MOST_HELD_OUT_IMAGES = 20
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,40 @@ def split_protocol(table: pd.DataFrame, seed: int) -> Protocol:
         "The split column must mark either test faces, or gallery and probe faces; it has "
         f"{len(test):,} test, {len(gallery):,} gallery and {len(probe):,} probe."
     )
+
+
+def with_templates(protocol: Protocol, size: int) -> Protocol:
+    """Group each tested subject's images `size` at a time, in order, and drop those left over."""
+    (fold,), table = protocol.folds, protocol.table
+    if "template" in table:
+        raise DistlbpError("The source has a template column, so --template-size does not apply.")
+    groups = table.groupby(["split", "subject"])
+    number = groups.cumcount().to_numpy() // size
+    is_whole = (number + 1) * size <= groups["path"].transform("size").to_numpy()
+    query, target = fold.query[is_whole[fold.query]], fold.target[is_whole[fold.target]]
+    if not len(query) or not len(target):
+        raise DistlbpError(f"No test subject has the {size} images that a template needs.")
+    note = f"A sample is a template of {size} images, and two score the mean of their images."
+    return replace(
+        protocol,
+        table=table.assign(template=number.astype(str)),
+        folds=[Fold(fold.train, query, target)],
+        notes=(*protocol.notes, note),
+    )
+
+
+def holdout_protocol(table: pd.DataFrame, seed: int) -> Protocol:
+    """For choosing parameters: test on a third of the training subjects, and train on the rest."""
+    split, rng = split_protocol(table, seed), np.random.default_rng(seed)
+    rows = split.folds[0].train
+    subjects = pd.factorize(table["subject"].iloc[rows], sort=True)[0]
+    if len(set(subjects)) < 4:
+        raise DistlbpError(f"Holding out needs 4 training subjects; got {len(set(subjects))}.")
+    is_held = (rng.permutation(subjects.max() + 1) % 3 == 0)[subjects]
+    turn = pd.Series(rng.random(len(rows))).groupby(subjects).rank().to_numpy()
+    held = rows[is_held & (turn <= _MOST_HELD_OUT_IMAGES)]
+    note = "These figures are for held-out training subjects. The test faces take no part."
+    return Protocol("holdout", split.table, [Fold(rows[~is_held], held, held)], notes=(note,))
 
 
 def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:

@@ -15,7 +15,17 @@ from distlbp.methods.base import Method
 from distlbp.stages.embeddings import Embeddings
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
-PROTOCOLS = ("split", "kfold", "pairs", "frgc-1", "frgc-2", "frgc-4", "feret", "cas-peal")
+PROTOCOLS = (
+    "split",
+    "holdout",
+    "kfold",
+    "pairs",
+    "frgc-1",
+    "frgc-2",
+    "frgc-4",
+    "feret",
+    "cas-peal",
+)
 _FILES = ("pairs", "detector")
 
 
@@ -36,6 +46,7 @@ class Experiment:
     detect, detector : find the faces in plain photos, as `ingest` does
     where : a rule; only the faces that it selects take part
     min_images : leave out subjects with fewer images
+    template_size : under ``split``, make templates of so many images of each test subject
     by : metadata columns for whose groups errors are counted
     noise : the deviation, in grey levels, of Gaussian noise added to every face
     seed : fixes the split, the folds, the noise, training and the confidence intervals
@@ -58,6 +69,7 @@ class Experiment:
     detector: PathLike | None = None
     where: str | None = None
     min_images: int = 1
+    template_size: int = 1
     by: Sequence[str] = ()
     noise: float = 0.0
     seed: int = 0
@@ -77,11 +89,15 @@ class Experiment:
             )
         if (self.protocol_name == "pairs") != (self.pairs is not None):
             raise DistlbpError("The protocol `pairs` and --pairs FILE go together.")
-        if self.protocol_name not in ("split", "kfold") and (self.where or self.min_images > 1):
+        if self.protocol_name not in ("split", "holdout", "kfold") and (
+            self.where or self.min_images > 1
+        ):
             raise DistlbpError(
                 f"The protocol {self.protocol_name} lists its own images, so --where and "
                 "--min-images do not apply. Select cells with --mask."
             )
+        if self.template_size < 1 or (self.template_size > 1 and self.protocol_name != "split"):
+            raise DistlbpError("--template-size takes a positive number, under the protocol split.")
         if self.folds < 2:
             raise DistlbpError(f"Cross-validation needs at least 2 folds; got {self.folds}.")
         if not 0 <= self.seed < 2**32:
