@@ -20,7 +20,7 @@ ABLATIONS = {
     "mblbp-boost": {
         "lfw": [
             {"mirror": False},
-            {"focus": 0, "shrinkage": 0.3},
+            {"focus": 0},
             {"landmarks": False},
             {"impostor_pairs": 60_000},
             {"sides": (16, 32), "stride": 8},

@@ -3,24 +3,18 @@
 Needs faiss-cpu and opencv-contrib-python-headless, and 5 GB of temporary disk for a million.
 """
 
-import argparse
-import os
 import shutil
 import statistics
-import tempfile
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import psutil
 import xarray as xr
 
 import distlbp
+from benchmarks.common import peak_memory, print_header, print_row, timed
 from distlbp.gallery import calibration
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.kernels.stump_sum import StumpSum
@@ -31,7 +25,7 @@ from distlbp.stores.features import Features, feature_layout, with_comparator
 from distlbp.stores.fingerprints import text_digests
 from distlbp.stores.samples import sample_dataset
 
-PROBES, TOP = 1000, 10
+ENTRIES, PROBES, TOP, WORKERS = 1_000_000, 1000, 10, 2
 EMBEDDING_LENGTH, STUMPS = 512, 2346
 #: Features are generated and enrolled so many at a time, to spare the disk.
 PART_ENTRIES = 250_000
@@ -95,15 +89,6 @@ def enrolled(folder, entries, generate, comparator, model=None, watch=lambda row
 def chunks(store):
     array = Features.open(store).samples.array
     return (array.read(array.layout.row_chunk(k)) for k in range(array.layout.grid[0]))
-
-
-def timed(function, repeats, summary=min):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - start)
-    return summary(times), result
 
 
 def against_faiss(folder, entries, workers):
@@ -211,53 +196,16 @@ def against_lbph(method, folder, entries, workers):
     return f"One photo × {entries:,}, {method}", ours, peer, theirs * entries / LBPH_ENTRIES
 
 
-@contextmanager
-def peak_memory(client):
-    """Yields a list whose item becomes the most resident memory that any worker had."""
-    processes = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
-    peak, stopped = [0], threading.Event()
-
-    def watch():
-        while not stopped.wait(0.05):
-            peak[0] = max(peak[0], *(process.memory_info().rss for process in processes))
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield peak
-    finally:
-        stopped.set()
-        watcher.join()
-    assert set(client.run(os.getpid).values()) == {each.pid for each in processes}, "one died"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--entries", type=int, default=1_000_000)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--memory", default="2GB", help="of each worker")
-    options = parser.parse_args()
+def measure(bench):
     # Calibration is one more search, of 5,000 probes, after each change. It is not timed here.
     calibration.MOST_ENROLLED_PROBES = 4
     single_photo = [partial(against_lbph, method) for method in ("mblbp-boost", "lbp-chi2")]
-    comparisons = [*single_photo, against_faiss, against_kernel]
-    print("| Warm search | distlbp | Peer | Its time | Speed ratio | Peak worker memory |")
-    print("|---|---|---|---|---|---|")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        distlbp.connect(workers=options.workers, memory=options.memory) as client,
-    ):
-        for comparison in comparisons:
-            folder = Path(scratch, "comparison")
-            with peak_memory(client) as peak:
-                work, ours, peer, theirs = comparison(folder, options.entries, options.workers)
-            shutil.rmtree(folder)
-            print(
-                f"| {work} | {ours:.3g} s | {peer} | {theirs:.3g} s | {theirs / ours:.2f} "
-                f"| {peak[0] / 1e9:.2f} GB |",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+    folder = bench.folder / "gallery"
+    print_header("Warm search", "distlbp", "Peer", "Its time", "Speed ratio", "Peak of a worker")
+    for comparison in [*single_photo, against_faiss, against_kernel]:
+        shutil.rmtree(folder, ignore_errors=True)
+        with distlbp.connect(workers=WORKERS, memory="2GB") as client, peak_memory(client) as peaks:
+            work, ours, peer, theirs = comparison(folder, ENTRIES, WORKERS)
+        ratio, peak = f"{theirs / ours:.2f}×", f"{peaks.worker:.2f} GB"
+        print_row(work, f"{ours:.3g} s", peer, f"{theirs:.3g} s", ratio, peak)
+    shutil.rmtree(folder)

@@ -20,6 +20,7 @@ QUICK_BOOST = {
     "round_pairs": 1000,
     "rounds": 10,
     "pool": 24,
+    "strips": 12,
 }
 QUICK_RUN = {f"mblbp-boost.{key}": value for key, value in QUICK_BOOST.items()}
 

@@ -57,7 +57,7 @@ def run(
         o.option(
             "--protocol",
             "NAME",
-            "split (the default), holdout, kfold, pairs, frgc-1, frgc-2, frgc-4, feret or cas-peal.",
+            "split (default), holdout, kfold, pairs, frgc-1, frgc-2, frgc-4, feret or cas-peal.",
         ),
     ] = None,
     pairs: Annotated[str | None, o.option("--pairs", "FILE", "Pairs in LFW's format.")] = None,

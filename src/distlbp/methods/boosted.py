@@ -71,14 +71,14 @@ class Boosted(Method):
     sides: tuple[int, ...] = (8, 12, 16, 24, 32)
     stride: int = 4
     stumps: int
-    shrinkage: float = 0.6
+    shrinkage: float = 0.45
     focus: float = 0.001
     genuine_pairs: int = 30_000
-    impostor_pairs: int = 1_000_000
+    impostor_pairs: int = 2_000_000
     views: int = 8
     jitter: float = 1.0
     screen_pairs: int = 20_000
-    strips: int = 12
+    strips: int = 24
     pool: int = 72
     rounds: int = 24
     round_pairs: int = 60_000

@@ -50,7 +50,8 @@ class Model:
     def identity(self) -> str:
         """Equal for two models just when their features may be compared."""
         arrays = {name: array.to_numpy() for name, array in self.learnt.variables.items()}
-        return fingerprint(self.method.name, self.method.revision, self.method.parameters, arrays)
+        method, alignment = self.method, self.dataset.attrs["alignment"]
+        return fingerprint(method.name, method.revision, method.parameters, alignment, arrays)
 
     @property
     def comparator(self) -> Comparator:

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, measured against peers. See docs/performance.md."""

@@ -1,0 +1,86 @@
+"""Timing, memory, tables, and the faces that the benchmarks share."""
+
+import os
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+import distlbp
+from distlbp.stages.model import Model
+from distlbp.stores.faces import open_faces
+from distlbp.stores.features import Features
+
+
+def timed(function, repeats=1, summary=min):
+    """The seconds that a call takes, and its result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function()
+        times.append(time.perf_counter() - start)
+    return summary(times), result
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_header(*titles):
+    print()
+    print_row(*titles)
+    print(f"|{'---|' * len(titles)}")
+
+
+@dataclass
+class Peaks:
+    """The most resident memory, in GB."""
+
+    driver: float = 0
+    worker: float = 0
+
+
+@contextmanager
+def peak_memory(client):
+    workers = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
+    peaks, stopped = Peaks(), threading.Event()
+
+    def watch():
+        while not stopped.wait(0.05):
+            peaks.driver = max(peaks.driver, psutil.Process().memory_info().rss / 1e9)
+            peaks.worker = max(peaks.worker, *(each.memory_info().rss / 1e9 for each in workers))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        stopped.set()
+        watcher.join()
+    assert set(client.run(os.getpid).values()) == {each.pid for each in workers}, "a worker died"
+
+
+@dataclass
+class Workbench:
+    """A manifest's faces and features, made when first needed and kept in `folder`."""
+
+    folder: Path
+    manifest: Path | None
+
+    @cached_property
+    def faces(self):
+        drawn = self.folder / "drawn"
+        source = self.manifest or distlbp.write_drawn_faces(drawn, subjects=1300, images=10)
+        return open_faces(distlbp.ingest(source, self.folder / "faces.zarr"))
+
+    def model(self, method="mblbp-boost"):
+        training = self.faces.where("split == 'train'")
+        return Model.open(distlbp.train(training, self.folder / f"{method}.zarr", method))
+
+    def features(self, method="mblbp-boost"):
+        path = self.folder / f"{method}-features.zarr"
+        return Features.open(distlbp.encode(self.model(method), self.faces, path))
