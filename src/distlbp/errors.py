@@ -16,3 +16,8 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {seed}.")

@@ -10,6 +10,7 @@ from helpers import QUICK_RUN, counting_tasks, read_manifest, save_manifest
 import distlbp
 from distlbp import DistlbpError
 from distlbp.experiment.settings import Experiment, read_config
+from distlbp.stores.faces import INSPECTION_COLUMNS
 
 CHI2 = {"methods": ["lbp-chi2"]}
 
@@ -49,6 +50,44 @@ def test_unstored_scores_give_the_same_figures(faces, tmp_path):
     assert not list((tmp_path / "b").glob("*/scores.zarr"))
     for method, described in stored["methods"].items():
         assert direct["methods"][method]["masks"] == described["masks"]
+
+
+def test_scores_of_an_earlier_run_do_not_pass_for_those_of_one_that_stores_none(faces, tmp_path):
+    distlbp.run(faces, tmp_path, **CHI2)
+    earlier = distlbp.open_dataset(tmp_path / "lbp-chi2/scores.zarr").load()
+    distlbp.run(faces, tmp_path, store_scores=False, settings={"grid": 3}, **CHI2)
+    assert not (tmp_path / "lbp-chi2/scores.zarr").exists()
+    (kept,) = (tmp_path / "lbp-chi2/previous").glob("*-scores.zarr")
+    assert distlbp.open_dataset(kept).equals(earlier)
+
+
+def test_one_folder_serves_matrices_and_listed_pairs_in_turn(drawn, tmp_path):
+    manifest = save_manifest(read_manifest(drawn).assign(index=1, level_0=2), tmp_path)
+    pairs = tmp_path / "pairs.txt"
+    pairs.write_text("2 1\ns0000 1 2\ns0000 1 s0001 1\ns0002 1 2\ns0002 1 s0003 1\n")
+    kfold = {"protocol": "kfold", "folds": 2}
+    for options, dims in (kfold, 2), ({"pairs": pairs}, 1), (kfold, 2):
+        distlbp.run(manifest, tmp_path / "out", **options, **CHI2)
+        assert xr.open_zarr(tmp_path / "out/lbp-chi2/fold-2/scores.zarr")["score"].ndim == dims
+
+
+def test_results_are_kept_whatever_the_mask_that_changed_is_called(faces, tmp_path):
+    for session in (1, 2):
+        distlbp.run(faces, tmp_path, masks={"run": f"query.session == {session}"}, **CHI2)
+    assert list((tmp_path / "previous").glob("*results.json"))
+
+
+def test_columns_named_like_ours_keep_their_values(drawn, tmp_path):
+    taken = ["record", "seen_subject", "seen_image", "comparator_weights", *INSPECTION_COLUMNS]
+    free = ["score", "fold", "index", "x", "y", "element", "query"]
+    table = read_manifest(drawn).assign(synthetic="no", **dict.fromkeys(taken + free, range(72)))
+    masks = {"m": "query.source_width < target.record"}
+    results = distlbp.run(save_manifest(table, tmp_path), tmp_path / "out", masks=masks, **CHI2)
+    assert counts(results, "m") == (90, 540)
+    assert not results["protocol"]["notes"]
+    scores = xr.open_zarr(tmp_path / "out/lbp-chi2/scores.zarr")
+    for name in [*free, *(f"user_{name}" for name in taken)]:
+        assert scores[f"query_{name}"].to_numpy().tolist() == list(range(36, 72))
 
 
 def test_a_folder_is_split_by_subject_and_says_so(drawn, tmp_path):

@@ -31,6 +31,7 @@ def test_settings_override_a_preset():
         ("eigenfaces", {}, "no method 'eigenfaces'.*lbp-chi2"),
         ("mblbp-boost", {"stump": 5}, "no parameter 'stump'.*stumps"),
         ("mblbp-boost", {"preset": "best"}, "no preset 'best'.*paper"),
+        ("mblbp-boost", {"preset": ["paper"]}, "no preset .*paper"),
         ("mblbp-boost", {"stumps": "many"}, "stumps must be a whole number"),
         ("mblbp-boost", {"stumps": 2.5}, "stumps must be a whole number"),
         ("mblbp-boost", {"stumps": 10**12}, "stumps must be from 1 to"),

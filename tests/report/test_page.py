@@ -133,8 +133,8 @@ def test_faces_move_with_the_folder_or_are_said_to_be_lost(copied, tmp_path):
         (lambda out: shutil.rmtree(out / "lbp-chi2"), "does not exist"),
         (lambda out: (out / "lbp-chi2/model.zarr/zarr.json").write_text("{"), "checksum"),
         (
-            lambda out: edit_results(
-                out, lambda r: r["methods"]["lbp-chi2"]["parameters"].update(radius=1)
+            lambda out: distlbp.train(
+                out / "faces.zarr", out / "lbp-chi2/model.zarr", "lbp-chi2", {"radius": 1}
             ),
             "is of another run",
         ),
@@ -231,3 +231,11 @@ def test_pyplot_and_its_settings_are_left_alone(copied):
     )
     done = subprocess.run([sys.executable, "-c", script, copied], capture_output=True, text=True)
     assert done.stdout.split() == ["True", "False"], done.stderr
+
+
+def test_a_model_since_trained_on_other_faces_is_not_shown(faces, tmp_path):
+    distlbp.run(faces, tmp_path, methods="cbp-lpp")
+    assert "trained on 36 images" in Page(tmp_path).text
+    distlbp.train(faces, tmp_path / "cbp-lpp/model.zarr", "cbp-lpp", where="split == 'test'")
+    distlbp.write_report(tmp_path)
+    assert "is of another run" in Page(tmp_path).text

@@ -70,6 +70,18 @@ def test_an_image_replaced_with_its_size_and_time_kept_is_read_again(folder, tmp
     assert crops == [10, 200]
 
 
+def test_an_impossible_seed_is_refused(drawn, tmp_path):
+    with pytest.raises(DistlbpError, match="A seed is a whole number from 0"):
+        distlbp.ingest(drawn, tmp_path / "faces.zarr", noise=2, seed=-1)
+
+
+def test_a_store_under_way_in_the_source_holds_no_images(folder, tmp_path):
+    chunk = folder / "out/faces.zarr.next/image/c/0/0/0"
+    chunk.parent.mkdir(parents=True)
+    chunk.write_bytes(bytes([255, 216, 255, 200]))  # Pixels that happen to start like a JPEG.
+    assert distlbp.ingest(folder, tmp_path / "faces.zarr").sizes["sample"] == 24
+
+
 def test_noise_has_its_deviation_and_follows_the_seed(drawn, faces, tmp_path):
     def noisy(name, seed, **options):
         stored = distlbp.ingest(drawn, tmp_path / name, noise=5, seed=seed, **options)

@@ -149,7 +149,7 @@ def submit(
 
 def _print_outcome(results: dict[str, Any], out: str) -> None:
     from distlbp.locations import Location
-    from distlbp.report import REPORT
+    from distlbp.stores.runs import REPORT
 
     print_results(results["methods"])
     for note in results["protocol"]["notes"]:

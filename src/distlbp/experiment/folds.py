@@ -29,17 +29,12 @@ from distlbp.stages.match_pairs import match_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.tiles import computed_matrix, stored_matrix
 from distlbp.stages.train import train
+from distlbp.stores.building import retire
 from distlbp.stores.faces import INSPECTION_COLUMNS
 from distlbp.stores.features import Features
 from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.runs import CHECKPOINTS, FEATURES, MODEL, SCORES, fold_folders
 from distlbp.stores.scratch import Scratch
-
-#: In each fold's folder, the counts of its evaluation, until the run's results are written.
-CHECKPOINTS = ".evaluation"
-
-
-def fold_folder(out: Location, method: str, number: int, folds: int) -> Location:
-    return out / method / f"fold-{number + 1}" if folds > 1 else out / method
 
 
 @dataclass
@@ -49,6 +44,8 @@ class MethodRun:
     experiment: Experiment
     out: Location
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    #: The fingerprint of each fold's model, by which the report knows it again.
+    models: list[str] = field(default_factory=list)
 
     def results(self) -> tuple[dict[str, Any], Evaluation | None]:
         """The method's object of ``results.json``, and what a paired comparison needs."""
@@ -58,20 +55,19 @@ class MethodRun:
         elif protocol.name == "kfold":
             described, evaluation = self._cross_validation(), None
         else:
-            folder = self.out / self.method.name
-            _, features = self._features(protocol.folds[0], folder)
-            evaluation = self._matrix(
-                protocol.folds[0], features, folder, self.experiment.intervals
-            )
+            ((fold, folder, _),) = self._folds()
+            _, features = self._features(fold, folder)
+            evaluation = self._matrix(fold, features, folder, self.experiment.intervals)
             described = evaluation.to_json()
         seconds = {stage: round(spent, 2) for stage, spent in self.seconds.items()}
-        return described | {"parameters": self.method.parameters, "seconds": seconds}, evaluation
+        facts = {"parameters": self.method.parameters, "models": self.models, "seconds": seconds}
+        return described | facts, evaluation
 
     def _folds(self) -> Iterator[tuple[Fold, Location, str]]:
         folds = self.prepared.protocol.folds
-        for number, fold in enumerate(folds):
-            folder = fold_folder(self.out, self.method.name, number, len(folds))
-            yield fold, folder, f"fold {number + 1}/{len(folds)}"
+        folders = fold_folders(self.out, self.method.name, len(folds))
+        for number, (fold, folder) in enumerate(zip(folds, folders, strict=True), 1):
+            yield fold, folder, f"fold {number}/{len(folds)}"
 
     def _features(self, fold: Fold, folder: Location) -> tuple[Model | None, Features]:
         """Train, and encode the faces of `fold.tested`."""
@@ -80,16 +76,14 @@ class MethodRun:
             tested = faces.take(fold.tested)
             table = tested.table.drop(columns=INSPECTION_COLUMNS)
             with self._timed("encode"):
-                stored = self.method.store(tested.rows, table, folder / "features.zarr")
+                stored = self.method.store(tested.rows, table, folder / FEATURES)
                 return None, Features.open(stored)
         with self._timed("train"):
-            model = Model.open(
-                train(faces.take(fold.train), folder / "model.zarr", self.method, seed=seed)
-            )
+            trained = train(faces.take(fold.train), folder / MODEL, self.method, seed=seed)
+            model = Model.open(trained)
+        self.models.append(trained.attrs["fingerprint"])
         with self._timed("encode"):
-            return model, Features.open(
-                encode(model, faces.take(fold.tested), folder / "features.zarr")
-            )
+            return model, Features.open(encode(model, faces.take(fold.tested), folder / FEATURES))
 
     def _matrix(
         self, fold: Fold, features: Features, folder: Location, intervals: bool
@@ -98,9 +92,11 @@ class MethodRun:
             features.take(fold.tested.searchsorted(r)) for r in (fold.query, fold.target)
         )
         if self.experiment.store_scores:
+            retire(folder / SCORES, keep_kind="scores")
             with self._timed("match"):
-                matrix = stored_matrix(match(query, target, folder / "scores.zarr"))
+                matrix = stored_matrix(match(query, target, folder / SCORES))
         else:
+            retire(folder / SCORES)  # Or an earlier run's scores would pass for this one's.
             matrix = computed_matrix(query, target)
         rows = query.samples.rows, target.samples.rows
         scores = fingerprint(REVISION, features.samples.attrs["fingerprint"], rows)
@@ -139,9 +135,9 @@ class MethodRun:
             assert fold.pairs is not None
             with as_part(part):
                 scores = self._pair_scores(fold, fold.pairs, folder)
-            query, target = (table.iloc[rows].reset_index() for rows in (fold.query, fold.target))
-            genuine = (query["subject"] == target["subject"]).to_numpy()
-            distinct = (query["digest"] != target["digest"]).to_numpy()
+            query, target = table.iloc[fold.query], table.iloc[fold.target]
+            genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
+            distinct = query["digest"].to_numpy() != target["digest"].to_numpy()
             is_test = fold.pairs["is_test"].to_numpy()
             test, calibration = is_test & distinct, ~is_test & distinct
             threshold = best_threshold(scores[calibration], genuine[calibration])
@@ -165,8 +161,9 @@ class MethodRun:
     def _pair_scores(self, fold: Fold, pairs: pd.DataFrame, folder: Location) -> Array:
         _, features = self._features(fold, folder)
         positions = {side: fold.tested.searchsorted(pairs[side]) for side in ("query", "target")}
+        retire(folder / SCORES, keep_kind="pair scores")
         with self._timed("match"):
-            return match_pairs(features, pairs.assign(**positions), folder / "scores.zarr")
+            return match_pairs(features, pairs.assign(**positions), folder / SCORES)
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:

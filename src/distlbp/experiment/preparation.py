@@ -25,6 +25,7 @@ from distlbp.stages.evaluate import select_pairs
 from distlbp.stages.ingest import ingest
 from distlbp.stages.templates import Templates
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
+from distlbp.stores.runs import FACES
 from distlbp.stores.samples import Samples
 from distlbp.stores.store import is_store
 
@@ -61,7 +62,7 @@ def prepare(source: Location, out: Location, experiment: Experiment) -> Prepared
     if experiment.embeddings and not (read_lists or is_store(source)):
         require_listed_order(source)
     lists = read_lists(source) if read_lists else None
-    every = _faces(source, lists, out / "faces.zarr", experiment)
+    every = _faces(source, lists, out / FACES, experiment)
     faces = _chosen(usable(every), experiment)
     for embeddings in experiment.imported():
         embeddings.check_count(every.array.layout.shape[0])

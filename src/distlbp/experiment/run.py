@@ -4,26 +4,27 @@ import json
 import platform
 import time
 from importlib.metadata import version
-from itertools import combinations, product
+from itertools import combinations
 from typing import Any
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import compare
 from distlbp.evaluation.summary import Results
-from distlbp.experiment.folds import CHECKPOINTS, MethodRun, fold_folder
+from distlbp.experiment.folds import MethodRun
 from distlbp.experiment.preparation import Prepared, prepare
 from distlbp.experiment.settings import Experiment
 from distlbp.locations import Location, PathLike
-from distlbp.report import REPORT, RESULTS, write_report
+from distlbp.report import write_report
 from distlbp.runtime.tasks import thread_count
 from distlbp.stages.match import SCORE_BYTES, check_disk
 from distlbp.stores.building import previous_place
 from distlbp.stores.claims import claiming
+from distlbp.stores.runs import CHECKPOINTS, FACES, REPORT, RESULTS, SCORES, fold_folders
 from distlbp.stores.store import is_store
 
 _LIBRARIES = ("distlbp", "dask", "zarr", "xarray", "numpy", "numba", "pillow")
-#: Keys that differ between two runs with the same outcome.
-_INCIDENTAL = {"run", "seconds", "seconds_per_probe"}
+#: A method's keys that differ between two runs with the same outcome.
+_TIMES = ("seconds", "seconds_per_probe")
 
 
 def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
@@ -78,9 +79,9 @@ def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
         }
         saved = _save(results, out)
         write_report(out, show_faces=experiment.show_faces)
-        folds = len(prepared.protocol.folds)
-        for method, number in product(outcomes, range(folds)):
-            (fold_folder(out, method, number, folds) / CHECKPOINTS).remove()
+        for method in outcomes:
+            for folder in fold_folders(out, method, len(prepared.protocol.folds)):
+                (folder / CHECKPOINTS).remove()
     return Results(saved)
 
 
@@ -88,7 +89,7 @@ def _check_out(out: Location) -> None:
     if is_store(out) or (out.exists() and not out.is_folder()):
         raise DistlbpError(f"{out} is a file or a store. Give --out a folder.")
     present = [name for name in (RESULTS, REPORT) if (out / name).exists()]
-    if present and _earlier_results(out) is None and not is_store(out / "faces.zarr"):
+    if present and _earlier_results(out) is None and not is_store(out / FACES):
         raise DistlbpError(
             f"{out / present[0]} was not written by distlbp, so it is left alone. "
             "Choose another --out."
@@ -98,7 +99,8 @@ def _check_out(out: Location) -> None:
 def _earlier_results(out: Location) -> dict[str, Any] | None:
     try:
         results = json.loads((out / RESULTS).read())
-        return dict(results) if "distlbp" in results["run"]["versions"] else None
+        is_ours = "distlbp" in results["run"]["versions"] and "methods" in results
+        return dict(results) if is_ours else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
@@ -111,7 +113,7 @@ def _check_room(prepared: Prepared, experiment: Experiment, out: Location) -> No
     for number, fold in enumerate(folds):
         query, target = prepared.tables(fold)
         for method in experiment.contenders():
-            if not is_store(fold_folder(out, method.name, number, len(folds)) / "scores.zarr"):
+            if not is_store(fold_folders(out, method.name, len(folds))[number] / SCORES):
                 needed += len(query) * len(target) * SCORE_BYTES
     check_disk(out, needed)
 
@@ -130,7 +132,7 @@ def _describe_protocol(prepared: Prepared) -> dict[str, Any]:
         for fold in protocol.folds
     ]
     notes = list(protocol.notes)
-    if "synthetic" in prepared.faces.table:
+    if set(prepared.faces.table.get("synthetic", ())) == {"yes"}:
         notes.insert(0, "These faces are synthetic: the figures say nothing about real people.")
     return {
         "name": protocol.name,
@@ -146,7 +148,8 @@ def _save(results: dict[str, Any], out: Location) -> dict[str, Any]:
     """Write ``results.json``. Earlier results that differ move to ``previous/``."""
     text = json.dumps(results, allow_nan=False, ensure_ascii=False)
     saved: dict[str, Any] = json.loads(text)
-    if _outcome(_earlier_results(out)) != _outcome(saved):
+    earlier = _earlier_results(out)
+    if earlier is None or _outcome(earlier) != _outcome(saved):
         for name in (REPORT, RESULTS):
             if (out / name).exists():
                 (out / name).move(previous_place(out / name))
@@ -154,7 +157,10 @@ def _save(results: dict[str, Any], out: Location) -> dict[str, Any]:
     return saved
 
 
-def _outcome(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _outcome(item) for key, item in value.items() if key not in _INCIDENTAL}
+def _outcome(results: dict[str, Any]) -> dict[str, Any]:
+    """The results without what changes from one repeat to the next."""
+    methods = {
+        name: {key: value for key, value in method.items() if key not in _TIMES}
+        for name, method in results["methods"].items()
+    }
+    return results | {"methods": methods, "run": None}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_seed
 from distlbp.formats.files import text_lines
 from distlbp.locations import Location, PathLike
 from distlbp.methods import make_method
@@ -100,8 +100,7 @@ class Experiment:
             raise DistlbpError("--template-size takes a positive number, under the protocol split.")
         if self.folds < 2:
             raise DistlbpError(f"Cross-validation needs at least 2 folds; got {self.folds}.")
-        if not 0 <= self.seed < 2**32:
-            raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {self.seed}.")
+        check_seed(self.seed)
         self.contenders()
 
     @property

@@ -11,7 +11,10 @@ LANDMARKS = (*EYES, *NOSE, *MOUTH)
 SPLITS = ("train", "test", "gallery", "probe")
 
 #: Names that the stores use for themselves.
-RESERVED = frozenset({"location", "digest", "row", "sample", "image", "feature", "failure"})
+_RESERVED = re.compile(
+    "location|digest|row|sample|image|feature|record|failure|source_height|source_width"
+    "|grey_deviation|seen_subject|seen_image|comparator_.*"
+)
 
 _OTHER_POINTS = {
     "eye1": ("reye", "righteye"),
@@ -46,7 +49,7 @@ def plain_name(name: str) -> str:
 def metadata_name(name: str) -> str:
     """The name under which a user's column is kept."""
     plain = plain_name(name)
-    return f"user_{plain}" if plain in RESERVED else plain
+    return f"user_{plain}" if _RESERVED.fullmatch(plain) else plain
 
 
 def standard_names(names: Sequence[str]) -> list[str]:

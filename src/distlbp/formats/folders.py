@@ -16,7 +16,9 @@ from distlbp.formats.tables import face_table
 from distlbp.locations import Location, PathLike
 
 #: What operating systems, archivers and distlbp itself leave in folders.
-_HIDDEN = re.compile(r"\.|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information|.*\.zarr)\Z")
+_HIDDEN = re.compile(
+    r"\.|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information|.*\.zarr(?:\.next)?)\Z"
+)
 #: Files that often lie beside every image, and are not worth opening.
 _SIDECAR = re.compile(r"\.(?:txt|csv|json|xml|xmp|md|html?|eye|pts|npy|mat)\Z", re.IGNORECASE)
 _DIGITS = re.compile(r"[0-9]+")

@@ -19,7 +19,7 @@ def configure(method: type[SomeMethod], settings: Mapping[str, Any]) -> SomeMeth
     """Build a method from its defaults, then any `preset`, then the other settings."""
     given = {key.strip().lower().replace("-", "_"): value for key, value in settings.items()}
     if (preset := given.pop("preset", None)) is not None:
-        if preset not in method.presets:
+        if not isinstance(preset, str) or preset not in method.presets:
             known = ", ".join(method.presets) or "none"
             raise DistlbpError(f"{method.name} has no preset {preset!r}. Its presets: {known}.")
         given = {**method.presets[preset], **given}

@@ -5,9 +5,7 @@ from typing import Any
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
-
-RESULTS = "results.json"
-REPORT = "report.html"
+from distlbp.stores.runs import REPORT, RESULTS
 
 _PARTS = {"methods", "comparisons", "protocol", "skipped", "audit", "run"}
 

@@ -11,6 +11,7 @@ from distlbp.locations import Location
 from distlbp.report import model_plots
 from distlbp.report.canvas import Plot
 from distlbp.report.table import Number, Rows, Table, rate
+from distlbp.stores.runs import MODEL, fold_folders
 from distlbp.stores.store import Store
 
 
@@ -30,18 +31,16 @@ def describe_model(results: dict[str, Any], name: str, folder: Location) -> Lear
     if name not in METHODS:
         return Learnt(["Its features were computed elsewhere, so there is no model to show."])
     folds = len(results["protocol"]["folds"])
-    location = (folder / name / "fold-1" if folds > 1 else folder / name) / "model.zarr"
+    location = fold_folders(folder, name, folds)[0] / MODEL
     try:
         model = Store.open(location, "model").small
     except (DistlbpError, OSError) as error:
         return Learnt(fault=f"The model cannot be shown. {error}")
-    images = model.sizes["training_image_index"]
-    same_seed = not images or model.attrs["seed"] == results["run"]["seed"]
-    if model.attrs["parameters"] != results["methods"][name]["parameters"] or not same_seed:
+    if [model.attrs["fingerprint"]] != results["methods"][name].get("models", [])[:1]:
         return Learnt(fault=f"The model in {location} is of another run, so it is not shown.")
 
     learnt = Learnt()
-    if images:
+    if images := model.sizes["training_image_index"]:
         whose = f"The model of fold 1 of {folds}" if folds > 1 else "The model"
         subjects = model.sizes["training_subject_index"]
         learnt.facts.append(f"{whose} was trained on {images:,} images of {subjects:,} subjects.")

@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_seed
 from distlbp.formats.sources import read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
@@ -68,6 +68,7 @@ def ingest(
     """
     if not 0 <= noise <= 255:
         raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
+    check_seed(seed)
     table = source if isinstance(source, pd.DataFrame) else _read_images(source, pattern)
     files, eyes = table["location"].tolist(), source_landmarks(table)[:, :2]
     preparation = Preparation.of(table, chosen_detector(detect, detector), noise, seed)

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import check_seed
 from distlbp.locations import PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
@@ -46,8 +46,7 @@ def train(
     """
     if isinstance(method, str):
         method = make_method(method, settings)
-    if not 0 <= seed < 2**32:
-        raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {seed}.")
+    check_seed(seed)
     chosen = faces if isinstance(faces, Samples) else _training_faces(faces, method, where)
     if not method.learns:
         chosen, seed = chosen.take(np.arange(0)), 0

@@ -137,7 +137,7 @@ def building(
 ) -> Iterator[Build]:
     """Claim `path` for a store. An earlier attempt with this fingerprint keeps its chunks."""
     destination = Location.of(path)
-    successor = destination.parent / f"{destination.name}.next"
+    successor = _successor(destination)
     for folder in (destination, successor):
         check_replaceable(folder, kind)
     with claiming(destination) as claim:
@@ -156,6 +156,22 @@ def building(
         yield Build(destination, folder, kind, fingerprint, layout, claim)
 
 
+def retire(store: Location, keep_kind: str | None = None) -> None:
+    """Clear a place of stores of any other kind. A finished one moves to ``previous/``."""
+    stale = [
+        folder
+        for folder in (store, _successor(store))
+        if is_store(folder) and _kind(folder, keep_kind) != keep_kind
+    ]
+    if not stale:
+        return
+    with claiming(store):
+        for folder in stale:
+            if (folder / CONTENTS).exists():
+                _move_store(folder, previous_place(store))
+            _remove_store(folder)
+
+
 def previous_place(location: Location) -> Location:
     """Where a superseded model or result is kept."""
     moment = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
@@ -164,16 +180,22 @@ def previous_place(location: Location) -> Location:
 
 def check_replaceable(folder: Location, kind: str) -> None:
     if is_store(folder):
-        held = intact_json(folder / PLAN) or intact_json(folder / CONTENTS) or {"kind": kind}
-        if held["kind"] != kind:
-            raise DistlbpError(
-                f"{folder} is a {held['kind']} store. Choose another place for the {kind}."
-            )
+        if (held := _kind(folder, kind)) != kind:
+            raise DistlbpError(f"{folder} is a {held} store. Choose another place for the {kind}.")
     elif folder.exists() and not _is_bare(folder):
         raise DistlbpError(
             f"{folder} exists and is not a distlbp store, so it is left alone. "
             f"Choose another place for the {kind}."
         )
+
+
+def _successor(store: Location) -> Location:
+    return store.parent / f"{store.name}.next"
+
+
+def _kind(store: Location, if_unknown: str | None) -> str | None:
+    record = intact_json(store / PLAN) or intact_json(store / CONTENTS)
+    return record["kind"] if record else if_unknown
 
 
 def _is_bare(folder: Location) -> bool:
