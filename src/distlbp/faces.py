@@ -19,6 +19,8 @@ BOX_EYES = np.array([[55.5 - 25.76, 51.34], [55.5 + 25.76, 51.34]])
 LANDMARKS = ("eye1", "eye2", "nose", "mouth1", "mouth2")
 #: The means over LFW's training split, in the face box, rounded and made symmetric.
 MEAN_LANDMARKS = np.array([*BOX_EYES, [55.5, 82], [32.5, 109], [78.5, 109]])
+#: Which landmark each becomes in the mirror image.
+MIRRORED_LANDMARKS = [1, 0, 2, 4, 3]
 LANDMARK_COLUMNS = tuple(f"{name}_{axis}" for name in LANDMARKS for axis in "xy")
 
 Preprocessing = Literal["none", "equalize", "tan-triggs"]
@@ -46,10 +48,18 @@ def crop_face(image: Array, eyes: Array | None) -> Array:
 
 def box_landmarks(landmarks: Array) -> Array:
     """Move landmarks (faces, 5, 2) from their source images into the box. NaN stays NaN."""
-    to_box = similarity_transform(landmarks[:, :2], BOX_EYES)[:, None]
-    x, y = landmarks[..., :1], landmarks[..., 1:]
-    moved: Array = to_box[..., 0] * x + to_box[..., 1] * y + to_box[..., 2]
+    return moved_landmarks(landmarks, similarity_transform(landmarks[:, :2], BOX_EYES))
+
+
+def moved_landmarks(landmarks: Array, transforms: Array) -> Array:
+    """Apply (faces, 2, 3) without a matrix product, whose rounding would depend on the batch."""
+    x, y, each = landmarks[..., :1], landmarks[..., 1:], transforms[:, None]
+    moved: Array = each[..., 0] * x + each[..., 1] * y + each[..., 2]
     return moved
+
+
+def unknown_landmarks(faces: int) -> Array:
+    return np.full((faces, len(LANDMARKS), 2), np.nan)
 
 
 def complete_landmarks(landmarks: Array) -> Array:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.datasets.drawn import draw_face
+from distlbp.datasets import draw_face
 from distlbp.experiment.protocols import kfold_protocol
 from distlbp.stores.fingerprints import text_digests
 

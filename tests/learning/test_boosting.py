@@ -185,7 +185,10 @@ def test_a_bank_of_one_window_trains(block, tmp_path):
 @pytest.mark.parametrize("subjects", [[0, 1, 2, 3], [0, 0, 0], [0]])
 def test_training_without_both_kinds_of_pair_is_refused_at_once(name, subjects, block, tmp_path):
     events = []
-    with pytest.raises(DistlbpError, match="a subject with two images"), listening(events.append):
+    with (
+        pytest.raises(DistlbpError, match=r"boost needs .* two images of one"),
+        listening(events.append),
+    ):
         fit(make_method(name), block, tmp_path, np.array(subjects))
     assert not events
 

@@ -5,7 +5,7 @@ from scipy.stats import multivariate_normal
 
 from distlbp.errors import DistlbpError
 from distlbp.kernels.inner_product import InnerProduct
-from distlbp.learning import pca as pca_module
+from distlbp.learning import shares
 from distlbp.learning.joint_bayes import (
     MOST_SUBJECT_WEIGHT,
     Covariances,
@@ -21,7 +21,7 @@ from distlbp.stores.scratch import Scratch
 
 @pytest.fixture
 def covariances_of(tmp_path, monkeypatch):
-    monkeypatch.setattr(pca_module, "_TASK_ROWS", 20)
+    monkeypatch.setattr(shares, "TASK_ROWS", 20)
 
     def covariances_of(rows, subjects):
         spilled = Scratch(Location.of(tmp_path)).spill("s", "rows", da.from_array(rows, (10, -1)))

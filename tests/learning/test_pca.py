@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from distlbp.errors import DistlbpError
 from distlbp.learning import pca as pca_module
+from distlbp.learning import shares
 from distlbp.learning.pca import fit_pca, principal_axes
 from distlbp.locations import Location
 from distlbp.runtime.progress import listening
@@ -15,7 +16,7 @@ from distlbp.stores.scratch import Scratch
 
 @pytest.fixture(params=["exact", "iterated"])
 def fit(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(pca_module, "_TASK_ROWS", 64)
+    monkeypatch.setattr(shares, "TASK_ROWS", 64)
     if request.param == "iterated":
         monkeypatch.setattr(pca_module, "MOST_EXACT_LENGTH", 0)
 

@@ -111,7 +111,10 @@ def test_three_images_are_enough_and_a_blank_face_scores(faces, tmp_path):
 @pytest.mark.parametrize("subjects", [np.arange(36), np.zeros(36, int)])
 def test_one_image_each_or_one_subject_is_refused_before_any_work(faces, tmp_path, subjects):
     events = []
-    with listening(events.append), pytest.raises(DistlbpError, match="two or more images"):
+    with (
+        listening(events.append),
+        pytest.raises(DistlbpError, match=r"lbp needs .* two images of one"),
+    ):
         fitted(make_method("highdim-lbp"), split_of(faces, "train")[0], subjects, tmp_path)
     assert not events
 

@@ -32,10 +32,10 @@ for command in (
     steps.match,
     steps.evaluate,
     steps.export,
-    gallery.verify,
+    steps.verify,
 ):
     app.command()(with_cluster_options(command))
-app.command("import")(with_cluster_options(gallery.import_embeddings))
+app.command("import")(with_cluster_options(steps.import_embeddings))
 app.add_typer(gallery.app, name="gallery")
 
 

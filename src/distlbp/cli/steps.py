@@ -144,5 +144,50 @@ def export(
         print(printable(str(file)))
 
 
+def verify(
+    cluster: Cluster,
+    model: Model,
+    first: Annotated[str, o.argument("A", "A photo.")],
+    second: Annotated[str, o.argument("B", "Another.")],
+    detect: o.Detect = False,
+    detector: o.Detector = None,
+    assume_aligned: o.AssumeAligned = False,
+    as_json: o.Json = False,
+) -> None:
+    """Score two photos; higher means more alike. This needs no workers, and starts none."""
+    import distlbp
+
+    with showing_progress():
+        score = distlbp.verify(
+            model, first, second, detect=detect, detector=detector, assume_aligned=assume_aligned
+        )
+    print(json.dumps({"score": score} if as_json else score))
+
+
+def import_embeddings(
+    cluster: Cluster,
+    embeddings: Annotated[str, o.argument("EMBEDDINGS", "A .npy file or a Zarr array.")],
+    manifest: Annotated[str, o.argument("MANIFEST", "The images, in the order of the rows.")],
+    features: Annotated[str, o.argument("FEATURES", "The features store to write.")],
+    name: Annotated[
+        str | None, o.option("--name", "NAME", "The model. Imports of one name can be compared.")
+    ] = None,
+    metric: Annotated[
+        str, o.option("--metric", "NAME", "cosine (the default), euclidean or inner-product.")
+    ] = "cosine",
+    largest_norm: Annotated[
+        float | None, o.option("--largest-norm", "X", "Unless cosine: no row is longer than this.")
+    ] = None,
+) -> None:
+    """Turn another model's embeddings into features."""
+    import distlbp
+
+    with cluster.session([embeddings, manifest], [features]):
+        stored = distlbp.import_embeddings(
+            embeddings, manifest, features, name=name, metric=metric, largest_norm=largest_norm
+        )
+    _print_stored(stored, f"{stored.sizes['sample']:,} embeddings")
+
+
 def _print_stored(stored: Any, contents: str) -> None:
     print(printable(f"{stored.encoding['source']}: {contents}"))

@@ -2,19 +2,18 @@
 
 import json
 
-from distlbp.datasets.drawing import DrawnFace, draw_face
+from distlbp.datasets.drawing import draw_face
+from distlbp.datasets.folders import check_folder
 from distlbp.errors import DistlbpError
+from distlbp.faces import LANDMARK_COLUMNS
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
 
-__all__ = ["DrawnFace", "draw_face", "write_drawn_faces"]
-
 _MARKER = "drawn-faces.json"
 _IMAGES_PER_TASK = 100
-_LANDMARKS = ("eye1", "eye2", "nose", "mouth1", "mouth2")
 _COLUMNS = (
     *("path", "subject", "split"),
-    *(f"{landmark}_{axis}" for landmark in _LANDMARKS for axis in "xy"),
+    *LANDMARK_COLUMNS,
     *("lighting", "session", "expression", "synthetic"),
 )
 
@@ -55,13 +54,9 @@ def write_drawn_faces(folder: PathLike, *, subjects: int, images: int, seed: int
 
 
 def _prepare(root: Location, recipe: bytes) -> None:
+    check_folder(root, _MARKER, "drawn faces")
     marker = root / _MARKER
-    if not marker.exists():
-        if root.names() or (root.exists() and not root.is_folder()):
-            raise DistlbpError(
-                f"{root} exists and is not a folder of drawn faces. Name a new or empty folder."
-            )
-    elif marker.read() != recipe:
+    if marker.exists() and marker.read() != recipe:
         _remove_faces(root, **json.loads(marker.read()))
     _update(marker, recipe)
 

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.datasets.folders import check_folder
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
@@ -47,11 +48,7 @@ def fetch_olivetti(
     from PIL import Image
 
     root = Location.of(folder)
-    occupied = root.names() or (root.exists() and not root.is_folder())
-    if occupied and not (root / _CREDIT_FILE).exists():
-        raise DistlbpError(
-            f"{root} exists and is not a folder of Olivetti faces. Name a new or empty folder."
-        )
+    check_folder(root, _CREDIT_FILE, "Olivetti faces")
     images, subjects = _load(data_home)
     files, lines = {_CREDIT_FILE: _CREDIT.encode()}, ["path,subject,split\n"]
     for subject in np.unique(subjects):

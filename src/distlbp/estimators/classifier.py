@@ -19,7 +19,7 @@ from distlbp.estimators.common import (
     temporary_scratch,
     value_errors,
 )
-from distlbp.faces import FACE_BOX, LANDMARKS, FaceBlock, crop_face
+from distlbp.faces import FACE_BOX, FaceBlock, crop_face, unknown_landmarks
 from distlbp.methods import make_method
 from distlbp.methods.training import BLOCK_FACES, Training
 from distlbp.runtime.tasks import task_name
@@ -88,7 +88,9 @@ class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
         with value_errors(), temporary_scratch() as scratch:
             method, seed = make_method(self.method, self.settings), seed_from(self.random_state)
             subjects, stage = pd.factorize(owners)[0], f"train {method.name}"
-            training = Training(boxes, _no_landmarks(images), subjects, seed, scratch, stage)
+            training = Training(
+                boxes, unknown_landmarks(len(images)), subjects, seed, scratch, stage
+            )
             self.method_, self.learnt_ = method, fit(method, training)
         order = np.argsort(owners, kind="stable")
         self.gallery_ = np.concatenate([self._encode(images[part]) for part in blocks(order)])
@@ -120,12 +122,9 @@ class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
             yield np.maximum.reduceat(scores, self._class_starts, axis=1)
 
     def _encode(self, images: Array) -> Array:
-        return self.method_.encode(self.learnt_, FaceBlock(_boxes(images), _no_landmarks(images)))
+        faces = FaceBlock(_boxes(images), unknown_landmarks(len(images)))
+        return self.method_.encode(self.learnt_, faces)
 
 
 def _boxes(images: Array) -> Array:
     return np.stack([crop_face(image, None) for image in images])
-
-
-def _no_landmarks(images: Array) -> Array:
-    return np.full((len(images), len(LANDMARKS), 2), np.nan)

@@ -20,8 +20,7 @@ def seconds_per_probe(model: Model, probes: Samples, gallery: Features) -> float
 
     Of a very large gallery a part is searched, and the time scaled up.
     """
-    layout = gallery.samples.array.layout
-    fitting = _GALLERY_BYTES // (layout.shape[1] * np.dtype(layout.dtype).itemsize)
+    fitting = _GALLERY_BYTES // gallery.samples.array.layout.row_bytes
     held = gallery.samples.take(np.arange(min(len(gallery.samples), fitting)))
     few = probes.take(np.arange(min(len(probes), _PROBES)))
     ((encoding, searching),) = map_tasks(f"time {model.method.name}", _time, [few], model, held)

@@ -145,9 +145,8 @@ def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Proto
     subjects, count = table["subject"], pairs["fold"].nunique()
 
     def people(listed: pd.DataFrame) -> Array:
-        return subjects.isin(
-            subjects.iloc[listed[["query", "target"]].to_numpy().ravel()]
-        ).to_numpy()
+        rows = listed[["query", "target"]].to_numpy().ravel()
+        return subjects.isin(subjects.iloc[rows]).to_numpy()
 
     parts = [part[["query", "target"]] for _, part in pairs.groupby("fold")]
     if shared := sorted(set(subjects[np.sum([people(part) for part in parts], axis=0) > 1])):
@@ -193,4 +192,12 @@ def distribution_protocol(
     )
     fold = Fold(train, query, target)
     defined = lists.overlap_is_defined
-    return Protocol(name, table, [fold], lists.masks, lists.notes, defined, defined)
+    return Protocol(
+        name,
+        table,
+        [fold],
+        lists.masks,
+        lists.notes,
+        shares_subjects=defined,
+        shares_images=defined,
+    )

@@ -1,6 +1,9 @@
 """Keeps text from running as a formula when a CSV file is opened in a spreadsheet."""
 
+import csv
+import io
 import re
+from collections.abc import Iterable
 
 # Apostrophes that are already there count too, so that `from_text` is an exact inverse.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
@@ -18,3 +21,12 @@ def as_text(value: str) -> str:
 def from_text(cell: str) -> str:
     """Undo `as_text`."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Rows as CSV, with every text cell through `as_text`."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    for row in rows:
+        writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)
+    return text.getvalue()

@@ -142,8 +142,8 @@ def _load(description: tuple[Shard, bool]) -> _Loaded:
 
 
 def _prepare(shard: Shard, comparator: Comparator) -> Iterator[Any]:
-    for position in range(shard.layout.grid[0]):
-        yield comparator.prepare(shard.features.read(shard.layout.row_chunk(position)))
+    for index in shard.layout.row_chunks():
+        yield comparator.prepare(shard.features.read(index))
 
 
 def _rank_group(group: _Group, work: tuple[Array, int]) -> list[tuple[Array, Array, Array]]:

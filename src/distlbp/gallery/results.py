@@ -1,13 +1,11 @@
 """What a search gives."""
 
-import csv
-import io
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from distlbp.formats.spreadsheet import as_text
+from distlbp.formats.spreadsheet import csv_text
 
 _COLUMNS = ["probe", "identity", "rank", "subject", "path", "score", "failure"]
 
@@ -60,12 +58,7 @@ class Search:
 
     def to_csv(self) -> str:
         """`to_table` as text that is safe to open in a spreadsheet."""
-        text = io.StringIO()
-        csv.writer(text).writerows(
-            [as_text(cell) if isinstance(cell, str) else cell for cell in row]
-            for row in [_COLUMNS, *self._rows()]
-        )
-        return text.getvalue()
+        return csv_text([_COLUMNS, *self._rows()])
 
     def _rows(self) -> list[list[Any]]:
         rows: list[list[Any]] = []

@@ -48,7 +48,7 @@ class Shard:
 
     @property
     def row_bytes(self) -> int:
-        return row_bytes(self.layout)
+        return self.layout.row_bytes
 
     def keys(self) -> Array:
         return read_checked(self.location / _KEYS)[0].view(KEY)
@@ -75,8 +75,7 @@ class ShardWriter:
         self.permit.confirm()  # A task that outlives its run must not bring back the removed.
         name = uuid.uuid4().hex
         shard = Shard(self.permit.output / SHARDS / name, _layout(features))
-        for position in range(shard.layout.grid[0]):
-            index = shard.layout.row_chunk(position)
+        for index in shard.layout.row_chunks():
             shard.features.write(index, features[order[shard.layout.region(index)[0]]])
         write_checked(shard.location / _KEYS, keys_of(table))
         small = sample_dataset(table, method=self.method, model=self.model, fingerprint=name)
@@ -89,14 +88,10 @@ class ShardWriter:
         return shard
 
 
-def row_bytes(layout: Layout) -> int:
-    return layout.shape[1] * np.dtype(layout.dtype).itemsize
-
-
 def shard_rows(layout: Layout) -> int:
     """How many rows of this kind fill a shard."""
     most_bytes = min(_SHARD_BYTES, memory_per_task() // 8)
-    return max(1, min(_MOST_SHARD_ROWS, most_bytes // row_bytes(layout)))
+    return max(1, min(_MOST_SHARD_ROWS, most_bytes // layout.row_bytes))
 
 
 def keys_of(table: pd.DataFrame) -> Array:
@@ -139,7 +134,7 @@ def _numbers(digests: Sequence[str]) -> Array:
 def _layout(features: Array) -> Layout:
     rows, length = features.shape
     layout = Layout(("sample", "element"), (rows, length), (rows, length), str(features.dtype))
-    chunk = even_chunk(rows, max(1, min(_MOST_CHUNK_ROWS, _CHUNK_BYTES // row_bytes(layout))))
+    chunk = even_chunk(rows, max(1, min(_MOST_CHUNK_ROWS, _CHUNK_BYTES // layout.row_bytes)))
     if _PANEL_ROWS < chunk < rows:
         chunk += -chunk % _PANEL_ROWS
     return replace(layout, chunks=(chunk, length))

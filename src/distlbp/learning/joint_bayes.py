@@ -14,8 +14,9 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.inner_product import gain_for, integer_rows
-from distlbp.learning.pca import Pca, fixed_signs, row_runs
+from distlbp.learning.pca import Pca, fixed_signs
 from distlbp.learning.projection import row_norms
+from distlbp.learning.shares import row_runs
 from distlbp.runtime.tasks import reduce_tasks
 from distlbp.stores.chunks import ChunkedArray
 

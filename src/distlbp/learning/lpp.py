@@ -15,8 +15,15 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.learning.pca import Pca, fit_pca, fixed_signs
-from distlbp.learning.shares import TASK_ROWS, add_all, check_subjects, pieces, subject_shares
-from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks, reduce_tasks
+from distlbp.learning.shares import (
+    TASK_ROWS,
+    add_all,
+    check_subjects,
+    pieces,
+    row_runs,
+    subject_shares,
+)
+from distlbp.runtime.tasks import map_tasks, reduce_tasks
 from distlbp.stores.chunks import ChunkedArray, Layout
 from distlbp.stores.scratch import Scratch
 
@@ -79,7 +86,7 @@ def fit_lpp(
     spilled = scratch.spill(stage, f"{name}-rows", rows)
     pca = fit_pca(f"{stage} PCA", spilled, pca_components, seed=seed, scratch=scratch)
     reduced = ChunkedArray(scratch.location / f"{name}-reduced", _reduced_layout(spilled, pca))
-    map_tasks(f"{stage} reduce", _reduce, _block_runs(spilled), spilled, pca, reduced)
+    map_tasks(f"{stage} reduce", _reduce, row_runs(spilled), spilled, pca, reduced)
 
     if subjects is None:
         sums = _neighbour_sums(stage, reduced, neighbours, 2 * pca.variances.sum())
@@ -98,11 +105,6 @@ def fit_lpp(
 def _reduced_layout(rows: ChunkedArray, pca: Pca) -> Layout:
     layout, length = rows.layout, len(pca.variances)
     return Layout(layout.dims, (layout.shape[0], length), (layout.chunks[0], length), "float64")
-
-
-def _block_runs(rows: ChunkedArray) -> list[Sequence[int]]:
-    count = min(MOST_TASKS, -(-rows.layout.shape[0] // TASK_ROWS))
-    return batches(range(rows.layout.grid[0]), count)
 
 
 def _reduce(run: Sequence[int], rows: ChunkedArray, pca: Pca, reduced: ChunkedArray) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
 from distlbp.kernels.stump_search import draw_by_weight
 
 
@@ -30,16 +29,6 @@ class WeightedPairs:
             )
             weights.append(np.full(half, self.weights[members].sum(dtype=np.float64) / half))
         return WeightedPairs(np.concatenate(pairs), half, np.concatenate(weights))
-
-
-def check_pairs_exist(subjects: Array) -> None:
-    sizes = np.bincount(subjects)
-    if len(sizes) < 2 or sizes.max() < 2:
-        raise DistlbpError(
-            "Boosting needs at least two training subjects, and a subject with two images; got "
-            f"{len(subjects):,} images of {len(sizes):,} subjects. Add images, or use a method "
-            "that learns nothing, such as lbp-chi2."
-        )
 
 
 def genuine_pairs(subjects: Array, views: int, most: int, rng: np.random.Generator) -> Array:

@@ -13,7 +13,8 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.runtime.tasks import MOST_TASKS, batches, reduce_tasks
+from distlbp.learning.shares import add_all, row_runs
+from distlbp.runtime.tasks import reduce_tasks
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.scratch import Scratch
 
@@ -21,7 +22,6 @@ from distlbp.stores.scratch import Scratch
 MOST_EXACT_LENGTH = 2048
 #: Longer rows get this many passes of subspace iteration (Halko, Martinsson and Tropp 2011).
 _PASSES = 4
-_TASK_ROWS = 2048
 #: Products are float32, so a smaller share of the largest variance is rounding error.
 _LEAST_VARIANCE = 1e-6
 
@@ -61,16 +61,16 @@ def fit_pca(
         rows = scratch.spill(stage, f"{name}-rows", rows)
     count, length = rows.layout.shape
     runs = row_runs(rows)
-    mean = reduce_tasks(f"{stage} mean", _column_sums, _add, runs, rows) / count
+    mean = reduce_tasks(f"{stage} mean", _column_sums, add_all, runs, rows) / count
 
     if length <= MOST_EXACT_LENGTH:
-        scatter = reduce_tasks(f"{stage} covariance", _scatter, _add, runs, rows, mean, None)
+        scatter = reduce_tasks(f"{stage} covariance", _scatter, add_all, runs, rows, mean, None)
         squares, axes = leading_eigenvectors(scatter, components)
     else:
         steps = (f"{stage} pass {number} of {_PASSES}" for number in range(1, _PASSES + 1))
 
         def scatter_times(basis: Array) -> Array:
-            return reduce_tasks(next(steps), _scatter, _add, runs, rows, mean, basis)
+            return reduce_tasks(next(steps), _scatter, add_all, runs, rows, mean, basis)
 
         squares, axes = _iterate(scatter_times, (count, length), components, seed)
     if not len(squares):
@@ -85,12 +85,6 @@ def fit_pca(
 def principal_axes(centred: Array, components: int) -> Array:
     """The leading axes (length, up to `components`) of float32 rows that fit in memory."""
     return _iterate(lambda basis: centred.T @ (centred @ basis), centred.shape, components, 0)[1]
-
-
-def row_runs(rows: ChunkedArray) -> list[Sequence[int]]:
-    """The blocks that each task of a pass over `rows` reads, whatever the cluster."""
-    tasks = min(MOST_TASKS, -(-rows.layout.shape[0] // _TASK_ROWS))
-    return batches(range(rows.layout.grid[0]), tasks)
 
 
 def leading_eigenvectors(
@@ -141,7 +135,7 @@ def _blocks(run: Sequence[int], rows: ChunkedArray) -> Iterator[Array]:
 
 
 def _column_sums(run: Sequence[int], rows: ChunkedArray) -> Array:
-    return _add([block.sum(axis=0, dtype=np.float64) for block in _blocks(run, rows)])
+    return add_all([block.sum(axis=0, dtype=np.float64) for block in _blocks(run, rows)])
 
 
 def _scatter(run: Sequence[int], rows: ChunkedArray, mean: Array, basis: Array | None) -> Array:
@@ -151,7 +145,3 @@ def _scatter(run: Sequence[int], rows: ChunkedArray, mean: Array, basis: Array |
         centred = (block - mean).astype(np.float32)
         total += centred.T @ (centred if basis is None else centred @ basis)
     return total
-
-
-def _add(parts: list[Array]) -> Array:
-    return sum(parts[1:], parts[0])

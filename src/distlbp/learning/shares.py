@@ -1,12 +1,12 @@
-"""Sums over subjects on the workers: dealing whole subjects to tasks, and reading their rows."""
+"""Sums on the workers: dealing blocks of rows or whole subjects to tasks, and reading them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.runtime.tasks import batches
+from distlbp.runtime.tasks import MOST_TASKS, batches
 from distlbp.stores.chunks import ChunkedArray
 
 TASK_ROWS = 2048
@@ -23,6 +23,12 @@ def check_subjects(subjects: Array, purpose: str, alternative: str) -> None:
             f"{len(subjects):,} sample(s) of {len(counts):,} subject(s). Add training images, "
             f"or {alternative}."
         )
+
+
+def row_runs(rows: ChunkedArray) -> list[Sequence[int]]:
+    """The blocks that each task of a pass over `rows` reads, whatever the cluster."""
+    tasks = min(MOST_TASKS, -(-rows.layout.shape[0] // TASK_ROWS))
+    return batches(range(rows.layout.grid[0]), tasks)
 
 
 def subject_shares(subjects: Array) -> list[tuple[Array, Array]]:

@@ -12,13 +12,13 @@ import numpy as np
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock, complete_landmarks
 from distlbp.kernels.circular import MOST_RADIUS
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
 from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows, subject_covariances
 from distlbp.learning.pca import fit_pca, principal_axes
 from distlbp.learning.projection import Projection, row_norms
+from distlbp.learning.shares import check_subjects
 from distlbp.methods.base import Method
 from distlbp.methods.landmark_patches import (
     CELLS,
@@ -91,7 +91,7 @@ class HighdimLbp(Method):
         self.require_range("prior_subjects", 0, 1000)
 
     def fit(self, training: Training) -> xr.Dataset:
-        self._check_subjects(training.subjects)
+        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
         training = self._with_copies(training)
         stage, scratch = training.stage, training.scratch
         patches = self._fit_patches(training)
@@ -115,16 +115,6 @@ class HighdimLbp(Method):
 
     def comparator(self, learnt: xr.Dataset) -> InnerProduct:
         return InnerProduct(joint_gain(learnt["between_variance"].to_numpy()))
-
-    def _check_subjects(self, subjects: Array) -> None:
-        sizes = np.bincount(subjects)
-        if len(sizes) < 2 or sizes.max() < 2:
-            raise DistlbpError(
-                f"{self.name} learns how images of one person differ, so it needs two or more "
-                "training subjects, and two or more images of at least one; got "
-                f"{len(subjects):,} image(s) of {len(sizes):,} subject(s). Add images, or use "
-                "lbp-chi2, which needs no training."
-            )
 
     def _complete(self, given: Array) -> Array:
         return complete_landmarks(given if self.landmarks else np.full_like(given, np.nan))

@@ -5,14 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.faces import MEAN_LANDMARKS, FaceBlock, Preprocessing
+from distlbp.faces import (
+    MEAN_LANDMARKS,
+    MIRRORED_LANDMARKS,
+    FaceBlock,
+    Preprocessing,
+    moved_landmarks,
+)
 from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.patches import patch_histograms
 from distlbp.kernels.warp import similarity_transform
 
 VIEW = (192, 152)
 _VIEW_CENTRE = np.array([55.5, 76])
-_MIRRORED_ORDER = [1, 0, 2, 4, 3]
 
 #: A patch's centre is a weighted mean of eye1, eye2, nose, mouth1 and mouth2, moved by x and y.
 #: These cover the left half of the face; the mirrored image gives the right half.
@@ -42,10 +47,9 @@ def aligned_view(faces: FaceBlock, preprocess: Preprocessing) -> Array:
 
 def patch_centres(landmarks: Array) -> Array:
     """(2, faces, patches, 2): x and y from the middle of the view, then of its mirror image."""
-    to_mean = similarity_transform(landmarks, MEAN_LANDMARKS)[:, None]
-    x, y = landmarks[..., :1], landmarks[..., 1:]
-    moved = to_mean[..., 0] * x + to_mean[..., 1] * y + to_mean[..., 2] - _VIEW_CENTRE
-    sides = np.stack([moved, moved[:, _MIRRORED_ORDER] * [-1, 1]])
+    to_mean = similarity_transform(landmarks, MEAN_LANDMARKS)
+    moved = moved_landmarks(landmarks, to_mean) - _VIEW_CENTRE
+    sides = np.stack([moved, moved[:, MIRRORED_LANDMARKS] * [-1, 1]])
     table = np.array(list(PATCHES.values()))
     # No matrix product, whose rounding would depend on the batch.
     centres: Array = table[:, 5:] + sum(table[:, [k]] * sides[:, :, [k]] for k in range(5))

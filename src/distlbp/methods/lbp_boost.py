@@ -12,7 +12,7 @@ from distlbp.kernels.circular import MOST_RADIUS, lbp_codes, uniform_table
 from distlbp.kernels.histograms import relabel
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.learning.distances import WindowChiSquare
-from distlbp.learning.pairs import check_pairs_exist
+from distlbp.learning.shares import check_subjects
 from distlbp.learning.windows import Labelling, window_areas
 from distlbp.methods.boosted import Boosted, stump_candidates
 from distlbp.methods.training import Training
@@ -49,7 +49,7 @@ class LbpBoost(Boosted):
         self.require_range("radius", 1, MOST_RADIUS)
 
     def fit(self, training: Training) -> xr.Dataset:
-        check_pairs_exist(training.subjects)
+        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
         return self.boost(training, (2 * self.radius + 1,), self._labelling, WindowChiSquare())
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:

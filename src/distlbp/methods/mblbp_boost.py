@@ -14,7 +14,7 @@ from distlbp.kernels.mblbp import mblbp_codes, semb_table
 from distlbp.kernels.screening import BINS
 from distlbp.kernels.stump_sum import StumpSum
 from distlbp.learning.distances import BinDifference
-from distlbp.learning.pairs import check_pairs_exist
+from distlbp.learning.shares import check_subjects
 from distlbp.learning.windows import SCALE, Labelling
 from distlbp.methods.boosted import Boosted, stump_candidates
 from distlbp.methods.training import Training
@@ -46,7 +46,7 @@ class MblbpBoost(Boosted):
         self.require_range("codes", 1, BINS - 1)
 
     def fit(self, training: Training) -> xr.Dataset:
-        check_pairs_exist(training.subjects)
+        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
         lazy_counts = training.map_blocks(self._count_codes).sum(axis=0)
         (counts,) = compute_blocks(f"{training.stage} codes", lazy_counts)
         tables = np.stack([semb_table(row, self.codes) for row in counts])

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import FACE_BOX, FaceBlock
+from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.kernels import cbp
 from distlbp.kernels.mblbp import mblbp_codes
 from distlbp.methods.cbp_lpp import CbpLpp
@@ -94,7 +94,7 @@ def as_images(faces: Faces, size: tuple[int, int] = FACE_BOX) -> Array:
             raise DistlbpError("This dataset holds no images. Select faces from a faces store.")
         _check_count(faces.sizes.get("sample", 1))
         crops = as_images(faces["image"].to_numpy())
-        return FaceBlock(crops, np.full((len(crops), 5, 2), np.nan)).view(size, "none")
+        return FaceBlock(crops, unknown_landmarks(len(crops))).view(size, "none")
     try:
         images = np.asarray(faces)
     except ValueError:

@@ -1,12 +1,10 @@
 """A table, and its forms as CSV and LaTeX."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from distlbp.formats.spreadsheet import as_text
+from distlbp.formats.spreadsheet import csv_text
 
 MOST_ROWS = 120
 
@@ -125,12 +123,7 @@ class Table:
             intervals = [getattr(cell, "interval", None) for cell in cells]
             for end, suffix in enumerate(("low", "high") if any(intervals) else ()):
                 columns.append([f"{title} {suffix}", *(i and i[end] for i in intervals)])
-        stream = io.StringIO()
-        csv.writer(stream).writerows(
-            [as_text(cell) if isinstance(cell, str) else cell for cell in row]
-            for row in zip(*columns, strict=True)
-        )
-        return stream.getvalue().encode(errors="backslashreplace")
+        return csv_text(zip(*columns, strict=True)).encode(errors="backslashreplace")
 
     def to_latex(self) -> bytes:
         """A ``tabular`` for the booktabs package."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from distlbp.faces import FACE_BOX, FaceBlock
+from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.locations import Location
 from distlbp.report.table import Number, Table
 from distlbp.stages.templates import PATH_JOINER
@@ -62,7 +62,7 @@ def face_pictures(
     found = {path: rows.get(path, rows.get(path.partition(PATH_JOINER)[0])) for path in paths}
     found = {path: row for path, row in found.items() if row is not None}
     crops = faces.array.take(np.array(list(found.values()), np.int64))
-    boxes = FaceBlock(crops, np.empty((len(crops), 5, 2))).view(FACE_BOX, "none")
+    boxes = FaceBlock(crops, unknown_landmarks(len(crops))).view(FACE_BOX, "none")
     return {path: _jpeg(Image.fromarray(box)) for path, box in zip(found, boxes, strict=True)}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import BOX_EYES
+from distlbp.faces import BOX_EYES, MIRRORED_LANDMARKS
 from distlbp.formats.files import reading
 from distlbp.formats.images import UnreadableImageError
 from distlbp.kernels.warp import resize_transform, similarity_transform, warp
@@ -28,7 +28,6 @@ _MEAN_SHAPE = np.array([[27.8, 54.4], [83.2, 54.4], [55.5, 83.7], [32.1, 107.5],
 _FACE_CENTRE = np.array([55.5, 77.0])
 #: Eyes count three times in the alignment, and the nose, which moves as the head turns, not at all.
 _STEADY = [0, 0, 0, 1, 1, 1, 3, 4]
-_MIRRORED = [1, 0, 2, 4, 3]
 #: Further looks are at a square of this side, with the box at each scale and shift in turn.
 _LOOK_SIDE, _LOOKS = 64, ((0.40, 0), (0.48, 3), (0.56, 0), (0.64, 0), (0.60, 4))
 
@@ -97,7 +96,7 @@ class Detector:
         if not (distances < side / 6).any():
             return None
         found: Array = points[distances.argmin()]
-        return found[_MIRRORED] * [-1, 1] + [side - 1, 0] if is_mirrored else found
+        return found[MIRRORED_LANDMARKS] * [-1, 1] + [side - 1, 0] if is_mirrored else found
 
     def _candidates(self, image: Array) -> tuple[Array, Array]:
         """Each face's box (faces, 4) and landmarks (faces, 5, 2)."""

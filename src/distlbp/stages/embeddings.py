@@ -143,8 +143,8 @@ class Embeddings:
 
         with building(features, "features", fingerprint(model, content), layout) as build:
             layout = build.writer.array.layout
-            units = [layout.row_chunk(position) for position in range(layout.grid[0])]
-            work = [(u, rows[layout.region(u)[0]]) for u in build.unfinished("import", units)]
+            units = build.unfinished("import", layout.row_chunks())
+            work = [(unit, rows[layout.region(unit)[0]]) for unit in units]
             map_tasks("import", _import, batches(work), self, comparator.gain, build.writer)
             small = sample_dataset(table, method=self.name or "embeddings", model=model)
             return build.publish(with_comparator(small, comparator)).to_xarray()

@@ -125,14 +125,13 @@ def _open_scores(
 def _bee_matrix(
     matrix: BeeMatrix, query_list: PathLike | None, target_list: PathLike | None
 ) -> ScoreMatrix:
-    if matrix.is_mask:
-        raise DistlbpError(f"{matrix.location} is a mask. Give it with --mask NAME=FILE.")
+    tiles = BeeTiles(matrix)
     if not query_list and not target_list:
-        return ScoreMatrix(BeeTiles(matrix), None, None)
+        return ScoreMatrix(tiles, None, None)
     if not query_list or not target_list:
         raise DistlbpError("Give both --query-list and --target-list, even if they are the same.")
     query, target = _signatures(query_list), _signatures(target_list)
-    return ScoreMatrix(BeeTiles(matrix), query, target, identification=not query.equals(target))
+    return ScoreMatrix(tiles, query, target, identification=not query.equals(target))
 
 
 def _signatures(path: PathLike) -> pd.DataFrame:

@@ -86,12 +86,11 @@ def ingest(
 
     with building(faces, "faces", fingerprint(attrs, file_digests, eyes), layout) as build:
         layout = build.writer.array.layout
-        units = [layout.row_chunk(position) for position in range(layout.grid[0])]
-        work = [
-            _Chunk(unit, files[rows], file_digests[rows], eyes[rows])
-            for unit in build.unfinished("ingest", units)
-            for rows in layout.region(unit)[:1]
-        ]
+        units = layout.row_chunks()
+        work = []
+        for unit in build.unfinished("ingest", units):
+            rows = layout.region(unit)[0]
+            work.append(_Chunk(unit, files[rows], file_digests[rows], eyes[rows]))
         map_tasks("ingest", _ingest_chunks, batches(work), build.writer, preparation)
         table = preparation.with_findings(table, build.notes(units))
         check_failures(table, skip_unreadable)

@@ -109,8 +109,7 @@ class Build:
 
     def fill_from(self, stage: str, rows: da.Array) -> None:
         """Compute and write the unfinished blocks of a Dask array that has the store's chunks."""
-        layout = self.writer.array.layout
-        units = self.unfinished(stage, [layout.row_chunk(k) for k in range(layout.grid[0])])
+        units = self.unfinished(stage, self.writer.array.layout.row_chunks())
         consume_blocks(stage, rows, self.writer.write_one, units)
 
     def notes(self, units: Sequence[Index]) -> Iterator[Any]:

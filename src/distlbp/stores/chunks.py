@@ -44,6 +44,10 @@ class Layout:
     def fill_value(self) -> float:
         return math.nan if np.dtype(self.dtype).kind == "f" else 0
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+
     def region(self, index: Index) -> tuple[slice, ...]:
         """The part of the array that a chunk holds."""
         return tuple(
@@ -54,6 +58,9 @@ class Layout:
     def row_chunk(self, position: int) -> Index:
         """The index of a chunk in an array that is chunked by rows alone."""
         return (position, *[0] * (len(self.shape) - 1))
+
+    def row_chunks(self) -> list[Index]:
+        return [self.row_chunk(position) for position in range(self.grid[0])]
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.faces import LANDMARK_COLUMNS, box_landmarks
+from distlbp.faces import LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
 from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored
 
@@ -38,7 +37,7 @@ def source_landmarks(table: pd.DataFrame) -> Array:
 
 def landmarks_in_box(faces: Samples) -> Array:
     if faces.attrs["alignment"] == "none":
-        return np.full((len(faces), 5, 2), np.nan)
+        return unknown_landmarks(len(faces))
     return box_landmarks(source_landmarks(faces.table))
 
 
