@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from contextlib import ExitStack
 
 import dask
@@ -73,6 +74,14 @@ def test_a_wrong_address_gets_a_plain_message(address, message):
         connect(scheduler=address.format(free_port()), wait=0.2),
     ):
         pass
+
+
+def test_a_failed_join_leaves_no_event_loop_running():
+    before = set(threading.enumerate())
+    address = f"typo://127.0.0.1:{free_port()}"
+    with pytest.raises(DistlbpError, match="Cannot join"), connect(scheduler=address, wait=0.2):
+        pass
+    assert "IO loop" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 def test_joining_with_tls_files_or_dask_settings(tmp_path):

@@ -30,10 +30,17 @@ def join(
             "key. Give --tls-ca-file, --tls-cert and --tls-key, or set distributed.comm.tls in "
             "Dask's configuration."
         )
+    # In two steps, so that a client that fails can be closed. Left to the garbage collector, it
+    # may stop its event loop while another is starting, which deadlocks.
+    client = Client.__new__(Client)
     try:
-        return Client(address, security=security, timeout=min(wait, _MOST_SECONDS_TO_ANSWER))
+        Client.__init__(
+            client, address, security=security, timeout=min(wait, _MOST_SECONDS_TO_ANSWER)
+        )
     except (OSError, RuntimeError, ValueError) as error:
+        client.close()
         raise DistlbpError(
             f"Cannot join the scheduler {address}: {str(error).rstrip('.')}. Check that it runs, "
             "its address (such as tls://head:8786) and the TLS credentials."
         ) from error
+    return client
