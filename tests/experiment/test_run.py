@@ -1,6 +1,8 @@
 import json
+import os
 import shlex
 import shutil
+import sys
 from collections import namedtuple
 
 import pytest
@@ -62,12 +64,17 @@ def test_scores_of_an_earlier_run_do_not_pass_for_those_of_one_that_stores_none(
 
 
 def test_one_folder_serves_matrices_and_listed_pairs_in_turn(drawn, tmp_path):
-    manifest = save_manifest(read_manifest(drawn).assign(index=1, level_0=2), tmp_path)
+    manifest = save_manifest(
+        read_manifest(drawn).assign(index=1, level_0=2, source_width=7), tmp_path
+    )
     pairs = tmp_path / "pairs.txt"
     pairs.write_text("2 1\ns0000 1 2\ns0000 1 s0001 1\ns0002 1 2\ns0002 1 s0003 1\n")
     kfold = {"protocol": "kfold", "folds": 2}
     for options, dims in (kfold, 2), ({"pairs": pairs}, 1), (kfold, 2):
-        distlbp.run(manifest, tmp_path / "out", **options, **CHI2)
+        results = distlbp.run(manifest, tmp_path / "out", by="source_width", **options, **CHI2)
+        method = results["methods"]["lbp-chi2"]
+        (group,) = method.get("folds", [method])[0]["masks"]["all"]["groups"]["source_width"]
+        assert group["value"] == "7"
         assert xr.open_zarr(tmp_path / "out/lbp-chi2/fold-2/scores.zarr")["score"].ndim == dims
 
 
@@ -105,6 +112,20 @@ def test_a_file_that_is_both_probe_and_gallery_is_not_compared_with_itself(drawn
     assert counts(results) == (30, 36 * 5)
     cmc = results["methods"]["lbp-chi2"]["masks"]["all"]["identification"]["cmc"]
     assert 1 / 6 < cmc[0] <= cmc[5] == 1
+    assert not results["audit"]["duplicates"]
+
+
+def test_a_row_that_is_listed_twice_is_a_duplicate(drawn, tmp_path):
+    table = read_manifest(drawn).iloc[[*range(72), 71]]
+    results = distlbp.run(save_manifest(table, tmp_path), tmp_path / "out", **CHI2)
+    assert [each["paths"] for each in results["audit"]["duplicates"]] == [list(table["path"][-2:])]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs file names that are any bytes")
+def test_a_folder_whose_name_is_not_utf8_takes_the_results(faces, tmp_path):
+    out = tmp_path / os.fsdecode(b"caf\xe9")
+    results = distlbp.run(faces, out, **CHI2)
+    assert results == json.loads((out / "results.json").read_text(encoding="utf-8"))
 
 
 def test_copies_are_found_by_content_and_not_by_name(drawn, tmp_path):

@@ -236,3 +236,11 @@ def test_a_gallery_in_a_bucket(s3, drawn, faces, model):
     bucket = gallery.location.filesystem
     assert not any(f"{subject}/".encode() in bucket.cat_file(key) for key in bucket.find(s3))
     assert gallery.search(faces).probes[0].hits[0].subject != subject
+
+
+def test_a_date_that_no_store_can_hold_leaves_the_gallery_whole(gallery, model, drawn, tmp_path):
+    table = read_manifest(drawn)
+    gallery.enroll(save_manifest(table[:2], tmp_path), model=model)
+    with pytest.raises(DistlbpError, match="dates of expires"):
+        gallery.enroll(save_manifest(table[6:8].assign(expires="9999-12-31"), tmp_path))
+    assert len(gallery.entries()) == 2

@@ -130,7 +130,8 @@ class MethodRun:
         }
 
     def _listed_pairs(self) -> tuple[dict[str, Any], Evaluation]:
-        table, accuracies, pooled, tested = self.prepared.faces.table, [], [], []
+        table = self.prepared.faces.table.drop(columns=INSPECTION_COLUMNS)
+        accuracies, pooled, tested = [], [], []
         for fold, folder, part in self._folds():
             assert fold.pairs is not None
             with as_part(part):

@@ -69,12 +69,12 @@ def prepare(source: Location, out: Location, experiment: Experiment) -> Prepared
         embeddings.survey(faces.rows, faces.table["path"])
     protocol = _protocol(every, faces, lists, experiment)
     faces = replace(faces, table=protocol.table)
-    findings = audit_table(every.table.drop(columns="split", errors="ignore"))
     protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
+    findings = audit_table(every.table) | shared  # Overlap is by the folds, not by `split`.
     if clashing := set(protocol.masks) & set(experiment.masks):
         raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
     masks = {**protocol.masks, **experiment.masks}
-    prepared = Prepared(faces, protocol, masks, failures(every.table), findings | shared)
+    prepared = Prepared(faces, protocol, masks, failures(every.table), findings)
     _check_evaluation(prepared, experiment)
     for note in protocol.notes:
         log.info("%s", note)

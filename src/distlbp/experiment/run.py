@@ -153,7 +153,8 @@ def _save(results: dict[str, Any], out: Location) -> dict[str, Any]:
         for name in (REPORT, RESULTS):
             if (out / name).exists():
                 (out / name).move(previous_place(out / name))
-    (out / RESULTS).write(text.encode())
+    # The bytes of a folder's name that are not UTF-8 become JSON escapes.
+    (out / RESULTS).write(text.encode(errors="backslashreplace"))
     return saved
 
 

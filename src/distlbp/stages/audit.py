@@ -94,8 +94,10 @@ def _flagged(table: pd.DataFrame, faults: dict[str, Any]) -> list[dict[str, Any]
 
 
 def _repeats(table: pd.DataFrame) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    # One file may well have two roles, such as gallery and probe.
-    files = table.drop_duplicates(["path", "subject"])
+    # One file may well have two roles, such as gallery and probe, but not one role twice.
+    roles = [name for name in ("split", "template") if name in table]
+    is_first = ~table.duplicated(["path", "subject"])
+    files = table[is_first | table.duplicated(["path", "subject", *roles])]
     duplicates, conflicts = [], []
     for _, copies in files[files.duplicated("digest", keep=False)].groupby("digest", sort=False):
         subjects = copies["subject"].unique()

@@ -7,6 +7,10 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+
+#: xarray reads dates as 64-bit nanoseconds, both from 1970 and from the first of their array.
+_FIRST_YEAR, _LAST_YEAR, _MOST_YEARS = 1678, 2261, 292
 
 
 def as_coordinates(table: pd.DataFrame, dimension: str, prefix: str = "") -> dict[str, Any]:
@@ -25,9 +29,21 @@ def from_coordinates(dataset: xr.Dataset, dimension: str, prefix: str = "") -> p
 
 
 def _storable(column: "pd.Series[Any]") -> Array:
+    if column.dtype.kind == "M" and column.notna().any():
+        _check_dates(column)
     # Zarr 3 has no stable fixed-width string type.
     is_text = column.dtype.kind not in "biufM"
     return column.to_numpy(object).astype(np.dtypes.StringDType()) if is_text else column.to_numpy()
+
+
+def _check_dates(dates: "pd.Series[Any]") -> None:
+    first, last = dates.min(), dates.max()
+    if first.year < _FIRST_YEAR or last.year > _LAST_YEAR or last.year - first.year >= _MOST_YEARS:
+        raise DistlbpError(
+            f"The dates of {dates.name} run from {first.date()} to {last.date()}, but a store "
+            f"holds at most {_MOST_YEARS} years between {_FIRST_YEAR} and {_LAST_YEAR}. "
+            "Write a blank for an unknown date."
+        )
 
 
 def _column(values: Array) -> Any:
