@@ -89,8 +89,10 @@ def test_columns_named_like_ours_keep_their_values(drawn, tmp_path):
     free = ["score", "fold", "index", "x", "y", "element", "query"]
     table = read_manifest(drawn).assign(synthetic="no", **dict.fromkeys(taken + free, range(72)))
     masks = {"m": "query.source_width < target.record"}
-    results = distlbp.run(save_manifest(table, tmp_path), tmp_path / "out", masks=masks, **CHI2)
+    manifest = save_manifest(table, tmp_path)
+    results = distlbp.run(manifest, tmp_path / "out", masks=masks, by="seen_image", **CHI2)
     assert counts(results, "m") == (90, 540)
+    assert len(results["methods"]["lbp-chi2"]["masks"]["all"]["groups"]["seen_image"]) == 36
     assert not results["protocol"]["notes"]
     scores = xr.open_zarr(tmp_path / "out/lbp-chi2/scores.zarr")
     for name in [*free, *(f"user_{name}" for name in taken)]:

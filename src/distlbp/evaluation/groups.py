@@ -29,7 +29,8 @@ class Groups:
     def of(cls, column: str, query: pd.DataFrame | None, target: pd.DataFrame | None) -> "Groups":
         if query is None or target is None:
             raise DistlbpError(f"Cannot group by '{column}': these scores come without metadata.")
-        column = column if column in query else metadata_name(column)
+        if metadata_name(column) in query:  # As in rules, the user's column goes before ours.
+            column = metadata_name(column)
         if column not in query:
             raise DistlbpError(
                 f"Cannot group by '{column}': there is no such column. "
