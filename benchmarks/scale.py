@@ -1,7 +1,9 @@
 """The paper's size and beyond, on drawn faces, with two workers of 2 GB. Needs 15 GB of disk."""
 
+import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import cloudpickle
@@ -42,6 +44,14 @@ def frgc_like(folder):
         kept = table.sort_values("sitting", kind="stable").head(count).sort_index()
         parts.append(kept.assign(semester=kept["sitting"] % 3))
     return pd.concat(parts, ignore_index=True)
+
+
+def forget(folder):
+    """Drop files from the page cache, so that a small store has no head start over a large one."""
+    os.sync()
+    for file in filter(Path.is_file, Path(folder).rglob("*")):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def repeated(samples, count):
@@ -87,6 +97,10 @@ def graph_sizes(model, faces, features):
     show("A pass of evaluate", lambda: first_graph(lambda: evaluate_matrix(matrix)))
 
 
+def duration(seconds):
+    return f"{seconds * 1e6:.0f} µs" if seconds > 1e-6 else f"{seconds * 1e9:.1f} ns"
+
+
 def measure(bench):
     folder = bench.folder / "scale"
     shutil.rmtree(folder, ignore_errors=True)
@@ -97,7 +111,7 @@ def measure(bench):
         def step(name, function, items=None):
             with peak_memory(client) as peaks:
                 times[name], result = timed(function)
-            each = "" if items is None else f"{times[name] / items * 1e9:,.2f} ns"
+            each = "" if items is None else duration(times[name] / items)
             print_row(
                 name,
                 f"{times[name]:.1f} s",
@@ -117,6 +131,7 @@ def measure(bench):
             return found
 
         def encode(name, faces):
+            forget(faces.location.url)
             path, count = folder / f"features-{len(faces)}.zarr", len(faces)
             return Features.open(
                 step(f"Encode {name}", lambda: distlbp.encode(model, faces, path), count)

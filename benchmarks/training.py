@@ -21,13 +21,16 @@ from distlbp.kernels.stump_sum import MOST_WEIGHT, StumpSum
 from distlbp.learning.boosting import integer_weights
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
 from distlbp.learning.windows import CANDIDATE_FIELDS, Labelling, window_bands
+from distlbp.stages.model import Model
 from distlbp.stores.faces import landmarks_in_box
 
 CANDIDATES, GENUINE, IMPOSTOR, STUMPS = 12_000, 20_000, 60_000, 2346
 SETTINGS = [
     {"learning_rate": 0.5, "feature_fraction": 0.02},
-    {"learning_rate": 0.5, "feature_fraction": 0.1},
+    {"learning_rate": 1.0, "feature_fraction": 0.01},
 ]
+#: The defaults aim at the best final model. The lighter search is for when time matters more.
+OURS = {"default": {}, "lighter search": {"strips": 12, "impostor_pairs": 500_000}}
 FIXED = {"objective": "binary", "num_leaves": 2, "num_threads": 2, "force_col_wise": True}
 BINNING = {"max_bin": 31, "bin_construct_sample_cnt": 10_000, "enable_bundle": False, "verbose": -1}
 
@@ -97,22 +100,25 @@ def measure(bench):
     model = bench.model()
     training, test = (bench.faces.where(f"split == '{split}'") for split in ("train", "test"))
     runs = list(lightgbm_runs(model, training, test))
-    rows = encoded(model.method, model.learnt, test)
-    ours = rates_by_stumps(rows, model.comparator, test.table, 2 * model.method.rounds)
+    target = max(rate for run in runs for _, rate, _ in run)
+    theirs, _, trees = min(point for run in runs for point in run if point[1] >= target)
     path = bench.folder / "equal.zarr"
 
-    def train(stumps):
+    def train(settings):
         shutil.rmtree(path, ignore_errors=True)
-        distlbp.train(training, path, settings={"stumps": stumps})
+        return timed(lambda: distlbp.train(training, path, settings=settings))[0]
 
-    print_header("Test VR at FAR 0.1%", "distlbp", "LightGBM", "Ratio")
+    print_header("Settings", "Test VR at FAR 0.1%", "distlbp", "LightGBM", "Ratio")
     with distlbp.connect(workers=2):
-        train(1)  # The workers import their libraries.
-        for target in sorted({max(rate for _, rate, _ in run) for run in runs}):
-            theirs, _, trees = min(point for run in runs for point in run if point[1] >= target)
-            stumps = min(count for count, rate in ours.items() if rate >= target)
-            seconds, _ = timed(lambda stumps=stumps: train(stumps))
+        for name, settings in OURS.items():
+            train(settings | {"stumps": 720})
+            ours = Model.open(path)
+            rows = encoded(ours.method, ours.learnt, test)
+            rates = rates_by_stumps(rows, ours.comparator, test.table, ours.method.rounds)
+            stumps = min(count for count, rate in rates.items() if rate >= target)
+            seconds = min(train(settings | {"stumps": stumps}) for _ in range(2))
             print_row(
+                name,
                 f"{target:.1%}",
                 f"{seconds:.1f} s, {stumps:,} stumps",
                 f"{theirs:.1f} s, {trees:,} stumps",

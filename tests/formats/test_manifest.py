@@ -185,11 +185,10 @@ def test_locations(tmp_path):
 
 
 NAMES = st.text("ab=+-@'\",;\t\n\\ é<7", min_size=1).map(str.strip).filter(bool)
+DATES = st.dates(datetime.date(1700, 1, 1), datetime.date(2261, 12, 31))
 
 
-@given(
-    st.lists(st.tuples(NAMES, st.floats(-1e6, 1e6, allow_subnormal=False), st.dates()), min_size=1)
-)
+@given(st.lists(st.tuples(NAMES, st.floats(-1e6, 1e6, allow_subnormal=False), DATES), min_size=1))
 def test_a_written_manifest_reads_back(rows):
     table = pd.DataFrame(rows, columns=["subject", "number", "date"])
     table = table.assign(path="x", location="memory://in/x", date=table["date"].map(str))

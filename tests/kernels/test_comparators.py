@@ -10,7 +10,12 @@ from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, intege
 from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT, StumpSum
 from distlbp.kernels.window_stumps import WindowStumpSum, window_distances
 
-shapes = given(st.integers(1, 9), st.integers(1, 140), st.integers(1, 150), st.integers(0, 99))
+shapes = given(
+    st.sampled_from([1, 2, 3, 4, 7, 259]),
+    st.integers(1, 140),
+    st.integers(1, 150),
+    st.integers(0, 99),
+)
 
 
 def scores(comparator, queries, targets):

@@ -94,7 +94,7 @@ def test_missing_and_wrong_weights_are_explained(drawn, monkeypatch):
     with pytest.raises(DistlbpError, match=r"cannot run .* as a YuNet"):
         Detector.load(drawn)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(DistlbpError, match=r"distlbp\[detect\].*--detector FILE"):
+    with pytest.raises(DistlbpError, match=r"extra `detect`.*--detector FILE"):
         Detector.load()
 
 

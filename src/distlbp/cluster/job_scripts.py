@@ -45,7 +45,7 @@ def _dask_jobqueue() -> Any:
             import dask_jobqueue
     except ImportError as error:
         raise DistlbpError(
-            "A cluster file needs dask-jobqueue: pip install 'distlbp[jobqueue]'."
+            "A cluster file needs dask-jobqueue: pip install dask-jobqueue."
         ) from error
     return dask_jobqueue
 

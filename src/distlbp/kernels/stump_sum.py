@@ -1,6 +1,7 @@
 """The boosted score of MB-LBP: a weighted count of bins that lie close together."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,15 @@ from distlbp.kernels.buffers import frozen, transposed_panels, with_slack
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store, where
 
-#: Weights have ten bits, so that 64 of them add up in a 16-bit lane.
+#: Weights have ten bits, so that at least 64 of them add up in a 16-bit lane.
 MOST_WEIGHT = 1023
 #: With more stumps a sum could pass 2²⁴ and be rounded as float32.
 MOST_STUMPS = 16_384
-_STUMPS_PER_SUM = 64
 # Four queries' sums, and the targets, must stay in registers: AVX-512 has 32, the others 16.
 _LANES = 128 if REGISTER_BYTES == 64 else REGISTER_BYTES
 _DOUBLE_LANES = _LANES // 2
 _QUERIES = 4
+_BLOCK_QUERIES = 256
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,23 @@ class StumpSum:
         thresholds, near = self.thresholds.astype(np.int64), self.weights > 0
         starts = np.where(near, -thresholds, thresholds + 1).astype(np.uint16)
         spans = np.where(near, 2 * thresholds, 2**16 - 2 - 2 * thresholds)
+        doubled = _doubled(spans), _doubled(np.abs(self.weights))
         rows = -(-len(queries) // _QUERIES) * _QUERIES
-        lows = np.zeros((rows, len(starts)), np.uint32)
-        _fill_lows(frozen(queries, np.uint16), starts, lows)
         scores = with_slack((rows, len(panels) * _LANES), np.float32)
-        _sum_stumps(lows, _doubled(spans), _doubled(np.abs(self.weights)), panels, scores)
+        lows = np.zeros((min(rows, _BLOCK_QUERIES), len(starts)), np.uint32)
+        for first in range(0, rows, _BLOCK_QUERIES):
+            block = slice(first, first + _BLOCK_QUERIES)
+            _fill_lows(frozen(queries[block], np.uint16), starts, lows)
+            _sum_stumps(lows, *doubled, self._runs, panels, scores[block])
         return scores[: len(queries), :target_count]
+
+    @cached_property
+    def _runs(self) -> Array:
+        """The bounds of the longest runs of stumps whose weights add up within 16 bits."""
+        passed, bounds = np.r_[0, np.abs(self.weights).cumsum(dtype=np.int64)], [0]
+        while bounds[-1] < len(self.weights):
+            bounds.append(int(passed.searchsorted(passed[bounds[-1]] + 2**16)) - 1)
+        return np.array(bounds, np.uint64)
 
 
 def _doubled(values: Array) -> Array:
@@ -73,16 +85,18 @@ def _carry(totals: Array, query: int, sums: Any) -> None:
 
 
 @kernel
-def _sum_stumps(lows: Array, spans: Array, weights: Array, panels: Array, scores: Array) -> None:
+def _sum_stumps(
+    lows: Array, spans: Array, weights: Array, runs: Array, panels: Array, scores: Array
+) -> None:
     stumps = len(spans)
     totals = np.empty(_QUERIES * _LANES, np.int32)
     for panel in range(len(panels)):
-        for query in range(0, len(lows), _QUERIES):
+        for query in range(0, len(scores), _QUERIES):
             totals[:] = 0
-            for first in range(0, stumps, _STUMPS_PER_SUM):
+            for run in range(len(runs) - 1):
                 sums0 = sums1 = sums2 = sums3 = splat(np.uint16(0), _LANES)
                 # An unsigned index spares numba's test for negative ones.
-                for k in range(np.uint64(first), np.uint64(min(first + _STUMPS_PER_SUM, stumps))):
+                for k in range(runs[run], runs[run + 1]):
                     targets = load(panels, (panel * stumps + np.int64(k)) * _LANES, _LANES)
                     span, weight = _broadcast(spans[k]), _broadcast(weights[k])
                     sums0 = _vote(sums0, targets, lows[query, k], span, weight)

@@ -96,5 +96,10 @@ def _warp(images: Array, matrices: Array, warped: Array) -> None:
                     upper = image[top, left] * (full - east) + image[top, right] * east
                     lower = image[bottom, left] * (full - east) + image[bottom, right] * east
                     sums[column] += upper * (full - south) + lower * south
-            for column in range(len(sums)):
-                warped[index, row, column] = np.uint8(sums[column] / divisor)
+            line = warped[index, row]
+            if across * down == 1:  # The usual case, and a shift is far cheaper than a division.
+                for column in range(len(sums)):
+                    line[column] = sums[column] >> 2 * _WEIGHT_BITS
+            else:
+                for column in range(len(sums)):
+                    line[column] = np.uint8(sums[column] / divisor)

@@ -131,7 +131,8 @@ def _move_zero(ensemble: Ensemble, genuine: int, far: float) -> None:
 
 def _record_errors(ensemble: Ensemble, genuine: int) -> None:
     accepted = ensemble.sums >= 0
-    errors = np.mean(~accepted[:genuine]), np.mean(accepted[genuine:])
+    impostors = accepted[genuine:]
+    errors = np.mean(~accepted[:genuine]), np.count_nonzero(impostors) / len(impostors)
     ensemble.curve = np.vstack([ensemble.curve, [len(ensemble.thresholds), *errors]])
 
 

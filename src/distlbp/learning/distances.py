@@ -74,7 +74,8 @@ class WindowChiSquare:
 
     @staticmethod
     def units(areas: Array) -> Array:
-        return -(-areas * TERM_STEPS // 256)
+        units: Array = -(-areas * TERM_STEPS // 256)
+        return units
 
     def features(self, labels: Array, windows: Array) -> Array:
         return window_histograms(labels, windows, BINS)

@@ -18,10 +18,12 @@ from distlbp.learning.boosting import Schedule, boost, integer_weights
 from distlbp.learning.candidate_search import CandidateSearch
 from distlbp.learning.distances import Distance
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
+from distlbp.learning.shares import check_subjects
 from distlbp.learning.windows import CANDIDATE_FIELDS, Labelling, window_bands
 from distlbp.methods.base import MOST_IMAGE_SIDE, Method
 from distlbp.methods.training import Training
 from distlbp.stores.checked import checksum
+from distlbp.stores.chunks import ChunkedArray
 
 _MOST_PAIRS = 50_000_000
 #: Extra views are made only while all views together stay under this number.
@@ -103,12 +105,23 @@ class Boosted(Method):
         for name in ("views", "strips", "pool", "rounds", "bands"):
             self.require_range(name, 1, 1024)
 
+    def training_views(self, training: Training) -> ChunkedArray:
+        """uint8 (faces, views, height, width). The first view is the one that `encode` sees."""
+        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
+        views = max(1, min(self.views, _VIEW_BUDGET // len(training.subjects)))
+        lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
+        return training.scratch.spill(f"{training.stage} views", "views", lazy_views)
+
     def boost(
-        self, training: Training, scales: tuple[int, ...], labelling: Labelling, distance: Distance
+        self,
+        training: Training,
+        stored: ChunkedArray,
+        scales: tuple[int, ...],
+        labelling: Labelling,
+        distance: Distance,
     ) -> xr.Dataset:
-        """Choose stumps among the windows of the label images at these scales."""
-        subjects = training.subjects
-        views = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
+        """Choose stumps among the windows of the stored views' label images at these scales."""
+        subjects, views = training.subjects, stored.layout.shape[1]
         bands = window_bands(
             self.size, scales, self.sides, labelling, self.bands, len(subjects) * views
         )
@@ -120,8 +133,6 @@ class Boosted(Method):
         rng = np.random.default_rng(training.seed)
         genuine = genuine_pairs(subjects, views, self.genuine_pairs, rng)
         impostor = impostor_pairs(subjects, views, self.impostor_pairs, rng)
-        lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
-        stored = training.scratch.spill(f"{training.stage} views", "views", lazy_views)
         schedule = Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
         with closing(CandidateSearch(training.stage, stored, bands, distance)) as search:
             ensemble = boost(search, genuine, impostor, schedule, training.seed, training.scratch)
@@ -153,7 +164,6 @@ class Boosted(Method):
         return faces.warped(to_box, self.size, self.preprocess)
 
     def _cut_views(self, views: int, seed: int, faces: FaceBlock) -> Array:
-        """uint8 (faces, views, height, width). The first view is the one that `encode` sees."""
         rng = np.random.default_rng([seed, checksum(np.ascontiguousarray(faces.images))])
         eyes = BOX_EYES + rng.normal(0, self.jitter, (views - 1, len(faces), 2, 2))
         jitters = [None, *similarity_transform(BOX_EYES, eyes)]

@@ -12,7 +12,6 @@ from distlbp.kernels.circular import MOST_RADIUS, lbp_codes, uniform_table
 from distlbp.kernels.histograms import relabel
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.learning.distances import WindowChiSquare
-from distlbp.learning.shares import check_subjects
 from distlbp.learning.windows import Labelling, window_areas
 from distlbp.methods.boosted import Boosted, stump_candidates
 from distlbp.methods.training import Training
@@ -49,8 +48,8 @@ class LbpBoost(Boosted):
         self.require_range("radius", 1, MOST_RADIUS)
 
     def fit(self, training: Training) -> xr.Dataset:
-        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
-        return self.boost(training, (2 * self.radius + 1,), self._labelling, WindowChiSquare())
+        views, scales = self.training_views(training), (2 * self.radius + 1,)
+        return self.boost(training, views, scales, self._labelling, WindowChiSquare())
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         labels = self._labelling(self.view(faces), 2 * self.radius + 1)

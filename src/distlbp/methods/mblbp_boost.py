@@ -14,11 +14,10 @@ from distlbp.kernels.mblbp import mblbp_codes, semb_table
 from distlbp.kernels.screening import BINS
 from distlbp.kernels.stump_sum import StumpSum
 from distlbp.learning.distances import BinDifference
-from distlbp.learning.shares import check_subjects
 from distlbp.learning.windows import SCALE, Labelling
 from distlbp.methods.boosted import Boosted, stump_candidates
 from distlbp.methods.training import Training
-from distlbp.runtime.tasks import compute_blocks
+from distlbp.runtime.tasks import compute_blocks, task_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +45,13 @@ class MblbpBoost(Boosted):
         self.require_range("codes", 1, BINS - 1)
 
     def fit(self, training: Training) -> xr.Dataset:
-        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
-        lazy_counts = training.map_blocks(self._count_codes).sum(axis=0)
-        (counts,) = compute_blocks(f"{training.stage} codes", lazy_counts)
+        views, stage = self.training_views(training), f"{training.stage} codes"
+        by_block = views.lazy(task_name(stage)).map_blocks(
+            self._count_codes, chunks=(1, 1, len(self.scales), 256), meta=np.empty([0] * 4, int)
+        )
+        counts = np.concatenate(compute_blocks(stage, by_block)).sum(axis=(0, 1))
         tables = np.stack([semb_table(row, self.codes) for row in counts])
-        learnt = self.boost(training, self.scales, self._labelling(tables), BinDifference())
+        learnt = self.boost(training, views, self.scales, self._labelling(tables), BinDifference())
         return learnt.assign(
             code_count=(("scale", "code"), counts), code_label=(("scale", "code"), tables)
         ).assign_coords(scale=list(self.scales))
@@ -72,9 +73,10 @@ class MblbpBoost(Boosted):
         label = partial(_labels, dict(zip(self.scales, tables, strict=True)))
         return Labelling(label, self.stride, self.mirror)
 
-    def _count_codes(self, faces: FaceBlock) -> Array:
-        coded = mblbp_codes(self.view(faces), self.scales)
-        return np.stack([code_counts(codes) for codes in coded], axis=1)
+    def _count_codes(self, views: Array) -> Array:
+        """(1, 1, scales, 256), over the first view of each face."""
+        coded = mblbp_codes(views[:, 0], self.scales)
+        return np.array([[[code_counts(codes).sum(axis=0) for codes in coded]]])
 
 
 def _labels(tables: dict[int, Array], images: Array, scale: int) -> Array:

@@ -153,7 +153,7 @@ def _download() -> str:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise DistlbpError(
-            f"To fetch the face detector, install 'distlbp[detect]'. {otherwise}"
+            f"To fetch the face detector, install distlbp's extra `detect`. {otherwise}"
         ) from None
     try:
         return str(hf_hub_download(HUB_MODEL, HUB_FILE))

@@ -3,6 +3,7 @@
 from functools import partial
 
 import dask.array as da
+import numpy as np
 import xarray as xr
 
 from distlbp.locations import PathLike
@@ -50,7 +51,7 @@ def encode(
     if not assume_aligned:
         model.check_alignment(chosen.attrs["alignment"])
     stage = f"encode {model.method.name}"
-    example = lazy_features(stage, model, chosen.take(chosen.rows[:1] * 0), 1)
+    example = lazy_features(stage, model, chosen.take(np.arange(1)), 1)
     # Enough chunks to keep every worker busy, but none so small that reading dominates.
     spread = max(_LEAST_CHUNK_FACES, len(chosen) // (4 * thread_count()))
     layout = feature_layout(len(chosen), example.shape[1], example.dtype, chunk_rows or spread)

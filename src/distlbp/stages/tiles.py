@@ -122,7 +122,7 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
     if tile is not None and tile < 1:
         raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")
     templates = [Templates.of(samples.table) for samples in sets]
-    row_bytes = sets[0].array.layout.shape[1] * np.dtype(sets[0].array.layout.dtype).itemsize
+    row_bytes = sets[0].array.layout.row_bytes
     block_rows = min(MOST_TILE, max(1, memory_per_task() // (_FEATURE_COPIES * row_bytes)))
     # Several tiles for each worker, so that none stands idle at the end.
     spread = math.isqrt(len(sets[0]) * len(sets[1]) // (12 * thread_count()))

@@ -1,0 +1,89 @@
+"""The manual's commands and examples run, page by page, and its links lead somewhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import QUICK_RUN, read_manifest, save_manifest
+
+import distlbp
+from distlbp.methods import METHODS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+
+
+def examples(page):
+    blocks = BLOCK.findall(page.read_text(encoding="utf-8"))
+    return [
+        (kind, code) for skip, kind, code in blocks if not skip and kind in ("sh", "python", "toml")
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_every_parameter_is_documented():
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    for method in METHODS.values():
+        assert [field.name for field in fields(method) if f"`{field.name}`" not in page] == []
+
+
+@pytest.fixture(scope="module")
+def examples_folder(drawn, tmp_path_factory):
+    """The files that the pages speak of."""
+    folder, table = tmp_path_factory.mktemp("examples"), read_manifest(drawn)
+    images = drawn.parent / "images"
+    save_manifest(table, folder)
+    shutil.copytree(images, folder / "faces")
+    shutil.copytree(images / "s0011", folder / "probes")
+    for row in table.itertuples():
+        (session := folder / "sessions" / row.subject / f"day{row.session}").mkdir(
+            parents=True, exist_ok=True
+        )
+        shutil.copy(row.path, session)
+    for shot, name in enumerate(["ann.jpg", "a.jpg", "b.jpg"]):
+        shutil.copy(images / f"s0010/0{shot}.png", folder / name)
+    embeddings = np.random.default_rng(0).normal(size=(len(table), 32))
+    np.save(folder / "arcface.npy", embeddings)
+    for name, rows in (("gallery", slice(0, None, 2)), ("probes", slice(1, None, 2))):
+        np.save(folder / f"{name}.npy", embeddings[rows])
+        table[rows].to_csv(folder / f"{name}.csv", index=False)
+    distlbp.run(folder / "faces", folder / "out", settings=QUICK_RUN)
+    masks = {"other light": "query.lighting != target.lighting"}
+    distlbp.run(drawn, folder / "distlbp-demo", settings=QUICK_RUN, masks=masks)
+    scores = shutil.copytree(folder / "distlbp-demo/lbp-chi2/scores.zarr", folder / "scores.zarr")
+    distlbp.export(scores, folder / "scores.mtx")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, examples_folder, tmp_path):
+    folder = shutil.copytree(examples_folder, tmp_path / "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    script = ""
+    for kind, code in examples(page):
+        if kind == "toml":
+            (folder / re.match(r"# (\S+\.toml)", code)[1]).write_text(code)
+        elif kind == "sh":
+            subprocess.run(["bash", "-euc", code], cwd=folder, env=environment, check=True)
+        else:
+            script += code
+    (folder / "example.py").write_text(script)
+    subprocess.run([sys.executable, "example.py"], cwd=folder, env=environment, check=True)
