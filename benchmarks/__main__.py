@@ -1,6 +1,7 @@
 """Run the speed benchmarks, each in a process of its own, and print Markdown tables."""
 
 import argparse
+import os
 import platform
 import subprocess
 import sys
@@ -18,6 +19,11 @@ def describe_machine():
     from threadpoolctl import threadpool_info
 
     blas = {f"{pool['internal_api']} {pool.get('architecture')}" for pool in threadpool_info()}
+    # FAISS brings an old OpenBLAS, which takes a new CPU for an ancient one and runs four times
+    # slower. Libraries that load from here on use the kernel that NumPy's has chosen.
+    for pool in threadpool_info():
+        if pool["internal_api"] == "openblas":
+            os.environ["OPENBLAS_CORETYPE"] = pool["architecture"]
     print(
         f"{get_host_cpu_name()}, {psutil.cpu_count()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "

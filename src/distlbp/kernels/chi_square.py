@@ -38,7 +38,6 @@ class ChiSquare:
         weighted = np.full((len(queries), bins + bins % 2), _EMPTY)
         np.maximum(queries * weights, _EMPTY, out=weighted[:, :bins])
         panel = with_slack((weighted.shape[1], _LANES), np.float32)
-        panel[bins:] = _EMPTY
         scores = with_slack((len(queries), len(panels) * _LANES), np.float32)
         _sum_terms(weighted, weights, panels, panel, scores)
         return scores[:, :target_count]
@@ -52,26 +51,40 @@ def _two_terms(queries: Array, query: int, k: Any, first: Any, second: Any) -> A
     return (gap_a * gap_a * sum_b + gap_b * gap_b * sum_a) / (sum_a * sum_b)
 
 
+@inline
+def _weighted(panels: Array, index: int, weights: Array, k: int) -> Any:
+    """One bin of a panel's targets. The bin that pads an odd count is empty."""
+    empty = splat(_EMPTY, _LANES)
+    if k == len(weights):
+        return empty
+    counts = convert(load(panels, (index * len(weights) + k) * _LANES, _LANES), np.float32)
+    weighted = counts * splat(weights[k], _LANES)
+    return where(weighted >= empty, weighted, empty)
+
+
 @kernel
 def _sum_terms(queries: Array, weights: Array, panels: Array, panel: Array, scores: Array) -> None:
-    bins, pitch = len(weights), scores.shape[1]
-    empty, zero = splat(_EMPTY, _LANES), splat(np.float32(0), _LANES)
+    pitch, zero = scores.shape[1], splat(np.float32(0), _LANES)
+    paired = len(queries) // 2 * 2
     for index in range(len(panels)):
-        for k in range(bins):
-            counts = convert(load(panels, (index * bins + k) * _LANES, _LANES), np.float32)
-            weighted = counts * splat(weights[k], _LANES)
-            store(panel, k * _LANES, where(weighted >= empty, weighted, empty))
-        for query in range(0, len(queries), 2):
-            partner = min(query + 1, len(queries) - 1)
-            sums = partner_sums = zero
+        if paired < len(queries):
+            # A lone probe is limited by memory, so it works while the targets stream in.
+            sums = zero
             for k in range(0, len(panel), 2):
-                first, second = (
-                    load(panel, k * _LANES, _LANES),
-                    load(panel, (k + 1) * _LANES, _LANES),
-                )
+                first = _weighted(panels, index, weights, k)
+                second = _weighted(panels, index, weights, k + 1)
+                sums = sums - _two_terms(queries, paired, np.uint64(k), first, second)
+            store(scores, paired * pitch + index * _LANES, sums)
+        if not paired:
+            continue
+        for k in range(len(panel)):
+            store(panel, k * _LANES, _weighted(panels, index, weights, k))
+        for query in range(0, paired, 2):
+            sums = next_sums = zero
+            for k in range(0, len(panel), 2):
+                first = load(panel, k * _LANES, _LANES)
+                second = load(panel, (k + 1) * _LANES, _LANES)
                 sums = sums - _two_terms(queries, query, np.uint64(k), first, second)
-                if partner != query:
-                    terms = _two_terms(queries, partner, np.uint64(k), first, second)
-                    partner_sums = partner_sums - terms
-            store(scores, partner * pitch + index * _LANES, partner_sums)
+                next_sums = next_sums - _two_terms(queries, query + 1, np.uint64(k), first, second)
             store(scores, query * pitch + index * _LANES, sums)
+            store(scores, (query + 1) * pitch + index * _LANES, next_sums)
