@@ -8,11 +8,14 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+import joblib
 import numpy as np
 import pytest
 from helpers import QUICK_RUN, read_manifest, save_manifest
+from sklearn.datasets import fetch_olivetti_faces
 
 import distlbp
+from distlbp.datasets import draw_face
 from distlbp.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
@@ -69,6 +72,13 @@ def examples_folder(drawn, tmp_path_factory):
     distlbp.run(drawn, folder / "distlbp-demo", settings=QUICK_RUN, masks=masks)
     scores = shutil.copytree(folder / "distlbp-demo/lbp-chi2/scores.zarr", folder / "scores.zarr")
     distlbp.export(scores, folder / "scores.mtx")
+    shutil.copy(folder / "scores.all.mask", folder / "maskIII.mtx")
+    shutil.copytree(folder / "distlbp-demo", folder / "results")
+    # Drawn faces stand in for the Olivetti faces in scikit-learn's cache.
+    drawn_faces = [draw_face(k // 10, k % 10).image[24:152:2, 16:144:2].T for k in range(400)]
+    (folder / "cache").mkdir()
+    joblib.dump(np.reshape(drawn_faces, (400, -1)), folder / "cache/olivetti_py3.pkz")
+    fetch_olivetti_faces(data_home=folder / "cache", download_if_missing=False)
     return folder
 
 
@@ -77,6 +87,7 @@ def examples_folder(drawn, tmp_path_factory):
 def test_examples_run(page, examples_folder, tmp_path):
     folder = shutil.copytree(examples_folder, tmp_path / "examples")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["SCIKIT_LEARN_DATA"] = str(folder / "cache")
     script = ""
     for kind, code in examples(page):
         if kind == "toml":
