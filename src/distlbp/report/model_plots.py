@@ -105,7 +105,7 @@ def chosen_windows(model: StoredModel, *, face: Faces | None = None) -> Plot:
     ):
         cover[top : top + height, left : left + width] += abs(int(weight)) / (height * width)
     if learnt.attrs["parameters"]["mirror"]:
-        cover = cover + cover[:, ::-1]
+        cover = (cover + cover[:, ::-1]) / 2
 
     figure, ((first, whole),) = pictures([["First windows", "Weight of all windows"]], size, 1.7)
     _backdrop(first, face, learnt)
