@@ -1,3 +1,5 @@
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +7,8 @@ import pytest
 from hypothesis import settings
 
 import distlbp
+from distlbp.cli import main
+from distlbp.cli.session import Cluster
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -37,3 +41,19 @@ def faces(drawn, tmp_path_factory):
     path = tmp_path_factory.mktemp("faces") / "faces.zarr"
     distlbp.ingest(drawn, path, chunk_faces=20)
     return path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run a command in this process, on Dask's threads."""
+    monkeypatch.setattr(Cluster, "session", contextmanager(lambda *_: (yield)))
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["distlbp", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed.err if status else printed.out
+
+    return call

@@ -1,32 +1,12 @@
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 from helpers import QUICK_BOOST, QUICK_RUN, run_distlbp, set_options
 
-from distlbp.cli import main
-from distlbp.cli.session import Cluster
 
-
-@pytest.fixture
-def distlbp(monkeypatch, capsys):
-    """Run a command in this process, on Dask's threads."""
-    monkeypatch.setattr(Cluster, "session", contextmanager(lambda *_: (yield)))
-
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["distlbp", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return call
-
-
-def test_a_run_starts_its_own_cluster_and_equals_the_steps(distlbp, drawn, tmp_path):
+def test_a_run_starts_its_own_cluster_and_equals_the_steps(command, drawn, tmp_path):
     mask = "lit=query.lighting != target.lighting"
     done = run_distlbp(
         "run", drawn, "--out", tmp_path, "--mask", mask, "--workers", 2, *set_options(QUICK_RUN)
@@ -39,16 +19,16 @@ def test_a_run_starts_its_own_cluster_and_equals_the_steps(distlbp, drawn, tmp_p
     assert f"{100 * expected['masks']['lit']['eer']:.2f}" in done.stdout
 
     faces, model, features, scores = (tmp_path / f"step-{name}" for name in "abcd")
-    assert "72 faces" in distlbp("ingest", drawn, faces)
-    distlbp("train", faces, model, "--method", "mblbp-boost", *set_options(QUICK_BOOST))
-    distlbp("encode", model, faces, features, "--where", "split == 'test'")
-    assert "36 × 36 scores" in distlbp("match", features, features, scores)
-    printed = distlbp("evaluate", scores, "--mask", mask, "--intervals", "--json")
+    assert "72 faces" in command("ingest", drawn, faces)
+    command("train", faces, model, "--method", "mblbp-boost", *set_options(QUICK_BOOST))
+    command("encode", model, faces, features, "--where", "split == 'test'")
+    assert "36 × 36 scores" in command("match", features, features, scores)
+    printed = command("evaluate", scores, "--mask", mask, "--intervals", "--json")
     assert json.loads(printed)["masks"] == expected["masks"]
-    assert "1,080" in distlbp("evaluate", scores)
-    assert len(distlbp("export", scores, tmp_path / "s.mtx").splitlines()) == 4
-    assert distlbp("report", tmp_path).strip() == str(tmp_path / "report.html")
-    assert "Blank images: 0" in distlbp("audit", faces)
+    assert "1,080" in command("evaluate", scores)
+    assert len(command("export", scores, tmp_path / "s.mtx").splitlines()) == 4
+    assert command("report", tmp_path).strip() == str(tmp_path / "report.html")
+    assert "Blank images: 0" in command("audit", faces)
 
 
 def test_a_mistake_on_a_worker_is_one_message(tmp_path):
@@ -60,11 +40,11 @@ def test_a_mistake_on_a_worker_is_one_message(tmp_path):
     assert "Traceback" not in done.stderr
 
 
-def test_options_override_a_config_file(distlbp, faces, tmp_path):
+def test_options_override_a_config_file(command, faces, tmp_path):
     (tmp_path / "e.toml").write_text(
         "methods = ['lbp-chi2']\nseed = 4\n[masks]\n'[b]' = 'query.session == 1'"
     )
-    table = distlbp("run", faces, "--out", tmp_path, "--config", tmp_path / "e.toml", "--seed", 0)
+    table = command("run", faces, "--out", tmp_path, "--config", tmp_path / "e.toml", "--seed", 0)
     assert "[b]" in table
     results = json.loads((tmp_path / "results.json").read_text())
     assert (list(results["methods"]), results["run"]["seed"]) == (["lbp-chi2"], 0)
@@ -81,12 +61,12 @@ def test_options_override_a_config_file(distlbp, faces, tmp_path):
         (["--seed", "x"], "--seed"),
     ],
 )
-def test_mistakes_get_a_message_and_status_2(arguments, message, distlbp, faces, tmp_path):
-    assert message in distlbp("run", faces, "--out", tmp_path, *arguments, status=2)
+def test_mistakes_get_a_message_and_status_2(arguments, message, command, faces, tmp_path):
+    assert message in command("run", faces, "--out", tmp_path, *arguments, status=2)
 
 
 def test_help_loads_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "distlbp", "run", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    arguments = [sys.executable, "-X", "importtime", "-m", "distlbp", "run", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "--scheduler" in done.stdout
     assert not {"numpy", "dask", "pandas", "numba"} & set(done.stderr.split())

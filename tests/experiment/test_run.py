@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import xarray as xr
 from helpers import QUICK_RUN, counting_tasks, read_manifest, save_manifest
@@ -39,6 +40,14 @@ def test_a_run_writes_its_outputs_and_a_new_mask_recomputes_no_store(drawn, tmp_
     assert {stage.split()[0] for stage in tasks} == {"hash", "check", "evaluate"}
     (earlier,) = (tmp_path / "previous").glob("*results.json")
     assert list(json.loads(earlier.read_text())["methods"]["lbp-chi2"]["masks"]) == ["all"]
+
+
+@pytest.mark.slow
+def test_the_default_methods_keep_their_accuracy_on_yale_b(shared, tmp_path):
+    methods = ["mblbp-boost", "highdim-lbp", "lbp-chi2"]
+    results = distlbp.run(shared / "faces/yale-b/manifest.csv", tmp_path, methods=methods)
+    rates = [results["methods"][name]["masks"]["all"]["vr_at_far"]["0.001"] for name in methods]
+    assert (np.array(rates) > [0.4, 0.5, 0.09]).all(), rates
 
 
 def test_unstored_scores_give_the_same_figures(faces, tmp_path):

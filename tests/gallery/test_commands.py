@@ -1,29 +1,8 @@
 import json
-import sys
-from contextlib import contextmanager
 
 import numpy as np
-import pytest
 
 import distlbp
-from distlbp.cli import main
-from distlbp.cli.session import Cluster
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run a command in this process, on Dask's threads."""
-    monkeypatch.setattr(Cluster, "session", contextmanager(lambda *_: (yield)))
-
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["distlbp", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return call
 
 
 def test_cropped_faces_from_enrolment_to_removal(command, drawn, tmp_path):

@@ -15,6 +15,7 @@ from distlbp import DistlbpError
 from distlbp.kernels.circular import uniform_table
 from distlbp.methods import METHODS
 from distlbp.methods.lbp_chi2 import AHONEN_WEIGHTS
+from distlbp.runtime.progress import listening
 
 TEST = "split == 'test'"
 
@@ -62,6 +63,25 @@ def test_model_and_scores_are_the_same_for_threads_and_one_or_two_workers(tmp_pa
                 found = pipeline(source, tmp_path / str(workers) / method, method, 70 * workers)
                 assert found[0].identical(model), method
                 assert found[1].identical(scores), method
+
+
+@pytest.mark.slow
+def test_training_spills_shards_that_outgrow_the_worker(tmp_path):
+    source = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=300, images=10)
+    faces, settings = distlbp.ingest(source, tmp_path / "faces.zarr"), {"stumps": 48}
+    expected = distlbp.train(faces, tmp_path / "roomy.zarr", settings=settings)
+    spilled = []
+    # 12,000 views make over 1 GB of shards.
+    with distlbp.connect(workers=1, memory="1GB") as client:
+
+        def note_spilled(_):
+            spilled.extend(client.run(lambda dask_worker: len(dask_worker.data.disk)).values())
+
+        with listening(note_spilled):
+            assert distlbp.train(faces, tmp_path / "tight.zarr", settings=settings).identical(
+                expected
+            )
+    assert max(spilled) > 3
 
 
 def test_lbp_chi2_is_ahonens_method(faces, tmp_path):
