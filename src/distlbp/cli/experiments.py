@@ -26,7 +26,7 @@ def demo(
         folder = Location.of(out) / "drawn-faces"
         manifest = distlbp.write_drawn_faces(folder, subjects=_DEMO_SUBJECTS, images=_DEMO_IMAGES)
         masks = {
-            "same light": "query.lighting == target.lighting",
+            "controlled": "query.lighting == target.lighting == 'controlled'",
             "other light": "query.lighting != target.lighting",
         }
         results = distlbp.run(manifest, out, masks=masks, by=["lighting"], show_faces=True)
