@@ -69,6 +69,13 @@ class Slurm:
     def jobs(self, states="PENDING,RUNNING,COMPLETING"):
         return self.run("squeue", "--noheader", "--format=%i", f"--states={states}").split()
 
+    def restart_soon(self, job):
+        """Cut short the two minutes that a requeued job waits.
+
+        Not at once: slurmd fails a job that starts within the second in which it was stopped.
+        """
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+
     def cancel_all(self):
         if jobs := self.jobs():
             self.run("scancel", *jobs)

@@ -151,7 +151,7 @@ def test_submit_passes_arguments_as_typed_and_survives_a_requeue(slurm, tmp_path
 
     slurm.run("scontrol", "requeue", job)
     wait_until(lambda: slurm.jobs("PENDING"))
-    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.restart_soon(job)
     wait_until(lambda: not slurm.jobs(), 200)
     runs = [json.loads(line) for line in log.read_text().splitlines() if line.startswith("[")]
     assert runs == [["here", *arguments, "--cluster", str(file)]] * 2

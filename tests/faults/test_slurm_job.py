@@ -41,7 +41,7 @@ def test_ctrl_c_then_submit_a_requeue_and_the_loss_of_every_worker(slurm, job, r
     slurm.run("scontrol", "requeue", number)
     wait_until(lambda: slurm.jobs() == slurm.jobs("PENDING") == [number], PATIENCE)
     job.assert_inside("train")
-    slurm.run("scontrol", "update", f"JobId={number}", "StartTime=now")
+    slurm.restart_soon(number)
 
     # As at its walltime, the only worker job gets SIGTERM.
     worker_job = traps["match"].caught().environ()["SLURM_JOB_ID"]
