@@ -14,6 +14,7 @@ import pandas as pd
 import distlbp
 
 FPIRS = (0.01, 0.1)
+SEEDS = (0, 1, 2)
 
 
 def open_set(faces, method, folder, draws):
@@ -44,11 +45,12 @@ def open_set(faces, method, folder, draws):
 
 
 def verification(faces, name, methods, folder):
-    results = distlbp.run(faces, folder, methods=methods, intervals=False, store_scores=False)
-    for method, described in results["methods"].items():
-        rates = described["masks"]["all"]["vr_at_far"]
-        cells = " | ".join(f"{100 * rates[far]:.1f}" for far in ("0.01", "0.001"))
-        print(f"| {method} | {name} | {results['failures_to_enrol']} | {cells} |", flush=True)
+    options = {"methods": methods, "intervals": False, "store_scores": False}
+    runs = [distlbp.run(faces, folder / f"seed-{seed}", seed=seed, **options) for seed in SEEDS]
+    for method in methods:
+        rates = pd.DataFrame(run["methods"][method]["masks"]["all"]["vr_at_far"] for run in runs)
+        cells = " | ".join(f"{100 * rates[far].mean():.1f}" for far in ("0.01", "0.001"))
+        print(f"| {method} | {name} | {runs[0]['failures_to_enrol']} | {cells} |", flush=True)
 
 
 def main():

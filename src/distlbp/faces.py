@@ -8,7 +8,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.lighting import equalize, tan_triggs
-from distlbp.kernels.warp import resize_transform, similarity_transform, warp
+from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
 
 #: Height and width of the face box, as in the MB-LBP paper.
 FACE_BOX = (144, 112)
@@ -22,6 +22,7 @@ MEAN_LANDMARKS = np.array([*BOX_EYES, [55.5, 82], [32.5, 109], [78.5, 109]])
 #: Which landmark each becomes in the mirror image.
 MIRRORED_LANDMARKS = [1, 0, 2, 4, 3]
 LANDMARK_COLUMNS = tuple(f"{name}_{axis}" for name in LANDMARKS for axis in "xy")
+_IDENTITY = np.eye(2, 3)
 
 Preprocessing = Literal["none", "equalize", "tan-triggs"]
 PREPROCESSORS: dict[Preprocessing, Callable[[Array], Array]] = {
@@ -58,6 +59,16 @@ def moved_landmarks(landmarks: Array, transforms: Array) -> Array:
     return moved
 
 
+def eye_alignment(landmarks: Array) -> Array:
+    """Transforms (faces, 2, 3) from `BOX_EYES` to eyes that were refined after cropping.
+
+    Exactly the identity for all other faces.
+    """
+    eyes = landmarks[:, :2]
+    is_moved = (np.abs(eyes - BOX_EYES) > 1e-6).any(axis=(1, 2))
+    return np.where(is_moved[:, None, None], similarity_transform(BOX_EYES, eyes), _IDENTITY)
+
+
 def unknown_landmarks(faces: int) -> Array:
     return np.full((faces, len(LANDMARKS), 2), np.nan)
 
@@ -91,10 +102,16 @@ class FaceBlock:
     def margin(self) -> int:
         return int(self.images.shape[1] - FACE_BOX[0]) // 2
 
+    def mirrored(self) -> "FaceBlock":
+        landmarks = self.landmarks[:, MIRRORED_LANDMARKS] * [-1, 1] + [FACE_BOX[1] - 1, 0]
+        return FaceBlock(np.ascontiguousarray(self.images[:, :, ::-1]), landmarks)
+
     def view(self, shape: tuple[int, int], preprocess: Preprocessing) -> Array:
-        """The box, resized to `shape`."""
-        if shape != FACE_BOX:
-            return self.warped(resize_transform(FACE_BOX, shape), shape, preprocess)
+        """The box around the eyes, resized to `shape`."""
+        to_box = eye_alignment(self.landmarks)
+        if shape != FACE_BOX or (to_box != _IDENTITY).any():
+            to_box = compose(to_box, resize_transform(FACE_BOX, shape))
+            return self.warped(to_box, shape, preprocess)
         top = left = self.margin
         box = self.images[:, top : top + shape[0], left : left + shape[1]]
         return PREPROCESSORS[preprocess](np.ascontiguousarray(box))

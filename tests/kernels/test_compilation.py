@@ -16,7 +16,7 @@ import distlbp
 KERNELS = """
 import hashlib, json, numpy as np
 from distlbp.kernels import chi_square, circular, histograms, mblbp, screening, stump_sum, warp
-from distlbp.kernels import window_stumps
+from distlbp.kernels import gradients, window_stumps
 rng = np.random.default_rng(0)
 images = rng.integers(0, 256, (3, 50, 70), np.uint8)
 counts = rng.integers(0, 9, (140, 192)).astype(np.uint16)
@@ -25,6 +25,7 @@ labels = histograms.relabel(images, np.arange(256) % 64)
 results = [
     *mblbp.mblbp_codes(images, [3, 21]),
     circular.lbp_codes(images, 2),
+    gradients.gradient_histograms(images[:, :22, :22], 5),
     warp.warp(images, np.array([[1.7, 0.3, 1.1], [-0.3, 1.7, 2.2]]), (20, 30)),
     histograms.count_labels(labels, np.array([[1, 2, 30, 40, 5]])),
     screening.count_near(screening.running_histograms(labels, 2, 20, 4), [[0, 2]], [[1, 9]]),

@@ -3,14 +3,18 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import read_manifest
+from helpers import QUICK_BOOST, read_manifest, save_manifest
 from PIL import Image
 
 import distlbp
 from distlbp import DistlbpError
+from distlbp.faces import BOX_EYES, FaceBlock, moved_landmarks
+from distlbp.kernels.warp import similarity_transform
+from distlbp.learning.refiner import Refiner
 from distlbp.stages import detection
 from distlbp.stages.detection import HUB_FILE, Detector, main_face
-from distlbp.stores.faces import source_landmarks
+from distlbp.stages.model import Model
+from distlbp.stores.faces import landmarks_in_box, open_faces, source_landmarks
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +83,52 @@ def test_from_plain_photos_to_an_identity(photos, weights, tmp_path, monkeypatch
         0,
     )
     assert gallery.search(photos / faceless["path"]).probes[0][1:] == (None, [], "no face found")
+
+
+@pytest.mark.slow
+def test_a_model_refines_landmarks_alike_in_every_use(drawn, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(detection, "_download", lambda: weights)
+    faces = tmp_path / "faces"
+    distlbp.ingest(drawn, faces, detect=True)
+    model = distlbp.train(faces, tmp_path / "model", "mblbp-boost", QUICK_BOOST)
+    assert {"refiner_revision", "decision_scale"} <= set(model.attrs)
+    features = distlbp.encode(model, faces, tmp_path / "features", where="split == 'test'")
+    scores = distlbp.match(features, features, tmp_path / "scores")["score"].values
+    first, second = (drawn.parent / path for path in features["path"].values[:2])
+    assert distlbp.verify(model, first, second) == scores[0, 1]
+    with distlbp.Gallery(tmp_path / "gallery") as gallery:
+        gallery.enroll(features.isel(sample=[1]), model=model)
+        assert gallery.search(first).probes[0].hits[0].score == scores[0, 1]
+
+    # The refiner is at work: the method alone sees other windows.
+    opened, tested = Model.open(model), open_faces(faces).where("split == 'test'")
+    block = FaceBlock(tested.array.take(tested.rows), landmarks_in_box(tested))
+    np.testing.assert_array_equal(opened.encode(block), features["feature"])
+    assert (opened.method.encode(opened.learnt, block) != features["feature"]).any()
+
+    few = distlbp.train(
+        faces, tmp_path / "few", "mblbp-boost", QUICK_BOOST, where="subject in ('s0000', 's0001')"
+    )
+    assert "refiner_mean" not in few
+
+
+@pytest.mark.slow
+def test_refining_makes_up_for_the_detector_on_real_faces(shared, weights, tmp_path):
+    table = read_manifest(shared / "faces/lfw/manifest.csv").query("split == 'train'")[::20]
+    distlbp.ingest(save_manifest(table, tmp_path), tmp_path / "faces", detector=weights)
+    faces = open_faces(tmp_path / "faces")
+    assert len(faces) == len(table)
+    images, detected = faces.array.take(faces.rows), landmarks_in_box(faces)
+    to_box = similarity_transform(source_landmarks(faces.table)[:, :2], BOX_EYES)
+    given = moved_landmarks(source_landmarks(table), to_box)
+
+    refiner = Refiner.fit(FaceBlock(images[:300], detected[:300]), 0)
+    refined = refiner.landmarks(FaceBlock(images[300:], detected[300:]))
+    before, after = (
+        np.linalg.norm(error - np.median(error, axis=0), axis=2)[:, [0, 1, 3, 4]].mean()
+        for error in (detected[300:] - given[300:], refined - given[300:])
+    )
+    assert after < 0.85 * before
 
 
 def test_other_weights_recompute_the_faces(photos, weights, tmp_path):

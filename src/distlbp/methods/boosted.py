@@ -10,7 +10,14 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import BOX_EYES, FACE_BOX, MEAN_LANDMARKS, FaceBlock, complete_landmarks
+from distlbp.faces import (
+    BOX_EYES,
+    FACE_BOX,
+    MEAN_LANDMARKS,
+    FaceBlock,
+    complete_landmarks,
+    eye_alignment,
+)
 from distlbp.kernels.histograms import check_window_area
 from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform
@@ -156,8 +163,10 @@ class Boosted(Method):
         knows_more = self.landmarks and not np.isnan(faces.landmarks[:, 2:]).all()
         if not knows_more and jitter is None:
             return faces.view(self.size, self.preprocess)
-        points = complete_landmarks(faces.landmarks) if knows_more else MEAN_LANDMARKS
-        to_box = similarity_transform(MEAN_LANDMARKS, points)
+        if knows_more:
+            to_box = similarity_transform(MEAN_LANDMARKS, complete_landmarks(faces.landmarks))
+        else:
+            to_box = eye_alignment(faces.landmarks)
         if jitter is not None:
             to_box = compose(to_box, jitter)
         to_box = compose(to_box, resize_transform(FACE_BOX, self.size))

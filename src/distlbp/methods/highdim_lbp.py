@@ -12,7 +12,13 @@ import numpy as np
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.faces import FaceBlock, complete_landmarks
+from distlbp.faces import (
+    MEAN_LANDMARKS,
+    FaceBlock,
+    complete_landmarks,
+    eye_alignment,
+    moved_landmarks,
+)
 from distlbp.kernels.circular import MOST_RADIUS
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
 from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows, subject_covariances
@@ -117,7 +123,9 @@ class HighdimLbp(Method):
         return InnerProduct(joint_gain(learnt["between_variance"].to_numpy()))
 
     def _complete(self, given: Array) -> Array:
-        return complete_landmarks(given if self.landmarks else np.full_like(given, np.nan))
+        if self.landmarks:
+            return complete_landmarks(given)
+        return moved_landmarks(MEAN_LANDMARKS, eye_alignment(given))
 
     def _with_copies(self, training: Training) -> Training:
         """Complete the landmarks, and add any jittered copies.

@@ -46,6 +46,8 @@ def describe_model(results: dict[str, Any], name: str, folder: Location) -> Lear
         learnt.facts.append(f"{whose} was trained on {images:,} images of {subjects:,} subjects.")
     else:
         learnt.facts.append("This method learns nothing from the training faces.")
+    if "refiner_mean" in model:
+        learnt.facts.append("It refines the detector's landmarks, as learnt from those images.")
     if "stump_scale" in model:
         _add_stumps(learnt, model, name)
     if "code_count" in model:

@@ -1,7 +1,5 @@
 """Encode: turn faces into rows of features with `map_blocks`."""
 
-from functools import partial
-
 import dask.array as da
 import numpy as np
 import xarray as xr
@@ -67,5 +65,4 @@ def encode(
 
 def lazy_features(stage: str, model: Model, faces: Samples, block_rows: int) -> da.Array:
     images = faces.array.lazy_rows(faces.rows, block_rows)
-    encoder = partial(model.method.encode, model.learnt)
-    return map_faces(stage, encoder, images, landmarks_in_box(faces))
+    return map_faces(stage, model.encode, images, landmarks_in_box(faces))

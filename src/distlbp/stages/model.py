@@ -1,7 +1,8 @@
 """A trained model, as the stages after training use it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import pandas as pd
 import xarray as xr
@@ -10,6 +11,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.kernels.comparator import Comparator
+from distlbp.learning.refiner import Refiner
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
 from distlbp.stores.fingerprints import fingerprint, text_digests
@@ -57,8 +59,10 @@ class Model:
     def comparator(self) -> Comparator:
         return self.method.comparator(self.learnt)
 
-    def encode(self, faces: FaceBlock) -> Array:
-        return self.method.encode(self.learnt, faces)
+    @cached_property
+    def encode(self) -> Callable[[FaceBlock], Array]:
+        """From faces to their rows. It travels to workers without the model's provenance."""
+        return partial(_encode, self.method, self.learnt, Refiner.from_dataset(self.learnt))
 
     def check_alignment(self, alignment: str) -> None:
         trained = self.dataset.attrs["alignment"]
@@ -76,3 +80,9 @@ class Model:
             seen_subject=[each in subjects for each in text_digests(table["subject"])],
             seen_image=[each in images for each in table["digest"]],
         )
+
+
+def _encode(method: Method, learnt: xr.Dataset, refiner: Refiner | None, faces: FaceBlock) -> Array:
+    if refiner:
+        faces = FaceBlock(faces.images, refiner.landmarks(faces))
+    return method.encode(learnt, faces)

@@ -1,6 +1,7 @@
 """Train: fit a method to the training faces and store the model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from distlbp.errors import check_seed
+from distlbp.faces import FaceBlock
+from distlbp.learning import refiner
 from distlbp.locations import PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
 from distlbp.methods.training import BLOCK_FACES, Training
+from distlbp.runtime.tasks import compute_blocks
 from distlbp.stages.model import PROVENANCE
 from distlbp.stores.building import building
 from distlbp.stores.faces import content_fingerprint, landmarks_in_box, open_faces
@@ -58,6 +62,9 @@ def train(
         "seed": seed,
         "alignment": chosen.attrs["alignment"],
     }
+    refines = attrs["alignment"] == "detected" and len(chosen) >= refiner.LEAST_FACES
+    if refines:
+        attrs["refiner_revision"] = refiner.REVISION
     stamp = fingerprint(attrs, content_fingerprint(chosen), subjects)
 
     with building(model, "model", stamp) as build:
@@ -69,7 +76,7 @@ def train(
             training = Training(
                 images, landmarks_in_box(chosen), subjects, seed, build.scratch, stage
             )
-            learnt = fit(method, training)
+            learnt = _fit_refined(method, training) if refines else fit(method, training)
         hashes = text_digests(chosen.table["subject"]), chosen.table["digest"].tolist()
         provenance = {
             name: (f"{name}_index", np.array(sorted(set(values)), "T"))
@@ -82,6 +89,18 @@ def fit(method: Method, training: Training) -> xr.Dataset:
     # Threaded BLAS adds in another order, and workers have one thread each.
     with threadpool_limits(1, "blas"):
         return method.fit(training)
+
+
+def _fit_refined(method: Method, training: Training) -> xr.Dataset:
+    """Learn to refine the detector's landmarks, and fit the method to the refined ones."""
+    stage = f"{training.stage} landmarks"
+    order = np.random.default_rng(training.seed).permutation(len(training.subjects))
+    sample = np.sort(order[: refiner.MOST_FACES])
+    images = np.concatenate(compute_blocks(f"{stage} sample", training.images[sample]))
+    with threadpool_limits(1, "blas"):
+        learnt = refiner.Refiner.fit(FaceBlock(images, training.landmarks[sample]), training.seed)
+    landmarks = np.concatenate(compute_blocks(stage, training.map_blocks(learnt.landmarks)))
+    return fit(method, replace(training, landmarks=landmarks)).merge(learnt.to_dataset())
 
 
 def _training_faces(stored: Stored, method: Method, where: str | None) -> Samples:
