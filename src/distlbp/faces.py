@@ -89,7 +89,8 @@ class FaceBlock:
     Attributes
     ----------
     images : uint8 array (faces, height, width), the box with any margin around it
-    landmarks : float64 array (faces, 5, 2), x and y in the box; NaN where unknown
+    landmarks : float64 array (faces, 5, 2), x and y in the box; NaN where unknown. The eyes lie
+        at `BOX_EYES`, unless a model has refined them.
     """
 
     images: Array
