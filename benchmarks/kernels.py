@@ -6,7 +6,7 @@ import numpy as np
 from skimage.feature import local_binary_pattern
 
 from benchmarks.common import print_header, print_row, timed
-from distlbp.faces import FACE_BOX, FaceBlock
+from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.histograms import region_histograms
@@ -68,7 +68,7 @@ def measure(bench):
     cv2.setNumThreads(1)
     faiss.omp_set_num_threads(1)
     crops = bench.faces.array.take(bench.faces.rows[:256])
-    images = FaceBlock(crops, np.empty(0)).view(FACE_BOX, "none")
+    images = FaceBlock(crops, unknown_landmarks(len(crops))).view(FACE_BOX, "none")
     tiles = [
         (features.samples.array.take(np.arange(2 * TILE)), features.comparator)
         for features in (bench.features("mblbp-boost"), bench.features("lbp-chi2"))
