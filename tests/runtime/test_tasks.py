@@ -2,7 +2,8 @@ import operator
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_worker
+from distributed.system import MEMORY_LIMIT
 
 from distlbp import DistlbpError
 from distlbp.runtime.progress import listening
@@ -10,8 +11,12 @@ from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import map_tasks, reduce_tasks
 
 
-def in_process_cluster():
-    options = {"processes": False, "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+def in_process_cluster(threads=1, **options):
+    options |= {
+        "processes": False,
+        "dashboard_address": "127.0.0.1:0",
+        "threads_per_worker": threads,
+    }
     return LocalCluster(2, host="127.0.0.1", protocol="tcp", silence_logs=100, **options)
 
 
@@ -57,3 +62,27 @@ def test_resident_shards_follow_workers_that_come_and_go():
             ]
             assert len(held) == workers
             assert min(map(len, held)) >= 6 // workers
+
+
+class Claims:
+    """A shard that tells Dask this size."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __sizeof__(self):
+        return self.size
+
+
+def with_task(_, argument):
+    return argument, get_worker().get_current_task()
+
+
+@pytest.mark.parametrize(("share", "tasks"), [(0.01, 4), (0.12, 8)])
+def test_shards_share_a_task_for_each_thread_only_if_they_fit_in_memory(share, tasks):
+    with in_process_cluster(2, memory_limit=MEMORY_LIMIT) as cluster, Client(cluster):
+        shards = Resident("load", Claims, [int(share * MEMORY_LIMIT)] * 8, [1] * 8)
+        order = [5, 0, 7, 1, 2, 6, 3, 4]
+        arguments, keys = zip(*shards.map("ask", with_task, [(k, k) for k in order]), strict=True)
+    assert list(arguments) == order
+    assert len(set(keys)) == tasks

@@ -2,11 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker, wait
+from distributed.system import MEMORY_LIMIT
 
 from distlbp.runtime.progress import unreported
 from distlbp.runtime.tasks import (
@@ -22,6 +25,8 @@ Result = TypeVar("Result")
 #: As often as Dask tries a task whose workers die.
 _ATTEMPTS = 4
 _SECONDS_BETWEEN_LOOKS = 1
+#: A share of a worker's memory. Dask starts to spill at 0.6.
+_ROOMY = 0.4
 
 
 class _Stranded(Exception):
@@ -53,6 +58,7 @@ class Resident:
         self._client = current_client()
         self._threads: dict[str, int] = {}
         self._homes: dict[int, str] = {}
+        self._roomy: set[str] = set()
         self._shards: dict[int, Any] = {}
 
     def map(
@@ -94,16 +100,18 @@ class Resident:
         function: Callable[..., Result],
         work: Sequence[tuple[int, Any]],
     ) -> list[Result]:
-        name = task_name(stage)
+        name, groups = task_name(stage), self._groups([number for number, _ in work])
         futures = client.map(
-            _call,
-            [self._shards[number] for number, _ in work],
-            [_Call(function, argument) for _, argument in work],
-            key=[(name, index) for index in range(len(work))],
+            _call_each,
+            [[self._shards[work[index][0]] for index in group] for group in groups],
+            [_Call(function, [work[index][1] for index in group]) for group in groups],
+            key=[(name, index) for index in range(len(groups))],
         )
 
         async def gather() -> list[Result]:
-            return list(await client.gather(futures, asynchronous=True))
+            results = await client.gather(futures, asynchronous=True)
+            by_index = dict(zip(chain(*groups), chain(*results), strict=True))
+            return [by_index[index] for index in range(len(work))]
 
         loop: Any = client.loop
         gathering = asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop)
@@ -115,6 +123,23 @@ class Resident:
             # This also ends the gathering, which would log errors if it were cancelled.
             for future in futures:
                 future.release()
+
+    def _groups(self, numbers: list[int]) -> list[list[int]]:
+        """Positions in `numbers` that share a task, since Dask spends milliseconds on each.
+
+        A task holds all its shards in memory, so those that may be spilled go one by one.
+        """
+        together, alone = defaultdict(list), []
+        for index, number in enumerate(numbers):
+            if (home := self._homes[number]) in self._roomy:
+                together[home].append(index)
+            else:
+                alone.append([index])
+        return alone + [
+            indices[thread :: self._threads[home]]
+            for home, indices in together.items()
+            for thread in range(min(self._threads[home], len(indices)))
+        ]
 
     def _check_homes(self, client: Client) -> None:
         running = _running_threads(client)
@@ -162,6 +187,22 @@ class Resident:
             for future in loaded:
                 if queues[home := self._homes[future.key[1]]]:
                     submit_next(home)
+        self._roomy = self._roomy_homes(client)
+
+    def _roomy_homes(self, client: Client) -> set[str]:
+        """The workers that hold all the shards meant for them, well short of spilling."""
+        shards = list(self._shards.values())
+        sizes = client.nbytes([shard.key for shard in shards], summary=False)
+        holders = client.who_has(shards)
+        held: dict[str, float] = defaultdict(float)
+        for number, shard in self._shards.items():
+            home = self._homes[number]
+            held[home] += sizes[shard.key] if home in holders[shard.key] else math.inf
+        return {
+            home
+            for home, worker in worker_descriptions(client).items()
+            if held[home] < _ROOMY * (worker["memory_limit"] or MEMORY_LIMIT)
+        }
 
 
 def _running_threads(client: Client) -> dict[str, int]:
@@ -180,6 +221,9 @@ class _Call:
         self.function, self.argument = function, argument
 
 
-def _call(*values: Any) -> Any:
-    *shard, call = values
-    return call.function(*shard, call.argument)
+def _call(call: _Call) -> Any:
+    return call.function(call.argument)
+
+
+def _call_each(shards: list[Any], call: _Call) -> list[Any]:
+    return list(map(call.function, shards, call.argument))
