@@ -12,12 +12,10 @@ from distlbp.runtime.tasks import map_tasks, reduce_tasks
 
 
 def in_process_cluster(threads=1, **options):
-    options |= {
-        "processes": False,
-        "dashboard_address": "127.0.0.1:0",
-        "threads_per_worker": threads,
-    }
-    return LocalCluster(2, host="127.0.0.1", protocol="tcp", silence_logs=100, **options)
+    options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    return LocalCluster(
+        n_workers=2, threads_per_worker=threads, processes=False, silence_logs=100, **options
+    )
 
 
 @pytest.fixture(params=["threads", "client"])
