@@ -19,7 +19,7 @@ from distlbp.estimators import (
     MbLbpHistograms,
     classifier,
 )
-from distlbp.faces import FaceBlock, crop_face
+from distlbp.faces import FaceBlock, crop_face, unknown_landmarks
 from distlbp.kernels.mblbp import mblbp_codes
 from distlbp.methods import METHODS, make_method
 
@@ -31,7 +31,7 @@ NAMES = np.tile(["zoe", "adam", "mia", "007"], 6)
 def images():
     drawn = [draw_face(index % 4, index // 4) for index in range(24)]
     crops = np.stack([crop_face(face.image, face.landmarks[:2]) for face in drawn])
-    return FaceBlock(crops, np.empty(0)).view(SHAPE, "none")
+    return FaceBlock(crops, unknown_landmarks(len(crops))).view(SHAPE, "none")
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_methods_parameters_can_be_searched(images):
 def test_a_class_scores_as_its_nearest_image(images):
     fitted = FaceClassifier("gabor").fit(images[:16], NAMES[:16])
     boxes = np.stack([crop_face(image, None) for image in images])
-    rows = fitted.method_.encode(fitted.learnt_, FaceBlock(boxes, np.empty(0)))
+    rows = fitted.method_.encode(fitted.learnt_, FaceBlock(boxes, unknown_landmarks(len(boxes))))
     comparator = fitted.method_.comparator(fitted.learnt_)
     scores = comparator.compare(rows[16:], comparator.prepare(rows[:16]))
     expected = [scores[:, NAMES[:16] == name].max(axis=1) for name in sorted(set(NAMES))]
