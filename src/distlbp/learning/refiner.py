@@ -17,7 +17,7 @@ from distlbp.kernels.warp import compose, similarity_transform
 from distlbp.learning.projection import Projection
 
 REVISION = 1
-#: With fewer training faces the maps do no good on new ones, and more add nothing.
+#: Maps learnt from ten faces do harm on new ones, and beyond a few hundred they gain little.
 LEAST_FACES, MOST_FACES = 32, 1024
 
 _ROUNDS = 4
