@@ -12,18 +12,11 @@ import dask
 import psutil
 import pytest
 from distributed import Client, Security
-from servers import listeners, running, wait_until
+from servers import is_alive, listeners, running, wait_until
 
 from distlbp.cluster import Interrupted, connect, local, stop_on_signals
 from distlbp.errors import DistlbpError
 from distlbp.runtime.tasks import current_client, map_tasks, worker_descriptions
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_default_cluster_is_private_quiet_and_leaves_nothing(capfd, monkeypatch):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 from helpers import QUICK_RUN, set_options
-from servers import wait_until
+from servers import is_alive, wait_until
 
 from distlbp import open_dataset
 from distlbp.locations import Location
@@ -79,13 +79,6 @@ def first_counts(log):
         stage.replace(f" {METHOD}", ""): (int(done), int(total))
         for stage, done, total in reversed(lines)
     }
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _prepare_process():

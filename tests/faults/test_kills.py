@@ -17,10 +17,9 @@ from faults.jobs import (
     VIEWS,
     assert_same_outcome,
     first_counts,
-    is_alive,
     litter,
 )
-from servers import listeners, wait_until
+from servers import is_alive, listeners, wait_until
 
 from distlbp.locations import Location
 from distlbp.runtime.tasks import worker_descriptions

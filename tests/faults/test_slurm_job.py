@@ -11,10 +11,9 @@ from faults.jobs import (
     arguments,
     assert_same_outcome,
     first_counts,
-    is_alive,
     litter,
 )
-from servers import needs_jobqueue, wait_until
+from servers import is_alive, needs_jobqueue, wait_until
 
 pytestmark = [pytest.mark.slow, needs_jobqueue]
 

@@ -158,9 +158,7 @@ class HighdimLbp(Method):
         return described.reshape(len(faces), -1)
 
     def _fit_patches(self, training: Training) -> xr.Dataset:
-        order = np.random.default_rng(training.seed).permutation(len(training.subjects))
-        sample = np.sort(order[:_PATCH_SAMPLE])
-        images, landmarks = training.images[sample], training.landmarks[sample]
+        images, landmarks = training.sample(_PATCH_SAMPLE)
         stage = f"{training.stage} align"
         align = partial(aligned_view, preprocess=self.preprocess)
         lazy_views = map_faces(stage, align, images.rechunk({0: BLOCK_FACES}), landmarks)

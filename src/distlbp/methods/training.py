@@ -68,3 +68,9 @@ class Training:
     def map_blocks(self, function: Callable[[FaceBlock], Array]) -> da.Array:
         """A lazy array with the row that `function` gives for each face."""
         return map_faces(self.stage, function, self.images, self.landmarks)
+
+    def sample(self, most: int) -> tuple[da.Array, Array]:
+        """The images and landmarks of at most so many faces, drawn by the seed, in their order."""
+        order = np.random.default_rng(self.seed).permutation(len(self.subjects))
+        rows = np.sort(order[:most])
+        return self.images[rows], self.landmarks[rows]

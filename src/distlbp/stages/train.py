@@ -94,11 +94,10 @@ def fit(method: Method, training: Training) -> xr.Dataset:
 def _fit_refined(method: Method, training: Training) -> xr.Dataset:
     """Learn to refine the detector's landmarks, and fit the method to the refined ones."""
     stage = f"{training.stage} landmarks"
-    order = np.random.default_rng(training.seed).permutation(len(training.subjects))
-    sample = np.sort(order[: refiner.MOST_FACES])
-    images = np.concatenate(compute_blocks(f"{stage} sample", training.images[sample]))
+    images, detected = training.sample(refiner.MOST_FACES)
+    sample = FaceBlock(np.concatenate(compute_blocks(f"{stage} sample", images)), detected)
     with threadpool_limits(1, "blas"):
-        learnt = refiner.Refiner.fit(FaceBlock(images, training.landmarks[sample]), training.seed)
+        learnt = refiner.Refiner.fit(sample, training.seed)
     landmarks = np.concatenate(compute_blocks(stage, training.map_blocks(learnt.landmarks)))
     return fit(method, replace(training, landmarks=landmarks)).merge(learnt.to_dataset())
 
