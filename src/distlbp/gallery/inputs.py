@@ -185,8 +185,7 @@ class Encoder:
         notes: list[Any] = []
         if source.stored is None:
             assert self.preparation is not None
-            files, landmarks = source.table["location"].tolist(), source_landmarks(source.table)
-            faces, notes = self.preparation.faces(files, landmarks)
+            faces, notes = self.preparation.faces(source.table)
         elif self.model is None:
             return source.stored.array.take(source.stored.rows), notes
         else:

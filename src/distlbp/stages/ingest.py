@@ -17,12 +17,10 @@ from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.photos import Preparation, check_failures, digest_files, require_a_face
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout, even_chunk
-from distlbp.stores.faces import source_landmarks
 from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import sample_dataset
 from distlbp.stores.store import is_store
 
-REVISION = 1
 CHUNK_FACES = 256
 
 
@@ -31,7 +29,7 @@ class _Chunk:
     index: Index
     files: list[str]
     file_digests: list[str]
-    eyes: Array
+    places: Array
 
 
 def ingest(
@@ -70,27 +68,20 @@ def ingest(
         raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
     check_seed(seed)
     table = source if isinstance(source, pd.DataFrame) else _read_images(source, pattern)
-    files, eyes = table["location"].tolist(), source_landmarks(table)[:, :2]
     preparation = Preparation.of(table, chosen_detector(detect, detector), noise, seed)
-    attrs: dict[str, Any] = {
-        "revision": REVISION,
-        "alignment": preparation.alignment,
-        "noise": {"deviation": float(noise), "seed": preparation.seed},
-    }
-    if preparation.detector:
-        attrs["detector"] = preparation.detector.fingerprint
-    shape = preparation.crop_shape
+    files, places = table["location"].tolist(), preparation.places(table)
+    attrs, shape = preparation.attrs, preparation.crop_shape
     chunks = (even_chunk(len(files), chunk_faces), *shape)
     layout = Layout(("sample", "y", "x"), (len(files), *shape), chunks, "uint8")
     file_digests = hash_files(files)
 
-    with building(faces, "faces", fingerprint(attrs, file_digests, eyes), layout) as build:
+    with building(faces, "faces", fingerprint(attrs, file_digests, places), layout) as build:
         layout = build.writer.array.layout
         units = layout.row_chunks()
         work = []
         for unit in build.unfinished("ingest", units):
             rows = layout.region(unit)[0]
-            work.append(_Chunk(unit, files[rows], file_digests[rows], eyes[rows]))
+            work.append(_Chunk(unit, files[rows], file_digests[rows], places[rows]))
         map_tasks("ingest", _ingest_chunks, batches(work), build.writer, preparation)
         table = preparation.with_findings(table, build.notes(units))
         check_failures(table, skip_unreadable)
@@ -104,7 +95,7 @@ def inspect(
     """The table that `ingest` would store, without storing any face."""
     table = _read_images(source, pattern)
     preparation = Preparation.of(table, detector)
-    files = list(zip(table["location"], source_landmarks(table)[:, :2], strict=True))
+    files = list(zip(table["location"], preparation.places(table), strict=True))
     parts = map_tasks("audit", _inspect_files, _in_tasks(files), preparation)
     return preparation.with_findings(table, parts)
 
@@ -126,10 +117,10 @@ def hash_files(files: list[str]) -> list[str]:
 
 def _ingest_chunks(work: Sequence[_Chunk], writer: ChunkWriter, preparation: Preparation) -> None:
     for chunk in work:
-        prepared = map(preparation.crop, chunk.files, chunk.eyes, chunk.file_digests)
+        prepared = map(preparation.crop, chunk.files, chunk.places, chunk.file_digests)
         crops, notes = zip(*prepared, strict=True)
         writer.write_one(chunk.index, np.stack(crops), notes)
 
 
 def _inspect_files(files: Sequence[tuple[str, Array]], preparation: Preparation) -> list[Any]:
-    return [preparation.crop(file, eyes)[1] for file, eyes in files]
+    return [preparation.crop(file, place)[1] for file, place in files]

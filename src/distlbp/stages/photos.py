@@ -14,9 +14,10 @@ from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.detection import NO_FACE, Detector
-from distlbp.stores.faces import INSPECTION_COLUMNS
+from distlbp.stores.faces import INSPECTION_COLUMNS, source_landmarks
 from distlbp.stores.fingerprints import digest
 
+REVISION = 1
 #: Enlarging anything smaller gives a smooth patch that matches every other such patch.
 LEAST_SIDE = 12
 _LEAST_EYE_DISTANCE = 4
@@ -43,6 +44,17 @@ class Preparation:
     def crop_shape(self) -> tuple[int, int]:
         return crop_shape(self.alignment != "none")
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """What a faces store records of how its crops were made."""
+        noise = {"deviation": float(self.noise), "seed": self.seed}
+        attrs = {"revision": REVISION, "alignment": self.alignment, "noise": noise}
+        return attrs | ({"detector": self.detector.fingerprint} if self.detector else {})
+
+    def places(self, table: pd.DataFrame) -> Array:
+        """For each row, what `crop` needs to know of where its face is."""
+        return source_landmarks(table)[:, :2]
+
     def crop(self, file: str, eyes: Array, expected: str | None = None) -> tuple[Array, list[Any]]:
         """The crop, blank if the image cannot be used, and a note for `with_findings`.
 
@@ -55,9 +67,10 @@ class Preparation:
             unknown = [np.nan] * len(LANDMARK_COLUMNS) if self.detector else []
             return np.zeros(self.crop_shape, np.uint8), ["", str(error), 0, 0, 0.0, *unknown]
 
-    def faces(self, files: Sequence[str], landmarks: Array) -> tuple[FaceBlock, list[Any]]:
-        """Faces that go straight to a model, with their notes. `landmarks` is (files, 5, 2)."""
-        crops, notes = zip(*map(self.crop, files, landmarks[:, :2]), strict=True)
+    def faces(self, table: pd.DataFrame) -> tuple[FaceBlock, list[Any]]:
+        """Faces that go straight to a model, with their notes."""
+        crops, notes = zip(*map(self.crop, table["location"], self.places(table)), strict=True)
+        landmarks = source_landmarks(table)
         if self.detector:
             landmarks = np.reshape([note[len(_FINDINGS) :] for note in notes], landmarks.shape)
         in_box = box_landmarks(landmarks)

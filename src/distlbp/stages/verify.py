@@ -9,7 +9,6 @@ from distlbp.locations import Location, PathLike
 from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.model import Model
 from distlbp.stages.photos import Preparation
-from distlbp.stores.faces import source_landmarks
 from distlbp.stores.samples import Stored
 
 
@@ -65,7 +64,7 @@ def verify(
     table = pd.DataFrame({"location": [Location.of(photo).url for photo in (first, second)]})
     photos = Photos(detect=detect, detector=detector, assume_aligned=assume_aligned)
     preparation = photos.preparation(model, table)
-    faces, notes = preparation.faces(table["location"].tolist(), source_landmarks(table))
+    faces, notes = preparation.faces(table)
     failures = preparation.with_findings(table, [notes])["failure"]
     for file, failure in zip(table["location"], failures, strict=True):
         if failure:
