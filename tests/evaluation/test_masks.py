@@ -144,3 +144,15 @@ def test_one_image_repeated_takes_linear_memory():
     assert not labels.any()
     assert peak < 16e6
     assert len(pickle.dumps(samples)) < 50 * len(faces)
+
+
+def test_samples_share_an_image_if_their_digests_or_originals_meet():
+    query = table("aaa", "q", digest=["d1", "d2", "d3 d4"], original=["d1", "d1", "d3 d8"])
+    target = table("aaaa", "t", digest=["d2", "d5", "d6", "d7"], original=["d9", "d1", "d8", "d7"])
+    shared = Samples.of(query, target).labels(slice(0, 3), slice(0, 4)) == 0
+    assert np.argwhere(shared).tolist() == [[0, 1], [1, 0], [1, 1], [2, 2]]
+
+
+def test_a_users_own_column_named_original_joins_nothing():
+    faces = table("aab", digest=["d1", "d2", "d3"], original="yes")
+    assert evaluate(np.zeros((3, 3)), faces, faces)["all"]["impostor"] == 4

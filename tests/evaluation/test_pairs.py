@@ -57,11 +57,11 @@ def test_no_threshold_is_more_accurate_than_the_best(pairs):
     assert np.sum((scores >= best_threshold(scores, genuine)) == genuine) == best
 
 
-def test_an_image_is_not_compared_with_its_copy():
+def test_listed_copies_count_as_listed():
     query = table("aaab", "q", digest=["1", "2 3", "2", "4"])
     target = table("aaac", "t", digest=["1", "3", "3", "5"])
     found = evaluate_pairs([9, 9, 1, 2], [1, 1, 1, 0], {"m": [1] * 4}, query=query, target=target)
-    assert [(m["genuine"], m["eer"]) for m in found.to_json()["masks"].values()] == [(1, 1)] * 2
+    assert [m["genuine"] for m in found.to_json()["masks"].values()] == [3, 3]
 
 
 def test_the_best_threshold_lies_midway():

@@ -12,7 +12,6 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
 from distlbp.evaluation.results import Analysis, Evaluation
-from distlbp.evaluation.samples import Samples
 from distlbp.evaluation.worst import worst_pairs
 
 
@@ -39,19 +38,16 @@ def evaluate_pairs(
         By name, bool (pairs,): the pairs to keep. The mask ``all`` is added.
     query, target
         One row per pair, with ``subject``, ``path`` and metadata. Intervals, groups and the names
-        of the worst errors come from them. With ``digest``, pairs that share an image are left out.
+        of the worst errors come from them. Every pair counts, even one of two copies.
     """
     scores, genuine = _checked(scores, genuine)
     refuse_reserved_name(masks)
     for table in (query, target):
         if table is not None and len(table) != len(scores):
             raise DistlbpError(f"There are {len(scores):,} scores, but {len(table):,} samples.")
-    counted = np.ones(len(scores), bool)
-    if query is not None and target is not None and "digest" in query and "digest" in target:
-        counted = Samples.of(query, target).apart()
-    kept_by_mask = {ALL: counted}
+    kept_by_mask = {ALL: np.ones(len(scores), bool)}
     for name, flags in masks.items():
-        kept_by_mask[name] = counted & _flags(flags, f"The mask '{name}'", len(scores))
+        kept_by_mask[name] = _flags(flags, f"The mask '{name}'", len(scores))
     analysis = Analysis.of(query, target, by, intervals, seed)
     results = {}
     for name, kept in kept_by_mask.items():

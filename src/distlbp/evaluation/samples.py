@@ -87,19 +87,21 @@ class Samples:
         ignore_cells(row, starts, stops, column[order], labels)
         return labels
 
-    def apart(self) -> Array:
-        """bool (pairs,), if the tables list pairs: query k shares no image with target k."""
-        ours, theirs = (s.sample << 32 | s.image for s in (self.query_images, self.target_images))
-        apart = np.ones(len(self.subjects.query), bool)
-        apart[np.intersect1d(ours, theirs) >> 32] = False
-        return apart
+
+def _contents(table: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[str]"]:
+    """Each sample's digests, and those of the images that its own are copies of."""
+    digests = table["digest"].fillna("").astype(str)
+    originals = table.get("original", digests).fillna("").astype(str)
+    # A store from before copies were looked for may have a user's own column of this name.
+    return digests, originals.where(originals.str.len() == digests.str.len(), digests)
 
 
 def _image_names(table: pd.DataFrame, by_content: bool) -> "pd.Series[str]":
-    """A name for each image of each sample, indexed by the sample's position."""
+    """The names of each sample's images, indexed by the sample's position."""
     table = table.reset_index(drop=True)
     paths = table["path"].astype(str)
     if not by_content:
         return paths
-    digests = table["digest"].fillna("").astype(str).str.split().explode()
-    return digests.astype(object).fillna(paths.astype(object))
+    digests, originals = _contents(table)
+    names = digests.where(digests == originals, digests + " " + originals).str.split().explode()
+    return names.astype(object).fillna(paths.astype(object))

@@ -40,7 +40,8 @@ class ScoreMatrix:
     query, target
         One row per matrix row and per matrix column, with ``path``, ``subject``, metadata and
         usually ``digest``: a hash of the image's content, or several joined by spaces for a
-        template. None for a bare BEE matrix, whose mask files then say what is genuine.
+        template. ``original`` likewise holds the digest that stands for all copies of an image.
+        None for a bare BEE matrix, whose mask files then say what is genuine.
     identification
         The queries are probes and the targets a gallery: also give CMC and open-set rates.
     """
