@@ -91,6 +91,14 @@ FAULTS = {
     "line 3: a quoted cell": CLEAN.replace("NA", '"NA'),
     "'age', 'Age' all mean age": CLEAN.replace("date", "Age"),
     "line 2: date is '03/01/2004'.*days or months": CLEAN.replace("2004-01-31", "03/01/2004"),
+    "line 2: a quote opens.*line 3": 'path,subject,light\na,A,"\nb,B,"\nc,B,outdoor',
+    "line 3: a quote opens.*line 5": 'path,subject,n\na,A,1\nb,",2\n\nc,",3',
+    "line 2: a quote opens.*line 4": 'path;subject;n\na;A;"big\nb;B;x\nc;C;5"',
+    "line 3: subject is '.', a ditto mark": 'path,subject\na,A\nb,""""',
+    "line 3: light is '.', a ditto mark": "path,subject,light\na,A,x\nb,B,\u3003",
+    "line 2: face_y is blank": "path,subject,face_x,face_y,face_w,face_h\na,A,1,,3,4",
+    "line 2: xmax is '1'.*positive size": "path,subject,xmin,ymin,xmax,ymax\na,A,5,2,1,4",
+    "part of a box": "path,subject,face_x,face_y\na,A,1,2",
     "Save it as UTF-8": CLEAN.encode("cp1252"),
     "not UTF-8": CLEAN.encode("utf-16"),
     "lines of under": "x" * 200_000,
@@ -168,6 +176,50 @@ def test_column_names_are_safe():
     assert list(table)[3:] == ["column_1", "user_image", "x_y", "zarr_json", "größe"]
 
 
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("FACE_X,FACE_Y,FACE_WIDTH,FACE_HEIGHT", "-5,20,30,40"),
+        ("bbox_x,bbox_y,bbox_w,bbox_h", "-5,20,30,40"),
+        ("X,Y,W,H", "-5,20,30,40"),
+        ("top,right,bottom,left", "20,25,60,-5"),
+        ("box x1,box y1,box x2,box y2", "-5,20,25,60"),
+    ],
+)
+def test_boxes(header, cells):
+    table = read(f"path,subject,{header}\na,A,{cells}\na,B,,NA,,")
+    boxes = table[["face_x", "face_y", "face_width", "face_height"]]
+    assert set(boxes.dtypes) == {np.dtype(float)}
+    np.testing.assert_equal(boxes.to_numpy(), [[-5, 20, 30, 40], [np.nan] * 4])
+
+
+def test_five_points_are_landmarks_and_six_are_not():
+    def points(count):
+        header = ",".join(f"P{n + 1}{axis}" for n in range(count) for axis in "XY")
+        return read(f"path,subject,{header}\na,A,{','.join(map(str, range(2 * count)))}")
+
+    names = [f"{p}_{axis}" for p in ("eye1", "eye2", "nose", "mouth1", "mouth2") for axis in "xy"]
+    assert points(5)[names].to_numpy().tolist() == [list(range(10))]
+    assert "eye1_x" not in points(6)
+
+
+@pytest.mark.parametrize("blank", ["NA", "<NA>", "NaN", "NULL", "\\N", "None", "#N/A", "."])
+def test_a_blank_of_another_program_is_no_template_or_split(blank):
+    table = read(f"path,subject,template,split\na,NA,{blank},{blank}\nb,NA,07,{blank}")
+    assert table["template"].tolist() == ["", "07"]
+    assert table["subject"].tolist() == ["NA", "NA"]
+    assert "split" not in table
+
+
+def test_a_note_may_have_several_lines():
+    assert read('path,subject,note\na,A,"one, two,\nthree, four"')["note"][0].count("\n") == 1
+
+
+def test_the_stores_names_are_reserved():
+    table = read("path,subject,original,found_faces,Rival Faces\na,A,1,2,3")
+    assert list(table)[3:] == ["user_original", "user_found_faces", "user_rival_faces"]
+
+
 def test_locations(tmp_path):
     (tmp_path / "real/lists").mkdir(parents=True)
     (tmp_path / "link").symlink_to(tmp_path / "real/lists")
@@ -184,7 +236,8 @@ def test_locations(tmp_path):
     assert table["subject"].tolist() == [""] * 4
 
 
-NAMES = st.text("ab=+-@'\",;\t\n\\ é<7", min_size=1).map(str.strip).filter(bool)
+NAMES = st.text("ab=+-@'\",;\t\n\\ é<7", min_size=1).map(str.strip)
+NAMES = NAMES.filter(lambda name: name not in ("", '"', "''") and name.count(",") < 3)
 DATES = st.dates(datetime.date(1700, 1, 1), datetime.date(2261, 12, 31))
 
 

@@ -13,7 +13,7 @@ from distlbp.formats.columns import plain_text
 from distlbp.formats.dates import read_date
 
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "-"})
+_MISSING = {"", "na", "<na>", "n/a", "#n/a", "nan", "nat", "null", "\\n", "none", "-", "."}
 _GROUP_MARKS = {".": ", '\u2019\u00a0\u202f", ",": ". '\u2019\u00a0\u202f"}
 #: For each decimal mark, any number of numbers with a line break after each.
 _NUMBERS = {
@@ -46,7 +46,12 @@ class Cells:
 
     def error(self, value: str, cause: str) -> DistlbpError:
         """An error about the first row that holds `value`."""
-        row = int(np.argmax(self._codes == self.distinct.index(value)))
+        return self.error_at(self._codes == self.distinct.index(value), cause)
+
+    def error_at(self, is_faulty: Array, cause: str) -> DistlbpError:
+        """An error about the first faulty row."""
+        row = int(np.argmax(is_faulty))
+        value = self.distinct[self._codes[row]]
         shown = repr(value[:60]) if value else "blank"
         return DistlbpError(f"{self._place(row)}: {self.name} is {shown}, {cause}.")
 
@@ -67,6 +72,10 @@ class Cells:
     def text(self, change: Callable[[str], str] = plain_text) -> "pd.Series[str]":
         values = [change(value) for value in self.distinct]
         return pd.Series(np.array(values, object)[self._codes], dtype=str)
+
+    def labels(self) -> "pd.Series[str]":
+        """The column as text, with "" for whatever stands for a blank."""
+        return self.text(lambda value: "" if value.lower() in _MISSING else plain_text(value))
 
     def numbers(self, usual_marks: Collection[str]) -> Array:
         """The column as float64, NaN for blanks. `usual_marks` settles the likes of 1,234."""

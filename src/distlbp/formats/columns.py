@@ -8,12 +8,13 @@ EYES = ("eye1_x", "eye1_y", "eye2_x", "eye2_y")
 NOSE = ("nose_x", "nose_y")
 MOUTH = ("mouth1_x", "mouth1_y", "mouth2_x", "mouth2_y")
 LANDMARKS = (*EYES, *NOSE, *MOUTH)
+BOX = ("face_x", "face_y", "face_width", "face_height")
 SPLITS = ("train", "test", "gallery", "probe")
 
 #: Names that the stores use for themselves.
 _RESERVED = re.compile(
     "location|digest|row|sample|image|feature|record|failure|source_height|source_width"
-    "|grey_deviation|seen_subject|seen_image|comparator_.*"
+    "|grey_deviation|seen_subject|seen_image|comparator_.*|original|found_faces|rival_faces"
 )
 
 _OTHER_POINTS = {
@@ -34,6 +35,7 @@ _OTHER_NAMES = {
         for axis in "xy"
     },
 }
+_FIVE_POINTS = {f"p{n // 2 + 1}{name[-1]}": name for n, name in enumerate(LANDMARKS)}
 
 
 def plain_text(text: str) -> str:
@@ -63,4 +65,8 @@ def standard_names(names: Sequence[str]) -> list[str]:
         spellings = (standard.replace("_", ""), *others)
         found = next((spelling for spelling in spellings if spelling in keys), None)
         result = [standard if key == found else n for key, n in zip(keys, result, strict=True)]
+    # The points of a longer or shorter scheme are other parts of the face.
+    if {key for key in keys if re.fullmatch(r"p\d+[xy]", key)} == set(_FIVE_POINTS):
+        points = {} if set(result) & set(LANDMARKS) else _FIVE_POINTS
+        result = [points.get(key, name) for key, name in zip(keys, result, strict=True)]
     return result

@@ -30,6 +30,12 @@ def csv_rows(
     line = skipped + 1
     try:
         for raw in reader:
+            if skipped + reader.line_num > line and _is_several_rows(raw, delimiter):
+                raise DistlbpError(
+                    f"{location}, line {line}: a quote opens a cell that runs over the rows down "
+                    f"to line {skipped + reader.line_num}. Write the value in place of a ditto "
+                    'mark, and a quote inside a cell as "".'
+                )
             row = list(map(str.strip, raw))
             while row and not row[-1]:
                 row.pop()
@@ -41,3 +47,9 @@ def csv_rows(
             f"{location}, line {line}: a quoted cell does not end with its closing quote "
             f'({error}). Write a quote inside a cell as "".'
         ) from error
+
+
+def _is_several_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether each line of a row has cells enough to be a row of its own."""
+    lines = filter(None, delimiter.join(cells).splitlines())
+    return all(line.count(delimiter) >= len(cells) - 1 for line in lines)

@@ -22,6 +22,7 @@ MAX_COLUMNS = 1_000
 MAX_NAME_BYTES = 200
 
 _BATCH_CELLS = 1 << 16
+_DITTO_MARKS = {'"', "''", "\u3003", "\u201c", "\u201d", "\u201e", "\u2033"}
 
 
 def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFrame:
@@ -45,6 +46,9 @@ def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFra
         for name, title, column in zip(names, header, cells, strict=True)
         if title or any(column)
     }
+    for column in columns.values():
+        for mark in _DITTO_MARKS.intersection(column.distinct):
+            raise column.error(mark, "a ditto mark. Write the value that it stands for")
     if "" in columns["path"].distinct:
         raise columns["path"].error("", "but every row needs the path of an image")
     paths = columns["path"].text(lambda path: path.replace("\\", "/"))

@@ -8,13 +8,29 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import pandas as pd
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.cells import Cells
-from distlbp.formats.columns import EYES, LANDMARKS, MOUTH, NOSE, SPLITS
+from distlbp.formats.columns import BOX, EYES, LANDMARKS, MOUTH, NOSE, SPLITS
 from distlbp.locations import Location
 
 _ABSOLUTE = re.compile(r"[A-Za-z][\w+.-]*://|[A-Za-z]:/|~/")
 _LABELS = ("path", "subject", "split", "template")
+#: A box's columns, without underscores, and whether the last two are a corner and not a size.
+_BOX_SPELLINGS = [
+    ([prefix + name for name in names.split()], is_corner)
+    for prefix in ("face", "box", "bbox", "bb", "")
+    for names, is_corner in [
+        ("x y width height", False),
+        ("x y w h", False),
+        ("x1 y1 width height", False),
+        ("left top width height", False),
+        ("left top right bottom", True),
+        ("xmin ymin xmax ymax", True),
+        ("x1 y1 x2 y2", True),
+    ]
+    if prefix or names != "x1 y1 x2 y2"  # Alone, these are as often the eyes.
+]
 
 
 def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
@@ -61,10 +77,10 @@ def face_table(
         if require_subject and "" in columns["subject"].distinct:
             raise columns["subject"].error("", "but every image needs a subject")
         table["subject"] = columns["subject"].text()
-    if "split" in columns and any(columns["split"].distinct):
+    if "split" in columns and columns["split"].filled:
         table["split"] = _splits(columns["split"])
     if "template" in columns:
-        table["template"] = columns["template"].text()
+        table["template"] = columns["template"].labels()
 
     others = {name: cells for name, cells in columns.items() if name not in _LABELS}
     marks = _decimal_marks(others.values(), may_use_commas)
@@ -72,7 +88,7 @@ def face_table(
         others[name].require_filled("but other rows have it. Give landmarks on all rows or none")
         table[name] = others[name].numbers(marks)
     table |= {name: cells.typed(marks) for name, cells in others.items() if name not in LANDMARKS}
-    result = pd.DataFrame(table)
+    result = pd.DataFrame(table | _box(source, others, marks))
     order_landmarks(result)
     return result
 
@@ -91,6 +107,28 @@ def _splits(cells: Cells) -> "pd.Series[str]":
         if value.lower() not in SPLITS:
             raise cells.error(value, "but must be train, test, gallery or probe")
     return cells.text(str.lower)
+
+
+def _box(
+    source: Location, columns: Mapping[str, Cells], marks: Collection[str]
+) -> dict[str, Array]:
+    """The `BOX` columns, if the source gives boxes in any spelling."""
+    by_key = {name.replace("_", ""): cells for name, cells in columns.items()}
+    for keys, is_corner in _BOX_SPELLINGS:
+        if by_key.keys() >= set(keys):
+            box = np.array([by_key[key].numbers(marks) for key in keys])
+            if is_corner:
+                box[2:] -= box[:2]
+            is_fit = np.isfinite(box) & (box > [[-np.inf], [-np.inf], [0], [0]])
+            for key, is_faulty in zip(keys, ~is_fit & ~np.isnan(box).all(axis=0), strict=True):
+                if is_faulty.any():
+                    raise by_key[key].error_at(
+                        is_faulty, "but a box needs a place and a positive size, or four blanks"
+                    )
+            return dict(zip(BOX, box, strict=True))
+    if columns.keys() & BOX[:2]:
+        raise DistlbpError(f"{source} gives part of a box. Give all of {', '.join(BOX)}, or none.")
+    return {}
 
 
 def _landmark_names(source: Location, columns: Mapping[str, Cells]) -> list[str]:
