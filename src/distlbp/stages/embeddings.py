@@ -13,25 +13,17 @@ import zarr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.sources import read_source
-from distlbp.kernels.inner_product import (
-    OFFSET_COLUMNS,
-    InnerProduct,
-    cosine,
-    gain_for,
-    integer_rows,
-    unit_rows,
-)
+from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
 from distlbp.methods import METHODS
 from distlbp.runtime.tasks import batches, map_tasks, thread_count
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index
-from distlbp.stores.features import feature_layout, with_comparator
+from distlbp.stores.features import METRICS, feature_layout, with_comparator
 from distlbp.stores.fingerprints import digest, fingerprint, text_digests
 from distlbp.stores.samples import sample_dataset
 
-REVISION = 1
-METRICS = ("cosine", "euclidean", "inner-product")
+REVISION = 2
 MOST_LENGTH = 65_536
 _BLOCK_VALUES = 2**21
 # A name becomes a folder of a run.
@@ -104,8 +96,8 @@ class Embeddings:
         is_run = (np.diff(rows) == 1).all()
         return np.asarray(array[rows[0] : rows[-1] + 1] if is_run else array[rows], np.float64)
 
-    def survey(self, rows: Array, paths: "pd.Series[str]") -> tuple[list[str], float]:
-        """Each row's digest, and the largest norm. Refuses rows that cannot be compared."""
+    def survey(self, rows: Array, paths: "pd.Series[str]") -> list[str]:
+        """Each row's digest. Refuses rows that cannot be compared."""
         step = max(1, _BLOCK_VALUES // self.open().shape[1])
         work = batches(np.split(rows, range(step, len(rows), step)), 8 * thread_count())
         parts = [
@@ -113,10 +105,10 @@ class Embeddings:
         ]
         norms = np.concatenate([norms for _, norms in parts])
         for is_bad, fault in (
-            (~np.isfinite(norms), "hold NaN or infinity. Leave those images out"),
+            (np.isnan(norms), "hold NaN or infinity. Leave those images out"),
             (norms == 0, "are all zeros, as missing ones are. Leave those images out"),
             (
-                norms > (self.largest_norm or np.inf),
+                norms > (self.largest_norm or np.inf) * (1 + 1e-12),
                 f"have norms up to {norms.max():g}, above --largest-norm",
             ),
         ):
@@ -124,29 +116,30 @@ class Embeddings:
                 raise DistlbpError(
                     f"{self.location}: the rows of {some_of(paths[is_bad])} {fault}."
                 )
-        return [each for digests, _ in parts for each in digests], float(norms.max())
+        return [each for digests, _ in parts for each in digests]
 
     def store(self, rows: Array, table: pd.DataFrame, features: PathLike) -> xr.Dataset:
         """Write the given rows, which `table` describes, as a features store."""
-        length = self.open().shape[1]
-        digests, largest = self.survey(rows, table["path"])
-        comparator = cosine(length)
-        if self.metric != "cosine":
-            comparator = InnerProduct(gain_for(self.largest_norm or largest, length))
-        content = fingerprint(digests)
+        array, digests = self.open(), self.survey(rows, table["path"])
+        length, content = array.shape[1], fingerprint(digests)
         # Nothing in the numbers says which model made them, so only a name can join two files.
-        model = fingerprint(REVISION, self.name or content, length, self.metric, comparator.gain)
+        origin = self.name or content
+        model = fingerprint(REVISION, origin, length, self.metric)
         if "digest" not in table:
             # Two images may well share an embedding, and two folders a path.
             table = table.assign(digest=text_digests(table["path"] + digests))
-        layout = feature_layout(len(rows), length + OFFSET_COLUMNS, np.int16)
+        is_narrow = np.can_cast(array.dtype, np.float32)
+        layout = feature_layout(len(rows), length, np.float32 if is_narrow else np.float64)
 
         with building(features, "features", fingerprint(model, content), layout) as build:
             layout = build.writer.array.layout
             units = build.unfinished("import", layout.row_chunks())
             work = [(unit, rows[layout.region(unit)[0]]) for unit in units]
-            map_tasks("import", _import, batches(work), self, comparator.gain, build.writer)
-            small = sample_dataset(table, method=self.name or "embeddings", model=model)
+            map_tasks("import", _import, batches(work), self, build.writer)
+            small = sample_dataset(
+                table, method=self.name or "embeddings", model=model, origin=origin
+            )
+            comparator = RealRows(METRICS.index(self.metric))
             return build.publish(with_comparator(small, comparator)).to_xarray()
 
 
@@ -169,12 +162,11 @@ def import_embeddings(
     name : the model's name. Only imports with one name can be compared with each other.
     metric : ``cosine``, ``euclidean`` (scored as minus half the squared distance) or
         ``inner-product``
-    largest_norm : for the last two, the norm that no row exceeds; by default the file's largest.
-        It sets the rounding, so imports that are to be compared need the same.
+    largest_norm : refuse rows that are longer than this
 
     Returns
     -------
-    The store: int16 `feature` (sample, element), with the manifest's columns as coordinates.
+    The store: the rows as `feature` (sample, element), with the manifest's columns as coordinates.
     """
     source = Embeddings(Location.of(embeddings), name or "", metric, largest_norm)
     require_listed_order(Location.of(manifest))
@@ -199,19 +191,21 @@ def require_listed_order(source: Location) -> None:
 
 def _survey(blocks: Sequence[Array], embeddings: Embeddings) -> list[tuple[list[str], Array]]:
     return [
-        ([digest(row.tobytes()) for row in vectors], np.sqrt(np.square(vectors).sum(axis=1)))
+        ([digest(row.tobytes()) for row in vectors], _norms(vectors))
         for vectors in map(embeddings.read, blocks)
     ]
 
 
+def _norms(vectors: Array) -> Array:
+    """NaN for a row that is not finite. Squares of the values themselves may overflow or vanish."""
+    largest = abs(vectors).max(axis=1)
+    with np.errstate(all="ignore"):
+        norms = largest * np.linalg.norm(vectors / largest[:, None], axis=1)
+    return np.where(largest == 0, 0, norms)
+
+
 def _import(
-    work: Sequence[tuple[Index, Array]], embeddings: Embeddings, gain: float, writer: ChunkWriter
+    work: Sequence[tuple[Index, Array]], embeddings: Embeddings, writer: ChunkWriter
 ) -> None:
     for index, rows in work:
-        vectors = embeddings.read(rows)
-        if embeddings.metric == "cosine":
-            writer.write_one(index, unit_rows(vectors))
-        else:
-            is_distance = embeddings.metric == "euclidean"
-            offsets = -np.square(vectors).sum(axis=1) / 2 if is_distance else None
-            writer.write_one(index, integer_rows(vectors, gain, offsets))
+        writer.write_one(index, embeddings.read(rows).astype(writer.array.layout.dtype))

@@ -11,12 +11,15 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.tiles import ScoreMatrix
 from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.tiles import add_by_owner
 from distlbp.runtime.tasks import memory_per_task, thread_count
+from distlbp.stages.precision import suited
 from distlbp.stages.templates import Templates
 from distlbp.stores.chunks import ChunkedArray, even_chunk
 from distlbp.stores.features import Features
 from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.integer_imports import in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
 from distlbp.stores.tables import from_coordinates
 
@@ -112,17 +115,21 @@ class StoredTiles:
 
 def computed_matrix(query: Features, target: Features, tile: int | None = None) -> ScoreMatrix:
     """The matrix between two sets of features. Nothing is computed until a tile is asked for."""
+    if isinstance(query.comparator, RealRows):
+        target = in_form_of(target, query)
+    else:
+        query = in_form_of(query, target)
     sets = (query.samples, target.samples)
     if len({samples.attrs["model"] for samples in sets}) > 1:
         raise DistlbpError(
             f"{sets[0].location} and {sets[1].location} come from different models, so their "
             "features cannot be compared. Encode both with one model, or import both with the "
-            "same --name and options."
+            "same --name and --metric."
         )
     if tile is not None and tile < 1:
         raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")
     templates = [Templates.of(samples.table) for samples in sets]
-    row_bytes = sets[0].array.layout.row_bytes
+    row_bytes = max(samples.array.layout.row_bytes for samples in sets)
     block_rows = min(MOST_TILE, max(1, memory_per_task() // (_FEATURE_COPIES * row_bytes)))
     # Several tiles for each worker, so that none stands idle at the end.
     spread = math.isqrt(len(sets[0]) * len(sets[1]) // (12 * thread_count()))
@@ -134,7 +141,8 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
     queries, targets = map(Side.of, sets, templates)
     query_table, target_table = map(Templates.sample_table, templates, (s.table for s in sets))
     symmetric = queries.fingerprint == targets.fingerprint and query_table.equals(target_table)
-    tiles = FeatureTiles(queries, targets, query.comparator, (rows, columns), block_rows, symmetric)
+    comparator = suited(query.comparator, [samples.array for samples in sets])
+    tiles = FeatureTiles(queries, targets, comparator, (rows, columns), block_rows, symmetric)
     return ScoreMatrix(tiles, query_table, target_table, identification=not symmetric)
 
 

@@ -9,6 +9,7 @@ import xarray as xr
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import InnerProduct
+from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.stump_sum import StumpSum
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.stores.chunks import Layout, even_chunk
@@ -17,9 +18,12 @@ from distlbp.stores.samples import Samples, Stored, open_store
 COMPARATORS: dict[str, Any] = {
     "chi-square": ChiSquare,
     "inner-product": InnerProduct,
+    "real-rows": RealRows,
     "stump-sum": StumpSum,
     "window-stump-sum": WindowStumpSum,
 }
+#: In the order in which `RealRows` numbers them.
+METRICS = ("cosine", "euclidean", "inner-product")
 _CHUNK_BYTES = 2**24
 _MOST_CHUNK_ROWS = 1024
 

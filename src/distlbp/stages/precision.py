@@ -1,0 +1,91 @@
+"""How imported embeddings are scored: in the fastest way that keeps their neighbours in order.
+
+An import stores its rows as they came, so the choice can wait until it is known what they are
+compared with. It is made on a fixed sample of whole stores, and so holds for every tile and batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, RealRows, RoundedRows
+from distlbp.runtime.progress import log
+from distlbp.stores.chunks import ChunkedArray
+
+_SAMPLE_CHUNKS, _SAMPLE_ROWS, _SAMPLE_VALUES, _SAMPLE_PROBES = 8, 8192, 2**22, 256
+#: A row's best three matches, of which one is usually itself.
+_LEADERS = 3
+#: Values within half this many powers of two of 1 give scores that float32 holds.
+_EXPONENT_STEP = 64
+#: The share of rows whose margins may be under so many errors. Both keep wrong top hits under 1%.
+_TOLERATED = {8: 0.05, 0.25: 0.008}
+#: The middle half of a row's scores must span this many margins.
+_BULK_MARGINS = 20
+
+
+def suited(comparator: Comparator, arrays: Sequence[ChunkedArray]) -> Comparator:
+    """The comparator with which to score the rows of these arrays. A method's is its own."""
+    if not isinstance(comparator, RealRows):
+        return comparator
+    rows, metric = _sample(arrays), comparator.metric
+    magnitude = np.median(np.frexp(abs(rows).max(axis=1))[1])
+    exponent = 0 if metric == COSINE else _EXPONENT_STEP * round(magnitude / _EXPONENT_STEP)
+    chosen = _fastest(RealRows(metric, exponent), rows)
+    if exponent:
+        log.info("Scores are divided by 2^%d, so that float32 holds them.", 2 * exponent)
+    if chosen.shift:
+        log.info("%r is subtracted from the scores, so that float32 parts them.", chosen.shift)
+    return chosen
+
+
+def _fastest(plain: RealRows, rows: Array) -> RealRows:
+    if len(rows) < 2:
+        return plain
+    probes = _spread(rows, _SAMPLE_PROBES)
+    reference = replace(plain, shift=float(plain.metric == COSINE))
+    truth = reference.unrounded(probes, rows)
+    leaders = np.argsort(truth, kind="stable")[:, -_LEADERS:]
+    best = np.take_along_axis(truth, leaders, 1)
+    gaps, bulk = np.diff(best).min(axis=1), np.ptp(np.quantile(truth, [0.25, 0.75], axis=1), axis=0)
+
+    def crowding(scores: Array, shift: float) -> Array:
+        """The shares of rows whose scores lie too close for their errors, over what is allowed."""
+        errors = abs(scores.astype(np.float64) + (shift - reference.shift) - truth)
+        top, usual = np.take_along_axis(errors, leaders, 1).max(axis=1), np.median(errors, axis=1)
+        return np.array(
+            [
+                np.mean((gaps < times * top) | (bulk < times * _BULK_MARGINS * usual)) / share
+                for times, share in _TOLERATED.items()
+            ]
+        )
+
+    rounded = RoundedRows(plain.metric, plain.exponent)
+    if crowding(rounded.compare(probes, rounded.prepare(rows)), 0).max() <= 1:
+        return rounded
+    if plain.metric == EUCLIDEAN:  # Near rows score near 0, where float32 is finest.
+        return plain
+    shifted = replace(plain, shift=reference.shift or float(np.median(best[:, 0])))
+    without, with_shift = (crowding(c.compare(probes, rows), c.shift) for c in (plain, shifted))
+    return shifted if (without - with_shift).max() > 1 else plain
+
+
+def _sample(arrays: Sequence[ChunkedArray]) -> Array:
+    """Distinct rows from a few chunks. Neighbours stay together, as they may be the most alike."""
+    distinct = sorted({array.location.url: array for array in arrays}.values(), key=_shape)
+    chunks = [(array, index) for array in distinct for index in array.layout.row_chunks()]
+    chosen = _spread(np.arange(len(chunks)), _SAMPLE_CHUNKS)
+    most = min(_SAMPLE_ROWS, _SAMPLE_VALUES // distinct[0].layout.shape[1]) // len(chosen)
+    blocks = (array.read(index)[:most] for array, index in (chunks[k] for k in chosen))
+    rows = {row.tobytes() for block in blocks for row in block.astype(np.float64)}
+    return np.array([np.frombuffer(row) for row in sorted(rows)])
+
+
+def _shape(array: ChunkedArray) -> tuple[int, ...]:
+    return array.layout.shape
+
+
+def _spread(values: Array, most: int) -> Array:
+    return values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)]
