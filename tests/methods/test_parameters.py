@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from distlbp import DistlbpError
+from distlbp import DistlbpError, train
 from distlbp.methods import METHODS, make_method
 
 
@@ -50,3 +50,9 @@ def test_settings_override_a_preset():
 def test_impossible_parameters_are_refused_by_name(name, settings, message):
     with pytest.raises(DistlbpError, match=message):
         make_method(name, settings)
+
+
+def test_settings_change_a_method_that_is_given_as_an_object(faces, tmp_path):
+    method = make_method("lbp-chi2", {"radius": 1})
+    stored = train(faces, tmp_path / "model.zarr", method, {"grid": 3}).attrs["parameters"]
+    assert (stored["radius"], stored["grid"]) == (1, [3, 3])

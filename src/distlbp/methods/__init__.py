@@ -32,3 +32,14 @@ def make_method(name: str, settings: Mapping[str, Any] | None = None) -> Method:
     if method is None:
         raise DistlbpError(f"There is no method {name!r}. Choose from {', '.join(METHODS)}.")
     return configure(method, settings or {})
+
+
+def stored_method(name: str, revision: int, parameters: Mapping[str, Any]) -> Method:
+    """The method that encodes as a stored model's did. Parameters added since take defaults."""
+    method = type(make_method(name))
+    if revision != method.revision and revision not in method.earlier_revisions:
+        raise DistlbpError(
+            f"This model was made by revision {revision} of {name}, which revision "
+            f"{method.revision} cannot stand in for. Use the version that made it, or train again."
+        )
+    return configure(method, {**parameters, **method.earlier_revisions.get(revision, {})})

@@ -23,6 +23,9 @@ class Method(ABC):
     name: ClassVar[str]
     #: Raise this when the same parameters would give other results, so that stores recompute.
     revision: ClassVar[int]
+    #: Earlier revisions whose models still open, each with the parameters that make this class
+    #: encode as that revision did.
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {}
     #: Named groups of parameters, chosen with ``preset=NAME``.
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
 

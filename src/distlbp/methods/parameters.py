@@ -15,8 +15,10 @@ SomeMethod = TypeVar("SomeMethod", bound=Method)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def configure(method: type[SomeMethod], settings: Mapping[str, Any]) -> SomeMethod:
-    """Build a method from its defaults, then any `preset`, then the other settings."""
+def configure(
+    method: type[SomeMethod], settings: Mapping[str, Any], start: Mapping[str, Any] | None = None
+) -> SomeMethod:
+    """Build a method from its defaults or `start`, then any `preset`, then the other settings."""
     given = {key.strip().lower().replace("-", "_"): value for key, value in settings.items()}
     if (preset := given.pop("preset", None)) is not None:
         if not isinstance(preset, str) or preset not in method.presets:
@@ -26,7 +28,7 @@ def configure(method: type[SomeMethod], settings: Mapping[str, Any]) -> SomeMeth
     hints = get_type_hints(method)
     names = sorted(field.name for field in fields(method))
     typed = {}
-    for name, value in given.items():
+    for name, value in {**(start or {}), **given}.items():
         if name not in names:
             raise DistlbpError(
                 f"{method.name} has no parameter {name!r}. Its parameters: {', '.join(names)}."

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -12,7 +13,7 @@ from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.kernels.comparator import Comparator
 from distlbp.learning.refiner import Refiner
-from distlbp.methods import make_method
+from distlbp.methods import stored_method
 from distlbp.methods.base import Method
 from distlbp.stores.fingerprints import fingerprint, text_digests
 from distlbp.stores.samples import Stored, open_store
@@ -28,21 +29,19 @@ _ALIGNMENTS = {
 
 @dataclass(frozen=True)
 class Model:
-    method: Method
     dataset: xr.Dataset
 
     @classmethod
     def open(cls, stored: "Stored | Model") -> "Model":
-        if isinstance(stored, Model):
-            return stored
-        store = open_store(stored, "model")
-        method = make_method(store.attrs["method"], store.attrs["parameters"])
-        if store.attrs["revision"] != method.revision:
-            raise DistlbpError(
-                f"{store.location} holds revision {store.attrs['revision']} of {method.name}, "
-                f"and this distlbp has revision {method.revision}."
-            )
-        return cls(method, store.small)
+        return stored if isinstance(stored, Model) else cls(open_store(stored, "model").small)
+
+    @cached_property
+    def method(self) -> Method:
+        return stored_method(*self._spec)
+
+    @property
+    def _spec(self) -> list[Any]:
+        return [self.dataset.attrs[key] for key in ("method", "revision", "parameters")]
 
     @cached_property
     def learnt(self) -> xr.Dataset:
@@ -50,10 +49,9 @@ class Model:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for two models just when their features may be compared."""
+        """Equal for two models just when their features may be compared. It never changes."""
         arrays = {name: array.to_numpy() for name, array in self.learnt.variables.items()}
-        method, alignment = self.method, self.dataset.attrs["alignment"]
-        return fingerprint(method.name, method.revision, method.parameters, alignment, arrays)
+        return fingerprint(*self._spec, self.dataset.attrs["alignment"], arrays)
 
     @property
     def comparator(self) -> Comparator:
@@ -78,7 +76,7 @@ class Model:
         subjects, images = (set(self.dataset[name].to_numpy().tolist()) for name in PROVENANCE)
         return table.assign(
             seen_subject=[each in subjects for each in text_digests(table["subject"])],
-            seen_image=[each in images for each in table["digest"]],
+            seen_image=table.filter(["digest", "original"]).isin(images).any(axis=1),
         )
 
 

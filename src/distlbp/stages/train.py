@@ -15,6 +15,7 @@ from distlbp.learning import refiner
 from distlbp.locations import PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
+from distlbp.methods.parameters import configure
 from distlbp.methods.training import BLOCK_FACES, Training
 from distlbp.runtime.tasks import compute_blocks
 from distlbp.stages.model import PROVENANCE
@@ -39,7 +40,7 @@ def train(
     ----------
     faces : a faces store
     model : where to write the model
-    method, settings : the method's name and any of its parameters
+    method, settings : the method or its name, and any of its parameters
     where : a rule that selects the training faces; by default ``split == 'train'`` if there is
         such a column, and otherwise all faces
     seed : fixes every random choice
@@ -50,6 +51,8 @@ def train(
     """
     if isinstance(method, str):
         method = make_method(method, settings)
+    elif settings:
+        method = configure(type(method), settings, method.parameters)
     check_seed(seed)
     chosen = faces if isinstance(faces, Samples) else _training_faces(faces, method, where)
     if not method.learns:
@@ -77,7 +80,9 @@ def train(
                 images, landmarks_in_box(chosen), subjects, seed, build.scratch, stage
             )
             learnt = _fit_refined(method, training) if refines else fit(method, training)
-        hashes = text_digests(chosen.table["subject"]), chosen.table["digest"].tolist()
+        # A group of copies goes by its original, so that a copy of a training image counts as seen.
+        pictures = chosen.table.get("original", chosen.table["digest"])
+        hashes = text_digests(chosen.table["subject"]), [*chosen.table["digest"], *pictures]
         provenance = {
             name: (f"{name}_index", np.array(sorted(set(values)), "T"))
             for name, values in zip(PROVENANCE, hashes, strict=True)
