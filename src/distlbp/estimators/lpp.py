@@ -39,7 +39,7 @@ class LocalityPreservingProjection(
     Attributes
     ----------
     mean_ : float64 (features,)
-    components_ : float64 (components, features); linked samples differ equally along each
+    components_ : float64 (components, features); scaled as the method `cbp-lpp` scales them
     eigenvalues_ : float64 (components,), rising
     """
 

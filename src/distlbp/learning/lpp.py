@@ -40,8 +40,8 @@ class Lpp:
     Attributes
     ----------
     mean : float64 (length,)
-    axes : float64 (length, components), scaled so that linked samples differ equally along each;
-        each one's largest element is positive
+    axes : float64 (length, components), each one's largest element positive. aᵀXᵀDXa = 1, as
+        published; but with subjects and a ridge, a subject's samples differ equally along each.
     eigenvalues : float64 (components,), rising
     """
 
@@ -99,6 +99,8 @@ def fit_lpp(
     # Solved for 1/λ, which needs only the ridged side to be definite and scales the axes by it.
     inverses, vectors = eigh(spread, roughness + added * np.eye(len(spread)))
     kept = np.flatnonzero(inverses > 0)[::-1][: components or None]
+    if subjects is None or not ridge:
+        vectors[:, kept] /= np.sqrt(inverses[kept] * len(rows))
     return Lpp(pca.mean, fixed_signs(pca.axes @ vectors[:, kept]), 1 / inverses[kept])
 
 

@@ -48,7 +48,8 @@ class CbpLpp(Method):
     """
 
     name = "cbp-lpp"
-    revision = 1
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {}}  # Only training changed.
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "root": {"root": True, "threshold": 3},
         "signed": {"signed": True, "root": True, "threshold": 2},
