@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from distlbp import plots
     from distlbp.cluster import connect
     from distlbp.datasets.drawn import write_drawn_faces
+    from distlbp.experiment.cleaning import clean
     from distlbp.experiment.run import run
     from distlbp.gallery import Gallery
     from distlbp.report import write_report
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Gallery": "gallery",
     "audit": "stages.audit",
+    "clean": "experiment.cleaning",
     "connect": "cluster",
     "encode": "stages.encode",
     "evaluate": "stages.evaluate",
@@ -50,6 +52,7 @@ __all__ = [
     "DistlbpError",
     "Gallery",
     "audit",
+    "clean",
     "connect",
     "encode",
     "evaluate",

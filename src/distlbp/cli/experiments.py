@@ -136,6 +136,21 @@ def report(
     print(printable(str(written)))
 
 
+def clean(
+    folder: Annotated[str, o.argument("DIR", "The --out of a run.")],
+    dry_run: Annotated[bool, o.flag("--dry-run", "Only list what would be deleted.")] = False,
+) -> None:
+    """Delete what earlier runs left in a run's folder."""
+    import distlbp
+
+    with showing_progress():
+        paths = distlbp.clean(folder, dry_run=dry_run)
+    for path in paths:
+        print("Would delete" if dry_run else "Deleted", printable(path))
+    if not paths:
+        print("Nothing to delete.")
+
+
 def submit(
     arguments: Annotated[list[str], o.argument("-- COMMAND...", "What follows `distlbp`.")],
     cluster_file: Annotated[str, o.option("--cluster", "FILE", "Describes driver and workers.")],

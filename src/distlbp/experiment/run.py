@@ -10,6 +10,7 @@ from typing import Any
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import compare
 from distlbp.evaluation.summary import Results
+from distlbp.experiment.cleaning import mention_superseded
 from distlbp.experiment.folds import MethodRun
 from distlbp.experiment.preparation import Prepared, prepare
 from distlbp.experiment.settings import Experiment
@@ -82,6 +83,7 @@ def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
         for method in outcomes:
             for folder in fold_folders(out, method, len(prepared.protocol.folds)):
                 (folder / CHECKPOINTS).remove()
+        mention_superseded(out, saved)
     return Results(saved)
 
 

@@ -15,7 +15,7 @@ from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, RealRows, RoundedRows
 from distlbp.runtime.progress import log
 from distlbp.stores.chunks import ChunkedArray
 
-_SAMPLE_CHUNKS, _SAMPLE_ROWS, _SAMPLE_VALUES, _SAMPLE_PROBES = 8, 8192, 2**22, 256
+_SAMPLE_CHUNKS, _SAMPLE_ROWS, _SAMPLE_VALUES, _SAMPLE_PROBES = 8, 4096, 2**21, 256
 #: A row's best three matches, of which one is usually itself.
 _LEADERS = 3
 #: Values within half this many powers of two of 1 give scores that float32 holds.
@@ -47,14 +47,16 @@ def _fastest(plain: RealRows, rows: Array) -> RealRows:
     probes = _spread(rows, _SAMPLE_PROBES)
     reference = replace(plain, shift=float(plain.metric == COSINE))
     truth = reference.unrounded(probes, rows)
-    leaders = np.argsort(truth, kind="stable")[:, -_LEADERS:]
+    leaders, some = _leaders(truth), _spread(np.arange(len(rows)), _SAMPLE_PROBES)
     best = np.take_along_axis(truth, leaders, 1)
-    gaps, bulk = np.diff(best).min(axis=1), np.ptp(np.quantile(truth, [0.25, 0.75], axis=1), axis=0)
+    gaps = abs(np.diff(best)).min(axis=1)
+    bulk = np.ptp(np.quantile(truth[:, some], [0.25, 0.75], axis=1), axis=0)
 
     def crowding(scores: Array, shift: float) -> Array:
         """The shares of rows whose scores lie too close for their errors, over what is allowed."""
         errors = abs(scores.astype(np.float64) + (shift - reference.shift) - truth)
-        top, usual = np.take_along_axis(errors, leaders, 1).max(axis=1), np.median(errors, axis=1)
+        top = np.take_along_axis(errors, leaders, 1).max(axis=1)
+        usual = np.median(errors[:, some], axis=1)
         return np.array(
             [
                 np.mean((gaps < times * top) | (bulk < times * _BULK_MARGINS * usual)) / share
@@ -67,9 +69,18 @@ def _fastest(plain: RealRows, rows: Array) -> RealRows:
         return rounded
     if plain.metric == EUCLIDEAN:  # Near rows score near 0, where float32 is finest.
         return plain
-    shifted = replace(plain, shift=reference.shift or float(np.median(best[:, 0])))
+    shifted = replace(plain, shift=reference.shift or float(np.median(best[:, -1])))
     without, with_shift = (crowding(c.compare(probes, rows), c.shift) for c in (plain, shifted))
     return shifted if (without - with_shift).max() > 1 else plain
+
+
+def _leaders(scores: Array) -> Array:
+    """Each row's best columns, best first. `argpartition` would break ties by the CPU."""
+    left, leaders = scores.copy(), []
+    for _ in range(min(_LEADERS, scores.shape[1])):
+        leaders.append(left.argmax(axis=1))
+        left[np.arange(len(left)), leaders[-1]] = -np.inf
+    return np.column_stack(leaders)
 
 
 def _sample(arrays: Sequence[ChunkedArray]) -> Array:

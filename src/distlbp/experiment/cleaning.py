@@ -1,0 +1,180 @@
+"""What earlier runs left in a run's folder, which may be other people's faces and features."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from distlbp.errors import some_of
+from distlbp.locations import Location, PathLike
+from distlbp.report import read_results
+from distlbp.runtime.progress import log
+from distlbp.stores.checked import intact_json
+from distlbp.stores.claims import claiming
+from distlbp.stores.runs import (
+    CHECKPOINTS,
+    FACES,
+    FEATURES,
+    MODEL,
+    REPORT,
+    RESULTS,
+    SCORES,
+    fold_folders,
+)
+from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store
+
+_FOLD = re.compile(r"fold-[0-9]+")
+_PREVIOUS = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-(.+)")
+_FOLD_STORES = (MODEL, FEATURES, SCORES)
+
+
+def clean(folder: PathLike, *, dry_run: bool = False) -> list[str]:
+    """Delete what earlier runs left in a run's folder and its ``results.json`` does not use.
+
+    That is the stores of other methods and folds, unfinished stores, checkpoints, ``previous/``,
+    and a ``faces.zarr`` that is not the source. Galleries, your own files and whatever lies behind
+    a link stay.
+
+    Parameters
+    ----------
+    folder : the output folder of a run
+    dry_run : only list
+
+    Returns
+    -------
+    The paths of what is superseded.
+    """
+    out = Location.of(folder)
+    results = read_results(out)  # Refuse somebody's folder before putting a claim in it.
+    if dry_run:
+        return [place.url for place in _superseded(out, results)]
+    with ExitStack() as claims:
+        claims.enter_context(claiming(out / RESULTS))
+        places = _superseded(out, read_results(out))
+        # A single step, such as `encode`, claims only its store.
+        for store in {place.url.removesuffix(".next") for place in places}:
+            if Location(store).name in (FACES, *_FOLD_STORES):
+                claims.enter_context(claiming(Location(store)))
+        (out / REPORT).remove_unfinished()
+        for place in places:
+            _delete(place)
+    for place in places if out.is_local else ():
+        with suppress(OSError):  # Up to the first folder that holds something, `out` at the latest.
+            os.removedirs(place.parent.url)
+    return [place.url for place in places]
+
+
+def mention_superseded(out: Location, results: dict[str, Any]) -> None:
+    if places := _superseded(out, results):
+        log.warning(
+            "The folder still holds what earlier runs left, which may be other people's faces, "
+            "features or names: %s. To delete it: distlbp clean %s",
+            some_of([place.url.removeprefix(f"{out}/") for place in places]),
+            shlex.quote(out.url),
+        )
+
+
+def _superseded(out: Location, results: dict[str, Any]) -> list[Location]:
+    used = {each for place in _used(out, results) for each in _with_ancestors(place)}
+    unused = [place for place in _made_by_runs(out) if _identity(place) not in used]
+    linked = [place for place in unused if _is_behind_link(place, out)]
+    if linked:
+        log.warning(
+            "Superseded, but behind a link and so for you to delete: %s.", some_of(map(str, linked))
+        )
+    return [place for place in unused if place not in linked]
+
+
+def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
+    """The run's stores, and every input that its command names. The folder may have moved since."""
+    for label in results["methods"]:
+        for folder in fold_folders(out, label, len(results["protocol"]["folds"])):
+            yield from (folder / name for name in _FOLD_STORES)
+    words = shlex.split(results["run"]["command"])
+    written_to = words[words.index("--out") + 1] + "/"
+    for path in (results["run"]["faces"], *words, *(word.partition("=")[2] for word in words)):
+        if path.startswith(written_to):
+            yield out / path.removeprefix(written_to)
+        if os.path.isabs(path) or "://" in path:
+            yield Location(path)
+
+
+def _made_by_runs(out: Location) -> Iterator[Location]:
+    yield from _made_in(out, (FACES,))
+    for method in (out / name for name in out.names()):
+        with suppress(PermissionError):  # Such as lost+found.
+            if _is_for_folds(method):
+                folds = (method / name for name in method.names() if _FOLD.fullmatch(name))
+                for folder in (method, *filter(_is_for_folds, folds)):
+                    yield from _made_in(folder, _FOLD_STORES)
+                    if (folder / CHECKPOINTS).is_folder():
+                        yield folder / CHECKPOINTS
+
+
+def _is_for_folds(folder: Location) -> bool:
+    """Not a file, a store, a gallery or another run's folder."""
+    names = folder.names()
+    return bool(names) and not {RESULTS, FACES} & set(names) and not is_store(folder)
+
+
+def _made_in(folder: Location, stores: tuple[str, ...]) -> Iterator[Location]:
+    for name in folder.names():
+        if name.removesuffix(".next") in stores and _is_stage_store(folder / name):
+            yield folder / name
+    for place in (folder / "previous" / name for name in (folder / "previous").names()):
+        if (dated := _PREVIOUS.fullmatch(place.name)) and (
+            _is_stage_store(place) if place.is_folder() else dated[1] in (RESULTS, REPORT)
+        ):
+            yield place
+
+
+def _is_stage_store(place: Location) -> bool:
+    if not is_store(place):
+        return False
+    record = intact_json(place / PLAN) or intact_json(place / CONTENTS) or {}
+    return record.get("kind") != "gallery" and not (place / "shards").exists()
+
+
+def _delete(place: Location) -> None:
+    """A store loses only its own parts, and its plan last, so that a kill leaves it known."""
+    if not is_store(place):
+        place.remove()
+        return
+    arrays = [
+        place / name
+        for name in place.names()
+        if {"c", ROOT_METADATA} & set((place / name).names()) and name != "record"
+    ]
+    records = [place / "record" / name for name in (place / "record").names() if name != "plan"]
+    for part in (place / CONTENTS, place / ROOT_METADATA, *arrays, *records, place / "record"):
+        if not (_is_behind_link(part, place) or is_store(part)):
+            part.remove()
+    if not place.names():
+        place.remove()
+
+
+def _is_behind_link(place: Location, out: Location) -> bool:
+    within = place.url.removeprefix(out.url)
+    return out.is_local and _real(place) != Location(_real(out).url + within)
+
+
+def _real(place: Location) -> Location:
+    return Location.of(os.path.realpath(place.url)) if place.is_local else place
+
+
+def _with_ancestors(place: Location) -> Iterator[object]:
+    for each in (place, _real(place)):
+        while each.name and each != each.parent:
+            yield _identity(each)
+            each = each.parent
+
+
+def _identity(place: Location) -> object:
+    """The same for every name of a place, also where the disk ignores case."""
+    with suppress(OSError):
+        if place.is_local:
+            status = os.stat(place.url)
+            return status.st_dev, status.st_ino
+    return place.url
