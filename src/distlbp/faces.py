@@ -22,6 +22,8 @@ MEAN_LANDMARKS = np.array([*BOX_EYES, [55.5, 82], [32.5, 109], [78.5, 109]])
 #: Which landmark each becomes in the mirror image.
 MIRRORED_LANDMARKS = [1, 0, 2, 4, 3]
 LANDMARK_COLUMNS = tuple(f"{name}_{axis}" for name in LANDMARKS for axis in "xy")
+#: Where a face is in its source image: the left and top edges, and the size, in pixels.
+BOX_COLUMNS = ("face_x", "face_y", "face_width", "face_height")
 _IDENTITY = np.eye(2, 3)
 
 Preprocessing = Literal["none", "equalize", "tan-triggs"]
@@ -37,10 +39,12 @@ def crop_shape(aligned: bool) -> tuple[int, int]:
     return FACE_BOX[0] + margins, FACE_BOX[1] + margins
 
 
-def crop_face(image: Array, eyes: Array | None) -> Array:
-    """Align a grey image by its eyes (2, 2), or stretch it over the box if it has none."""
+def crop_face(image: Array, eyes: Array | None, box: Array | None = None) -> Array:
+    """Align a grey image by its eyes (2, 2), or else stretch it, or a `box` of it, to fit."""
     if eyes is None:
-        to_source = resize_transform(image.shape, FACE_BOX)
+        x, y, width, height = (0, 0, *image.shape[::-1]) if box is None else box
+        to_source = resize_transform((height, width), FACE_BOX)
+        to_source[:, 2] += x, y
     else:
         to_source = similarity_transform(BOX_EYES + MARGIN, eyes)
     crop: Array = warp(image[None], to_source, crop_shape(eyes is not None))[0]

@@ -53,7 +53,7 @@ def test_detected_eyes_agree_with_given_ones(shared, weights, zoom):
     detector, errors = Detector.load(weights), []
     for path, given in zip(table["path"], source_landmarks(table), strict=True):
         image = Image.open(path).resize((160 * zoom, 176 * zoom))
-        found = (detector.landmarks(np.asarray(image)) + 0.5) / zoom - 0.5
+        found = (detector.faces(np.asarray(image))[0].landmarks + 0.5) / zoom - 0.5
         errors.append(np.hypot(*(found - given)[:2].T).mean() / np.hypot(*(given[1] - given[0])))
     assert np.median(errors) < 0.09
 

@@ -1,6 +1,7 @@
 """From an image file to an aligned crop: what one task does with one photo."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,29 +10,44 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.faces import LANDMARK_COLUMNS, FaceBlock, box_landmarks, crop_face, crop_shape
+from distlbp.faces import (
+    BOX_COLUMNS,
+    LANDMARK_COLUMNS,
+    FaceBlock,
+    box_landmarks,
+    crop_face,
+    crop_shape,
+)
 from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode_image
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.stages.detection import NO_FACE, Detector
-from distlbp.stores.faces import INSPECTION_COLUMNS, source_landmarks
+from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.stages.detection import NO_FACE, Detector, Face
+from distlbp.stores.faces import INSPECTION_COLUMNS, source_boxes, source_landmarks
 from distlbp.stores.fingerprints import digest
 
-REVISION = 1
+REVISION = 2
 #: Enlarging anything smaller gives a smooth patch that matches every other such patch.
 LEAST_SIDE = 12
 _LEAST_EYE_DISTANCE = 4
 _FINDINGS = ["digest", *INSPECTION_COLUMNS]
+_DETECTIONS = [*LANDMARK_COLUMNS, *BOX_COLUMNS, "found_faces", "rival_faces"]
+#: So few photos are not worth a trip to the workers.
+_FEW_PHOTOS = 4
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """How images become crops. `alignment` is ``eyes``, ``detected`` or ``none``."""
+    """How images become crops. `alignment` is ``eyes``, ``detected`` or ``none``.
+
+    With `one_face`, a photo with several comparable faces and no box cannot be used.
+    """
 
     alignment: str
     detector: Detector | None = None
     noise: float = 0.0
     seed: int = 0
+    one_face: bool = False
 
     @classmethod
     def of(
@@ -52,19 +68,33 @@ class Preparation:
         return attrs | ({"detector": self.detector.fingerprint} if self.detector else {})
 
     def places(self, table: pd.DataFrame) -> Array:
-        """For each row, what `crop` needs to know of where its face is."""
-        return source_landmarks(table)[:, :2]
+        """For each row, what `crop` needs to know of where its face is: its eyes and its box."""
+        return np.hstack([source_landmarks(table)[:, :2].reshape(-1, 4), source_boxes(table)])
 
-    def crop(self, file: str, eyes: Array, expected: str | None = None) -> tuple[Array, list[Any]]:
+    def every_face(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A row, with its box, for each face. A photo with a box or no face keeps its one row."""
+        if self.detector is None:
+            raise DistlbpError("To take every face of a photo, pass --detect.")
+        photos = list(zip(table["location"], source_boxes(table), strict=True))
+        if len(photos) <= _FEW_PHOTOS:
+            parts = [_find_boxes(photos, self.detector)]
+        else:
+            parts = map_tasks("find faces", _find_boxes, batches(photos), self.detector)
+        boxes = [each for part in parts for each in part]
+        rows = table.iloc[np.repeat(np.arange(len(table)), [len(each) for each in boxes])]
+        columns = dict(zip(BOX_COLUMNS, np.concatenate(boxes).T, strict=True))
+        return rows.reset_index(drop=True).assign(**columns)
+
+    def crop(self, file: str, place: Array, expected: str | None = None) -> tuple[Array, list[Any]]:
         """The crop, blank if the image cannot be used, and a note for `with_findings`.
 
         `expected` is the file's digest, where one was taken earlier.
         """
         try:
             data = _read_image_file(file) if expected is None else _read_unchanged(file, expected)
-            return self._crop(decode_image(data), eyes)
+            return self._crop(decode_image(data), place[:4].reshape(2, 2), place[4:])
         except UnreadableImageError as error:
-            unknown = [np.nan] * len(LANDMARK_COLUMNS) if self.detector else []
+            unknown = [np.nan] * (len(_DETECTIONS) - 2) + [0, 0] if self.detector else []
             return np.zeros(self.crop_shape, np.uint8), ["", str(error), 0, 0, 0.0, *unknown]
 
     def faces(self, table: pd.DataFrame) -> tuple[FaceBlock, list[Any]]:
@@ -72,34 +102,41 @@ class Preparation:
         crops, notes = zip(*map(self.crop, table["location"], self.places(table)), strict=True)
         landmarks = source_landmarks(table)
         if self.detector:
-            landmarks = np.reshape([note[len(_FINDINGS) :] for note in notes], landmarks.shape)
+            found = np.array([note[len(_FINDINGS) :] for note in notes])
+            landmarks = found[:, : len(LANDMARK_COLUMNS)].reshape(landmarks.shape)
         in_box = box_landmarks(landmarks)
         # A failed image's landmarks may be anything, and a method must not stumble on them.
         in_box[[not note[0] for note in notes]] = np.nan
         return FaceBlock(np.stack(crops), in_box), list(notes)
 
     def with_findings(self, table: pd.DataFrame, parts: Iterable[list[Any]]) -> pd.DataFrame:
-        """Add each image's digest, its `INSPECTION_COLUMNS` and any detected landmarks."""
-        columns = [*_FINDINGS, *(LANDMARK_COLUMNS if self.detector else ())]
+        """Add each image's digest, its `INSPECTION_COLUMNS` and what a detector found."""
+        columns = [*_FINDINGS, *(_DETECTIONS if self.detector else ())]
         found = zip(*(note for part in parts for note in part), strict=True)
         kept = {name: column.array for name, column in table.items() if name != "location"}
         return pd.DataFrame(kept | dict(zip(columns, found, strict=True)))
 
-    def _crop(self, image: Array, eyes: Array) -> tuple[Array, list[Any]]:
+    def _crop(self, image: Array, eyes: Array, place: Array) -> tuple[Array, list[Any]]:
         height, width = image.shape
         if min(height, width) < LEAST_SIDE:
             raise UnreadableImageError(
                 f"only {width}×{height} pixels; a face needs {LEAST_SIDE} a side"
             )
-        detected = []
-        if self.detector:
-            landmarks = self.detector.landmarks(image)
-            eyes, detected = landmarks[:2], landmarks.ravel().tolist()
-        elif self.alignment == "eyes":
+        detected, box = [], None if np.isnan(place).any() else place
+        if self.alignment == "eyes":
             _check_eyes(eyes, width, height)
+        elif box is not None:
+            _check_box(box, width, height)
+        if self.detector:
+            faces = self.detector.faces(image, box)
+            taken, rivals = faces[0], _rivals(faces) if box is None else []
+            if rivals and self.one_face:
+                raise UnreadableImageError(_ask_who_is_meant([taken, *rivals]))
+            eyes = taken.landmarks[:2]
+            detected = [*taken.landmarks.ravel().tolist(), *taken.box, len(faces), len(rivals)]
         # Pixels, not bytes: one picture saved in two lossless formats is the same image.
         content = digest(f"{height}x{width}".encode(), np.ascontiguousarray(image).data)
-        crop = crop_face(image, None if self.alignment == "none" else eyes)
+        crop = crop_face(image, None if self.alignment == "none" else eyes, box)
         note = [content, "", height, width, round(float(crop[::4, ::4].std()), 3), *detected]
         if self.noise:
             rng = np.random.default_rng([self.seed, int(content, 16)])
@@ -128,8 +165,9 @@ def check_failures(table: pd.DataFrame, skip_unreadable: bool) -> None:
 def require_a_face(table: pd.DataFrame) -> None:
     if (table["failure"] != "").all():
         raise DistlbpError(
-            f"No face was found in any photo ({some_of(table['path'])}). Faces must be upright, "
-            "and at least a fiftieth of the photo's longer side."
+            f"No face was found in any photo ({some_of(table['path'])}). A face must be at "
+            "least 20 pixels wide and a two-hundredth of the photo's longer side, and lie in its "
+            "box if one is given."
         )
 
 
@@ -142,6 +180,40 @@ def digest_files(files: Sequence[str]) -> list[str]:
         except UnreadableImageError as error:
             digests.append(str(error))
     return digests
+
+
+def _find_boxes(photos: Sequence[tuple[str, Array]], detector: Detector) -> list[Array]:
+    found = []
+    for file, given in photos:
+        boxes = [given]
+        if np.isnan(given).any():
+            with suppress(UnreadableImageError):  # `crop` will give the reason.
+                boxes = [face.box for face in detector.faces(decode_image(_read_image_file(file)))]
+        found.append(np.array(boxes))
+    return found
+
+
+def _rivals(faces: list[Face]) -> list[Face]:
+    """The other faces that have at least half the area of the first."""
+    return [face for face in faces[1:] if face.box[2:].prod() >= faces[0].box[2:].prod() / 2]
+
+
+def _ask_who_is_meant(faces: list[Face]) -> str:
+    boxes = some_of("({:.0f}, {:.0f}, {:.0f}, {:.0f})".format(*face.box) for face in faces)
+    return (
+        f"it shows {len(faces)} faces of comparable size, in the boxes {boxes}; say who is meant "
+        f"in a manifest with the columns path, subject, {', '.join(BOX_COLUMNS)}"
+    )
+
+
+def _check_box(box: Array, width: int, height: int) -> None:
+    inside = np.minimum(box[:2] + box[2:], [width, height]) - np.maximum(box[:2], 0)
+    if inside.min() < LEAST_SIDE:
+        raise UnreadableImageError(
+            f"under {LEAST_SIDE} pixels a side of the box lie in the {width}×{height} image"
+        )
+    if (box[2:] > 2 * max(width, height)).any():
+        raise UnreadableImageError(f"the box is far larger than the {width}×{height} image")
 
 
 def _check_eyes(eyes: Array, width: int, height: int) -> None:

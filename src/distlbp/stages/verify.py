@@ -1,6 +1,6 @@
 """Verify: the score of two photos. They and their features stay in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -14,11 +14,15 @@ from distlbp.stores.samples import Stored
 
 @dataclass(frozen=True, kw_only=True)
 class Photos:
-    """How photos are to be prepared for a model that exists already."""
+    """How photos are to be prepared for a model that exists already.
+
+    `one_face` refuses a photo with several comparable faces, unless a box says who is meant.
+    """
 
     detect: bool = False
     detector: PathLike | None = None
     assume_aligned: bool = False
+    one_face: bool = False
 
     def preparation(
         self, model: Model, table: pd.DataFrame, usual: Detector | None = None
@@ -36,9 +40,9 @@ class Photos:
                 )
             else:
                 model.check_alignment(Preparation.of(table, None).alignment)
-        if detect and usual and self.detector is None:
-            return Preparation.of(table, usual)
-        return Preparation.of(table, chosen_detector(detect, self.detector))
+        keeps_usual = detect and usual and self.detector is None
+        detector = usual if keeps_usual else chosen_detector(detect, self.detector)
+        return replace(Preparation.of(table, detector), one_face=self.one_face)
 
 
 def verify(

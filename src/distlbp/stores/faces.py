@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.faces import LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
+from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
 from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored
 
@@ -35,6 +35,11 @@ def source_landmarks(table: pd.DataFrame) -> Array:
     return table.reindex(columns=list(LANDMARK_COLUMNS)).to_numpy(float).reshape(-1, 5, 2)
 
 
+def source_boxes(table: pd.DataFrame) -> Array:
+    """float64 (faces, 4), as `BOX_COLUMNS`; NaN where unknown."""
+    return table.reindex(columns=list(BOX_COLUMNS)).to_numpy(float)
+
+
 def landmarks_in_box(faces: Samples) -> Array:
     if faces.attrs["alignment"] == "none":
         return unknown_landmarks(len(faces))
@@ -44,4 +49,6 @@ def landmarks_in_box(faces: Samples) -> Array:
 def content_fingerprint(faces: Samples) -> str:
     """Covers these faces' pixels and landmarks, and neither their labels nor other faces."""
     preparation = [faces.attrs[key] for key in ("revision", "alignment", "noise")]
+    if faces.attrs["alignment"] == "none":  # Boxes, if any, are then what was cut out.
+        preparation += [faces.table[name] for name in BOX_COLUMNS if name in faces.table]
     return fingerprint(preparation, faces.table["digest"], source_landmarks(faces.table))
