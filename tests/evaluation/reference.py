@@ -41,14 +41,14 @@ def evaluate(*arguments, **options):
     return described["masks"]
 
 
-def assert_equals_scikit_learn(found, scores, genuine):
+def assert_equals_scikit_learn(found, scores, genuine, repeats=1):
     positives, negatives = int(genuine.sum()), int((~genuine).sum())
     assert (found["genuine"], found["impostor"]) == (positives, negatives)
     # Ranks keep the order and the ties, and scikit-learn refuses infinities.
     ranks = np.unique(scores, return_inverse=True)[1]
     far, vr, _ = roc_curve(genuine, ranks, drop_intermediate=False)
     for name in FARS:
-        expected = vr[far <= float(name)].max() if negatives * Fraction(name) >= 1 else None
+        expected = vr[far <= float(name)].max() if negatives * Fraction(name) >= repeats else None
         assert found["vr_at_far"][name] == expected
         assert (name in found["reasons"]) == (expected is None)
         if (threshold := found["thresholds"]["vr_at_far"][name]) is not None:

@@ -42,7 +42,7 @@ def test_a_file_keeps_its_cells_but_never_the_diagonal(rng, tmp_path, symmetric)
     found = evaluate(scores, FACES, FACES, masks, tile=(16, 16), symmetric=symmetric)
     kept &= OFF_DIAGONAL
     assert_equals_scikit_learn(found["half"], scores[kept], GENUINE[kept])
-    assert_equals_scikit_learn(found["all"], scores[OFF_DIAGONAL], GENUINE[OFF_DIAGONAL])
+    assert_equals_scikit_learn(found["all"], scores[OFF_DIAGONAL], GENUINE[OFF_DIAGONAL], 2)
 
 
 def test_a_bare_matrix_counts_what_any_file_labels(rng, tmp_path):

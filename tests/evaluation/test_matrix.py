@@ -1,6 +1,8 @@
+import tracemalloc
 from dataclasses import dataclass, field
 
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client
 from evaluation.reference import (
@@ -143,7 +145,7 @@ def test_too_few_impostors_give_a_reason_and_no_figure(rng):
     found = evaluate(draw_scores(rng, FACES, FACES), FACES, FACES)["all"]
     assert list(found["vr_at_far"]) == FARS
     assert found["vr_at_far"]["1e-05"] is None
-    assert "100,000 impostor scores; there are 38,000" in found["reasons"]["1e-05"]
+    assert "100,000 distinct impostor pairs; there are 19,000" in found["reasons"]["1e-05"]
 
 
 @pytest.mark.parametrize("bits", [0x7FC00000, 0xFFC00000, 0x7F800001])
@@ -176,3 +178,81 @@ def test_lists_must_fit_the_scores():
 def test_a_blank_subject_is_refused():
     with pytest.raises(DistlbpError, match=r"subject of every query sample.*/1\.png"):
         evaluate(np.zeros((2, 200)), table(["a", ""]), FACES)
+
+
+@pytest.mark.parametrize(
+    "squeeze", [lambda s: 1 - 1e-10 * np.exp(-s), lambda s: 1e-60 * s, lambda s: 1e12 + 1e3 * s]
+)
+def test_double_precision_is_not_rounded(rng, squeeze):
+    query, target = table(np.arange(400) // 2, "q", side=np.arange(400) % 2), FACES.assign(side=0)
+    plain = np.round(draw_scores(rng, query, target) * 2**14) / 2**14
+    scores, genuine = squeeze(plain.astype(np.float64)), same_subject(query, target)
+    options = {"by": ["side"], "intervals": True, "identification": True}
+    found = evaluate(scores, query, target, **options)["all"]
+    assert_equals_scikit_learn(found, scores.ravel(), genuine.ravel())
+    assert found["worst"]["false_accepts"][0]["score"] == scores[~genuine].max()
+    expected = evaluate(plain, query, target, **options)["all"]
+    assert found["groups"] == expected["groups"]
+    assert found["intervals"]["eer"] == pytest.approx(expected["intervals"]["eer"], abs=0.002)
+    for key in "cmc", "fnir_at_fpir":
+        assert found["identification"][key] == expected["identification"][key]
+    threshold = found["identification"]["thresholds"]["0.1"]
+    assert np.mean(scores[40:].max(axis=1) >= threshold) == 0.1
+
+
+@given(arrays(np.float64, (6, 7), elements=AWKWARD | st.floats(allow_nan=False)))
+def test_any_doubles(scores):
+    query, target = table([0, 0, 1, 2, 3, 9], "q"), table([0, 1, 1, 2, 3, 4, 5], "t")
+    found = evaluate(scores, query, target)["all"]
+    assert_equals_scikit_learn(found, scores.ravel(), same_subject(query, target).ravel())
+
+
+def test_nan_among_doubles_is_named(rng):
+    scores = rng.normal(size=(200, 200))
+    scores[0, 0] = scores[3, 150] = np.nan
+    with pytest.raises(DistlbpError, match="query 3 and target 150"):
+        evaluate(scores, FACES, FACES)
+
+
+@pytest.mark.parametrize("targets", ["symmetric", "shuffled", "overlapping", "copied"])
+def test_a_far_needs_enough_distinct_pairs(rng, targets):
+    query = FACES.assign(digest=[f"{k:03}" for k in range(200)])
+    target = {
+        "symmetric": query,
+        "shuffled": query.sample(frac=1, random_state=0),
+        "overlapping": query[80:],
+        "copied": pd.concat([query, query.assign(original=query["digest"], digest="new")]),
+    }[targets].reset_index(drop=True)
+    symmetric = targets == "symmetric"
+    scores = draw_scores(rng, query, target, symmetric)
+    masks = LATER | {"early": "query.session < 7 and target.session < 8"}
+    found = evaluate(scores, query, target, masks, symmetric=symmetric)
+    cells = query.merge(target, how="cross").query("subject_x != subject_y")
+    kept = {
+        "all": cells,
+        "later": cells.query("session_x > session_y"),
+        "early": cells.query("session_x < 7 and session_y < 8"),
+    }
+    for name, listed in kept.items():
+        pairs = len(set(map(frozenset, zip(listed["path_x"], listed["path_y"], strict=True))))
+        assert found[name]["impostor"] == len(listed)
+        assert found[name]["reasons"]["1e-05"].endswith(f"there are {pairs:,}.")
+        assert (found[name]["vr_at_far"]["0.0001"] is None) == (pairs < 10_000)
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_masks(rng):
+    scores = draw_scores(rng, FACES, FACES)
+
+    def peak(count):
+        masks = {f"m{k}": f"query.session != {k}" for k in range(count)}
+        tracemalloc.start()
+        try:
+            found = evaluate(scores, FACES, FACES, masks, tile=(200, 200))
+            return tracemalloc.get_traced_memory()[1], found
+        finally:
+            tracemalloc.stop()
+
+    (few, _), (many, found) = peak(8), peak(24)
+    assert many < 1.3 * few
+    assert [mask["impostor"] for mask in found.values()] == [38000] + [34200] * 10 + [38000] * 14

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from evaluation.reference import (
     assert_equals_scikit_learn,
@@ -84,3 +85,13 @@ def test_no_pairs_give_reasons():
 def test_bad_lists_are_refused(scores, genuine, message):
     with pytest.raises(DistlbpError, match=message):
         evaluate_pairs(scores, genuine)
+
+
+def test_a_pair_that_is_listed_again_supports_no_lower_far():
+    faces = table(range(61))
+    ones, others = faces.iloc[[0] * 61], faces
+    query, target = pd.concat([ones, others, ones]), pd.concat([others, ones, others])
+    genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
+    found = evaluate_pairs(genuine, genuine, query=query, target=target).to_json()["masks"]["all"]
+    assert (found["impostor"], found["vr_at_far"]["0.01"]) == (180, None)
+    assert found["reasons"]["0.01"].endswith("there are 60.")

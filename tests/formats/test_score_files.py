@@ -41,7 +41,7 @@ def comparisons(found):
 def test_layouts_agree(text):
     found = read(text)
     assert comparisons(found) == [("p7", "1", "02", "02", 0.25), ("p7", "1", "1", "1", -3)]
-    assert (found.query_rows.dtype, found.scores.dtype) == (np.int32, np.float32)
+    assert (found.query_rows.dtype, found.scores.dtype) == (np.int32, np.float64)
     assert found.identifies_probes
 
 
@@ -70,7 +70,7 @@ def test_faults_are_named(text, message):
 
 
 @given(
-    arrays(np.float32, (3, 2), elements={"allow_nan": False}),
+    arrays(st.sampled_from([np.float32, np.float64]), (3, 2), elements={"allow_nan": False}),
     arrays(bool, (3, 2)).filter(lambda hidden: not hidden.all()),
     st.sampled_from(["csv", "4col", "5col"]),
     st.text("a=-'\",;{}é", min_size=1),
@@ -82,7 +82,7 @@ def test_written_scores_read_back(scores, hidden, layout, name):
     write_scores("memory://scores/out.gz", [blocks[:1], blocks[1:]], query, target, layout=layout)
     labels = target["subject" if layout == "4col" else "path"]
     assert comparisons(read_scores("memory://scores/out.gz")) == [
-        (query["path"][q], name, labels[t], target["subject"][t], scores[q, t])
+        (query["path"][q], name, labels[t], target["subject"][t], float(scores[q, t]))
         for q, t in np.argwhere(~hidden)
     ]
 
@@ -90,7 +90,7 @@ def test_written_scores_read_back(scores, hidden, layout, name):
 def test_names_that_need_care(tmp_path):
     table = pd.DataFrame({"path": ["=1+1"], "subject": ["Ann Lee"]})
     write_scores(tmp_path / "a", [np.array([[-0.5]])], table, table)
-    assert (tmp_path / "a").read_text().splitlines()[1] == "'=1+1,Ann Lee,'=1+1,Ann Lee,-0.5"
+    assert (tmp_path / "a").read_text().splitlines()[1] == "'=1+1,Ann Lee,'=1+1,Ann Lee,-0.5,'=1+1"
     with pytest.raises(DistlbpError, match=r"'Ann Lee'.*as CSV"):
         write_scores(tmp_path / "a", [np.array([[-0.5]])], table, table, layout="4col")
 

@@ -62,9 +62,9 @@ def test_any_text_stays_one_cell_of_text(text):
     )
 
 
-def test_latex_gives_percents_intervals_and_what_is_left_out():
+def test_latex_gives_percents_intervals_and_every_row():
     rows = [["a", rate(0.5, (0.25, 0.75), bold=True), rate(None)], ["b", rate(0.1), rate(None)]]
     latex = Table("t", "T", ["Method", "VR", "Empty"], rows, most=1).to_latex().decode()
     assert r"a & \textbf{50.00} {\scriptsize (25.00 to 75.00)} \\" in latex
-    assert "and 1 more" in latex
+    assert "b & 10.00 \\\\\n\\bottomrule" in latex
     assert "Empty" not in latex

@@ -23,8 +23,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
 
 
 def print_results(methods: dict[str, Any]) -> None:
-    from distlbp.evaluation.summary import UNITS, summary_table
+    from distlbp.evaluation.summary import UNITS, failure_notes, summary_table
 
     header, rows = summary_table(methods)
     print_table(header, rows, names=1 + ("Method" in header))
     print(UNITS)
+    for method in methods.values():
+        for note in failure_notes(method):
+            print(note)

@@ -14,6 +14,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.collectors import Block
 from distlbp.evaluation.curve import Curve
+from distlbp.evaluation.scales import Scale
 from distlbp.kernels.counting import (
     COARSE_BINS,
     IGNORED,
@@ -23,7 +24,6 @@ from distlbp.kernels.counting import (
     NO_KEY,
     count_coarse,
     count_fine,
-    scores_of,
 )
 
 _BINS_ALONG_CURVE = 1 << 12
@@ -63,10 +63,10 @@ class Counts:
                 total[part.bins] += counts.astype(np.int64)
         return cls.pack(dense, reduce(or_, (part.used_bits for part in parts)))
 
-    def curve(self, lowest_keys: Array, shifts: Array | int) -> Curve:
+    def curve(self, lowest_keys: Array, shifts: Array | int, scale: Scale) -> Curve:
         impostor, genuine = self.counts.astype(np.int64)
         highest_keys = lowest_keys + (np.int64(1) << shifts) - 1
-        return Curve(scores_of(lowest_keys), scores_of(highest_keys), genuine, impostor)
+        return Curve(scale.scores(lowest_keys), scale.scores(highest_keys), genuine, impostor)
 
 
 @dataclass
@@ -130,7 +130,7 @@ class FineBins(_Bins):
         coarse = counted.bins.astype(np.int64)
         if not len(coarse):
             return cls(coarse, coarse)
-        curve = counted.curve((coarse << LOW_BITS) + NO_KEY, LOW_BITS)
+        curve = counted.curve((coarse << LOW_BITS) + NO_KEY, LOW_BITS, Scale())
         share = np.diff(curve.distance_along())
         wanted = np.maximum(share, 1 / len(coarse) / 8) * _BINS_ALONG_CURVE
         shifts = LOW_BITS - np.ceil(np.log2(np.maximum(wanted, 1))).astype(np.int64)
@@ -161,7 +161,7 @@ class FineBins(_Bins):
     def finish(self, state: tuple[Array, Array, Array]) -> Counts:
         return Counts.pack(state[-1][IMPOSTOR:])
 
-    def curve(self, fine: Counts, coarse: Counts) -> Curve:
+    def curve(self, fine: Counts, coarse: Counts, scale: Scale) -> Curve:
         """The curve of this pass's counts, which must add up to those of the first pass."""
         owner = np.searchsorted(self._firsts, fine.bins, "right") - 1
         starts = np.flatnonzero(np.diff(owner, prepend=-2))
@@ -174,4 +174,4 @@ class FineBins(_Bins):
         shifts = self.shifts[owner]
         within = (fine.bins - self._firsts[owner]) << shifts
         keys = (self.coarse[owner] << LOW_BITS) + within + NO_KEY
-        return fine.curve(keys, np.where(shifts > self.unused_bits, shifts, 0))
+        return fine.curve(keys, np.where(shifts > self.unused_bits, shifts, 0), scale)

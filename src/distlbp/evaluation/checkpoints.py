@@ -15,7 +15,7 @@ from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.scratch import Scratch
 
 #: Raise this when a collector's result changes its meaning.
-REVISION = 1
+REVISION = 2
 
 
 @dataclass(frozen=True)

@@ -43,19 +43,22 @@ class Curve:
         Float (bins,): the inclusive bounds of each bin.
     genuine, impostor
         int64 (bins,).
+    distinct
+        The different pairs among the impostor scores, if some may be scored more than once.
     """
 
     lowest: Array
     highest: Array
     genuine: Array
     impostor: Array
+    distinct: int | None = None
 
     @classmethod
-    def of_scores(cls, scores: Array, genuine: Array) -> "Curve":
+    def of_scores(cls, scores: Array, genuine: Array, distinct: int | None = None) -> "Curve":
         """One bin for each distinct score."""
         values, bins = np.unique(scores + 0, return_inverse=True)  # Adding 0 turns -0.0 into 0.0.
-        counts = (np.bincount(bins[side], minlength=len(values)) for side in (genuine, ~genuine))
-        return cls(values, values, *counts)
+        same, other = (np.bincount(bins[s], minlength=len(values)) for s in (genuine, ~genuine))
+        return cls(values, values, same, other, distinct)
 
     @cached_property
     def false_accepts(self) -> Array:
@@ -74,6 +77,10 @@ class Curve:
     @property
     def impostor_total(self) -> int:
         return int(self.false_accepts[0])
+
+    @property
+    def impostor_pairs(self) -> int:
+        return self.impostor_total if self.distinct is None else self.distinct
 
     def far(self, index: Any) -> Any:
         return self.false_accepts[index] / self.impostor_total
@@ -95,7 +102,7 @@ class Curve:
             return {}
         points = {"eer": self._equal_error_point()}
         for name, one_in in FARS.items():
-            if self.impostor_total >= one_in:
+            if self.impostor_pairs >= one_in:
                 index = int(self.first_within(self.impostor_total // one_in))
                 points[name] = Point(index, index - 1)
         return points

@@ -9,7 +9,8 @@ from distlbp.arrays import Array
 from distlbp.evaluation.collectors import ArrayCollector, Block
 from distlbp.evaluation.curve import finite, just_above
 from distlbp.evaluation.samples import Subjects
-from distlbp.kernels.counting import NAN_KEY, NO_KEY, list_rivals, scores_of
+from distlbp.evaluation.scales import Scale
+from distlbp.kernels.counting import NAN_KEY, NO_KEY, list_rivals
 
 MOST_RANKS = 100
 FPIRS = {"0.1": 10, "0.01": 100, "0.001": 1000}
@@ -112,9 +113,9 @@ class Identification:
     ranks
         int64 (enrolled,): each mate's rank, or ``MOST_RANKS + 1`` beyond the last.
     found
-        Ascending float32: the scores of the mates at rank 1.
+        Ascending: the scores of the mates at rank 1.
     strangers
-        Ascending float32 (unenrolled,): the top scores of the probes without a mate.
+        Ascending (unenrolled,): the top scores of the probes without a mate.
     """
 
     ranks: Array
@@ -123,13 +124,15 @@ class Identification:
     gallery_subjects: int
 
     @classmethod
-    def of(cls, best: Array, rivals: RivalList, subjects: Subjects) -> "Identification":
+    def of(
+        cls, best: Array, rivals: RivalList, subjects: Subjects, scale: Scale
+    ) -> "Identification":
         impostor, genuine = best
         enrolled, ranks = genuine != NO_KEY, rivals.ranks()
         return cls(
             ranks[enrolled],
-            np.sort(scores_of(genuine[enrolled & (ranks == 1)])),
-            np.sort(scores_of(impostor[~enrolled & (impostor != NO_KEY)])),
+            np.sort(scale.scores(genuine[enrolled & (ranks == 1)])),
+            np.sort(scale.scores(impostor[~enrolled & (impostor != NO_KEY)])),
             len(np.unique(subjects.target)),
         )
 

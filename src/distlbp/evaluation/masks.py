@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from pandas import DataFrame
@@ -60,18 +61,21 @@ class Masks:
     def names(self) -> list[str]:
         return [ALL, *self.named]
 
-    def labels(self, rows: slice, columns: slice) -> dict[str, Array]:
-        """Each mask's labels for a tile: uint8 (rows, columns), as the counting kernels take."""
-        labels = {
-            name: _file_labels(mask.read(rows, columns))
-            for name, mask in self.named.items()
-            if isinstance(mask, bee.BeeMatrix)
-        }
+    def labels(self, rows: slice, columns: slice, names: Collection[str]) -> dict[str, Array]:
+        """These masks' labels for a tile: uint8 (rows, columns), as the counting kernels take."""
+        files = {name: mask for name, mask in self.named.items() if isinstance(mask, bee.BeeMatrix)}
+
+        def read(name: str) -> Array:
+            return _file_labels(files[name].read(rows, columns))
+
+        labels = {name: read(name) for name in files if name in names}
         if self.samples:
             every = self.samples.labels(rows, columns)
         else:
-            every = np.maximum.reduce(list(labels.values()))
+            every = reduce(np.maximum, (labels[n] if n in labels else read(n) for n in files))
         for name, mask in self.named.items():
+            if name not in names:
+                continue
             if isinstance(mask, BoundRule):
                 labels[name] = np.multiply(
                     every, mask.tile(rows, columns).view(np.uint8), order="C"
@@ -82,7 +86,7 @@ class Masks:
                 cell = rows.start + row, columns.start + column
                 raise self._dispute(name, mask, cell, labels[name][row, column])
             labels[name] &= every
-        return {ALL: every, **labels}
+        return {ALL: every, **labels} if ALL in names else labels
 
     def _dispute(
         self, name: str, mask: bee.BeeMatrix, cell: tuple[int, int], label: int
@@ -103,13 +107,12 @@ def check_masks(masks: Mapping[str, str], query: DataFrame, target: DataFrame) -
     the rest.
     """
     checked = Masks.of(masks, (len(query), len(target)), query, target)
-    files = {name: mask for name, mask in checked.named.items() if isinstance(mask, bee.BeeMatrix)}
-    if files and len(target):
-        height = max(1, _CELLS_PER_BAND // len(target))
-        stop = min(len(query), max(1, _CELLS_CHECKED_EARLY // len(target)))
-        only_files = Masks(checked.samples, dict(files))
-        for top in range(0, stop, height):
-            only_files.labels(slice(top, min(top + height, stop)), slice(0, len(target)))
+    for name, mask in checked.named.items():
+        if isinstance(mask, bee.BeeMatrix) and len(target):
+            height = max(1, _CELLS_PER_BAND // len(target))
+            stop = min(len(query), max(1, _CELLS_CHECKED_EARLY // len(target)))
+            for top in range(0, stop, height):
+                checked.labels(slice(top, min(top + height, stop)), slice(0, len(target)), [name])
 
 
 def refuse_reserved_name(masks: Mapping[str, object]) -> None:

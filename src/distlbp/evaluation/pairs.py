@@ -10,8 +10,10 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.curve import Curve, just_above
+from distlbp.evaluation.distinct import pair_numbers
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
 from distlbp.evaluation.results import Analysis, Evaluation
+from distlbp.evaluation.samples import sample_codes
 from distlbp.evaluation.worst import worst_pairs
 
 
@@ -22,6 +24,7 @@ def evaluate_pairs(
     *,
     query: DataFrame | None = None,
     target: DataFrame | None = None,
+    pairs: Array | None = None,
     by: Sequence[str] = (),
     intervals: bool = False,
     seed: int = 0,
@@ -39,6 +42,9 @@ def evaluate_pairs(
     query, target
         One row per pair, with ``subject``, ``path`` and metadata. Intervals, groups and the names
         of the worst errors come from them. Every pair counts, even one of two copies.
+    pairs
+        Integers (pairs,), equal where the same two samples are compared again. By default the
+        tables say so.
     """
     scores, genuine = _checked(scores, genuine)
     refuse_reserved_name(masks)
@@ -49,9 +55,13 @@ def evaluate_pairs(
     for name, flags in masks.items():
         kept_by_mask[name] = _flags(flags, f"The mask '{name}'", len(scores))
     analysis = Analysis.of(query, target, by, intervals, seed)
+    if pairs is None and query is not None and target is not None:
+        named = "path" in query and "path" in target
+        pairs = pair_numbers(*sample_codes(query, target)) if named else None
     results = {}
     for name, kept in kept_by_mask.items():
-        curve = Curve.of_scores(scores[kept], genuine[kept])
+        distinct = None if pairs is None else len(np.unique(pairs[kept & ~genuine]))
+        curve = Curve.of_scores(scores[kept], genuine[kept], distinct)
         tallies = analysis.tallies(curve).items()
         counts = {key: tally.of_pairs(scores, genuine, kept) for key, tally in tallies}
         results[name] = analysis.result(curve, counts, worst_pairs(scores, genuine, kept))

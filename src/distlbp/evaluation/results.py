@@ -66,8 +66,8 @@ class MaskResult:
             missing = " and no ".join(kind for kind, total in totals.items() if not total)
             return dict.fromkeys(["eer", *FARS], f"The mask keeps no {missing} scores.")
         reasons = {
-            name: f"FAR {name} needs at least {one_in:,} impostor scores; "
-            f"there are {curve.impostor_total:,}."
+            name: f"FAR {name} needs at least {one_in:,} distinct impostor pairs; "
+            f"there are {curve.impostor_pairs:,}."
             for name, one_in in FARS.items()
             if name not in curve.points
         }

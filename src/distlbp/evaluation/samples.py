@@ -88,6 +88,18 @@ class Samples:
         return labels
 
 
+def sample_codes(query: pd.DataFrame, target: pd.DataFrame) -> tuple[Array, Array]:
+    """A code for each query and each target: equal for the same images, or copies of them."""
+    by_content = "digest" in query and "digest" in target
+    names = []
+    for table in (query, target):
+        contents = _contents(table)[1].tolist() if by_content else [""] * len(table)
+        for content, path in zip(contents, table["path"].tolist(), strict=True):
+            names.append(" ".join(sorted(content.split())) or str(path))
+    codes, _ = pd.factorize(np.array(names, object))
+    return codes[: len(query)], codes[len(query) :]
+
+
 def _contents(table: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[str]"]:
     """Each sample's digests, and those of the images that its own are copies of."""
     digests = table["digest"].fillna("").astype(str)

@@ -57,10 +57,19 @@ class Results(dict[str, Any]):
         return [header, *rows]
 
     def _notes(self) -> list[str]:
-        notes = [UNITS, *self.get("protocol", {}).get("notes", ())]
+        notes = [UNITS, *failure_notes(self), *self.get("protocol", {}).get("notes", ())]
         if skipped := self.get("skipped"):
             notes.append(f"Images left out because they cannot be used: {len(skipped):,}.")
         return notes
+
+
+def failure_notes(method: Mapping[str, Any]) -> list[str]:
+    kinds = {"acquire": "probes", "enrol": "models"}
+    return [
+        f"Failures to {verb} ({samples} with no score, which the rates leave out): {count:,}."
+        for verb, samples in kinds.items()
+        if (count := method.get(f"failures_to_{verb}"))
+    ]
 
 
 def summary_table(methods: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:

@@ -1,7 +1,7 @@
 """One streaming pass over a matrix, which feeds every tile to a set of collectors."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from distlbp.evaluation.tiles import TileSource, tile_slices
 from distlbp.kernels.buffers import frozen
 from distlbp.kernels.tiles import transposed
 from distlbp.runtime.tasks import MOST_TASKS, batches, reduce_tasks, thread_count
+from distlbp.stores.fingerprints import fingerprint
 
 #: Setting up and packing a task's counters costs as much as counting a few million cells.
 _CELLS_PER_TASK = 1 << 27
@@ -46,7 +47,7 @@ class Sweep:
         """
         if self.checkpoints is None:
             return self._reduce(f"{stage} {name}", collectors, None)
-        whole = self.checkpoints.within(name)
+        whole = self.checkpoints.within(f"{name}-{fingerprint(list(collectors))[:16]}")
         if (results := whole.load(collectors)) is None:
             # A whole pass holds for any tiling, but its parts are runs of tiles.
             tiling = "x".join(map(str, self.tiles.tile_shape)) + "s" * self.tiles.symmetric
@@ -89,7 +90,7 @@ class Sweep:
             for run in batches(gap, -(-tasks * len(gap) // tiles))
         ]
 
-    def blocks(self, row: int, column: int) -> Iterator[Block]:
+    def blocks(self, row: int, column: int, masks: Collection[str]) -> Iterator[Block]:
         rows, columns = tile_slices(self.tiles, row, column)
         bits = frozen(self.tiles.tile(row, column), np.float32).view(np.int32)
         if bits.shape != (rows.stop - rows.start, columns.stop - columns.start):
@@ -97,14 +98,15 @@ class Sweep:
         has_mirror = self.tiles.symmetric and row != column
         # Only `all` is known to be symmetric; the other masks see the mirror image itself.
         shortcut = has_mirror and self.may_mirror and self.masks.samples is not None
-        for mask, labels in self.masks.labels(rows, columns).items():
+        for mask, labels in self.masks.labels(rows, columns, masks).items():
             if _keeps_any(labels):
                 yield Block(mask, rows, columns, bits, labels, shortcut and mask == ALL)
-        if not has_mirror or (shortcut and not self.masks.named):
+        others = [mask for mask in masks if not (shortcut and mask == ALL)]
+        if not has_mirror or not others:
             return
         mirror = None
-        for mask, labels in self.masks.labels(columns, rows).items():
-            if not (shortcut and mask == ALL) and _keeps_any(labels):
+        for mask, labels in self.masks.labels(columns, rows, others).items():
+            if _keeps_any(labels):
                 mirror = _transposed(bits) if mirror is None else mirror
                 yield Block(mask, columns, rows, mirror, labels, mirrored=False)
 
@@ -130,11 +132,11 @@ def _collect(
         for mask, named in collectors.items()
     }
     for row, column in indices.tolist():
-        for block in sweep.blocks(row, column):
+        for block in sweep.blocks(row, column, collectors):
             for name, collector in collectors[block.mask].items():
                 collector.add(states[block.mask][name], block)
     results = {
-        mask: {name: collector.finish(states[mask][name]) for name, collector in named.items()}
+        mask: {name: collector.finish(states[mask].pop(name)) for name, collector in named.items()}
         for mask, named in collectors.items()
     }
     if parts and time.monotonic() - start >= _SECONDS_WORTH_SAVING:

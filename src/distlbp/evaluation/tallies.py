@@ -1,13 +1,14 @@
 """Accepted scores at a few thresholds, summed by a label of their rows and of their columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.evaluation.collectors import ArrayCollector, Block
-from distlbp.kernels.counting import NAN_KEY, count_accepted, keys_of
+from distlbp.evaluation.scales import Scale
+from distlbp.kernels.counting import count_accepted
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +30,18 @@ class Tally(ArrayCollector):
     ----------
     within
         Count only the pairs whose two samples are in one part.
+    keys
+        The levels as `add` needs them: see `on`.
     """
 
     thresholds: Sequence[float]
     parts: Partition
     within: bool = False
+    keys: tuple[int, ...] = ()
+
+    def on(self, scale: Scale) -> "Tally":
+        """The collector for a matrix of this scale."""
+        return replace(self, keys=tuple(scale.keys(self._levels).tolist()))
 
     @property
     def _levels(self) -> Array:
@@ -47,9 +55,7 @@ class Tally(ArrayCollector):
         labels = block.labels
         if self.within:
             labels = labels * (query[:, None] == target).view(np.uint8)
-        levels = self._levels.astype(np.float32)
-        keys = np.where(np.isnan(levels), NAN_KEY, keys_of(levels))
-        ascending, place = np.unique(keys, return_inverse=True)
+        ascending, place = np.unique(np.array(self.keys, np.int32), return_inverse=True)
         by_row, by_column = (np.zeros((2, len(ascending), n), np.int32) for n in labels.shape)
         count_accepted(block.bits, labels, ascending, by_row, by_column)
         sums = np.stack([self._sum(by_row, query), self._sum(by_column, target)])[:, :, place]

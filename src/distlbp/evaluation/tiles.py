@@ -8,6 +8,7 @@ from pandas import DataFrame
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.distinct import Pairs
 from distlbp.formats.bee import BeeMatrix
 
 
@@ -44,12 +45,15 @@ class ScoreMatrix:
         None for a bare BEE matrix, whose mask files then say what is genuine.
     identification
         The queries are probes and the targets a gallery: also give CMC and open-set rates.
+    pairs
+        Which cells compare the same two samples, where the tables do not show it.
     """
 
     tiles: TileSource
     query: DataFrame | None
     target: DataFrame | None
     identification: bool = False
+    pairs: Pairs | None = None
 
 
 def tile_slices(tiles: TileSource, row: int, column: int) -> tuple[slice, slice]:
@@ -63,7 +67,7 @@ def tile_slices(tiles: TileSource, row: int, column: int) -> tuple[slice, slice]
 
 @dataclass(frozen=True)
 class ArrayTiles:
-    """A matrix in memory, of shape (queries, targets). It is read as float32."""
+    """A matrix in memory, of shape (queries, targets). It is evaluated without rounding."""
 
     scores: Array
     tile_shape: tuple[int, int] = (2048, 2048)

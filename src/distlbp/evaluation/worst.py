@@ -8,7 +8,8 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.evaluation.collectors import Block
 from distlbp.evaluation.curve import finite
-from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY, keys_of, scores_of
+from distlbp.evaluation.scales import Scale
+from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY, keys_of
 
 LISTED = 20
 #: Half of the cells may be the mirror images of the others.
@@ -57,9 +58,9 @@ class WorstCells:
         return arrays
 
     @staticmethod
-    def cells(result: list[Array]) -> list[list[Cell]]:
+    def cells(result: list[Array], scale: Scale) -> list[list[Cell]]:
         return [
-            list(zip(scores_of(sign * side[:, 0]).tolist(), *side.T[1:].tolist(), strict=True))
+            list(zip(scale.scores(sign * side[:, 0]).tolist(), *side.T[1:].tolist(), strict=True))
             for sign, side in zip((-1, 1), result, strict=True)
         ]
 

@@ -6,6 +6,7 @@ from xml.sax.saxutils import quoteattr
 import pandas as pd
 
 from distlbp.errors import DistlbpError
+from distlbp.formats.columns import plain_text
 from distlbp.formats.files import packing
 from distlbp.formats.xml_elements import xml_elements
 from distlbp.locations import Location, PathLike
@@ -42,7 +43,7 @@ def read_signature_set(path: PathLike) -> pd.DataFrame:
             subject, recording = "", ""
             if tag in _SIGNATURES:
                 signatures += 1
-                subject = attributes.get("name", "").strip()
+                subject = plain_text(attributes.get("name", "")).strip()
                 if not subject:
                     raise DistlbpError(f"{location}: signature {signatures} has no name.")
         elif subject:

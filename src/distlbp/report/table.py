@@ -75,7 +75,7 @@ class Table:
     ----------
     name : of its files
     rows : each column holds text alone, or numbers alone
-    most : the rows that the page and LaTeX show. CSV has all.
+    most : the rows that the page shows. CSV and LaTeX have all.
     bars : draw each rate as a bar too
     """
 
@@ -92,7 +92,7 @@ class Table:
     def __post_init__(self) -> None:
         filled = [
             position
-            for position, cells in enumerate(zip(*self.rows[: self.most], strict=True))
+            for position, cells in enumerate(zip(*self.rows, strict=True))
             if self.bars or any(c if isinstance(c, str) else c.value is not None for c in cells)
         ]
         object.__setattr__(self, "columns", filled)
@@ -128,10 +128,10 @@ class Table:
     def to_latex(self) -> bytes:
         """A ``tabular`` for the booktabs package."""
         alignment = "".join("r" if self.is_numeric(column) else "l" for column in self.columns)
-        header: list[str | Number] = [self.header[column] for column in self.columns]
-        rows = [" & ".join(map(_latex, row)) + r" \\" for row in (header, *self.shown)]
-        if left_out := len(self.rows[self.most :]):
-            rows.append(rf"\multicolumn{{{len(header)}}}{{l}}{{and {left_out:,} more}} \\")
+        rows = [
+            " & ".join(_latex(row[column]) for column in self.columns) + r" \\"
+            for row in (self.header, *self.rows)
+        ]
         lines = [
             f"% {_latex(self.title)}. {_latex(self.caption)}".rstrip(),
             rf"\begin{{tabular}}{{{alignment}}}",

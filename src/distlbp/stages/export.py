@@ -40,7 +40,7 @@ def export(
     bound = Masks.of(masks, tiles.shape, query, target)
 
     def labels(name: str) -> Callable[[slice], Array]:
-        return lambda rows: bound.labels(rows, slice(0, tiles.shape[1]))[name]
+        return lambda rows: bound.labels(rows, slice(0, tiles.shape[1]), [name])[name]
 
     if format != "bee":
         if len(masks) > 1:
