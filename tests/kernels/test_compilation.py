@@ -9,9 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import pytest
 
 import distlbp
+from distlbp.kernels.jit import kernel
 
 KERNELS = """
 import hashlib, json, numpy as np
@@ -40,7 +42,10 @@ fast = {"mblbp": mblbp._code_images, "lbp": circular._code_images,
         "stumps": stump_sum._sum_stumps, "chi-square": chi_square._sum_terms}
 print(json.dumps({
     "digests": [hashlib.sha256(result.tobytes()).hexdigest() for result in results],
-    "assembly": {name: "".join(kernel.inspect_asm().values()) for name, kernel in fast.items()},
+    "assembly": {
+        name: "".join(each.inspect_asm(*each.signatures) for each in kernel.compiled.values())
+        for name, kernel in fast.items()
+    },
 }))
 """
 PACKED = {"mblbp": "psubw", "lbp": "pcmpgtd", "stumps": "psubw", "chi-square": "divps"}
@@ -59,9 +64,9 @@ def test_other_cpus_give_the_same_bits_from_vector_code(tmp_path):
     for name, features, register in [("haswell", "+avx2", "ymm"), ("generic", "", "xmm")]:
         other = run_kernels(tmp_path / name, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
         assert other["digests"] == native["digests"]
-        for kernel, instruction in PACKED.items():
-            assert re.search(rf"{instruction}\s.*%{register}", other["assembly"][kernel]), kernel
-            assert "%zmm" not in other["assembly"][kernel]
+        for loop, instruction in PACKED.items():
+            assert re.search(rf"{instruction}\s.*%{register}", other["assembly"][loop]), loop
+            assert "%zmm" not in other["assembly"][loop]
 
 
 def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
@@ -79,10 +84,22 @@ def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
             f"from distlbp.kernels.jit import inline\n@inline\ndef value(): return {value}\n"
         )
         script = (
-            "from distlbp.kernels.caller import call; print(call(), len(call.stats.cache_hits))"
+            "import fcntl; fcntl.flock = fcntl.lockf = None\n"
+            "from distlbp.kernels.caller import call\n"
+            "print(call(), len(call.compiled[()].stats.cache_hits))"
         )
         environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
         command = [sys.executable, "-B", "-c", script]
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
 
     assert [call(1), call(1), call(2)] == [["1", "0"], ["1", "1"], ["2", "0"]]
+
+
+def test_different_code_never_shares_a_cache_index(tmp_path, monkeypatch):
+    def double(value):
+        return 2 * value
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    doubled = kernel(double)
+    assert [doubled(value) for value in (1, 0.25, 3)] == [2, 0.5, 6]
+    assert [len(list(index.parent.glob("*.nbc"))) for index in tmp_path.rglob("*.nbi")] == [1, 1]
