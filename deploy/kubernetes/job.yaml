@@ -2,6 +2,7 @@
 # Set the image, put the faces on the volume of volume.yaml, then:
 #   ../make-credentials && kubectl create secret generic distlbp-tls --from-file=tls.pem
 #   kubectl apply -f job.yaml && kubectl logs -f distlbp-runner
+# To resume a failed run: kubectl delete -f job.yaml && kubectl apply -f job.yaml
 apiVersion: kubernetes.dask.org/v1
 kind: DaskJob
 metadata:
@@ -9,7 +10,9 @@ metadata:
 spec:
   job:
     spec:
-      restartPolicy: OnFailure # a restarted driver resumes
+      # The operator removes the workers once this pod has succeeded or failed, and a pod that
+      # restarts never fails.
+      restartPolicy: Never
       automountServiceAccountToken: false
       securityContext: &owner {runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
       volumes: &volumes

@@ -1,13 +1,14 @@
 import itertools
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from servers import needs_jobqueue
 
 from distlbp.cluster import connect, submit
 from distlbp.cluster.cluster_file import read_cluster_file
-from distlbp.cluster.job_scripts import JOB_ENDED, worker_job
+from distlbp.cluster.job_scripts import JOB_ENDED, left_the_queue, worker_job
 from distlbp.errors import DistlbpError
 
 JOB = 'cores = 4\nmemory = "8GB"\n'
@@ -120,3 +121,25 @@ def test_job_scripts_ask_for_the_resources_and_keep_text_as_text(
     ]
     assert log.stat().st_mode & 0o077 == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == [folder.name, "cluster.toml"]
+
+
+@pytest.mark.parametrize(
+    ("system", "command", "answer", "ended"),
+    [
+        ("slurm", "squeue", "echo 12; echo 130", ["13"]),
+        ("slurm", "squeue", "echo Unable to contact slurm controller >&2; exit 1", []),
+        ("pbs", "qstat", "echo Job ID Username; echo 12.head ann batch 13 Q", ["13"]),
+        ("sge", "qstat", "echo '  12 0.5 w ann qw 1'; echo '  13 0.5 w ann Eqw 1'", ["13"]),
+        ("lsf", "bjobs", "echo No unfinished job found >&2; exit 255", ["12", "13"]),
+        ("lsf", "missing", "", []),
+    ],
+)
+def test_the_queue_says_which_jobs_ended(
+    read, tmp_path, monkeypatch, system, command, answer, ended
+):
+    (tmp_path / command).write_text(f"#!/bin/sh\n{answer}")
+    (tmp_path / command).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    headers = {"12": "", "13": "", "14": "#SBATCH -M other"}
+    jobs = [SimpleNamespace(job_id=number, job_header=text) for number, text in headers.items()]
+    assert [job.job_id for job in left_the_queue(read(f"[{system}]\n{JOB}"), jobs)] == ended

@@ -63,6 +63,10 @@ def test_the_kubernetes_job_fits_the_operators_schema():
     assert claim == load(DEPLOY / "kubernetes/volume.yaml")["metadata"]["name"]
 
 
+def test_a_failed_driver_fails_its_pod_so_that_the_operator_removes_the_workers():
+    assert load(DEPLOY / "kubernetes/job.yaml")["spec"]["job"]["spec"]["restartPolicy"] == "Never"
+
+
 def test_the_compose_file_is_valid_and_publishes_on_loopback_only(tmp_path):
     for client in ["docker", "compose"], ["docker-compose"]:
         if shutil.which(client[0]) and not subprocess.run([*client, "version"]).returncode:

@@ -14,6 +14,7 @@ import pytest
 from distributed import Client, Security
 from servers import is_alive, listeners, running, wait_until
 
+from distlbp import write_drawn_faces
 from distlbp.cluster import Interrupted, connect, local, stop_on_signals
 from distlbp.errors import DistlbpError
 from distlbp.runtime.tasks import current_client, map_tasks, worker_descriptions
@@ -161,3 +162,51 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
     script.write_text("from distlbp.cluster import connect\nwith connect(workers=1): pass")
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert "must call connect() under `if __name__" in result.stderr.splitlines()[-1]
+
+
+WITHOUT_WITH = """
+    import os, distlbp
+    from distlbp.runtime.tasks import current_client, map_tasks
+
+    if __name__ == "__main__":
+        distlbp.connect(workers=1).close()
+        assert current_client() is None
+        distlbp.connect(workers=1)
+        assert current_client() is not None
+        print(*map_tasks("ask", lambda _: os.getpid(), [0]))
+"""
+
+
+@pytest.mark.slow
+def test_a_cluster_without_a_block_lasts_until_it_is_closed_or_python_ends(tmp_path):
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-c", textwrap.dedent(WITHOUT_WITH)]
+    result = subprocess.run(command, capture_output=True, env=environment, timeout=120)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert not psutil.pid_exists(int(result.stdout))
+    assert not list(tmp_path.iterdir())
+
+
+WITHOUT_FLOCK = """
+    import fcntl
+
+    def flock(*_):
+        raise OSError(524, "Unknown error 524")
+
+    fcntl.flock = flock
+"""
+
+
+@pytest.mark.slow
+def test_a_run_needs_no_file_locks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(WITHOUT_FLOCK))
+    write_drawn_faces(tmp_path / "faces", subjects=4, images=2)
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = os.environ | {"PYTHONPATH": paths, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    command = "-m distlbp run faces/images --out out --workers 1 --method lbp-chi2"
+    result = subprocess.run(
+        [sys.executable, *command.split()], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert b"524" not in result.stderr
+    assert (tmp_path / "out/results.json").exists()

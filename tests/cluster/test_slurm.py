@@ -66,7 +66,8 @@ def test_an_adaptive_cluster_grows_and_shrinks(slurm, tmp_path, monkeypatch):
     [
         ("queue = 'typo'", 120, "(?s)refused the job: .*invalid partition"),
         ("python = '/no/python'", 120, "(?s)ended before its workers connected.*/no/python"),
-        (HELD, 2, "No worker came within 2 seconds"),
+        ("shebang = '#!/bin/false'", 120, "ended before its workers connected. It wrote no log"),
+        (HELD, 8, "No worker came within 8 seconds"),
     ],
 )
 def test_workers_that_never_come_are_explained(slurm, tmp_path, lines, wait, message):

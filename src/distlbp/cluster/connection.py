@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import dask
 from distributed import Client
-from distributed.scheduler import NoValidWorkerError, NoWorkerError
 
+from distlbp.cluster.client import Connection
 from distlbp.cluster.cluster_file import read_cluster_file
 from distlbp.cluster.local import plan_workers, start_local
 from distlbp.cluster.queued import start_queued
@@ -25,7 +25,6 @@ _DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600
 _SECONDS_FOR_STRAGGLERS = 5
 
 
-@contextmanager
 def connect(
     *,
     workers: int | None = None,
@@ -36,12 +35,13 @@ def connect(
     tls_ca_file: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
-) -> Iterator[Client]:
-    """Start or join a cluster, and make its client the current one inside the block.
+) -> Client:
+    """Start or join a cluster, and make its client the current one.
 
     With nothing named, single-threaded worker processes start on this machine. They import the
     main script, which therefore needs an ``if __name__ == "__main__":`` guard. What was started
-    uses temporary TLS credentials, and is stopped when the block ends.
+    uses temporary TLS credentials, and is stopped when the client is closed: by ``close()``,
+    at the end of a ``with`` block, or when Python ends.
 
     Parameters
     ----------
@@ -81,8 +81,7 @@ def connect(
     try:
         stack.enter_context(quiet_logs())
         if scheduler is not None:
-            client = join(scheduler, wait, tls_ca_file, tls_cert, tls_key)
-            stack.callback(client.close)
+            client = join(stack, scheduler, wait, tls_ca_file, tls_cert, tls_key)
             _wait_for_workers(client, 1, wait, f"Start some for the scheduler {scheduler}")
         else:
             stack.enter_context(dask_settings())
@@ -91,25 +90,15 @@ def connect(
                 client = _connect_local(stack, workers, memory)
             else:
                 client = _connect_queued(stack, cluster_file, wait)
-        yield client
-    except (NoWorkerError, NoValidWorkerError) as error:
-        raise DistlbpError(
-            f"The workers were lost, and none came within {wait:g} seconds. "
-            "Run the same command again; finished work is kept."
-        ) from error
-    finally:
+    except BaseException:
         uninterrupted(stack.close)
+        raise
+    return client
 
 
 def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) -> Client:
     count, limit = plan_workers(workers, memory)
-
-    def start() -> Client:
-        client = Client(start_local(stack, count, limit))
-        stack.callback(client.close)
-        return client
-
-    client = uninterrupted(start)
+    client = uninterrupted(lambda: Connection(start_local(stack, count, limit), stack))
     log.info("Dashboard: %s", client.dashboard_link)
     return client
 
@@ -117,8 +106,7 @@ def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) ->
 def _connect_queued(stack: ExitStack, cluster_file: PathLike, wait: float) -> Client:
     description = read_cluster_file(cluster_file)
     cluster, keeper = uninterrupted(lambda: start_queued(stack, description))
-    client = Client(cluster)
-    stack.callback(client.close)
+    client = Connection(cluster, stack)
     _wait_for_workers(
         client,
         description.minimum_jobs * description.options["processes"],

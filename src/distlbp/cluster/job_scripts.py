@@ -1,9 +1,11 @@
 """Worker jobs for SLURM, PBS, SGE and LSF, written by dask-jobqueue."""
 
 import functools
+import getpass
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,14 @@ _DIRECTIVES = {
     "sge": ["-o /dev/null", "-S /bin/bash"],
     "lsf": ["-o /dev/null"],
 }
+_LISTINGS = {
+    "slurm": ["squeue", "--all", "--noheader", "--format=%i", "--user"],
+    "pbs": ["qstat", "-u"],
+    "sge": ["qstat", "-u"],
+    "lsf": ["bjobs", "-u"],
+}
+#: A job for another cluster or server is not in this one's list.
+_ELSEWHERE = re.compile(r"^#SBATCH +(-M|--cluster)|^#PBS +-q +\S*@", re.MULTILINE)
 _NOT_FOR_JOBS = ("name", "log_directory", "shared_temp_directory", "scheduler_options")
 
 
@@ -82,6 +92,28 @@ def worker_job(cluster: ClusterFile, name: str, scheduler: str, settings: Path, 
     if spill := option(cluster, "local_directory"):
         options["local_directory"] = _shell_word(os.path.expanduser(spill))
     return make(shlex.quote(scheduler), name=name, **options)
+
+
+def left_the_queue(cluster: ClusterFile, jobs: list[Any]) -> list[Any]:
+    """Those of the submitted jobs that no longer wait or run; none if the queue does not say."""
+    try:
+        listing = subprocess.run(
+            [*_LISTINGS[str(cluster.system)], getpass.getuser()],
+            # These variables would hide jobs.
+            env={name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")},
+            capture_output=True,
+            text=True,
+            timeout=20,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    if listing.returncode and "No unfinished job" not in listing.stderr:  # LSF's empty list.
+        return []
+    # SGE keeps a job that could not start, in the state Eqw.
+    alive = re.findall(r"^ *(\d+)\b(?!.* Eqw )", listing.stdout, re.MULTILINE)
+    return [
+        job for job in jobs if job.job_id not in alive and not _ELSEWHERE.search(job.job_header)
+    ]
 
 
 def _shell_word(text: str) -> str:

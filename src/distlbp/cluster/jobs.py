@@ -17,10 +17,12 @@ from typing import Any
 from distributed import Scheduler
 
 from distlbp.cluster.cluster_file import ClusterFile
-from distlbp.cluster.job_scripts import JOB_ENDED
+from distlbp.cluster.job_scripts import JOB_ENDED, left_the_queue
 from distlbp.runtime.progress import log
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+#: The queue is asked about jobs that have not connected: soon after a submission, then seldom.
+_SECONDS_UNTIL_ASKING, _SECONDS_BETWEEN_ASKING = 5, 60
 #: A nanny restarts a killed worker well within this time.
 _SECONDS_UNTIL_LOST = 30
 #: Stages pause for the driver, and a job given back means another wait in the queue.
@@ -65,7 +67,7 @@ class JobKeeper:
         self._names = (f"job{number}" for number in itertools.count(1))
         self._any_connected = False
         self._failures = 0
-        self._retry_at = self._all_needed_at = time.monotonic()
+        self._retry_at = self._ask_at = self._all_needed_at = time.monotonic()
         self._stopping = asyncio.Event()
 
     async def start(self) -> None:
@@ -102,17 +104,31 @@ class JobKeeper:
         return min(max(needed, self._cluster.minimum_jobs), self._cluster.maximum_jobs)
 
     async def _drop_lost_jobs(self) -> None:
+        ended = []
+        awaited = [job.handle for job in self._jobs.values() if job.first_seen is None]
+        if awaited and time.monotonic() > self._ask_at:
+            ended = await asyncio.to_thread(left_the_queue, self._cluster, awaited)
+            self._ask_at = time.monotonic() + _SECONDS_BETWEEN_ASKING
         now, connected = time.monotonic(), self._workers_by_job()
         for name, job in list(self._jobs.items()):
             if name in connected:
                 self._any_connected = True
                 job.first_seen, job.last_seen = job.first_seen or now, now
-            elif now - job.last_seen > _SECONDS_UNTIL_LOST or JOB_ENDED in job.last_words():
+            elif (
+                job.handle in ended
+                or now - job.last_seen > _SECONDS_UNTIL_LOST
+                or JOB_ENDED in job.last_words()
+            ):
                 await self._cancel(name)
                 if job.first_seen is None:
+                    cause = (
+                        f"Its log ends:\n{words}"
+                        if (words := job.last_words())
+                        else f"It wrote no log. Check that the nodes can write to {self._logs}, "
+                        "and ask the queue system why the job ended."
+                    )
                     self._note_failure(
-                        f"Job {job.handle.job_id} ended before its workers connected. "
-                        f"Its log ends:\n{job.last_words()}"
+                        f"Job {job.handle.job_id} ended before its workers connected. {cause}"
                     )
                     continue
                 log.warning("Job %s has lost its workers.", job.handle.job_id)
@@ -150,6 +166,7 @@ class JobKeeper:
                     self._note_failure(f"The queue refused the job: {reason}", hopeless=True)
                 return
             self._jobs[name] = _Job(handle, path)
+            self._ask_at = time.monotonic() + _SECONDS_UNTIL_ASKING
 
     async def _give_back_beyond(self, wanted: int) -> None:
         if len(self._jobs) <= wanted:

@@ -1,10 +1,12 @@
 """A scheduler that is already running."""
 
 import os
+from contextlib import ExitStack
 from typing import Any
 
 from distributed import Client, Security
 
+from distlbp.cluster.client import Connection
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 
@@ -12,7 +14,12 @@ _MOST_SECONDS_TO_ANSWER = 30
 
 
 def join(
-    address: str, wait: float, ca_file: PathLike | None, cert: PathLike | None, key: PathLike | None
+    stack: ExitStack,
+    address: str,
+    wait: float,
+    ca_file: PathLike | None,
+    cert: PathLike | None,
+    key: PathLike | None,
 ) -> Client:
     """Connect to `address`. TLS files that are not given come from Dask's configuration."""
     given = {"tls_ca_file": ca_file, "tls_client_cert": cert, "tls_client_key": key}
@@ -30,17 +37,11 @@ def join(
             "key. Give --tls-ca-file, --tls-cert and --tls-key, or set distributed.comm.tls in "
             "Dask's configuration."
         )
-    # In two steps, so that a client that fails can be closed. Left to the garbage collector, it
-    # may stop its event loop while another is starting, which deadlocks.
-    client = Client.__new__(Client)
     try:
-        Client.__init__(
-            client, address, security=security, timeout=min(wait, _MOST_SECONDS_TO_ANSWER)
-        )
+        timeout = min(wait, _MOST_SECONDS_TO_ANSWER)
+        return Connection(address, stack, security=security, timeout=timeout)
     except (OSError, RuntimeError, ValueError) as error:
-        client.close()
         raise DistlbpError(
             f"Cannot join the scheduler {address}: {str(error).rstrip('.')}. Check that it runs, "
             "its address (such as tls://head:8786) and the TLS credentials."
         ) from error
-    return client
