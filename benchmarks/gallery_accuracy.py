@@ -35,8 +35,10 @@ def open_set(faces, method, folder, draws):
             for fpir in FPIRS:
                 found = gallery.search(probes, top=1, fpir=fpir).probes
                 named, mated = np.array([probe.identity for probe in found]), pd.notna(truth)
-                errors = pd.notna(named[~mated]).mean(), (named != truth)[mated].mean()
-                rates.append((fpir, (~mated).sum(), *errors))
+                # As in calibration, each stranger counts once, however many images they have.
+                strangers = pd.Series(pd.notna(named[~mated])).groupby(subjects[is_stranger].values)
+                errors = strangers.mean().mean(), (named != truth)[mated].mean()
+                rates.append((fpir, len(strangers), *errors))
     for fpir, part in pd.DataFrame(rates, columns=["asked", "n", "fpir", "fnir"]).groupby("asked"):
         print(
             f"| {method} | {fpir} | {part['n'].mean():,.0f} | {part['fpir'].mean():.4f} "
@@ -75,7 +77,7 @@ def main():
         verification(given, "manifest", methods, folder / "given")
         verification(detected, "`--detect`", methods, folder / "detected")
 
-        print("\n| Method | `--fpir` | Strangers' images | Mean FPIR | Its deviation | FNIR |")
+        print("\n| Method | `--fpir` | Strangers | Mean FPIR | Its deviation | FNIR |")
         print("|---|---|---|---|---|---|")
         for method in methods if options.draws else ():
             open_set(given, method, folder / "given" / method, options.draws)

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from helpers import read_manifest, save_manifest
@@ -117,6 +118,81 @@ def test_metadata_of_different_sources_is_kept(gallery, people):
     assert entries["camera"].tolist() == ["a", "7"]
     np.testing.assert_equal(entries["age"].tolist(), [30, np.nan])
     assert entries["day"].isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([17, None, "A1"], ["17", "", "A1"]),
+        ([17, 2.5, "A1"], ["17", "2.5", "A1"]),
+        ([17, None, ""], ["17", "nan", "nan"]),
+        ([2**60 + 1, None, 0.5], [str(2**60 + 1), "", "0.5"]),
+        ([True, None, 3], ["true", "", "3"]),
+        ([np.datetime64("2020-01-02", "us"), None, "soon"], ["2020-01-02", "", "soon"]),
+        ([np.datetime64("2020-01-02T03:04", "us"), 1], ["2020-01-02 03:04:00", "1"]),
+    ],
+)
+def test_merging_shards_keeps_each_value(gallery, people, values, expected):
+    entries = people(range(len(values)))
+    for row, value in enumerate(values):
+        metadata = {} if value is None else {"badge": ("sample", [value])}
+        gallery.enroll(entries.isel(sample=[row]).assign_coords(metadata))
+    assert [str(value) for value in gallery.entries()["badge"]] == expected
+
+
+@pytest.mark.parametrize("kind", ["photos", "faces", "features"])
+def test_corrected_landmarks_replace_the_entry(gallery, drawn, model, tmp_path, kind):
+    def source(table, name):
+        (tmp_path / name).mkdir()
+        made = save_manifest(table, tmp_path / name)
+        if kind != "photos":
+            made = distlbp.ingest(made, tmp_path / name / "faces")
+        return distlbp.encode(model, made, tmp_path / name / "rows") if kind == "features" else made
+
+    def counts(done):
+        return [done[key] for key in ("added", "replaced", "already_enrolled", "images")]
+
+    table = read_manifest(drawn)[:4].astype({"eye1_y": float})
+    wrong = table[:3].copy()
+    wrong.loc[1, "eye1_y"] += 9
+    gallery.enroll(source(wrong, "wrong"), model=model)
+    right = source(table, "right")
+    assert counts(gallery.enroll(right)) == [1, 1, 2, 4]
+    assert [probe.hits[0].score for probe in gallery.search(right).probes] == [0] * 4
+    assert gallery.entries()["eye1_y"].tolist() == table["eye1_y"].tolist()
+    before = sorted(files(gallery))
+    assert counts(gallery.enroll(right)) == [0, 0, 4, 4]
+    assert counts(gallery.enroll(source(pd.concat([wrong, table]), "both"))) == [0, 0, 7, 4]
+    assert sorted(files(gallery)) == before
+
+
+@pytest.mark.slow
+def test_a_killed_replacement_leaves_the_old_entry_or_the_new(gallery, people, monkeypatch):
+    old, seen = people(range(3)), set()
+    new = people([1]).assign_coords(digest=old["digest"][[1]].variable)
+    gallery.enroll(old)
+    for _ in kills(monkeypatch, gallery, lambda: gallery.enroll(new)):
+        seen.add(tuple(gallery.entries()["path"]))
+    first, second, third = old["path"].values
+    assert seen == {(first, second, third), (first, new["path"].item(), third)}
+
+
+def test_any_enrolled_name_can_be_removed(gallery, people):
+    names = ["Ann ", "Ann", " ", "Zoe\u0308", "B\u00a0C", "Di ", " Ed", "Ed "]
+    gallery.enroll(people(range(8)).assign_coords(subject=("sample", names)))
+    with pytest.raises(DistlbpError, match=r"Spell it as one of ' Ed'.*'Ed '"):
+        gallery.remove("Ed")
+    assert gallery.remove(["Ann ", " ", "Zoe\u0308", "B\u00a0C", "Di", "Ed "]) == 6
+    assert gallery.entries()["subject"].tolist() == [" Ed", "Ann"]
+
+
+def test_a_misspelt_name_is_an_error_after_a_killed_enrolment(gallery, people, monkeypatch):
+    gallery.enroll(people([0]))
+    more = people([1])
+    for _ in kills(monkeypatch, gallery, lambda: gallery.enroll(more)):
+        with pytest.raises(DistlbpError, match="no subject 'persno-0000'"):
+            gallery.remove("persno-0000")
+        assert len((gallery.location / "shards").names()) == 1
 
 
 def test_an_image_is_enrolled_once_for_each_subject(gallery, drawn, model, tmp_path, caplog):

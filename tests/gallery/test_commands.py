@@ -13,7 +13,7 @@ def test_cropped_faces_from_enrolment_to_removal(command, drawn, tmp_path):
     subject = photo.parent.name
 
     assert "Added: 72." in command("gallery", "enroll", gallery, folder, "--model", model)
-    search = ("gallery", "search", gallery, photo, "--fpir", 0.1, "--top", 2)
+    search = ("gallery", "search", gallery, photo, "--fpir", 0.25, "--top", 2)
     (found,) = json.loads(command(*search, "--json"))
     itself, other = found.pop("hits")
     assert found == {"path": photo.name, "identity": subject}

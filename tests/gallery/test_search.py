@@ -4,6 +4,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from distributed import Client
 from helpers import QUICK_BOOST, read_manifest, save_manifest
 from servers import wait_until
@@ -11,6 +12,7 @@ from servers import wait_until
 import distlbp
 from distlbp import DistlbpError, Gallery
 from distlbp.gallery import calibration, ranking
+from distlbp.stores.checked import write_json
 
 
 def brute_force(probes, entries, scores, top):
@@ -71,19 +73,20 @@ def test_photos_faces_and_features_give_the_scores_of_match(
     assert gallery.enroll(faces)["added"] == 36
     assert gallery.enroll(features) == {
         "added": 0,
+        "replaced": 0,
         "already_enrolled": 72,
         "skipped": [],
         "images": 72,
     }
     for source in (drawn, faces, features):
-        found = gallery.search(source, top=3, fpir=0.1)
+        found = gallery.search(source, top=3, fpir=0.5)
         assert hits(found) == expected
     if method == "lbp-chi2":
         assert all(probe.hits[0].path == probe.path for probe in found.probes)
         assert [probe.identity for probe in found.probes] == features["subject"].values.tolist()
     else:
-        assert "on 36 enrolled images" in found.note, "training subjects must not calibrate"
-        assert "there are 0 images of strangers" in gallery.search(features, strangers=faces).note
+        assert "on 36 images of 6 enrolled" in found.note, "training subjects must not calibrate"
+        assert "there are 0 strangers" in gallery.search(features, strangers=faces).note
 
 
 def test_unreadable_probes_stop_a_search_unless_skipped(gallery, drawn, faces, model, tmp_path):
@@ -112,21 +115,48 @@ def test_strangers_get_a_name_at_the_rate_asked_for(gallery, people):
             assert abs(rate - fpir) < 3 * np.sqrt(fpir * (2 / 1000 + 1 / 3000))
 
 
-def test_the_threshold_leaves_each_probes_own_subject_out(gallery, people, tmp_path, small_shards):
+def test_the_threshold_leaves_each_probes_own_subject_out(gallery, people, small_shards):
     entries = people(range(15), images=4)
     gallery.enroll(entries)
-    ranked = brute_force(entries, entries, tmp_path / "scores", 2)
-    sixth = sorted((second[2] for _, second in ranked), reverse=True)[5]
+    ranked = hits(gallery.search(entries, top=2))
+    # 0.25 × 16 - 2 subjects may reach the threshold, which is 8 of their images.
+    ninth = sorted((second[2] for _, second in ranked), reverse=True)[8]
     probe = entries.isel(sample=[0])
-    assert gallery.search(probe, fpir=0.1).threshold == np.nextafter(
-        np.float32(sixth), np.float32(2)
+    assert gallery.search(probe, fpir=0.25).threshold == np.nextafter(
+        np.float32(ninth), np.float32(2)
     )
-    assert gallery.search(probe, fpir=0.05).threshold is not None
-    too_few = gallery.search(probe, fpir=0.049)
+    assert gallery.search(probe, fpir=0.2).threshold is not None
+    too_few = gallery.search(probe, fpir=0.19)
     assert (too_few.threshold, too_few.probes[0].identity, len(hits(too_few)[0])) == (None, None, 5)
-    assert "takes 62 probes, and there are 60" in too_few.note
-    mixed = gallery.search(probe, fpir=0.5, strangers=people(range(10, 25)))
-    assert "on 10 images of strangers" in mixed.note
+    assert "takes 16 people, however many images each has, and there are 15" in too_few.note
+    mixed = gallery.search(probe, fpir=0.5, strangers=people(range(10, 25), images=2))
+    assert "on 20 images of 10 strangers" in mixed.note
+
+
+def named_share(search):
+    return np.mean([probe.identity is not None for probe in search.probes])
+
+
+def test_one_person_with_most_images_does_not_set_the_threshold(gallery, people):
+    gallery.enroll(people([0] * 6000 + list(range(1, 400))))
+    unknown, lopsided = people(range(1000, 3000)), people([400] * 3000 + list(range(401, 800)))
+    for strangers in (None, lopsided):
+        assert 0.06 < named_share(gallery.search(unknown, fpir=0.1, strangers=strangers)) < 0.14
+
+
+def test_many_images_of_few_people_give_no_identities(gallery, people):
+    gallery.enroll(people(range(20), images=20))
+    for strangers in (None, people(range(20, 40), images=20)):
+        found = gallery.search(people([0]), strangers=strangers)
+        assert (found.threshold, found.probes[0].identity) == (None, None)
+        assert "takes 300 people, however many images each has, and there are 20" in found.note
+
+
+def test_scores_kept_by_the_release_are_not_used(gallery, people):
+    gallery.enroll(people(range(40)))
+    version = xr.open_zarr(gallery.location.url).attrs["version"]
+    write_json(gallery.location / f"record/calibrations/{version}/enrolled", [-1.0] * 400)
+    assert gallery.search(people([0]), fpir=0.1).threshold > 0
 
 
 def test_calibration_is_kept_until_the_gallery_changes(gallery, people, monkeypatch):
@@ -139,7 +169,7 @@ def test_calibration_is_kept_until_the_gallery_changes(gallery, people, monkeypa
     assert Gallery(gallery.location).search(probe, fpir=0.1) == first
     assert len(runs) == 1
     Gallery(gallery.location).enroll(people(range(40, 80)))
-    assert "on 50 enrolled" in gallery.search(probe, fpir=0.1).note
+    assert "on 50 images" in gallery.search(probe, fpir=0.1).note
 
 
 def test_a_read_only_gallery_can_be_searched(gallery, people, monkeypatch):
@@ -153,16 +183,43 @@ def test_a_read_only_gallery_can_be_searched(gallery, people, monkeypatch):
     assert gallery.search(entries, fpir=0.1).probes[3].identity == "person-0003"
 
 
-def test_a_search_starts_again_if_its_shards_are_merged_away(gallery, people, monkeypatch):
-    first, second, load = people(range(5)), people(range(5, 9)), ranking._load
+@pytest.fixture
+def between_steps(monkeypatch):
+    """Has a writer act before each load and each ranking of a search."""
+
+    def arrange(act):
+        for name in ("_load_group", "_rank_group"):
+            step = getattr(ranking, name)
+            monkeypatch.setattr(ranking, name, lambda *a, step=step: (act(), step(*a))[1])
+
+    return arrange
+
+
+def test_a_search_ends_while_enrolments_go_on(gallery, people, between_steps):
+    first, later, sizes = people(range(30)), people(range(30, 45)), [30]
     gallery.enroll(first)
 
-    def enrol_then_load(description):
-        Gallery(gallery.location).enroll(second)
-        return load(description)
+    def enrol():
+        assert sizes[-1] < 45, "the search keeps starting again"
+        sizes.append(
+            Gallery(gallery.location).enroll(later.isel(sample=[sizes[-1] - 30]))["images"]
+        )
 
-    monkeypatch.setattr(ranking, "_load", enrol_then_load)
-    assert len(hits(gallery.search(first, top=20))[0]) == 9
+    between_steps(enrol)
+    found = gallery.search(first, top=100, fpir=0.1)
+    assert len(sizes) > 3
+    for each in hits(found):
+        assert sorted(hit.subject for hit in each) == [f"person-{k:04}" for k in range(31)]
+    assert "of 31 enrolled subjects" in found.note
+    assert len((gallery.location / "shards").names()) == 1
+
+
+def test_a_search_that_starts_again_forgets_the_removed(gallery, people, between_steps):
+    entries, pending = people(range(5)), ["person-0002"]
+    gallery.enroll(entries)
+    between_steps(lambda: pending and Gallery(gallery.location).remove(pending.pop()))
+    subjects = {hit.subject for each in hits(gallery.search(entries)) for hit in each}
+    assert subjects == {f"person-000{k}" for k in (0, 1, 3, 4)}
 
 
 def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_shards):

@@ -52,7 +52,8 @@ def enroll(
             skip_unreadable=skip_unreadable,
         )
     summary = (
-        f"Added: {done['added']:,}. Enrolled already: {done['already_enrolled']:,}. "
+        f"Added: {done['added']:,}. Replaced: {done['replaced']:,}. "
+        f"Enrolled already: {done['already_enrolled']:,}. "
         f"Failed to enrol: {len(done['skipped']):,}. Images in the gallery: {done['images']:,}."
     )
     print(json.dumps(done) if as_json else summary)
@@ -69,6 +70,7 @@ def search(
     strangers: Annotated[
         str | None, o.option("--strangers", "SOURCE", "Calibrate on these people, not enrolled.")
     ] = None,
+    all_faces: Annotated[bool, o.flag("--all-faces", "Search for every face in a photo.")] = False,
     pattern: o.Pattern = None,
     where: o.Where = None,
     detect: o.Detect = False,
@@ -89,6 +91,7 @@ def search(
             top=top,
             fpir=fpir,
             strangers=strangers,
+            all_faces=all_faces,
             pattern=pattern,
             where=where,
             detect=detect,
@@ -134,7 +137,11 @@ def info(gallery: GalleryPath, as_json: o.Json = False) -> None:
 
 def _print_hits(found: Any) -> None:
     rows = []
-    for path, identity, hits, failure in found.probes:
+    for probe in found.probes:
+        path, identity, hits, failure = probe
+        if probe.box:
+            faces = "1 face" if probe.faces == 1 else f"1 of {probe.faces} faces"
+            path += " ({} at {:.0f}, {:.0f})".format(faces, *probe.box)
         verdict = identity or (f"({failure})" if failure else "(unknown)")
         lead = [path, "-" if found.threshold is None and not failure else verdict]
         for rank, hit in enumerate(hits, 1):

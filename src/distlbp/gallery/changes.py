@@ -1,8 +1,10 @@
 """Enrolment and removal: write new shards, commit, and delete what is no longer used."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
+from distlbp.faces import BOX_COLUMNS
+from distlbp.formats.columns import plain_text
 from distlbp.gallery.inputs import Encoder, Source
 from distlbp.gallery.shards import Shard, ShardWriter, keys_of, shard_rows, subject_keys
 from distlbp.gallery.state import State, is_unborn
@@ -19,13 +23,19 @@ from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
 from distlbp.stages.photos import check_failures, require_a_face
 from distlbp.stages.verify import Photos
+from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.claims import Permit, claiming
-from distlbp.stores.faces import INSPECTION_COLUMNS, failures
+from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
 from distlbp.stores.features import Features
+from distlbp.stores.fingerprints import digest
 from distlbp.stores.samples import Samples
 
 #: Rewriting a shard this small costs less than searching it apart.
 _TINY_SHARD = 256
+_RIVALS = (
+    "it shows several faces of comparable size; say who is meant in a manifest with the columns "
+    f"path, subject, {', '.join(BOX_COLUMNS)}"
+)
 
 
 def enroll(
@@ -38,9 +48,11 @@ def enroll(
         if not state.version:
             state = state.found(model)
         state.sweep()
+        table, offered = _offered(source, encoder, state, permit, skip_unreadable)
         enrolled = state.keys()
-        table, new = _new_samples(source, encoder, state, permit, enrolled, skip_unreadable)
-        if new is not None:
+        rows, outdated = _differences(offered, state, enrolled)
+        if len(rows):
+            new = offered.take(rows)
             new = replace(new, table=new.table.drop(columns=INSPECTION_COLUMNS, errors="ignore"))
             if model:
                 new = replace(new, table=model.mark_seen(new.table))
@@ -48,16 +60,16 @@ def enroll(
                 state.keep_detector(encoder.preparation.detector)
             comparator = model.comparator if model else source.comparator
             assert comparator is not None
-            shards = _with_added(
-                state, new, ShardWriter(permit, state.method, state.model, comparator)
-            )
+            writer = ShardWriter(permit, state.method, state.model, comparator)
+            shards = _with_added(_without(state, outdated, permit), new, writer)
             permit.confirm()
             state = state.commit(shards)
-            _note_conflicts(new.table, enrolled)
-    added, failed = 0 if new is None else len(new), failures(table)
+            _note_conflicts(new.table, np.delete(enrolled, outdated))
+    failed = failures(table)
     return {
-        "added": added,
-        "already_enrolled": len(table) - added - len(failed),
+        "added": len(rows) - len(outdated),
+        "replaced": len(outdated),
+        "already_enrolled": len(table) - len(rows) - len(failed),
         "skipped": failed,
         "images": len(state),
     }
@@ -66,21 +78,43 @@ def enroll(
 def remove(location: Location, subjects: Sequence[str]) -> int:
     State.read(location)
     with _writing(location) as permit:
-        state, keys = State.read(location), subject_keys(subjects)
-        was_interrupted = state.sweep()
-        held = [np.isin(keys, shard.keys()["subject"]) for shard in state.shards]
-        if unknown := [s for k, s in enumerate(subjects) if not any(each[k] for each in held)]:
-            absent = f"{location} has no subject {some_of(map(repr, unknown))}"
-            if not was_interrupted:
-                raise DistlbpError(f"{absent}, so nothing was removed.")
-            log.info("%s. What an interrupted change left behind has been deleted.", absent)
-        affected = [shard for shard, found in zip(state.shards, held, strict=True) if found.any()]
-        if not affected:
-            return 0
-        rewritten = map_tasks("remove", _without, affected, state, subjects, permit)
-        kept = [shard for shard in state.shards if shard not in affected]
-        permit.confirm()
-        return len(state) - len(state.commit([*kept, *(new for new in rewritten if new)]))
+        state = State.read(location)
+        enrolled = state.keys()["subject"]
+        is_known = np.isin(
+            subject_keys(subjects), np.r_[enrolled, state.abandoned_keys()["subject"]]
+        )
+        if state.sweep():
+            log.info("What an interrupted change left behind has been deleted.")
+        others = [name for name, known in zip(subjects, is_known, strict=True) if not known]
+        keys = subject_keys([*subjects, *_as_enrolled(state, others)])
+        entries = np.flatnonzero(np.isin(enrolled, keys))
+        if len(entries):
+            shards = _without(state, entries, permit)
+            permit.confirm()
+            state.commit(shards)
+        return len(entries)
+
+
+def plain_subject(subject: str) -> str:
+    """Spelt as it would be when read from a manifest."""
+    return plain_text(subject).strip()
+
+
+def _as_enrolled(state: State, names: list[str]) -> list[str]:
+    """For each name, the one subject that looks the same. Folders and stores keep any spelling."""
+    if not names:
+        return []
+    spellings = defaultdict(list)
+    for subject in {each for s in state.shards for each in s.store().small["subject"].values}:
+        spellings[plain_subject(subject)].append(subject)
+    found = {name: spellings[plain_subject(name)] for name in names}
+    if unknown := [name for name, alike in found.items() if len(alike) != 1]:
+        alike = sorted(ascii(each) for name in unknown for each in found[name])
+        raise DistlbpError(
+            f"{state.location} has no subject {some_of(map(repr, unknown))}, so nothing was "
+            "removed." + (f" Spell it as one of {some_of(alike)}." if alike else "")
+        )
+    return [subject for (subject,) in found.values()]
 
 
 @contextmanager
@@ -129,50 +163,66 @@ def _alignment(model: Model) -> str:
     return str(model.dataset.attrs["alignment"])
 
 
-def _new_samples(
-    source: Source,
-    encoder: Encoder,
-    state: State,
-    permit: Permit,
-    enrolled: Array,
-    skip_unreadable: bool,
-) -> tuple[pd.DataFrame, Samples | None]:
-    """The whole source's table, and the features of the images that the gallery lacks."""
-    if source.stored is not None:
-        new = source.take(_new_rows(source.table, enrolled))
-        return source.table, encoder.stage(new, state.staging, permit) if len(new) else None
-    staged = encoder.stage(source, state.staging, permit)
-    check_failures(staged.table, skip_unreadable)
-    require_a_face(staged.table)
-    rows = _new_rows(staged.table, enrolled)
-    return staged.table, staged.take(rows) if len(rows) else None
+def _offered(
+    source: Source, encoder: Encoder, state: State, permit: Permit, skip_unreadable: bool
+) -> tuple[pd.DataFrame, Samples]:
+    """The whole source's table, and the features of its usable images."""
+    if source.stored is None:
+        staged = encoder.stage(source, state.staging, permit)
+        check_failures(staged.table, skip_unreadable)
+        require_a_face(staged.table)
+        return staged.table, usable(staged)
+    table = source.table
+    if "rival_faces" in table:
+        is_unclear = table["rival_faces"] > 0
+        check_failures(table.assign(failure=np.where(is_unclear, _RIVALS, "")), skip_unreadable)
+        table = table.assign(failure=table["failure"].mask(is_unclear, _RIVALS))
+    chosen = source.take(np.flatnonzero(table["failure"] == ""))
+    if not len(chosen):
+        raise DistlbpError(f"None of the images can be used ({some_of(table['path'])}).")
+    return table, encoder.stage(chosen, state.staging, permit)
 
 
-def _new_rows(table: pd.DataFrame, enrolled: Array) -> Array:
-    usable = np.flatnonzero(table["failure"] == "")
-    keys = keys_of(table.iloc[usable])
-    known = _sharing_images(enrolled, keys)
-    is_repeat = _pairs(np.concatenate([known, keys])).duplicated().to_numpy()
-    return usable[~is_repeat[len(known) :]]
+def _differences(offered: Samples, state: State, enrolled: Array) -> tuple[Array, Array]:
+    """The rows to enrol, and the entries that they replace.
+
+    A subject has an image once, with the features that were given last. Only the features tell
+    of every change to landmarks, boxes and preparation, whatever the source.
+    """
+    keys = keys_of(offered.table)
+    entries = np.flatnonzero(pd.Index(enrolled["image"]).isin(keys["image"]))
+    both = _pairs(np.concatenate([enrolled[entries], keys]))
+    is_repeated = both.duplicated(keep=False).to_numpy()
+    in_gallery, in_source = np.split(is_repeated, [len(entries)])
+    work = [(shard.features, rows) for shard, rows in state.by_shard(entries[in_gallery])]
+    rows, step = offered.rows[in_source], shard_rows(offered.array.layout)
+    work += [(offered.array, rows[start : start + step]) for start in range(0, len(rows), step)]
+    both["features"] = ""
+    both.loc[is_repeated, "features"] = list(chain(*map_tasks("compare", _row_digests, work)))
+    latest = both.groupby(["image", "subject"])["features"].transform("last")
+    stays = ((both["features"] == latest) & ~both.duplicated()).to_numpy()
+    return np.flatnonzero(stays[len(entries) :]), entries[~stays[: len(entries)]]
+
+
+def _row_digests(work: tuple[ChunkedArray, Array]) -> list[str]:
+    array, rows = work
+    # Merging shards may have widened imported rows.
+    return [digest(row.astype(float).data) for row in array.take(rows)]
 
 
 def _note_conflicts(table: pd.DataFrame, enrolled: Array) -> None:
     keys = keys_of(table)
-    images = _pairs(np.concatenate([keys, _sharing_images(enrolled, keys)]))["image"]
+    sharing = enrolled[pd.Index(enrolled["image"]).isin(keys["image"])]
+    images = _pairs(np.concatenate([keys, sharing]))["image"]
     if paths := table["path"][images.duplicated(keep=False).to_numpy()[: len(keys)]].tolist():
         log.info("These images are now enrolled under several subjects: %s.", some_of(paths))
-
-
-def _sharing_images(enrolled: Array, keys: Array) -> Array:
-    sharing: Array = enrolled[pd.Index(enrolled["image"]).isin(keys["image"])]
-    return sharing
 
 
 def _pairs(keys: Array) -> pd.DataFrame:
     return pd.DataFrame({name: keys[name] for name in ("image", "subject")})
 
 
-def _with_added(state: State, new: Samples, writer: ShardWriter) -> list[Shard]:
+def _with_added(shards: list[Shard], new: Samples, writer: ShardWriter) -> list[Shard]:
     """The gallery's shards once `new` is written.
 
     A small addition absorbs the shards that are at most twice as large as it has grown. An entry
@@ -180,7 +230,7 @@ def _with_added(state: State, new: Samples, writer: ShardWriter) -> list[Shard]:
     """
     full, size = shard_rows(new.array.layout), len(new)
     absorbed: list[Shard] = []
-    for shard in sorted(state.shards, key=len):
+    for shard in sorted(shards, key=len):
         if len(shard) > max(2 * size, _TINY_SHARD) or size + len(shard) > full:
             break
         absorbed.append(shard)
@@ -189,15 +239,23 @@ def _with_added(state: State, new: Samples, writer: ShardWriter) -> list[Shard]:
     written = map_tasks(
         "enroll", _write, [new.take(np.asarray(r)) for r in ranges], absorbed, writer
     )
-    return [*(shard for shard in state.shards if shard not in absorbed), *written]
+    return [*(shard for shard in shards if shard not in absorbed), *written]
 
 
 def _write(new: Samples, absorbed: list[Shard], writer: ShardWriter) -> Shard:
     return writer.write([new, *(shard.samples() for shard in absorbed)])
 
 
-def _without(shard: Shard, state: State, subjects: Sequence[str], permit: Permit) -> Shard | None:
+def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:
+    """The gallery's shards once those that hold these entries are rewritten."""
+    affected = dict(state.by_shard(entries))
+    rewritten = map_tasks("remove", _rewrite, affected.items(), state, permit)
+    return [*(shard for shard in state.shards if shard not in affected), *filter(None, rewritten)]
+
+
+def _rewrite(work: tuple[Shard, Array], state: State, permit: Permit) -> Shard | None:
+    shard, dropped = work
     features = Features.open(shard.location)
-    kept = features.samples.take(~features.samples.table["subject"].isin(subjects).to_numpy())
+    kept = features.samples.take(np.delete(np.arange(len(shard)), dropped))
     writer = ShardWriter(permit, state.method, state.model, features.comparator)
     return writer.write([kept]) if len(kept) else None

@@ -9,14 +9,14 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pandas as pd
 
-from distlbp.errors import DistlbpError, some_of
-from distlbp.formats.columns import plain_text
+from distlbp.errors import DamagedStoreError, DistlbpError, some_of
+from distlbp.formats.columns import LANDMARKS
 from distlbp.gallery import calibration, changes
 from distlbp.gallery.calibration import Calibration
+from distlbp.gallery.changes import plain_subject
 from distlbp.gallery.inputs import Encoder, Source
 from distlbp.gallery.ranking import Ranker
-from distlbp.gallery.results import Probe, Search
-from distlbp.gallery.shards import joined
+from distlbp.gallery.results import Search, probes_of
 from distlbp.gallery.state import State, naming_damage
 from distlbp.locations import Location, PathLike
 from distlbp.stages.detection import Detector
@@ -24,9 +24,11 @@ from distlbp.stages.model import Model
 from distlbp.stages.verify import Photos
 from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Stored
+from distlbp.stores.tables import joined, with_integers
 
 Result = TypeVar("Result")
 MOST_TOP = 10_000
+_ATTEMPTS, _HELD_BYTES = 10, 2**26
 
 
 class _Session:
@@ -46,13 +48,13 @@ class _Session:
         name, compute = "enrolled", partial(calibration.enrolled_scores, self.ranker)
         if strangers is not None:
             encoder = self.encoder(strangers, photos)
-            detector = encoder.preparation and encoder.preparation.detector
-            name = fingerprint(strangers.fingerprint(), detector and detector.fingerprint)
+            prepared = encoder.preparation and encoder.preparation.attrs
+            name = fingerprint(strangers.fingerprint(), prepared)
             arguments = (self.ranker, strangers, encoder, self.model, skip)
             compute = partial(calibration.stranger_scores, *arguments)
         if name not in self.calibrations:
-            scores = calibration.stored_scores(self.state, name, compute)
-            self.calibrations[name] = Calibration(scores, strangers is not None)
+            scores, weights = calibration.weighted_scores(self.state, name, compute)
+            self.calibrations[name] = Calibration(scores, weights, strangers is not None)
         return self.calibrations[name]
 
 
@@ -92,28 +94,32 @@ class Gallery:
     ) -> dict[str, Any]:
         """Add every image that its subject does not have yet: all of them, or on a failure none.
 
+        An image that it has is replaced if its features differ, as with corrected landmarks.
+
         Parameters
         ----------
         model : the model that a new gallery is to carry; imported embeddings need none
         subject : who is in the images, for a source that does not say
         pattern, where : a folder's layout, and a rule that selects the images
         detect, detector, assume_aligned : as for `verify`
-        skip_unreadable : go on without images that cannot be read
+        skip_unreadable : go on without images that cannot be read, or that show rival faces
 
         Returns
         -------
-        The numbers `added`, `already_enrolled` and `images` (the gallery's size), and the path
-        and reason of each image that was `skipped`.
+        The numbers `added`, `replaced`, `already_enrolled` and `images` (the gallery's size), and
+        the path and reason of each image that was `skipped`.
         """
         opened = _labelled(Source.open(source, pattern, where, labelled=subject is None), subject)
         given = None if model is None else Model.open(model)
-        photos = Photos(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        photos = Photos(
+            detect=detect, detector=detector, assume_aligned=assume_aligned, one_face=True
+        )
         with naming_damage(self.location):
             return changes.enroll(self.location, opened, given, photos, skip_unreadable)
 
     def remove(self, subjects: str | Sequence[str]) -> int:
         """Erase subjects from storage and from the workers, and count their images."""
-        names = [_name(each) for each in ([subjects] if isinstance(subjects, str) else subjects)]
+        names = [subjects] if isinstance(subjects, str) else list(subjects)
         try:
             with naming_damage(self.location):
                 return changes.remove(self.location, names)
@@ -129,6 +135,7 @@ class Gallery:
         top: int = 5,
         fpir: float = 0.01,
         strangers: "Stored | None" = None,
+        all_faces: bool = False,
         pattern: str | None = None,
         where: str | None = None,
         detect: bool = False,
@@ -146,6 +153,7 @@ class Gallery:
         top : how many subjects to list
         fpir : the share of people who are not enrolled that may get an identity
         strangers : images of such people to calibrate on; by default enrolled images stand in
+        all_faces : make a probe of each face that is detected in a photo, not only the main one
         """
         if not 1 <= top <= MOST_TOP:
             raise DistlbpError(f"--top is a number of subjects from 1 to {MOST_TOP:,}; got {top}.")
@@ -161,15 +169,15 @@ class Gallery:
                 self._session = _Session(state)
             session, found = self._session, []
             encoder, ranker = session.encoder(probes, photos), session.ranker
-            size = ranker.batch_size(top)
-            for table, features in encoder.in_batches("search", probes, size, skip_unreadable):
-                ranked = iter(ranker.rank(features, top))
-                found += [
-                    Probe(path, None, [] if failure else next(ranked), failure)
-                    for path, failure in zip(table["path"], table["failure"], strict=True)
-                ]
+            # First, since it reads from shards that a writer may delete during a long search.
             threshold, note = session.calibrate(others, photos, skip_unreadable).threshold(fpir)
-            return Search([_identified(probe, threshold) for probe in found], threshold, note)
+            faces = encoder.every_face(probes) if all_faces else probes
+            size = ranker.batch_size(top)
+            for table, features in encoder.in_batches("search", faces, size, skip_unreadable):
+                found += probes_of(table, ranker.rank(features, top), threshold)
+            if not state.is_current():  # The workers may hold somebody who has been removed.
+                self.close()
+            return Search(found, threshold, note)
 
         return self._reading(attempt)
 
@@ -198,6 +206,8 @@ class Gallery:
         def read(state: State) -> pd.DataFrame:
             empty = pd.DataFrame({"path": [], "subject": []}, dtype=str)
             table = joined([shard.samples().table for shard in state.shards] or [empty])
+            for name in table.columns.difference(list(LANDMARKS)):
+                table[name] = with_integers(table[name])
             return table.sort_values(["subject", "path"], ignore_index=True)
 
         return self._reading(read)
@@ -209,39 +219,37 @@ class Gallery:
         self._session = None
 
     def _reading(self, read: Callable[[State], Result]) -> Result:
-        """Read one version of the gallery. If a writer takes it away meanwhile, read the next."""
+        """Read one version of the gallery.
+
+        If a writer takes it away meanwhile, read the next, with its short-lived shards in memory.
+        """
         with naming_damage(self.location):
-            while True:
+            for attempt in range(_ATTEMPTS):
                 state = State.read(self.location)
                 try:
-                    return read(state)
-                except DistlbpError:
+                    return read(state.holding(_HELD_BYTES) if attempt else state)
+                except DamagedStoreError:
                     if state.is_current():
                         raise
+        self.close()
+        raise DistlbpError(
+            f"Large shards of {self.location} were rewritten {_ATTEMPTS} times while it was being "
+            "read. Try again once the removals or large enrolments have ended."
+        )
 
 
 _galleries: "weakref.WeakSet[Gallery]" = weakref.WeakSet()
 
 
-def _name(subject: str) -> str:
-    """Spelt as it would be when read from a manifest."""
-    return plain_text(subject).strip()
-
-
 def _labelled(source: Source, subject: str | None) -> Source:
     table = source.table
     if subject is not None:
-        if others := sorted(set(table["subject"]) - {"", _name(subject)}):
+        if others := sorted(set(table["subject"]) - {"", plain_subject(subject)}):
             raise DistlbpError(
                 f"--subject names who is in unlabelled images, but these have the subjects "
                 f"{some_of(others)}. To enrol some of them, use --where."
             )
-        table = table.assign(subject=_name(subject))
+        table = table.assign(subject=plain_subject(subject))
     if unnamed := table["path"][table["subject"] == ""].tolist():
         raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass --subject.")
     return replace(source, table=table)
-
-
-def _identified(probe: Probe, threshold: float | None) -> Probe:
-    is_close = threshold is not None and bool(probe.hits) and probe.hits[0].score >= threshold
-    return probe._replace(identity=probe.hits[0].subject) if is_close else probe

@@ -24,7 +24,12 @@ from distlbp.stages.photos import Preparation, check_failures
 from distlbp.stages.verify import Photos
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
 from distlbp.stores.claims import Permit
-from distlbp.stores.faces import content_fingerprint, landmarks_in_box, source_landmarks
+from distlbp.stores.faces import (
+    content_fingerprint,
+    landmarks_in_box,
+    source_boxes,
+    source_landmarks,
+)
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored, open_store
@@ -90,7 +95,8 @@ class Source:
 
     def fingerprint(self) -> str:
         if self.stored is None:
-            content = [hash_files(self.table["location"].tolist()), source_landmarks(self.table)]
+            files = hash_files(self.table["location"].tolist())
+            content = [files, source_landmarks(self.table), source_boxes(self.table)]
         elif self.comparator is None:
             content = [content_fingerprint(self.stored)]
         else:
@@ -133,6 +139,11 @@ class Encoder:
         if not photos.assume_aligned:
             model.check_alignment(stored.attrs["alignment"])
         return cls(model)
+
+    def every_face(self, source: Source) -> Source:
+        if self.preparation is None:
+            raise DistlbpError("--all-faces takes photos. A store holds one face on each row.")
+        return Source(self.preparation.every_face(source.table))
 
     def in_batches(
         self, stage: str, source: Source, size: int, skip_unreadable: bool

@@ -19,9 +19,7 @@ from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.leaders import no_leaders, update_leaders
 from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
-from distlbp.stores.checked import damaged
 from distlbp.stores.features import stored_comparator
-from distlbp.stores.store import Store, is_store
 
 #: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
 _KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
@@ -132,9 +130,7 @@ def _load_group(descriptions: list[tuple[Shard, bool]]) -> _Group:
 
 def _load(description: tuple[Shard, bool]) -> _Loaded:
     shard, is_kept = description
-    if not is_store(shard.location):
-        raise damaged(shard.location, "is missing")
-    small = Store.open(shard.location, "features").small
+    small = shard.store().small
     comparator, subjects = stored_comparator(small), small["subject"].to_numpy()
     numbers = np.r_[0, np.cumsum(subjects[1:] != subjects[:-1])].astype(np.int32)
     blocks = list(_prepare(shard, comparator)) if is_kept else []
@@ -142,8 +138,7 @@ def _load(description: tuple[Shard, bool]) -> _Loaded:
 
 
 def _prepare(shard: Shard, comparator: Comparator) -> Iterator[Any]:
-    for index in shard.layout.row_chunks():
-        yield comparator.prepare(shard.features.read(index))
+    return map(comparator.prepare, shard.chunks())
 
 
 def _rank_group(group: _Group, work: tuple[Array, int]) -> list[tuple[Array, Array, Array]]:

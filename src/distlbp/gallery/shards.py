@@ -5,23 +5,25 @@ A shard's rows are in the order of subject and path, which is also how ties are 
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
-from distlbp.stores.checked import read_checked, write_checked
+from distlbp.stores.checked import damaged, read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
 from distlbp.stores.claims import Permit
 from distlbp.stores.features import with_comparator
 from distlbp.stores.fingerprints import text_digests
 from distlbp.stores.samples import Samples, sample_dataset
-from distlbp.stores.store import BULK_NAMES, write_contents
+from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
+from distlbp.stores.tables import joined
 
 SHARDS = "shards"
 #: What enrolment, removal and calibration need of an entry, without reading its metadata.
@@ -51,10 +53,48 @@ class Shard:
         return self.layout.row_bytes
 
     def keys(self) -> Array:
-        return read_checked(self.location / _KEYS)[0].view(KEY)
+        return stored_keys(self.location)
+
+    def store(self) -> Store:
+        try:
+            return Store.open(self.location, "features")
+        except DistlbpError:
+            if is_store(self.location):
+                raise
+            raise damaged(self.location, "is missing") from None
 
     def samples(self) -> Samples:
-        return Samples.open(self.location, "features")
+        store = self.store()
+        return Samples.of(store, store.small)
+
+    def chunks(self) -> Iterator[Array]:
+        return map(self.features.read, self.layout.row_chunks())
+
+    def take(self, rows: Array) -> Array:
+        return self.features.take(rows)
+
+    def held(self) -> "Shard":
+        """A copy in memory, which outlasts a writer's deleting the shard."""
+        return _Held(self.location, self.layout, self.keys(), list(self.chunks()), self.store())
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(Shard):
+    _keys: Array
+    _chunks: list[Array]
+    _store: Store
+
+    def keys(self) -> Array:
+        return self._keys
+
+    def store(self) -> Store:
+        return self._store
+
+    def chunks(self) -> Iterator[Array]:
+        return iter(self._chunks)
+
+    def take(self, rows: Array) -> Array:
+        return np.concatenate(self._chunks).take(rows, axis=0)
 
 
 @dataclass(frozen=True)
@@ -94,6 +134,10 @@ def shard_rows(layout: Layout) -> int:
     return max(1, min(_MOST_SHARD_ROWS, most_bytes // layout.row_bytes))
 
 
+def stored_keys(shard: Location) -> Array:
+    return read_checked(shard / _KEYS)[0].view(KEY)
+
+
 def keys_of(table: pd.DataFrame) -> Array:
     keys = np.zeros(len(table), KEY)
     keys["image"] = _numbers(table["digest"].tolist())
@@ -105,15 +149,6 @@ def keys_of(table: pd.DataFrame) -> Array:
 
 def subject_keys(subjects: Sequence[str]) -> Array:
     return _numbers(text_digests(subjects))
-
-
-def joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """Tables whose metadata may differ. A column of mixed kinds becomes text."""
-    table = pd.concat(tables, ignore_index=True)
-    for name in table.columns:
-        if table[name].dtype.kind not in "biufM":
-            table[name] = table[name].astype(str).fillna("")
-    return table
 
 
 def flush(*places: Location) -> None:

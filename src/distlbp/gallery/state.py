@@ -6,7 +6,7 @@ The root's ``zarr.json`` lists them, so one write of one object commits a change
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
-from distlbp.gallery.shards import KEY, SHARDS, Shard, flush
+from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
 from distlbp.locations import Location
 from distlbp.methods import METHODS
 from distlbp.stages.detection import Detector
@@ -104,6 +104,20 @@ class State:
     def keys(self) -> Array:
         return np.concatenate([np.empty(0, KEY), *(shard.keys() for shard in self.shards)])
 
+    def by_shard(self, entries: Array) -> list[tuple[Shard, Array]]:
+        """From sorted positions in `keys` to the shards that hold them, with their rows."""
+        starts = np.cumsum([0, *map(len, self.shards)])
+        split = np.split(entries, entries.searchsorted(starts[1:-1]))
+        parts = zip(self.shards, split, starts, strict=False)
+        return [(shard, rows - start) for shard, rows, start in parts if len(rows)]
+
+    def holding(self, most_bytes: int) -> "State":
+        """With the smallest shards in memory, since enrolments merge those away soonest."""
+        shards = sorted(self.shards, key=len)
+        fits = np.cumsum([len(shard) * shard.row_bytes for shard in shards]) <= most_bytes
+        held = (shard.held() if fit else shard for shard, fit in zip(shards, fits, strict=True))
+        return replace(self, shards=tuple(held))
+
     def is_current(self) -> bool:
         return State.read(self.location).version == self.version
 
@@ -138,16 +152,28 @@ class State:
         flush(self.location / ROOT_METADATA, self.location)
         return state
 
+    def abandoned_keys(self) -> Array:
+        """The readable keys of the shards that an interrupted change left behind."""
+        keys = [np.empty(0, KEY)]
+        for shard in self._abandoned():
+            with suppress(DamagedStoreError, NotADirectoryError):
+                keys.append(stored_keys(shard))
+        return np.concatenate(keys)
+
     def sweep(self) -> bool:
         """Delete what this version does not use, and say whether there was any. For writers."""
-        used = {shard.location.name for shard in self.shards}
-        shards, calibrations = self.location / SHARDS, self.calibrations
-        litter = [shards / name for name in shards.names() if name not in used]
-        litter += [calibrations / name for name in calibrations.names() if name != self.version]
+        calibrations = self.calibrations
+        litter = [calibrations / name for name in calibrations.names() if name != self.version]
         litter += [self.staging] if self.staging.exists() else []
+        # Shards go last: they show the rerun of a killed removal that its names were right.
+        litter += self._abandoned()
         for place in litter:
             place.remove()
         return bool(litter)
+
+    def _abandoned(self) -> list[Location]:
+        shards, used = self.location / SHARDS, {shard.location.name for shard in self.shards}
+        return [shards / name for name in shards.names() if name not in used]
 
 
 def is_unborn(location: Location) -> bool:
