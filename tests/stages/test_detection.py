@@ -1,19 +1,22 @@
 import importlib.metadata
+import re
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import QUICK_BOOST, read_manifest, save_manifest
 from PIL import Image
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.faces import BOX_EYES, FaceBlock, moved_landmarks
+from distlbp.faces import BOX_COLUMNS, BOX_EYES, FaceBlock, moved_landmarks
 from distlbp.kernels.warp import similarity_transform
 from distlbp.learning.refiner import Refiner
 from distlbp.stages import detection
 from distlbp.stages.detection import HUB_FILE, Detector, main_face
 from distlbp.stages.model import Model
+from distlbp.stages.photos import Preparation
 from distlbp.stores.faces import landmarks_in_box, open_faces, source_landmarks
 
 
@@ -39,6 +42,115 @@ def photos(drawn, tmp_path_factory):
         photo.save(folder / subject / f"{number}.png")
     Image.new("L", (500, 400), 120).save(folder / subject / "wall.png")
     return folder
+
+
+@pytest.fixture(scope="module")
+def people(drawn):
+    """A drawn face of each of four people."""
+    paths = read_manifest(drawn).groupby("subject").head(1)["path"][:4]
+    return [Image.open(path).convert("L") for path in paths]
+
+
+def scene(size, *placed):
+    photo = Image.new("L", size, 120)
+    for picture, corner in placed:
+        photo.paste(picture, corner)
+    return photo
+
+
+def ingested(folder, photos, boxes=None, **options):
+    rows = pd.DataFrame({"path": [folder / f"{n}.png" for n in range(len(photos))], "subject": "a"})
+    for photo, path in zip(photos, rows["path"], strict=True):
+        photo.save(path, compress_level=1)
+    if boxes is not None:
+        rows[list(BOX_COLUMNS)] = boxes
+    rows.to_csv(folder / "photos.csv", index=False)
+    return distlbp.ingest(folder / "photos.csv", folder / "faces.zarr", **options)
+
+
+def test_turned_photos_give_the_upright_face(people, weights, tmp_path):
+    upright = [scene((300, 260), (person, (90, 20))) for person in people]
+    turned = [photo.rotate(90 * turns, expand=True) for photo in upright for turns in range(4)]
+    faces = ingested(tmp_path, turned, detector=weights)
+    crops = faces["image"].values.reshape(4, 4, -1).astype(int)
+    assert np.abs(crops - crops[:, :1]).mean(axis=2).max() < 0.5
+    # Boxes refer to the photo as it is.
+    x, y, width, height = (faces[name].values for name in BOX_COLUMNS)
+    turned_once = np.array([y, 300 - x - width, height, width])[:, ::4]
+    np.testing.assert_allclose(np.array([x, y, width, height])[:, 1::4], turned_once, atol=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("turns", [0, 1])
+def test_a_small_face_in_a_large_photo(people, weights, tmp_path, turns):
+    small = people[0].reduce(2)
+    near, far = scene((160, 160), (small, (30, 30))), scene((4032, 3024), (small, (2700, 1340)))
+    faces = ingested(tmp_path, [near, far.rotate(90 * turns, expand=True)], detector=weights)
+    assert list(faces["found_faces"].values) == [1, 1]
+    assert np.abs(np.diff(faces["image"].values.astype(int), axis=0)).mean() < 4
+
+
+def test_faces_are_counted_and_a_box_says_who_is_meant(people, weights, tmp_path):
+    first, second, small = (people[0], (20, 40)), (people[1], (300, 40)), people[2].reduce(2)
+    group = scene((640, 300), first, second, (small, (520, 60)))
+    boxes = [[np.nan] * 4, [20, 40, *people[0].size], [520, 60, *small.size], [200, 0, 80, 80]]
+    faces = ingested(tmp_path, [group] * 4, boxes, detector=weights)
+    assert list(faces["failure"].values) == ["", "", "", "no face found"]
+    assert list(faces["found_faces"].values) == [3, 3, 3, 0]
+    assert list(faces["rival_faces"].values) == [1, 0, 0, 0]
+    assert list(np.digitize(faces["eye1_x"][:3], [300, 520])) == [1, 0, 2]
+
+
+def test_a_box_finds_a_face_that_the_whole_photo_hides(people, weights, tmp_path):
+    small = people[1].reduce(3)
+    photo = scene((2000, 1500), (people[0].resize((1000, 1200)), (0, 0)), (small, (1700, 200)))
+    faces = ingested(tmp_path, [photo], [[1700, 200, *small.size]], detector=weights)
+    assert 1700 < faces["eye1_x"].item() < faces["eye2_x"].item() < 1700 + small.width
+
+
+def test_without_detection_the_box_is_the_crop(people, tmp_path):
+    first, second = (person.resize((112, 144)) for person in people[:2])
+    photo = scene((400, 200), (first, (10, 20)), (second, (250, 30)))
+    boxes = [[10, 20, 112, 144], [250, 30, 112, 144], [395, 0, 50, 50], [0, 0, 1e9, 1e9]]
+    faces = ingested(tmp_path, [photo] * 4, boxes, skip_unreadable=True)
+    np.testing.assert_array_equal(faces["image"][:2], [first, second])
+    assert all("the box" in failure for failure in faces["failure"].values[2:])
+
+
+def test_another_box_gives_other_features(people, tmp_path):
+    features = []
+    for left in (0, 30):
+        faces = ingested(tmp_path, people[:2], [[left, 0, 80, 100]] * 2)
+        model = distlbp.train(faces, tmp_path / "model", "lbp-chi2")
+        features.append(distlbp.encode(model, faces, tmp_path / "features")["feature"].values)
+    assert (features[0] != features[1]).any()
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_every_face_gets_a_row_that_needs_no_choice(people, weights, tmp_path, copies):
+    scene((640, 300), (people[0], (20, 40)), (people[1], (300, 40))).save(tmp_path / "two.png")
+    files = [str(tmp_path / name) for name in ("two.png", "missing.png")] * copies
+    table = pd.DataFrame({"location": files})
+    preparation = Preparation("detected", Detector.load(weights), one_face=True)
+    each = preparation.every_face(table)
+    refused, found = (
+        preparation.with_findings(t, [preparation.faces(t)[1]]) for t in (table, each)
+    )
+    assert list(found["failure"]) == ["", "", "no such file"] * copies
+    assert list(found["eye1_x"][:2] > 300) == [True, False]
+    named = re.findall(r"\((\d+), (\d+), (\d+), (\d+)\)", refused["failure"][0])
+    np.testing.assert_array_equal(np.array(named, float), each[list(BOX_COLUMNS)][:2])
+    assert "face_x, face_y, face_width, face_height" in refused["failure"][0]
+
+
+def test_fetched_weights_must_be_the_published_ones(weights, tmp_path, monkeypatch):
+    hub, fetched = pytest.importorskip("huggingface_hub"), tmp_path / "fetched.onnx"
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_: fetched)
+    fetched.write_bytes(weights.read_bytes())
+    assert Detector.load() == Detector.load(weights)
+    fetched.write_bytes(weights.read_bytes() + b"\x32\x01x")
+    with pytest.raises(DistlbpError, match=r"not the published .* SHA-256"):
+        Detector.load()
 
 
 def test_the_main_face_is_the_most_central_of_the_large_ones():

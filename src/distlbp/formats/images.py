@@ -2,37 +2,57 @@
 
 import io
 import re
+from contextlib import closing
 
 import numpy as np
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 
 #: For the caller to check before it reads a file.
 MAX_IMAGE_BYTES = 512 * 2**20
-MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_PIXELS = 128_000_000
+#: A JPEG decodes straight to grey, which takes a fraction of the memory.
+MAX_JPEG_PIXELS = 210_000_000
 #: How much of a file `image_format` needs.
 SIGNATURE_BYTES = 16
 
-# Groups are named as Pillow names the formats. No other decoder sees a user's bytes.
+# No decoder of another format sees a user's bytes.
 _SIGNATURES = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG)|(?P<PPM>P[1-6]\s+[#\d])|(?P<GIF>GIF8[79]a)"
     rb"|(?P<BMP>BM.{13}\0)|(?P<TIFF>II[*+]\0|MM\0[*+])|(?P<WEBP>RIFF.{4}WEBP)"
-    rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<AVIF>.{4}ftypavi[fs])",
+    rb"|(?P<JPEG2000>\0\0\0\x0cjP  |\xff\x4f\xff\x51)|(?P<AVIF>.{4}ftyp(?:.{4}){0,6}avi[fs])"
+    rb"|(?P<HEIC>.{4}ftyp(?:hei[cxms]|hev[cx]|m[is]f1))",
     re.DOTALL,
 )
+# Not `Image.open`, whose limit on pixels is the whole process's and is below a phone's photos.
+_READERS: dict[str, type[ImageFile.ImageFile]] = {
+    "JPEG": JpegImageFile,
+    "PNG": PngImageFile,
+    "PPM": PpmImageFile,
+    "GIF": GifImageFile,
+    "BMP": BmpImageFile,
+    "TIFF": TiffImageFile,
+    "WEBP": WebPImageFile,
+    "JPEG2000": Jpeg2KImageFile,
+    "AVIF": AvifImageFile,
+}
+_DEEP_COLOUR_FORMATS = ("PNG", "PPM", "TIFF", "JPEG2000")
+_STRIP_PIXELS = 2**22
 _JPEG_END = b"\xff\xd9"
 _ORIENTATION_TAG = 0x0112
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+#: For each EXIF orientation: whether to mirror, and then how many quarter turns to make.
+_UPRIGHT = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
 
 class UnreadableImageError(DistlbpError):
@@ -55,18 +75,17 @@ def decode_image(data: bytes) -> Array:
     name = image_format(data)
     if name is None:
         raise UnreadableImageError(
-            "not a JPEG, PNG, PGM/PPM, GIF, BMP, TIFF, WebP, JPEG 2000 or AVIF image"
+            "not a JPEG, PNG, PGM/PPM, GIF, BMP, TIFF, WebP, JPEG 2000, AVIF or HEIC image"
         )
     try:
-        return _decode(data, name)
+        return np.ascontiguousarray(_decode_heic(data) if name == "HEIC" else _decode(data, name))
     except (UnreadableImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(f"more than {MAX_IMAGE_PIXELS:,} pixels") from error
-    except UnidentifiedImageError as error:
-        raise UnreadableImageError(f"truncated or damaged {name} header") from error
-    except Exception as error:  # Pillow's decoders raise many types on damaged data.
-        raise UnreadableImageError(f"truncated or damaged {name} ({error})") from error
+    except Exception as error:  # Decoders raise many types on damaged data.
+        reason = " ".join(str(error).split())
+        raise UnreadableImageError(f"truncated or damaged {name} ({reason})") from error
 
 
 class _Stream(io.BytesIO):
@@ -83,11 +102,8 @@ class _Stream(io.BytesIO):
 
 def _decode(data: bytes, name: str) -> Array:
     stream = _Stream(data)
-    with Image.open(stream, formats=[name]) as image:
-        if image.width * image.height > MAX_IMAGE_PIXELS:
-            raise UnreadableImageError(
-                f"{image.width:,} × {image.height:,} is more than {MAX_IMAGE_PIXELS:,} pixels"
-            )
+    with closing(_READERS[name](stream)) as image:
+        _check_size(*image.size, MAX_JPEG_PIXELS if name == "JPEG" else MAX_IMAGE_PIXELS)
         # An unfinished download may be padded with zeros, which decode without complaint.
         if name.startswith("JPEG") and data.rfind(_JPEG_END, stream.tell()) < 0:
             raise UnreadableImageError(f"truncated {name}")
@@ -97,9 +113,30 @@ def _decode(data: bytes, name: str) -> Array:
         # JPEG 2000's decoder reads to the end of whole files too.
         stream.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES and name != "JPEG2000"
         image.load()
+        is_mirrored, turns = _UPRIGHT.get(_orientation(image), (0, 0))
         grey = _grey(image)
-        turn = _UPRIGHT.get(_orientation(image))
-        return np.array(grey if turn is None else grey.transpose(turn))
+        may_be_deep = name in _DEEP_COLOUR_FORMATS and image.mode in ("RGB", "RGBA")
+    if may_be_deep:
+        grey = _with_low_bytes(grey, data)
+    return np.rot90(grey[:, ::-1] if is_mirrored else grey, turns)
+
+
+def _decode_heic(data: bytes) -> Array:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise UnreadableImageError("a HEIC image; install distlbp's extra `heic`") from None
+    image = pillow_heif.open_heif(data)  # Upright and 8-bit, and not yet decoded.
+    _check_size(*image.size, MAX_IMAGE_PIXELS)
+    # An unfinished download, padded. Coded pixels hold no run of zeros, though EXIF data may.
+    if data.endswith(bytes(64 + len(image.info.get("exif") or b""))):
+        raise UnreadableImageError("truncated HEIC")
+    return _luma(np.asarray(image))
+
+
+def _check_size(width: int, height: int, most: int) -> None:
+    if width * height > most:
+        raise UnreadableImageError(f"{width:,} × {height:,} is more than {most:,} pixels")
 
 
 def _orientation(image: Image.Image) -> int:
@@ -109,25 +146,83 @@ def _orientation(image: Image.Image) -> int:
         return 1  # Viewers, too, show a picture with damaged EXIF data as it is stored.
 
 
-def _grey(image: Image.Image) -> Image.Image:
-    if image.mode == "L":
-        return image
-    if image.mode == "LAB":
-        return image.getchannel("L")
+def _grey(image: Image.Image) -> Array:
     if image.mode == "F" or image.mode.startswith("I"):
-        return Image.fromarray(_eight_bits(np.asarray(image)))
+        # Pillow inverts only the shallow TIFFs that say so.
+        tags = image.tag_v2 if isinstance(image, TiffImageFile) else {}
+        return _eight_bits(np.asarray(image), tags.get(PHOTOMETRIC_INTERPRETATION) == 0)
     image.info.pop("transparency", None)
-    return image.convert("L")
+    # In strips, since Pillow would copy the whole image three times on its way to an array.
+    grey, rows = np.empty(image.size[::-1], np.uint8), 1 + _STRIP_PIXELS // image.width
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        grey[top : top + rows] = (
+            strip.getchannel("L") if image.mode == "LAB" else strip.convert("L")
+        )
+    return grey
 
 
-def _eight_bits(pixels: Array) -> Array:
+def _with_low_bytes(grey: Array, data: bytes) -> Array:
+    """Of 16-bit colour Pillow keeps the top byte, which is nearly black if few bits are used."""
+    import cv2
+
+    if _extremes(grey)[1] >= 2**6:
+        return grey
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.dtype != np.uint16 or _is_widened(pixels):
+        return grey
+    return _eight_bits(_luma(pixels[..., 2::-1]))
+
+
+def _luma(pixels: Array) -> Array:
+    """Of grey or RGB pixels, with or without alpha."""
+    import cv2
+
+    pixels = np.atleast_3d(pixels)
+    return pixels[..., 0] if pixels.shape[2] < 3 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+
+
+def _eight_bits(pixels: Array, white_is_zero: bool = False) -> Array:
     """Scale deep pixels down, where Pillow would clip them."""
-    low, high = pixels.min(), pixels.max()
-    if not (low >= 0 and high <= 0xFFFF):
-        raise UnreadableImageError(f"pixel values run from {low} to {high}, outside 0 to 65,535")
-    if pixels.dtype.kind == "f":
-        pixels = np.rint(pixels * 255 if high <= 1 else pixels).astype(np.uint16)
-    # Sensors put 8 to 14 bits in 16-bit files, whose top byte would be nearly black.
-    is_widened = not (pixels % 257).any() or not (pixels % 256).any()
-    depth = 16 if is_widened else next(b for b in (8, 10, 12, 14, 16) if pixels.max() < 2**b)
-    return (pixels >> (depth - 8)).astype(np.uint8)
+    if pixels.dtype.kind == "u":
+        pixels = pixels.astype(np.uint16, copy=False)
+    else:
+        pixels = _sixteen_bits(pixels.astype(np.float32), is_whole=pixels.dtype.kind == "i")
+    if white_is_zero:
+        white = 2 ** _depth(pixels) - 1
+        pixels = white - np.minimum(pixels, white)
+    scaled: Array = np.minimum(pixels >> (_depth(pixels) - 8), 255).astype(np.uint8)
+    return scaled
+
+
+def _sixteen_bits(pixels: Array, is_whole: bool) -> Array:
+    low, high = _extremes(pixels)
+    # Resampling and the subtraction of a dark frame overshoot a little, at either end.
+    if np.isnan(pixels).any() or low < -high / 10 or high > 0xFFFF:
+        raise UnreadableImageError(
+            f"pixel values run from {pixels.min():g} to {pixels.max():g}, outside 0 to 65,535"
+        )
+    if high < 32 and not is_whole:  # White is at or near 1.
+        pixels = pixels.clip(0, max(high, 1)) * (255 / max(high, 1))
+    whole: Array = np.rint(pixels.clip(0, 0xFFFF)).astype(np.uint16)
+    return whole
+
+
+def _depth(pixels: Array) -> int:
+    """Sensors put 8 to 14 bits in 16-bit files, whose top byte would be nearly black."""
+    if _is_widened(pixels):
+        return 16
+    high = _extremes(pixels)[1]
+    return next(bits for bits in (8, 10, 12, 14, 16) if high < 2**bits)
+
+
+def _is_widened(pixels: Array) -> bool:
+    return not (pixels % 257).any() or not (pixels % 256).any()
+
+
+def _extremes(pixels: Array) -> tuple[float, float]:
+    """The least and greatest values, leaving out hot and dead pixels, specks and lines."""
+    import cv2
+
+    smooth = cv2.medianBlur(pixels, 5)
+    return float(smooth.min()), float(smooth.max())
