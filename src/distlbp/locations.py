@@ -1,28 +1,39 @@
 """Files and folders, local or behind an fsspec URL."""
 
+import errno
+import io
 import os
 import posixpath
 import re
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import fsspec
+from fsspec.core import url_to_fs
 
 from distlbp.errors import DistlbpError
+from distlbp.urls import ARCHIVES, URL_START, Url, linked_name
 
 _UNFINISHED_SUFFIX = ".partial"
 _UNFINISHED_NAME = re.compile(rf"(.+)\.[0-9a-f]{{32}}\{_UNFINISHED_SUFFIX}", re.DOTALL)
-#: s3fs passes on their errors, such as no credentials or no connection, which are not OSError.
-_NETWORK_LIBRARIES = ("aiobotocore", "aiohttp", "botocore")
+_FILE_PROTOCOL = re.compile(r"^(?:file|local):(?://localhost(?=/)|//|(?=/))")
+_CACHE = re.compile(r"(\w*cached?)(?:://)?::(.+)")
+_WHOLE_ARCHIVE = re.compile(rf"^({'|'.join(ARCHIVES)})::")
+#: fsspec passes on their errors, such as no credentials or no connection, which are not OSError.
+_LIBRARIES = ("aiobotocore", "aiohttp", "botocore", "ftplib", "paramiko", "tarfile", "zipfile")
 #: What a store that works may say of a name. It reports its own trouble as other OSErrors.
 _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+_FILE_SERVERS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs")
 _PARALLEL_REQUESTS = 16
+_MOST_COUNTED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -35,38 +46,95 @@ class Location:
     def of(cls, path: "PathLike") -> "Location":
         if isinstance(path, Location):
             return path
-        text = os.fspath(path).removeprefix("file://")
-        if "://" in text:
-            return cls(text.rstrip("/"))
-        return cls(Path(os.path.abspath(os.path.expanduser(text))).as_posix())
+        text = _FILE_PROTOCOL.sub("", _WHOLE_ARCHIVE.sub(r"\1://::", os.fspath(path)))
+        if cached := _CACHE.fullmatch(text):
+            source = cls.of(cached[2])
+            return source if source.is_local else cls(f"{cached[1]}::{source}")
+        if URL_START.match(text):
+            url = Url.split(text).normal()
+            return cls(str(url._replace(suffix=f"::{cls.of(url.archive)}") if url.archive else url))
+        # Above a linked folder lies the parent of its target, not of the link.
+        above, dots, rest = f"{os.path.expanduser(text) or '.'}/".rpartition("/../")
+        start = os.path.realpath(above + dots) if dots else ""
+        return cls(Path(os.path.abspath(f"{start}/{rest}" if dots else rest)).as_posix())
 
     def __str__(self) -> str:
         return self.url
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url.rstrip('/')}/{name}")
+        if self.is_local or not (name or self._parts.suffix):
+            return Location(f"{self.url.rstrip('/')}/{name}")
+        return Location(str(self._parts.child(name)))
+
+    @property
+    def _parts(self) -> Url:
+        return Url.split(self.url)
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.url
+        return not URL_START.match(self.url)
+
+    @property
+    def is_web(self) -> bool:
+        return not self.is_local and self._parts.is_web
+
+    @property
+    def has_folders(self) -> bool:
+        """Whether folders are made and renamed here, where an object store has only keys."""
+        return self.is_local or self._parts.protocol in _FILE_SERVERS
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether it lies in an archive or behind a cache."""
+        return not self.is_local and bool(self._parts.caches or self._parts.archive)
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.url)
+        return posixpath.basename(self.url) if self.is_local else self._parts.name
 
     @property
     def parent(self) -> "Location":
-        return Location(posixpath.dirname(self.url))
+        """The root of a disk, a bucket, a host or an archive is its own parent."""
+        if self.is_local:
+            return Location(posixpath.dirname(self.url))
+        return Location(str(self._parts.at(posixpath.dirname(self._parts.path))))
+
+    @property
+    def parents(self) -> list["Location"]:
+        return [] if self.parent == self else [self.parent, *self.parent.parents]
+
+    def resolved(self) -> "Location":
+        """The same place, by a name without links."""
+        return Location.of(os.path.realpath(self.url)) if self.is_local else self
+
+    def followed(self) -> "Location":
+        """A link's target. Other names are kept, as workers may know the place by no other."""
+        return self.resolved() if os.path.islink(self.url) else self
+
+    @property
+    def _root(self) -> str:
+        url = self._parts.at("")
+        return str(url if url.archive else url._replace(suffix=""))
 
     @property
     def filesystem(self) -> Any:
         if self.is_local:
             return fsspec.filesystem("file")
-        try:
-            # Other processes write here too, so a remembered listing would be stale.
-            return fsspec.filesystem(self.url.partition("://")[0], use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise DistlbpError(f"Cannot open {self}: {error}") from error
+        if archive := self._parts.archive:
+            return _open_archive(self._root, str(Location(archive)._info()), threading.get_ident())
+        return _connect(self._root)[0]
+
+    @property
+    def path(self) -> str:
+        """What `filesystem` calls it."""
+        if self.is_local:
+            return self.url
+        url = self._parts
+        if url.archive:
+            # `tar -c .` puts a dot above every name.
+            return f"./{url.path}".rstrip("/") if self.filesystem.isdir(".") else url.path
+        root = _root_path(self._root)
+        return (f"{root.rstrip('/')}/{url.path}" if url.path else root) + url.suffix
 
     @contextmanager
     def reaching(self) -> Iterator[Any]:
@@ -76,67 +144,139 @@ class Location:
         except Exception as error:
             if self.is_local or not _is_outage(error):
                 raise
-            cause = error.__cause__ if isinstance(error, _ANSWERS) else error
-            reason = str(cause).rstrip(".") or type(cause).__name__
-            raise DistlbpError(
-                f"Cannot reach {self}: {reason}. Check the address and the "
-                "credentials, and run the same command again; finished work is kept."
-            ) from error
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, error: Exception) -> DistlbpError:
+        cause = error.__cause__ or error if isinstance(error, _ANSWERS) else error
+        reason = str(cause).rstrip(".") or type(cause).__name__
+        return DistlbpError(
+            f"Cannot reach {self}: {reason}. Check the address and the "
+            "credentials, and run the same command again; finished work is kept."
+        )
+
+    def _info(self) -> dict[str, Any]:
+        with self.reaching() as filesystem:
+            return dict(filesystem.info(self.path))
+
+    def _type(self) -> str | None:
+        """None if nothing is there. fsspec's `exists` and `isdir` say that of any failure."""
+        try:
+            if self.is_local:
+                os.stat(self.url)
+                return "directory" if os.path.isdir(self.url) else "file"
+            return str(self._info()["type"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                return None
+            raise unreadable(self, error) from error
 
     def exists(self) -> bool:
-        with self.reaching() as filesystem:
-            return bool(filesystem.exists(self.url))
+        return self._type() is not None
 
     def is_folder(self) -> bool:
-        with self.reaching() as filesystem:
-            return bool(filesystem.isdir(self.url))
+        return bool(self.names()) if self.is_web else self._type() == "directory"
 
     def size(self) -> int:
-        with self.reaching() as filesystem:
-            return int(filesystem.size(self.url))
+        """Where a server does not tell, the bytes are counted, up to a gibibyte."""
+        if (size := self._info()["size"]) is not None:
+            return int(size)
+        size = 0
+        with self.reaching(), self.open() as stream:
+            while size < _MOST_COUNTED_BYTES and (block := stream.read(2**20)):
+                size += len(block)
+        return int(size)
 
     def names(self) -> list[str]:
         """The finished entries of a folder, sorted; none if there is no such folder."""
         try:
-            names = os.listdir(self.url) if self.is_local else self._remote_names()
+            names = os.listdir(self.url) if self.is_local else list(self._entries())
         except (FileNotFoundError, NotADirectoryError):
             return []
+        except OSError as error:
+            raise unreadable(self, error) from error
         return sorted(name for name in names if not name.endswith(_UNFINISHED_SUFFIX))
 
-    def _remote_names(self) -> list[str]:
+    def _entries(self) -> dict[str, bool]:
+        """Whether each entry of a remote folder is a folder."""
         with self.reaching() as filesystem:
-            # A file lists itself, and so does the marker that some tools leave for a folder.
-            itself = filesystem._strip_protocol(self.url)
-            paths = {path.rstrip("/") for path in filesystem.ls(self.url, detail=False)}
-        return [posixpath.basename(path) for path in paths - {itself}]
+            listing = filesystem.ls(self.path, detail=True)
+        spell = linked_name if self.is_web else str
+        entries = {spell(self._below(e["name"])): e["type"] == "directory" for e in listing}
+        # A file lists itself, and so does the marker that some tools leave for a folder.
+        return {name: is_folder for name, is_folder in entries.items() if name}
 
-    def open(self) -> IO[bytes]:
-        """Open for reading, with seeks."""
+    def _below(self, path: str) -> str:
+        return path.strip("/").removeprefix(self.path.strip("/")).removeprefix("/")
+
+    def files(self, skip: Callable[[str], object] = lambda name: False) -> Iterator[str]:
+        """The relative paths under a remote folder, but for those with a name to `skip`."""
         with self.reaching() as filesystem:
-            stream: IO[bytes] = filesystem.open(self.url, "rb")
-        return stream
+            if self._parts.archive or (filesystem.async_impl and not self.is_web):
+                # Consoles mark a folder with an empty object whose name ends in a slash.
+                paths = [self._below(p) for p in filesystem.find(self.path) if p[-1] != "/"]
+                yield from (path for path in paths if not any(map(skip, path.split("/"))))
+                return
+        # Where `find` has to walk, it passes over the folders that it fails to list.
+        for name, is_folder in self._entries().items():
+            if not skip(name):
+                below = (self / name).files(skip)
+                yield from (f"{name}/{path}" for path in below) if is_folder else [name]
+
+    def open(self, **options: Any) -> IO[bytes]:
+        """Open for reading, with seeks where the server allows them. `options` are fsspec's."""
+        with self._fetching() as filesystem:
+            stream = filesystem.open(self.path, "rb", **options)
+        # A web server's stream gives only the bytes that have arrived.
+        return io.BufferedReader(stream) if self.is_web else stream
 
     def read(self) -> bytes:
         if self.is_local:
             return Path(self.url).read_bytes()
-        with self.reaching() as filesystem:
-            return bytes(filesystem.cat_file(self.url))
+        with self._fetching() as filesystem:
+            return bytes(filesystem.cat_file(self.path))
+
+    @contextmanager
+    def _fetching(self) -> Iterator[Any]:
+        try:
+            with self.reaching() as filesystem:
+                yield filesystem
+        except FileNotFoundError as error:
+            # These two call a file missing whatever kept them from fetching it.
+            is_vague = not self.is_local and (self._parts.caches or self._parts.protocol == "ftp")
+            if is_vague and self.exists():
+                raise self._unreachable(error) from error
+            raise
 
     def make_folder(self) -> None:
-        """Create the folder and its missing parents, for their owner only."""
+        """Create the folder and its missing parents, on a disk for their owner only."""
         if self.is_local and not os.path.isdir(self.url):
             self.parent.make_folder()
             Path(self.url).mkdir(mode=0o700, exist_ok=True)
+        elif self.has_folders and not self.is_folder():
+            self.parent.make_folder()
+            try:
+                self.filesystem.mkdir(self.path)
+            except Exception:
+                if not self.is_folder():  # Or else another task was quicker.
+                    raise
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         """Open for writing. The file appears whole when the block ends, or not at all."""
-        create = self._create_local if self.is_local else self._create_remote
+        remote = self._create_on_server if self.has_folders else self._create_object
+        create = self._create_local if self.is_local else remote
         with self._writing(), create() as stream:
             yield stream
 
     @contextmanager
     def _writing(self) -> Iterator[Any]:
+        if self.is_chain:
+            raise DistlbpError(
+                f"Cannot write {self}: archives and caches are for reading. "
+                "Give the output a plain path or URL."
+            )
         with self.reaching() as filesystem:
             try:
                 yield filesystem
@@ -158,8 +298,22 @@ class Location:
             Path(unfinished).unlink(missing_ok=True)
 
     @contextmanager
-    def _create_remote(self) -> Iterator[IO[bytes]]:
-        stream = self.filesystem.open(self.url, "wb", autocommit=False)
+    def _create_on_server(self) -> Iterator[IO[bytes]]:
+        unfinished = self.parent / f"{self.name}.{uuid.uuid4().hex}{_UNFINISHED_SUFFIX}"
+        filesystem = self.filesystem
+        self.parent.make_folder()
+        try:
+            with filesystem.open(unfinished.path, "wb") as stream:
+                yield stream
+            filesystem.mv(unfinished.path, self.path)
+        except BaseException:
+            with suppress(DistlbpError):
+                unfinished.remove()
+            raise
+
+    @contextmanager
+    def _create_object(self) -> Iterator[IO[bytes]]:
+        stream = self.filesystem.open(self.path, "wb", autocommit=False)
         try:
             yield stream
             stream.close()
@@ -172,21 +326,29 @@ class Location:
             raise
 
     def write(self, *parts: bytes | memoryview) -> None:
-        if self.is_local:
+        if self.has_folders:
             with self.create() as stream:
                 for part in parts:
                     stream.write(part)
         else:
             with self._writing() as filesystem:  # One request, where a stream takes three.
-                filesystem.pipe_file(self.url, b"".join(parts))
+                filesystem.pipe_file(self.path, b"".join(parts))
 
     def remove(self) -> None:
-        """Delete a file or a whole folder, if it is there."""
+        """Delete a file or a whole folder, if it is there. Of a link, only the link goes."""
         with self._writing() as filesystem, suppress(FileNotFoundError):
-            if self.is_local:
+            if os.path.islink(self.url):
+                os.unlink(self.url)
+            elif self.is_local:
                 filesystem.rm(self.url, recursive=True)
-            else:
-                for_each(filesystem.rm_file, filesystem.find(self.url))
+            elif not self.has_folders:
+                for_each(filesystem.rm_file, filesystem.find(self.path))
+            elif self.is_folder():
+                for name in self._entries():
+                    (self / name).remove()
+                filesystem.rmdir(self.path)
+            elif self.exists():
+                filesystem.rm_file(self.path)
 
     def remove_unfinished(self) -> None:
         """Delete what killed writers left of this file, or of the files under this folder."""
@@ -200,16 +362,17 @@ class Location:
 
     def move(self, destination: "Location") -> None:
         """Rename a file or folder. Object stores copy and then delete, which is not atomic."""
-        if self.is_local:
+        if self.has_folders:
             destination.parent.make_folder()
-            os.replace(self.url, destination.url)
+            (os.replace if self.is_local else self.filesystem.mv)(self.path, destination.path)
             return
         with destination._writing() as filesystem:
-            root, paths = filesystem._strip_protocol(self.url), filesystem.find(self.url)
-            for_each(
-                lambda path: filesystem.cp_file(path, destination.url + path.removeprefix(root)),
-                [path for path in paths if not path.endswith("/")],
-            )
+            paths = filesystem.find(self.path)
+
+            def copy(path: str) -> None:
+                filesystem.cp_file(path, f"{destination.path}/{self._below(path)}".rstrip("/"))
+
+            for_each(copy, [path for path in paths if not path.endswith("/")])
         if not paths:
             raise FileNotFoundError(self.url)
         self.remove()
@@ -224,12 +387,43 @@ def for_each(action: Callable[[str], object], paths: list[str]) -> None:
         list(pool.map(action, paths))
 
 
-def _is_outage(error: Exception) -> bool:
+def unreadable(location: Location, error: OSError) -> DistlbpError:
+    return DistlbpError(f"Cannot read {location}: {error.strerror or error}.")
+
+
+def _connect(root: str) -> tuple[Any, str]:
+    options = {"tar": {"compression": "gzip"}} if root.endswith(".tgz") else {}
+    try:
+        # Other processes write here too, so a remembered listing would be stale.
+        filesystem, path = url_to_fs(root, use_listings_cache=False, **options)
+    except (ImportError, TypeError, ValueError) as error:
+        raise DistlbpError(f"Cannot open {root}: {error}") from error
+    return filesystem, path
+
+
+@cache
+def _root_path(root: str) -> str:
+    return _connect(root)[1]
+
+
+@lru_cache(maxsize=2 * _PARALLEL_REQUESTS)
+def _open_archive(root: str, version: str, thread: int) -> Any:
+    """fsspec would read the index again for each file. Threads cannot share an open archive."""
+    return _connect(root)[0]
+
+
+def _is_outage(error: BaseException) -> bool:
     if isinstance(error, _ANSWERS):
-        # fsspec calls an HTTP file missing even when the connection failed.
-        return isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, _ANSWERS)
-    library = type(error).__module__.partition(".")[0]
-    return isinstance(error, OSError) or library in _NETWORK_LIBRARIES
+        # fsspec calls a file on the web missing whatever went wrong.
+        cause = error.__cause__
+        if cause is not None and _library(cause) == "aiohttp":
+            return getattr(cause, "status", None) not in (404, 410)
+        return isinstance(cause, OSError) and _is_outage(cause)
+    return isinstance(error, OSError) or _library(error) in _LIBRARIES
+
+
+def _library(error: BaseException) -> str:
+    return type(error).__module__.partition(".")[0]
 
 
 def _open_for_owner(path: str, flags: int) -> int:

@@ -1,4 +1,5 @@
 import os
+import re
 import uuid
 from contextlib import suppress
 
@@ -151,3 +152,35 @@ def test_a_real_folder_equals_its_manifest(shared):
     manifest = read_source(shared / "faces/yale-b/manifest.csv")
     names = ["location", "subject", "azimuth", "elevation"]
     assert sorted(folder[names].to_numpy().tolist()) == sorted(manifest[names].to_numpy().tolist())
+
+
+def proposals(root):
+    with pytest.raises(DistlbpError) as refusal:
+        read_source(root)
+    found = re.findall(r"--pattern '(.*)' gives (\d+) subjects: ([^,]+)", str(refusal.value))
+    for pattern, count, first in found:
+        subjects = read_source(root, pattern=pattern)["subject"]
+        assert (subjects.nunique(), subjects[0]) == (int(count), first)
+    return [(pattern, int(count)) for pattern, count, _ in found]
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        ("{sex}/p{person}/{shot}.png", [("*/{subject}/*", 6), ("{subject}/*/*", 2)]),
+        ("p{person}/day{shot}/a.png", [("{subject}/*/*", 6), ("*/{subject}/*", 2)]),
+        (
+            "{sex}_p{person}_{shot}.png",
+            [("{subject}_{shot:d}", 6), ("{subject:w}_*", 2), ("{subject}", 12)],
+        ),
+        ("p{person}.{shot}.png", [("{subject:w}.*", 6), ("{subject}", 12)]),
+    ],
+)
+def test_only_patterns_that_fit_are_proposed_with_their_subjects(make, layout, expected):
+    names = [layout.format(sex="fm"[p % 2], person=p, shot=s) for p in range(6) for s in (1, 2)]
+    assert proposals(make(*names)) == expected
+
+
+def test_proposals_for_uneven_depths(make):
+    assert proposals(make("a/1.png", "a/old/2.png", "b/1.png"))[0] == ("{subject}/**/*", 2)
+    assert proposals(make("cover.png")) == []

@@ -1,6 +1,8 @@
 """The command line: parse, call, print. Commands import the library only when they run."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
 from typing import Annotated
 
@@ -54,9 +56,29 @@ def _options(
     pass
 
 
+@contextmanager
+def _whole_output() -> Iterator[None]:
+    """Make a failure to write standard output an error of the command.
+
+    Unbuffered, Python drops the rest of a short write. Buffered, it fails only as it exits.
+    """
+    out = sys.__stdout__
+    if out is None or out is not sys.stdout:
+        yield
+        return
+    with (
+        open(out.fileno(), "w", 1, out.encoding, out.errors, closefd=False) as by_lines,
+        redirect_stdout(by_lines),
+    ):
+        yield
+
+
 def main() -> None:
     try:
-        app(prog_name="distlbp")
+        with _whole_output():
+            app(prog_name="distlbp")
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        sys.exit(1)
     except (DistlbpError, OSError) as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

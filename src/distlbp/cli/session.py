@@ -47,14 +47,18 @@ class Cluster:
         """Connect, check that the workers see these places, and show progress."""
         from distlbp.cluster import Interrupted, check_workers, connect, stop_on_signals
         from distlbp.locations import Location
+        from distlbp.outputs import check_outside_stores
 
         readable = [Location.of(path) for path in reads if path is not None]
         for place in readable:
             if not place.exists():
                 raise DistlbpError(f"There is no folder or file {place}.")
+        writable = [Location.of(path) for path in writes]
+        for place in writable:
+            check_outside_stores(place)
         try:
             with stop_on_signals(), showing_progress(), connect(**vars(self)) as client:
-                check_workers(client, readable, [Location.of(path) for path in writes])
+                check_workers(client, readable, writable)
                 yield
         except Interrupted as interruption:
             print("Stopped. The same command goes on from here.", file=sys.stderr)

@@ -9,21 +9,27 @@ from typing import IO, cast
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
+from distlbp.outputs import check_outside_stores
 
 #: No table or list that we read has lines this long; a binary file would be read whole.
 MAX_LINE_LENGTH = 100_000
 
 
 @contextmanager
-def reading(location: Location, *, read_ahead: bool = True) -> Iterator[io.BufferedIOBase]:
+def reading(
+    location: Location, *, read_ahead: bool = True, seeks: bool = True
+) -> Iterator[io.BufferedIOBase]:
     """Open a file for its bytes as they are stored.
 
     Reading ahead fetches many megabytes from an object store, however little is asked for.
+    Without `seeks`, a web server need not be able to send parts of a file.
     """
-    options = {} if read_ahead or location.is_local else {"cache_type": "none"}
-    with location.reaching() as filesystem:
+    options: dict[str, object] = {} if read_ahead or location.is_local else {"cache_type": "none"}
+    if location.is_web and not seeks:
+        options["block_size"] = 0
+    with location.reaching():
         try:
-            with filesystem.open(location.url, "rb", **options) as stream:
+            with location.open(**options) as stream:
                 yield cast(io.BufferedIOBase, stream)
         except FileNotFoundError:
             raise DistlbpError(f"There is no file {location}.") from None
@@ -35,13 +41,14 @@ def reading(location: Location, *, read_ahead: bool = True) -> Iterator[io.Buffe
 @contextmanager
 def unpacking(location: Location) -> Iterator[io.BufferedIOBase]:
     """Open a file, and decompress it if its name ends in ``.gz``."""
-    with reading(location) as stream:
+    with reading(location, seeks=False) as stream:
         yield gzip.GzipFile(fileobj=stream) if location.name.lower().endswith(".gz") else stream
 
 
 @contextmanager
 def packing(location: Location) -> Iterator[IO[bytes]]:
     """Create a file, and compress it if its name ends in ``.gz``."""
+    check_outside_stores(location)
     with location.create() as stream:
         if location.name.lower().endswith(".gz"):
             with gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0) as packed:

@@ -11,7 +11,7 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells
 from distlbp.formats.files import reading
 from distlbp.formats.images import SIGNATURE_BYTES, image_format
-from distlbp.formats.patterns import IMAGE_EXTENSION, Pattern
+from distlbp.formats.patterns import IMAGE_EXTENSION, Pattern, fitting_patterns
 from distlbp.formats.tables import face_table
 from distlbp.locations import Location, PathLike
 
@@ -47,15 +47,17 @@ def read_folder(
         for name, values in fields.items()
     }
     relative = pd.Series(paths, dtype=str)
-    locations = (folder / "").url + relative
+    locations = pd.Series([(folder / path).url for path in paths], dtype=str)
     return face_table(folder, relative, locations, columns, require_subject=require_subject)
 
 
 def is_image(location: Location) -> bool:
     """Whether a file is meant as an image, by its extension or else by its first bytes."""
-    if IMAGE_EXTENSION.search(location.url):
+    if IMAGE_EXTENSION.search(location.name):
         return True
-    if _SIDECAR.search(location.url) or (location.is_local and not os.path.isfile(location.url)):
+    if _SIDECAR.search(location.name):
+        return False
+    if location.is_local and not (location.exists() and os.path.isfile(location.url)):
         return False
     with reading(location, read_ahead=False) as stream:
         return bool(image_format(stream.read(SIGNATURE_BYTES)))
@@ -64,7 +66,7 @@ def is_image(location: Location) -> bool:
 def list_files(folder: Location) -> list[str]:
     """Every file under a folder that is not hidden: relative paths, in natural order."""
     try:
-        paths = list(_walk(folder.url, "", ()) if folder.is_local else _list_remote(folder))
+        paths = list(_walk(folder.url, "", ()) if folder.is_local else folder.files(_HIDDEN.match))
     except OSError as error:
         name = error.filename or folder
         raise DistlbpError(f"Cannot list {name}: {error.strerror or error}.") from error
@@ -89,17 +91,6 @@ def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> I
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, identity))
         else:
             yield prefix + entry.name
-
-
-def _list_remote(folder: Location) -> Iterator[str]:
-    with folder.reaching() as filesystem:
-        root = filesystem._strip_protocol(folder.url).rstrip("/") + "/"
-        names = filesystem.find(folder.url)
-    for name in names:
-        parts = name.removeprefix(root).split("/")
-        # Consoles mark a folder with an empty object whose name ends in a slash.
-        if parts[-1] and not any(map(_HIDDEN.match, parts)):
-            yield "/".join(parts)
 
 
 def _image_paths(folder: Location) -> list[str]:
@@ -136,16 +127,17 @@ def _match_all(folder: Location, paths: list[str], pattern: Pattern) -> dict[str
 
 def _layout_error(folder: Location, paths: list[str]) -> DistlbpError:
     misplaced = [path for path in paths if path.count("/") != 1]
-    depth = misplaced[0].count("/")
-    example = (
-        "{subject}/{session}/*" if depth == 2 else "{subject}/**/*" if depth else "{subject}_*"
-    )
-    advice = f"Say where the subject's name is with --pattern, such as --pattern '{example}'"
+    advice = "Say where the subject's name is with --pattern"
     if len(misplaced) < len(paths):
         advice += ", or move those images"
-    if manifests := [name for name in folder.names() if name.lower().endswith(".csv")]:
-        advice += f", or give a manifest such as {folder / manifests[0]}"
+    manifests = [name for name in folder.names() if name.lower().endswith(".csv")]
+    advice += ", or give a manifest" + (f" such as {folder / manifests[0]}" if manifests else "")
+    proposals = "".join(
+        f"\n  --pattern '{text}' gives {len(subjects):,} subjects: {some_of(subjects, 3)}"
+        for text, subjects in fitting_patterns(paths)
+    )
     return DistlbpError(
         f"{folder} does not have one subfolder of images for each subject: "
         f"it holds {some_of(misplaced, 3)}. {advice}."
+        + (proposals and f" These fit every image; take one only if it names people:{proposals}")
     )

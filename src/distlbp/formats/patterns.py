@@ -1,7 +1,9 @@
 """Patterns that take columns from the names of folders and files: ``{subject}/{session}/*``."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from distlbp.errors import DistlbpError
 from distlbp.formats.columns import standard_names
@@ -22,6 +24,8 @@ _PART = re.compile(
 )
 _KINDS = {"d": r"\d++", "w": r"[^\W_]++"}
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "*": "[^/]*"}
+#: Common ways to begin a file's name with its subject.
+_FILE_NAMES = ("{subject}_*", "{subject}_{shot:d}", "{subject:w}_*", "{subject}-*")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,40 @@ class Pattern:
                         )
                 return shortest.groups()
         return None
+
+
+def fitting_patterns(paths: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Common patterns that fit every path, each with its subjects, the likeliest first."""
+    depths = {path.count("/") for path in paths}
+    least = min(depths)
+    texts = [
+        "*/" * level
+        + "{subject}/"
+        + ("**/" if len(depths) > 1 else "*/" * (least - level - 1))
+        + "*"
+        for level in range(least)
+    ]
+    if depths == {0}:
+        texts += [*_FILE_NAMES, "{subject}", "{subject:w}.*"]
+    else:
+        texts += [f"**/{name}" for name in ("{subject}/*", *_FILE_NAMES)]
+    by_grouping: dict[tuple[int, ...], tuple[str, list[str]]] = {}
+    for text in texts:
+        subjects = _subjects(text, paths)
+        numbers = {subject: number for number, subject in enumerate(dict.fromkeys(subjects))}
+        if len(numbers) > 1:
+            by_grouping.setdefault(tuple(map(numbers.__getitem__, subjects)), (text, [*numbers]))
+    # People outnumber sexes and sessions, but seldom have a single image each.
+    return sorted(by_grouping.values(), key=lambda fit: -(len(fit[1]) % len(paths)))
+
+
+def _subjects(text: str, paths: Sequence[str]) -> list[str]:
+    """The subject of each path, or none unless the pattern fits them all, each in one way."""
+    try:
+        matches = list(takewhile(bool, map(Pattern.parse(text).match, paths)))
+    except DistlbpError:
+        return []
+    return [match[0] for match in matches if match] if len(matches) == len(paths) else []
 
 
 def _piece(text: str, part: re.Match[str], names: list[str]) -> str:

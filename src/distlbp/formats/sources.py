@@ -37,13 +37,9 @@ def read_source(
         - other metadata: int64, float64, datetime64 or text. A blank is NaN, NaT or ``""``.
     """
     location = Location.of(source)
-    try:
-        is_folder, exists = location.is_folder(), location.exists()
-    except OSError as error:
-        raise DistlbpError(f"Cannot read {location}: {error}.") from error
-    if is_folder:
+    if location.is_folder():
         return read_folder(location, pattern=pattern, require_subject=require_subject)
-    if not exists:
+    if not location.exists():
         raise DistlbpError(f"There is no folder or file {location}.")
     if pattern is not None:
         raise DistlbpError(f"--pattern describes a folder, but {location} is a file.")

@@ -12,10 +12,11 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.locations import Location, PathLike, for_each
+from distlbp.outputs import check_outside_stores
 from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
 from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.claims import Claim, Permit, claiming
+from distlbp.stores.claims import CLAIM_PREFIX, Claim, Permit, claiming
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import (
     BULK_NAMES,
@@ -24,8 +25,11 @@ from distlbp.stores.store import (
     ROOT_METADATA,
     Store,
     is_store,
+    stored_kind,
     write_contents,
 )
+
+_NEXT = ".next"
 
 
 @dataclass(frozen=True)
@@ -135,8 +139,10 @@ def building(
     path: PathLike, kind: str, fingerprint: str, layout: Layout | None = None
 ) -> Iterator[Build]:
     """Claim `path` for a store. An earlier attempt with this fingerprint keeps its chunks."""
-    destination = Location.of(path)
+    check_outside_stores(Location.of(path))
+    destination = Location.of(path).followed()
     successor = _successor(destination)
+    _check_room_beside(destination, kind)
     for folder in (destination, successor):
         check_replaceable(folder, kind)
     with claiming(destination) as claim:
@@ -148,6 +154,7 @@ def building(
             if folder == successor:
                 _remove_store(successor)
         else:
+            _check_holds_no_store(destination)
             folder = successor if (destination / CONTENTS).exists() else destination
             _remove_store(folder)
             plan = {"kind": kind, "fingerprint": fingerprint, "layout": layout and asdict(layout)}
@@ -157,10 +164,11 @@ def building(
 
 def retire(store: Location, keep_kind: str | None = None) -> None:
     """Clear a place of stores of any other kind. A finished one moves to ``previous/``."""
+    store = store.followed()
     stale = [
         folder
         for folder in (store, _successor(store))
-        if is_store(folder) and _kind(folder, keep_kind) != keep_kind
+        if is_store(folder) and stored_kind(folder) not in (None, "gallery", keep_kind)
     ]
     if not stale:
         return
@@ -179,7 +187,7 @@ def previous_place(location: Location) -> Location:
 
 def check_replaceable(folder: Location, kind: str) -> None:
     if is_store(folder):
-        if (held := _kind(folder, kind)) != kind:
+        if (held := stored_kind(folder)) not in (None, kind):
             raise DistlbpError(f"{folder} is a {held} store. Choose another place for the {kind}.")
     elif folder.exists() and not _is_bare(folder):
         raise DistlbpError(
@@ -188,19 +196,35 @@ def check_replaceable(folder: Location, kind: str) -> None:
         )
 
 
+def _check_room_beside(store: Location, kind: str) -> None:
+    if store.parent == store:
+        raise DistlbpError(
+            f"{store} is a root, and a store needs room beside it for its successor. "
+            f"Choose a place such as {store / f'{kind}.zarr'}."
+        )
+    if store.name.endswith(_NEXT) or _successor(store).followed() != _successor(store):
+        raise DistlbpError(
+            f"The name {store.name.removesuffix(_NEXT)}{_NEXT} in {store.parent} is kept for a "
+            f"store's successor. Choose another place for the {kind}."
+        )
+
+
+def _check_holds_no_store(store: Location) -> None:
+    for name in store.names():
+        if is_store(store / name):
+            raise DistlbpError(f"Replacing {store} would delete {store / name}. Move that out.")
+
+
 def _successor(store: Location) -> Location:
-    return store.parent / f"{store.name}.next"
-
-
-def _kind(store: Location, if_unknown: str | None) -> str | None:
-    record = intact_json(store / PLAN) or intact_json(store / CONTENTS)
-    return record["kind"] if record else if_unknown
+    return store.parent / f"{store.name}{_NEXT}"
 
 
 def _is_bare(folder: Location) -> bool:
     """Empty, or left by a run that was killed before it could write its plan."""
     return (
-        folder.is_folder() and set(folder.names()) <= {"record"} and not (folder / "record").names()
+        folder.is_folder()
+        and set(folder.names()) <= {"record"}
+        and all(name.startswith(CLAIM_PREFIX) for name in (folder / "record").names())
     )
 
 
@@ -219,16 +243,15 @@ def _remove_store(folder: Location) -> None:
 
 
 def _move_store(source: Location, destination: Location) -> None:
-    if source.is_local:
+    if source.has_folders:
         source.move(destination)
         return
     # Object stores cannot rename. The source stays whole until the copy is a finished store.
     with source.reaching() as filesystem:
-        prefix = len(filesystem.info(source.url)["name"].rstrip("/")) + 1
-        keys = {name[prefix:] for name in filesystem.find(source.url)}
+        keys = set(source.files())
 
         def copy(key: str) -> None:
-            filesystem.cp_file(str(source / key), str(destination / key))
+            filesystem.cp_file((source / key).path, (destination / key).path)
 
         for step in ({PLAN}, keys - {PLAN, ROOT_METADATA, CONTENTS}, {ROOT_METADATA}, {CONTENTS}):
             for_each(copy, sorted(step & keys))

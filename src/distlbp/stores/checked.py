@@ -8,7 +8,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError
-from distlbp.locations import Location
+from distlbp.locations import Location, unreadable
 
 _TRAILER = 4
 
@@ -30,6 +30,8 @@ def read_object(location: Location) -> bytes:
         return location.read()
     except FileNotFoundError:
         raise damaged(location, "is missing") from None
+    except PermissionError as error:
+        raise unreadable(location, error) from error
 
 
 def read_checked(location: Location) -> tuple[Array, int]:

@@ -1,7 +1,7 @@
 """One writer to an output at a time, on any file system, whatever became of the last one.
 
-A writer puts a claim beside the output and then looks for others. Of two writers, at least one
-therefore sees the other, without locks, which object stores lack.
+A writer puts down a claim and then looks for others. Of two writers, at least one therefore sees
+the other, without locks, which object stores lack.
 """
 
 import json
@@ -19,9 +19,12 @@ import psutil
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
+from distlbp.outputs import check_outside_stores, is_store
 from distlbp.runtime.progress import log
 from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.store import stored_kind
 
+CLAIM_PREFIX = ".claim-"
 HEARTBEAT_SECONDS = 5.0
 #: A claim from another machine that misses this many heartbeats was left by a dead run.
 _MISSED_HEARTBEATS = 6
@@ -41,8 +44,14 @@ class Permit:
 
 class Claim:
     def __init__(self, output: Location) -> None:
-        self.prefix = f".{output.name}.claim-"
-        self.location = output.parent / f"{self.prefix}{uuid.uuid4().hex}"
+        place = output.followed()
+        inside, beside = place / "record", place.parent
+        #: The folders where claims on this output may lie, and how their names begin.
+        self.prefixes = {inside: CLAIM_PREFIX, beside: f".{place.name}{CLAIM_PREFIX}"}
+        # A store is replaced whole. A gallery stays, so every name for it leads to a claim inside.
+        stays = beside == place or (is_store(place) and stored_kind(place) == "gallery")
+        folder = inside if stays else beside
+        self.location = folder / f"{self.prefixes[folder]}{uuid.uuid4().hex}"
         self.permit = Permit(output, self.location)
         self.released = threading.Event()
 
@@ -64,15 +73,17 @@ class Claim:
 
 @contextmanager
 def claiming(output: Location) -> Iterator[Claim]:
+    check_outside_stores(output)
     claim = Claim(output)
     claim.write()
     heartbeat = threading.Thread(target=claim.keep_alive, daemon=True)
     heartbeat.start()
     try:
-        for name in output.parent.names():
-            if name.startswith(claim.prefix) and name != claim.location.name:
-                _displace(output.parent / name, output)
-        output.remove_unfinished()
+        for folder, prefix in claim.prefixes.items():
+            for name in folder.names():
+                if name.startswith(prefix) and name != claim.location.name:
+                    _displace(folder / name, output)
+        output.followed().remove_unfinished()
         yield claim
     finally:
         claim.released.set()

@@ -18,6 +18,9 @@ from zarr.storage import MemoryStore
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
+from distlbp.outputs import CONTENTS as CONTENTS
+from distlbp.outputs import PLAN as PLAN
+from distlbp.outputs import is_store as is_store
 from distlbp.stores.checked import (
     checksum,
     damaged,
@@ -30,17 +33,15 @@ from distlbp.stores.chunks import ChunkedArray, Layout
 from distlbp.stores.fingerprints import fingerprint
 
 FORMAT_VERSION = 1
-PLAN = "record/plan"
-CONTENTS = "record/contents"
 ROOT_METADATA = "zarr.json"
 #: The large array of each kind of store that has one.
 BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
 _warning_filters = threading.Lock()
 
 
-def is_store(location: Location) -> bool:
-    """Whether distlbp made this folder, finished or not."""
-    return (location / PLAN).exists() or (location / CONTENTS).exists()
+def stored_kind(store: Location) -> str | None:
+    record = intact_json(store / PLAN) or intact_json(store / CONTENTS)
+    return record["kind"] if record else None
 
 
 @dataclass(frozen=True)
