@@ -30,7 +30,8 @@ _TILE_SIDE, _TILE_OVERLAP = 800, 128
 #: Where a face is narrower than this in the shrunk photo, others may be too small to be seen.
 _SMALL_FACE = 48
 _LEAST_CONFIDENCE = 0.7
-#: Over the further looks, a face this confident is upright, and one this confident is a face.
+#: Mean confidences over the further looks. In LFW's training split no face that lay the wrong way
+#: up reached the first, and nearly every upright face reached the second.
 _SURE, _PLAUSIBLE = 0.88, 0.7
 #: By how much a later find must be more confident than an earlier one to replace it.
 _LEAD = 0.02

@@ -166,7 +166,7 @@ def require_a_face(table: pd.DataFrame) -> None:
     if (table["failure"] != "").all():
         raise DistlbpError(
             f"No face was found in any photo ({some_of(table['path'])}). A face must be at "
-            "least 20 pixels wide and a two-hundredth of the photo's longer side, and lie in its "
+            "least 30 pixels wide and a hundredth of the photo's longer side, and lie in its "
             "box if one is given."
         )
 
