@@ -18,7 +18,7 @@ def audit(
     detector: o.Detector = None,
     as_json: o.Json = False,
 ) -> None:
-    """List duplicates, blank images, odd sizes and landmarks, and train-test overlap."""
+    """List copies, blank and uncropped images, odd sizes and landmarks, and train-test overlap."""
     from distlbp.stages.audit import FINDINGS, audit
 
     with cluster.session([source]):

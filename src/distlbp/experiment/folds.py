@@ -138,9 +138,8 @@ class MethodRun:
                 scores = self._pair_scores(fold, fold.pairs, folder)
             query, target = table.iloc[fold.query], table.iloc[fold.target]
             genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
-            distinct = query["digest"].to_numpy() != target["digest"].to_numpy()
-            is_test = fold.pairs["is_test"].to_numpy()
-            test, calibration = is_test & distinct, ~is_test & distinct
+            test = fold.pairs["is_test"].to_numpy()
+            calibration = ~test
             threshold = best_threshold(scores[calibration], genuine[calibration])
             accuracies.append(float(np.mean((scores[test] >= threshold) == genuine[test])))
             # Each fold's model has its own scale, so scores are pooled relative to the threshold.

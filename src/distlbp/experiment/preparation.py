@@ -20,6 +20,7 @@ from distlbp.formats.lfw_pairs import read_pairs
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.audit import FINDINGS, audit_table, overlap
+from distlbp.stages.copies import open_with_originals, stored_crops
 from distlbp.stages.embeddings import require_listed_order
 from distlbp.stages.evaluate import select_pairs
 from distlbp.stages.ingest import ingest
@@ -36,6 +37,10 @@ _DISTRIBUTIONS: dict[str, Callable[[Location], Distribution]] = {
     "feret": read_feret,
     "cas-peal": read_cas_peal,
 }
+_UNCROPPED = (
+    "These photos seem uncropped, so the figures compare whole scenes and say little about faces. "
+    "Pass --detect, or give the eyes or a box in a manifest."
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,10 @@ def prepare(source: Location, out: Location, experiment: Experiment) -> Prepared
     protocol = _protocol(every, faces, lists, experiment)
     faces = replace(faces, table=protocol.table)
     protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
-    findings = audit_table(every.table) | shared  # Overlap is by the folds, not by `split`.
+    # Overlap is by the folds, not by `split`.
+    findings = audit_table(every.table, stored_crops(every)) | shared
+    if findings["uncropped"] and experiment.configured_methods():
+        protocol = replace(protocol, notes=(_UNCROPPED, *protocol.notes))
     if clashing := set(protocol.masks) & set(experiment.masks):
         raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
     masks = {**protocol.masks, **experiment.masks}
@@ -102,7 +110,7 @@ def _faces(
         return Samples.open(stored, "faces")
     if experiment.noise or experiment.pattern:
         raise DistlbpError(f"{source} is ingested already. Give --noise and --pattern to ingest.")
-    faces = Samples.open(source, "faces")
+    faces = open_with_originals(source)
     if (experiment.detect or experiment.detector) and faces.attrs["alignment"] != "detected":
         raise DistlbpError(f"{source} was ingested without --detect. Give the photos instead.")
     return faces
@@ -140,7 +148,7 @@ def _protocol(
         raise DistlbpError(f"Every pair of {experiment.pairs} has an image that cannot be used.")
     protocol = protocols.pairs_protocol(faces.table, kept, seed)
     note = f"{len(listed) - len(kept):,} pairs are left out, as an image of theirs cannot be used."
-    return replace(protocol, notes=(note,)) if len(kept) < len(listed) else protocol
+    return replace(protocol, notes=(note, *protocol.notes)) if len(kept) < len(listed) else protocol
 
 
 def _without_overlap(
@@ -160,9 +168,9 @@ def _without_overlap(
                 f"{len(names):,} subjects are in both training and test ({some_of(names)}), so the "
                 "figures would be too good. Give each subject one split, or pass --allow-overlap."
             )
-        for kind in ["shared_images"] if protocol.name == "kfold" else found:
+        for kind in () if protocol.name == "kfold" else found:
             found[kind] |= {entry["paths"][0]: entry for entry in shared[kind]}
-        is_copy = training["digest"].isin(test["digest"]).to_numpy()
+        is_copy = training["original"].isin(test["original"]).to_numpy()
         folds.append(fold if protocol.shares_images else replace(fold, train=fold.train[~is_copy]))
     notes = protocol.notes
     if found["shared_images"] and not protocol.shares_images:

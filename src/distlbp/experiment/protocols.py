@@ -118,8 +118,10 @@ def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:
     rng = np.random.default_rng(seed)
     # Dealing the images out subject by subject stratifies the folds and evens their sizes.
     order = np.lexsort((rng.permutation(len(table)), subjects))
-    has_mate = table.groupby("subject")["digest"].transform("nunique").to_numpy() > 1
-    dealt = order[has_mate[order]]
+    # Copies are dealt as one, so that none is in the gallery while another is a probe.
+    pictures = pd.factorize(table.get("original", table["digest"]))[0]
+    has_mate = pd.Series(pictures).groupby(subjects).transform("nunique").to_numpy() > 1
+    dealt = pd.unique(pictures[order[has_mate[order]]])
     if len(dealt) < folds:
         raise DistlbpError(
             f"{folds} folds need at least {folds} images of subjects who have two or more; "
@@ -127,8 +129,8 @@ def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:
         )
     made = []
     for number in range(folds):
-        probes = np.sort(dealt[number::folds])
-        others = np.setdiff1d(np.arange(len(table)), probes)
+        is_held = np.isin(pictures, dealt[number::folds])
+        probes, others = np.flatnonzero(is_held & has_mate), np.flatnonzero(~is_held)
         made.append(Fold(others, probes, others))
     alone = np.count_nonzero(~has_mate)
     notes = (f"{alone:,} images have no mate, and are in every gallery but are never probes.",)
@@ -159,11 +161,22 @@ def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Proto
         if count > 1:
             calibration = parts[(number + 1) % count]
         else:
-            calibration = _drawn_pairs(subjects, np.flatnonzero(others), seed)
+            distinct = others & ~table["original"].duplicated().to_numpy()
+            calibration = _drawn_pairs(subjects, np.flatnonzero(distinct), seed)
         scored = pd.concat([test.assign(is_test=True), calibration.assign(is_test=False)])
         train = np.flatnonzero(others & ~people(calibration))
         folds.append(Fold(train, scored["query"].to_numpy(), scored["target"].to_numpy(), scored))
-    return Protocol("pairs", table, folds)
+    return Protocol("pairs", table, folds, notes=_listed_copies(table, pairs))
+
+
+def _listed_copies(table: pd.DataFrame, pairs: pd.DataFrame) -> tuple[str, ...]:
+    query, target = (table.iloc[pairs[side]].reset_index(drop=True) for side in ("query", "target"))
+    copies = (query["path"] + " with " + target["path"])[query["original"] == target["original"]]
+    note = (
+        f"{len(copies):,} of the {len(pairs):,} listed pairs compare an image with a copy of "
+        f"itself, and count as listed: {some_of(copies)}."
+    )
+    return (note,) if len(copies) else ()
 
 
 def _drawn_pairs(subjects: "pd.Series[str]", rows: Array, seed: int) -> pd.DataFrame:

@@ -9,10 +9,12 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, box_landmarks
 from distlbp.locations import Location, PathLike
+from distlbp.stages.copies import Crops, open_with_originals, stored_crops
 from distlbp.stages.detection import chosen_detector
+from distlbp.stages.framing import uncropped
 from distlbp.stages.ingest import inspect
 from distlbp.stores.faces import failures, source_landmarks
-from distlbp.stores.samples import Samples, Stored
+from distlbp.stores.samples import Stored
 from distlbp.stores.store import is_store
 
 #: What each finding's entries are, as in "3 blank images".
@@ -20,6 +22,9 @@ FINDINGS = {
     "unreadable": "images that cannot be used",
     "duplicates": "images that one subject has more than once",
     "conflicts": "images that appear under several subjects",
+    "near_duplicates": "images with resized or recompressed copies",
+    "uncropped": "photos that are not cropped to a face",
+    "several_faces": "photos with several faces of comparable size",
     "odd_sizes": "faces of an odd size or shape",
     "blank": "blank images",
     "odd_landmarks": "faces with implausible landmarks",
@@ -29,6 +34,7 @@ FINDINGS = {
 _SIZE_FACTOR, _SHAPE_FACTOR = 2.5, 1.4
 _BLANK_DEVIATION = 1.0
 _MOST_TILT_DEGREES = 45
+_UNCROPPED = "no face fills the frame of the average photo; pass --detect"
 
 
 def audit(
@@ -44,11 +50,12 @@ def audit(
     Overlap is judged by the `split` column, if any. `detect` and `detector` are `ingest`'s.
     """
     if isinstance(source, xr.Dataset) or is_store(Location.of(source)):
-        return audit_table(Samples.open(source, "faces").table)
-    return audit_table(inspect(source, pattern, chosen_detector(detect, detector)))
+        faces = open_with_originals(source)
+        return audit_table(faces.table, stored_crops(faces))
+    return audit_table(*inspect(source, pattern, chosen_detector(detect, detector)))
 
 
-def audit_table(every: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
+def audit_table(every: pd.DataFrame, crops: Crops) -> dict[str, list[dict[str, Any]]]:
     table = every[every["failure"] == ""]
     training = (table["split"] == "train") if "split" in table else np.zeros(len(table), bool)
     duplicates, conflicts = _repeats(table)
@@ -56,6 +63,9 @@ def audit_table(every: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
         "unreadable": [_entry([each["path"]], each["reason"]) for each in failures(every)],
         "duplicates": duplicates,
         "conflicts": conflicts,
+        "near_duplicates": _near_duplicates(table),
+        "uncropped": _flagged(every, {_UNCROPPED: uncropped(every, crops)}),
+        "several_faces": _several_faces(table),
         "odd_sizes": _odd_sizes(table) if len(table) else [],
         "blank": _flagged(
             table, {"nearly one grey level": table["grey_deviation"] < _BLANK_DEVIATION}
@@ -67,16 +77,16 @@ def audit_table(every: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
 
 def overlap(training: pd.DataFrame, test: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
     subjects = training[training["subject"].isin(test["subject"])].drop_duplicates("subject")
-    test_paths = test.drop_duplicates("digest").set_index("digest")["path"]
-    images = training[training["digest"].isin(test_paths.index)]
+    test_paths = test.drop_duplicates("original").set_index("original")["path"]
+    images = training[training["original"].isin(test_paths.index)]
     return {
         "shared_subjects": [
             _entry([path], f"subject {subject}")
             for path, subject in zip(subjects["path"], subjects["subject"], strict=True)
         ],
         "shared_images": [
-            _entry([path], f"the same as the test image {test_paths[digest]}")
-            for path, digest in zip(images["path"], images["digest"], strict=True)
+            _entry([path], f"the same as the test image {test_paths[original]}")
+            for path, original in zip(images["path"], images["original"], strict=True)
         ],
     }
 
@@ -106,6 +116,22 @@ def _repeats(table: pd.DataFrame) -> tuple[list[dict[str, Any]], list[dict[str, 
         else:
             conflicts.append(_entry(copies["path"].tolist(), f"under {' and '.join(subjects)}"))
     return duplicates, conflicts
+
+
+def _near_duplicates(table: pd.DataFrame) -> list[dict[str, Any]]:
+    copied = table["original"][table["original"] != table["digest"]]
+    entries = []
+    for _, copies in table[table["original"].isin(copied)].groupby("original", sort=False):
+        subjects = copies["subject"].unique()
+        where = f", under {' and '.join(subjects)}" if len(subjects) > 1 else ""
+        entries.append(_entry(copies["path"].unique().tolist(), f"copies of one picture{where}"))
+    return entries
+
+
+def _several_faces(table: pd.DataFrame) -> list[dict[str, Any]]:
+    # Only detection adds the column.
+    rivals = pd.to_numeric(table.reindex(columns=["rival_faces"])["rival_faces"], errors="coerce")
+    return _flagged(table, {"another face may be meant; give a box": rivals > 0})
 
 
 def _odd_sizes(table: pd.DataFrame) -> list[dict[str, Any]]:

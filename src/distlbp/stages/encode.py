@@ -7,13 +7,14 @@ import xarray as xr
 from distlbp.locations import PathLike
 from distlbp.methods.training import map_faces
 from distlbp.runtime.tasks import thread_count
+from distlbp.stages.copies import open_with_originals
 from distlbp.stages.model import Model
 from distlbp.stores.building import building
 from distlbp.stores.faces import (
     INSPECTION_COLUMNS,
     content_fingerprint,
     landmarks_in_box,
-    open_faces,
+    usable,
 )
 from distlbp.stores.features import feature_layout, with_comparator
 from distlbp.stores.fingerprints import fingerprint
@@ -45,7 +46,7 @@ def encode(
     -------
     The store: `feature` (sample, element), with the faces' metadata as coordinates.
     """
-    model, chosen = Model.open(model), open_faces(faces).where(where)
+    model, chosen = Model.open(model), usable(open_with_originals(faces)).where(where)
     if not assume_aligned:
         model.check_alignment(chosen.attrs["alignment"])
     stage = f"encode {model.method.name}"

@@ -1,7 +1,8 @@
 """Ingest: decode each image once, align it, and store the crop with its metadata."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from distlbp.errors import DistlbpError, check_seed
 from distlbp.formats.sources import read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
+from distlbp.stages.copies import Crops, thumbnails, with_originals
 from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.photos import Preparation, check_failures, digest_files, require_a_face
 from distlbp.stores.building import ChunkWriter, building
@@ -62,7 +64,8 @@ def ingest(
 
     Returns
     -------
-    The store: uint8 `image` (sample, y, x), with the table's columns as coordinates.
+    The store: uint8 `image` (sample, y, x), with the table's columns as coordinates. `original`
+    is the `digest` of the one image that stands for all its resized or recompressed copies.
     """
     if not 0 <= noise <= 255:
         raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
@@ -86,18 +89,28 @@ def ingest(
         table = preparation.with_findings(table, build.notes(units))
         check_failures(table, skip_unreadable)
         require_a_face(table)
+        if earlier := build.finished():
+            table["original"] = earlier.small["original"].to_numpy().tolist()
+        elif noise:  # It would hide the copies, so they are looked for in crops made without it.
+            clean = replace(preparation, noise=0)
+            table = with_originals(table, partial(_crop_again, clean, files, places))
+        else:
+            table = with_originals(table, build.writer.array.take)
         return build.publish(sample_dataset(table, **attrs)).to_xarray()
 
 
 def inspect(
     source: PathLike, pattern: str | None = None, detector: Detector | None = None
-) -> pd.DataFrame:
-    """The table that `ingest` would store, without storing any face."""
+) -> tuple[pd.DataFrame, Crops]:
+    """The table that `ingest` would store, and a way to its crops, without storing any."""
     table = _read_images(source, pattern)
     preparation = Preparation.of(table, detector)
-    files = list(zip(table["location"], preparation.places(table), strict=True))
-    parts = map_tasks("audit", _inspect_files, _in_tasks(files), preparation)
-    return preparation.with_findings(table, parts)
+    files, places = table["location"].tolist(), preparation.places(table)
+    work = _in_tasks(list(zip(files, places, strict=True)))
+    notes, small = zip(*map_tasks("audit", _inspect_files, work, preparation), strict=True)
+    crops = partial(_crop_again, preparation, files, places)
+    table = preparation.with_findings(table, notes)
+    return with_originals(table, crops, np.concatenate(small)), crops
 
 
 def _read_images(source: PathLike, pattern: str | None) -> pd.DataFrame:
@@ -122,5 +135,16 @@ def _ingest_chunks(work: Sequence[_Chunk], writer: ChunkWriter, preparation: Pre
         writer.write_one(chunk.index, np.stack(crops), notes)
 
 
-def _inspect_files(files: Sequence[tuple[str, Array]], preparation: Preparation) -> list[Any]:
-    return [preparation.crop(file, place)[1] for file, place in files]
+def _inspect_files(
+    files: Sequence[tuple[str, Array]], preparation: Preparation
+) -> tuple[list[Any], Array]:
+    notes, small = [], []
+    for file, place in files:
+        crop, note = preparation.crop(file, place)
+        notes.append(note)
+        small.append(thumbnails(crop[None]))
+    return notes, np.concatenate(small)
+
+
+def _crop_again(preparation: Preparation, files: list[str], places: Array, rows: Array) -> Array:
+    return np.stack([preparation.crop(files[row], places[row])[0] for row in rows])

@@ -47,7 +47,7 @@ class Templates:
         merged = groups.first()
         mixed = groups.nunique(dropna=False) > 1
         for name in table.columns:
-            if name in ("path", "digest"):
+            if name in ("path", "digest", "original"):
                 merged[name] = groups[name].agg((PATH_JOINER if name == "path" else " ").join)
             elif merged[name].dtype.kind == "b":
                 merged[name] = groups[name].any()
