@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from distlbp.errors import some_of
+from distlbp.errors import DistlbpError, some_of
 from distlbp.locations import Location, PathLike
 from distlbp.report import read_results
 from distlbp.runtime.progress import log
-from distlbp.stores.checked import intact_json
 from distlbp.stores.claims import claiming
 from distlbp.stores.runs import (
     CHECKPOINTS,
@@ -23,7 +22,7 @@ from distlbp.stores.runs import (
     SCORES,
     fold_folders,
 )
-from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store
+from distlbp.stores.store import CONTENTS, ROOT_METADATA, is_store, stored_kind
 
 _FOLD = re.compile(r"fold-[0-9]+")
 _PREVIOUS = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-(.+)")
@@ -77,7 +76,8 @@ def mention_superseded(out: Location, results: dict[str, Any]) -> None:
 
 
 def _superseded(out: Location, results: dict[str, Any]) -> list[Location]:
-    used = {each for place in _used(out, results) for each in _with_ancestors(place)}
+    names = {name for place in _used(out, results) for name in (place, place.resolved())}
+    used = {_identity(each) for name in names for each in (name, *name.parents)}
     unused = [place for place in _made_by_runs(out) if _identity(place) not in used]
     linked = [place for place in unused if _is_behind_link(place, out)]
     if linked:
@@ -97,25 +97,28 @@ def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
     for path in (results["run"]["faces"], *words, *(word.partition("=")[2] for word in words)):
         if path.startswith(written_to):
             yield out / path.removeprefix(written_to)
-        if os.path.isabs(path) or "://" in path:
+        if os.path.isabs(path) or not Location(path).is_local:
             yield Location(path)
 
 
 def _made_by_runs(out: Location) -> Iterator[Location]:
     yield from _made_in(out, (FACES,))
     for method in (out / name for name in out.names()):
-        with suppress(PermissionError):  # Such as lost+found.
-            if _is_for_folds(method):
-                folds = (method / name for name in method.names() if _FOLD.fullmatch(name))
-                for folder in (method, *filter(_is_for_folds, folds)):
-                    yield from _made_in(folder, _FOLD_STORES)
-                    if (folder / CHECKPOINTS).is_folder():
-                        yield folder / CHECKPOINTS
+        if _is_for_folds(method):
+            folds = (method / name for name in method.names() if _FOLD.fullmatch(name))
+            for folder in (method, *filter(_is_for_folds, folds)):
+                yield from _made_in(folder, _FOLD_STORES)
+                if (folder / CHECKPOINTS).is_folder():
+                    yield folder / CHECKPOINTS
 
 
 def _is_for_folds(folder: Location) -> bool:
     """Not a file, a store, a gallery or another run's folder."""
-    names = folder.names()
+    try:
+        names = folder.names()
+    except DistlbpError:  # Somebody else's, such as lost+found, must not fail a finished run.
+        log.warning("%s cannot be read, so it is passed over.", folder)
+        return False
     return bool(names) and not {RESULTS, FACES} & set(names) and not is_store(folder)
 
 
@@ -131,10 +134,7 @@ def _made_in(folder: Location, stores: tuple[str, ...]) -> Iterator[Location]:
 
 
 def _is_stage_store(place: Location) -> bool:
-    if not is_store(place):
-        return False
-    record = intact_json(place / PLAN) or intact_json(place / CONTENTS) or {}
-    return record.get("kind") != "gallery" and not (place / "shards").exists()
+    return is_store(place) and stored_kind(place) != "gallery" and not (place / "shards").exists()
 
 
 def _delete(place: Location) -> None:
@@ -156,19 +156,7 @@ def _delete(place: Location) -> None:
 
 
 def _is_behind_link(place: Location, out: Location) -> bool:
-    within = place.url.removeprefix(out.url)
-    return out.is_local and _real(place) != Location(_real(out).url + within)
-
-
-def _real(place: Location) -> Location:
-    return Location.of(os.path.realpath(place.url)) if place.is_local else place
-
-
-def _with_ancestors(place: Location) -> Iterator[object]:
-    for each in (place, _real(place)):
-        while each.name and each != each.parent:
-            yield _identity(each)
-            each = each.parent
+    return out.is_local and place.resolved() != out.resolved() / place.url.removeprefix(f"{out}/")
 
 
 def _identity(place: Location) -> object:

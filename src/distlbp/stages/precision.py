@@ -6,14 +6,16 @@ compared with. It is made on a fixed sample of whole stores, and so holds for ev
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, RealRows, RoundedRows
+from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.stores.chunks import ChunkedArray
+from distlbp.stores.chunks import Layout
 
 _SAMPLE_CHUNKS, _SAMPLE_ROWS, _SAMPLE_VALUES, _SAMPLE_PROBES = 8, 4096, 2**21, 256
 #: A row's best three matches, of which one is usually itself.
@@ -26,7 +28,17 @@ _TOLERATED = {8: 0.05, 0.25: 0.008}
 _BULK_MARGINS = 20
 
 
-def suited(comparator: Comparator, arrays: Sequence[ChunkedArray]) -> Comparator:
+class Rows(Protocol):
+    """The features of a store or of a gallery's shard."""
+
+    @property
+    def location(self) -> Location: ...
+    @property
+    def layout(self) -> Layout: ...
+    def take(self, rows: Array) -> Array: ...
+
+
+def suited(comparator: Comparator, arrays: Sequence[Rows]) -> Comparator:
     """The comparator with which to score the rows of these arrays. A method's is its own."""
     if not isinstance(comparator, RealRows):
         return comparator
@@ -83,20 +95,16 @@ def _leaders(scores: Array) -> Array:
     return np.column_stack(leaders)
 
 
-def _sample(arrays: Sequence[ChunkedArray]) -> Array:
+def _sample(arrays: Sequence[Rows]) -> Array:
     """Distinct rows from a few chunks. Neighbours stay together, as they may be the most alike."""
-    distinct = sorted({array.location.url: array for array in arrays}.values(), key=_shape)
-    chunks = [(array, index) for array in distinct for index in array.layout.row_chunks()]
-    chosen = _spread(np.arange(len(chunks)), _SAMPLE_CHUNKS)
+    distinct = sorted({a.location: a for a in arrays}.values(), key=lambda a: a.layout.shape)
+    chunks = [(a, a.layout.region(index)[0]) for a in distinct for index in a.layout.row_chunks()]
+    chosen = [chunks[k] for k in _spread(np.arange(len(chunks)), _SAMPLE_CHUNKS)]
     most = min(_SAMPLE_ROWS, _SAMPLE_VALUES // distinct[0].layout.shape[1]) // len(chosen)
-    blocks = (array.read(index)[:most] for array, index in (chunks[k] for k in chosen))
+    blocks = (array.take(np.r_[chunk][:most]) for array, chunk in chosen)
     rows = {row.tobytes() for block in blocks for row in block.astype(np.float64)}
     return np.array([np.frombuffer(row) for row in sorted(rows)])
 
 
-def _shape(array: ChunkedArray) -> tuple[int, ...]:
-    return array.layout.shape
-
-
 def _spread(values: Array, most: int) -> Array:
-    return values[np.linspace(0, len(values) - 1, min(most, len(values))).astype(int)]
+    return values.take(np.linspace(0, len(values) - 1, min(most, len(values))).astype(int), axis=0)
