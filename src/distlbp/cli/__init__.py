@@ -25,6 +25,7 @@ for command in (
     experiments.demo,
     experiments.run,
     experiments.report,
+    experiments.clean,
     experiments.submit,
     data.audit,
     data.fetch,
