@@ -153,3 +153,40 @@ def test_integer_imports_match_new_ones_of_their_name(metric, rng, tmp_path):
     other = imported(probes, tmp_path / "other", METRICS[METRICS.index(metric) - 1])
     with pytest.raises(distlbp.DistlbpError, match="different models"):
         distlbp.match(other, old, tmp_path / "refused")
+
+
+def top_hits(gallery, probes):
+    hits = [probe.hits[0] for probe in gallery.search(probes, top=1).probes]
+    return np.array([int(hit.subject[1:]) for hit in hits]), [hit.score for hit in hits]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("shape", ["ordinary", "offset of 10,000"])
+@pytest.mark.slow
+def test_a_gallery_that_began_with_one_row_is_as_precise(shape, metric, rng, tmp_path):
+    rows, probes = np.split(SHAPES[shape](rng), 2)
+    with distlbp.Gallery(tmp_path / "people") as gallery:
+        for start, stop in ((0, 1), (1, 300), (300, PEOPLE)):
+            gallery.enroll(imported(rows[start:stop], tmp_path / f"from{start}", metric, start))
+        found, scores = top_hits(gallery, imported(probes, tmp_path / "probes", metric))
+        assert np.mean(found == in_float64(metric, probes, rows).argmax(axis=1)) >= 0.99
+        assert top_hits(gallery, imported(probes[:1], tmp_path / "one", metric))[1] == scores[:1]
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_gallery_of_integers_takes_new_imports_of_its_name(metric, rng, tmp_path):
+    rows = ordinary(rng)[:20] * np.r_[np.ones(19), 2][:, None]
+    expected = in_float64(metric, rows, rows).diagonal()
+    old = imported_as_integers(rows[:10], tmp_path / "old", metric)
+    with distlbp.Gallery(tmp_path / "people") as gallery:
+        gallery.enroll(old)
+        before = top_hits(gallery, old)[1]
+        assert gallery.enroll(imported(rows[10:], tmp_path / "new", metric, 10))["added"] == 10
+        assert top_hits(gallery, old)[1] == before
+        every = imported(rows, tmp_path / "every", metric)
+        found, scores = top_hits(gallery, every)
+        assert (found.tolist(), scores[:10]) == (list(range(20)), before)
+        np.testing.assert_allclose(scores, expected, atol=1e-3 * np.square(rows).sum(axis=1).min())
+    with distlbp.Gallery(tmp_path / "newer") as gallery:
+        gallery.enroll(every)
+        assert top_hits(gallery, old)[0].tolist() == list(range(10))
