@@ -63,7 +63,7 @@ def test_the_page_gives_the_results(split_run):
         mask = method["masks"]["all"]
         low, high = mask["intervals"]["eer"]
         assert f"{100 * mask['eer']:.2f} {100 * low:.2f} to {100 * high:.2f}" in page.text
-        assert mask["reasons"]["0.0001"] in page.text
+        assert mask["reasons"]["0.001"] in page.text
         assert method["masks"]["empty"]["reasons"]["eer"] in page.text
         assert mask["worst"]["false_rejects"][0]["query"]["path"] in page.text
     assert " ".join(results["run"]["command"].split()) in page.text
