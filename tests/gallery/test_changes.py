@@ -14,8 +14,13 @@ import distlbp
 from distlbp import DamagedStoreError, DistlbpError, Gallery
 from distlbp.gallery.shards import subject_keys
 from distlbp.gallery.state import State
+from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.locations import Location
+from distlbp.stores.building import building
 from distlbp.stores.claims import claiming
+from distlbp.stores.features import feature_layout, with_comparator
+from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.samples import Samples, sample_dataset
 
 
 class Killed(BaseException):
@@ -177,6 +182,21 @@ def test_a_killed_replacement_leaves_the_old_entry_or_the_new(gallery, people, m
     assert seen == {(first, second, third), (first, new["path"].item(), third)}
 
 
+def test_a_gallery_of_integer_imports_takes_new_ones(gallery, imported, rng):
+    rows, names = rng.normal(size=(8, 24)), list("abcdefgh")
+    new, comparator = imported(rows, names), cosine(24)
+    # As revision 1 of the import stored the first four.
+    whole, model = unit_rows(rows[:4]), fingerprint(1, "net", 24, "cosine", comparator.gain)
+    small = sample_dataset(Samples.open(new, "features").table[:4], method="net", model=model)
+    layout = feature_layout(*whole.shape, np.int16)
+    with building(gallery.location.parent / "old", "features", "old", layout) as build:
+        build.writer.write_one((0, 0), whole)
+        gallery.enroll(build.publish(with_comparator(small, comparator)).location)
+    done = gallery.enroll(new)
+    assert (done["added"], done["already_enrolled"]) == (4, 4)
+    assert [p.hits[0].subject for p in gallery.search(new, strangers=new).probes] == names
+
+
 def test_any_enrolled_name_can_be_removed(gallery, people):
     names = ["Ann ", "Ann", " ", "Zoe\u0308", "B\u00a0C", "Di ", " Ed", "Ed "]
     gallery.enroll(people(range(8)).assign_coords(subject=("sample", names)))
@@ -307,7 +327,7 @@ def test_a_gallery_in_a_bucket(s3, drawn, faces, model):
     gallery = Gallery(f"{s3}/gallery.zarr")
     gallery.enroll(drawn, model=model, where="split == 'test'")
     assert gallery.enroll(faces)["images"] == 72
-    subject = gallery.search(faces, fpir=0.1).probes[0].identity
+    subject = gallery.search(faces, fpir=0.25).probes[0].identity
     assert gallery.remove(subject) == 6
     bucket = gallery.location.filesystem
     assert not any(f"{subject}/".encode() in bucket.cat_file(key) for key in bucket.find(s3))

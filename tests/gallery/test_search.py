@@ -89,6 +89,13 @@ def test_photos_faces_and_features_give_the_scores_of_match(
         assert "there are 0 strangers" in gallery.search(features, strangers=faces).note
 
 
+def test_embeddings_with_a_large_offset_find_their_mates(gallery, imported, rng):
+    rows, names = 10_000 + rng.normal(size=(100, 64)), [f"s{k}" for k in range(100)]
+    gallery.enroll(imported(rows, names))
+    found = gallery.search(imported(rows + 0.1 * rng.normal(size=rows.shape), names), fpir=0.1)
+    assert [probe.identity for probe in found.probes] == names
+
+
 def test_unreadable_probes_stop_a_search_unless_skipped(gallery, drawn, faces, model, tmp_path):
     gallery.enroll(faces, model=model)
     table = read_manifest(drawn)[:7].drop(columns="subject")

@@ -44,6 +44,7 @@ def enroll(
     is_unborn(location)  # Refuse somebody's folder before putting a claim beside it.
     with _writing(location) as permit:
         state, model = _gallery_for(location, source, given)
+        source = source.in_form_of(state)
         encoder = Encoder.of(source, state.model, model, photos, state.detector())
         if not state.version:
             state = state.found(model)

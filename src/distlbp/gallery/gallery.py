@@ -47,6 +47,7 @@ class _Session:
     def calibrate(self, strangers: Source | None, photos: Photos, skip: bool) -> Calibration:
         name, compute = "enrolled", partial(calibration.enrolled_scores, self.ranker)
         if strangers is not None:
+            strangers = strangers.in_form_of(self.state)
             encoder = self.encoder(strangers, photos)
             prepared = encoder.preparation and encoder.preparation.attrs
             name = fingerprint(strangers.fingerprint(), prepared)
@@ -168,10 +169,11 @@ class Gallery:
                 self.close()
                 self._session = _Session(state)
             session, found = self._session, []
-            encoder, ranker = session.encoder(probes, photos), session.ranker
+            faces = probes.in_form_of(state)
+            encoder, ranker = session.encoder(faces, photos), session.ranker
             # First, since it reads from shards that a writer may delete during a long search.
             threshold, note = session.calibrate(others, photos, skip_unreadable).threshold(fpir)
-            faces = encoder.every_face(probes) if all_faces else probes
+            faces = encoder.every_face(faces) if all_faces else faces
             size = ranker.batch_size(top)
             for table, features in encoder.in_batches("search", faces, size, skip_unreadable):
                 found += probes_of(table, ranker.rank(features, top), threshold)

@@ -13,6 +13,7 @@ from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_source
+from distlbp.gallery.state import State
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import Location
 from distlbp.runtime.progress import report, unreported
@@ -30,8 +31,9 @@ from distlbp.stores.faces import (
     source_boxes,
     source_landmarks,
 )
-from distlbp.stores.features import stored_comparator
+from distlbp.stores.features import Features, stored_comparator
 from distlbp.stores.fingerprints import fingerprint
+from distlbp.stores.integer_imports import in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
 from distlbp.stores.store import Store, is_store
 
@@ -92,6 +94,18 @@ class Source:
         table = self.table.iloc[positions].reset_index(drop=True)
         stored = None if self.stored is None else self.stored.take(positions)
         return replace(self, table=table, stored=stored)
+
+    def in_form_of(self, state: State) -> "Source":
+        """Imports of one name fit each other, whichever revision stored their rows."""
+        stored, comparator = self.stored, self.comparator
+        if stored is None or comparator is None or not state.shards:
+            return self
+        if stored.attrs["model"] == state.model:
+            return self
+        store = min(state.shards, key=len).store()
+        enrolled = Features(Samples.of(store, store.small), stored_comparator(store.small))
+        fitted = in_form_of(Features(stored, comparator), enrolled)
+        return Source(self.table, fitted.samples, fitted.comparator)
 
     def fingerprint(self) -> str:
         if self.stored is None:

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice, product, repeat
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.leaders import no_leaders, update_leaders
 from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
+from distlbp.stages.precision import suited
 from distlbp.stores.features import stored_comparator
 
 #: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
@@ -65,10 +66,13 @@ class Ranker:
     def __init__(self, state: State) -> None:
         self.state, self._client, self._threads = state, current_client(), thread_count()
         # Small shards come first: enrolment may delete those while a search is under way.
-        shards = sorted(state.shards, key=len)
+        shards = sorted(state.shards, key=lambda shard: (len(shard), shard.location.name))
         sizes, memory = [len(shard) * shard.row_bytes for shard in shards], memory_per_task()
         room = (_KEPT_SHARE * memory - _LIBRARY_BYTES) * self._threads - _NAME_BYTES * len(state)
-        described = list(zip(shards, (np.cumsum(sizes) <= room).tolist(), strict=True))
+        described = []
+        if shards:
+            comparator = suited(stored_comparator(shards[0].store().small), shards)
+            described = list(zip(shards, (np.cumsum(sizes) <= room).tolist(), repeat(comparator)))
         # A task costs milliseconds, which is much for one probe, so it takes a group of shards.
         rounds = math.ceil(sum(sizes) / (_GROUP_SHARE * memory * self._threads))
         self._groups = count = min(len(shards), rounds * self._threads)
@@ -124,14 +128,13 @@ def _best(lists: Iterable[Iterable[tuple[float, str, str]]], top: int) -> list[H
     return list(hits.values())
 
 
-def _load_group(descriptions: list[tuple[Shard, bool]]) -> _Group:
-    return _Group([_load(description) for description in descriptions])
+def _load_group(descriptions: list[tuple[Shard, bool, Comparator]]) -> _Group:
+    return _Group([_load(*description) for description in descriptions])
 
 
-def _load(description: tuple[Shard, bool]) -> _Loaded:
-    shard, is_kept = description
+def _load(shard: Shard, is_kept: bool, comparator: Comparator) -> _Loaded:
     small = shard.store().small
-    comparator, subjects = stored_comparator(small), small["subject"].to_numpy()
+    subjects = small["subject"].to_numpy()
     numbers = np.r_[0, np.cumsum(subjects[1:] != subjects[:-1])].astype(np.int32)
     blocks = list(_prepare(shard, comparator)) if is_kept else []
     return _Loaded(shard, comparator, subjects, numbers, small["path"].to_numpy(), blocks)
