@@ -186,7 +186,7 @@ def _nearest_in_tree(seed: int, keys: Array) -> Array:
     rng, count = np.random.default_rng(seed), len(keys)
     order = places = np.arange(count)
     for level in range((count // _WINDOW).bit_length() + 1):
-        along = keys @ rng.choice(np.int32([-1, 1]), keys.shape[1])
+        along = keys @ rng.choice(np.array([-1, 1], np.int32), keys.shape[1])
         order = order[np.lexsort((along[order], (places << level) // count))]
     found, keys = [], keys[order].astype(np.int32)
     for steps in (np.arange(1, _WINDOW + 1), -np.arange(1, _WINDOW + 1)):
