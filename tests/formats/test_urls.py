@@ -85,7 +85,7 @@ def assert_same_faces(source, site):
     assert np.array_equal(found["image"], expected["image"])
 
 
-@pytest.mark.parametrize("inside", [""])
+@pytest.mark.parametrize("inside", ["", "/manifest.csv"])
 @pytest.mark.parametrize(
     "url",
     [
@@ -129,7 +129,7 @@ def test_an_archive_is_no_output(site):
         distlbp.ingest(site / "my faces", f"zip://faces.zarr::{site}/all.zip")
 
 
-@pytest.mark.parametrize("inside", [""])
+@pytest.mark.parametrize("inside", ["", "/manifest.csv"])
 def test_a_server_without_content_length(site, web, inside):
     web.tells_length = False
     assert_same_faces(f"{web.url}/my%20faces{inside}", site)

@@ -176,7 +176,7 @@ def import_embeddings(
         str, o.option("--metric", "NAME", "cosine (the default), euclidean or inner-product.")
     ] = "cosine",
     largest_norm: Annotated[
-        float | None, o.option("--largest-norm", "X", "Unless cosine: no row is longer than this.")
+        float | None, o.option("--largest-norm", "X", "Refuse rows that are longer than this.")
     ] = None,
 ) -> None:
     """Turn another model's embeddings into features."""

@@ -130,7 +130,7 @@ class BeeMatrix:
             starts = [start + first * stride for first in batch]
             sizes = [(len(part) - 1) * stride + width for part in parts]
             ends = [begin + size for begin, size in zip(starts, sizes, strict=True)]
-            urls = [self.location.url] * len(parts)
+            urls = [self.location.path] * len(parts)
             with self.location.reaching() as filesystem:
                 replies = filesystem.cat_ranges(urls, starts, ends)
             for part, size, reply in zip(parts, sizes, replies, strict=True):

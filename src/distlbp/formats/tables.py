@@ -1,6 +1,5 @@
 """The face table that every source becomes; `read_source` describes its columns."""
 
-import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -14,7 +13,7 @@ from distlbp.formats.cells import Cells
 from distlbp.formats.columns import BOX, EYES, LANDMARKS, MOUTH, NOSE, SPLITS
 from distlbp.locations import Location
 
-_ABSOLUTE = re.compile(r"[A-Za-z][\w+.-]*://|[A-Za-z]:/|~/")
+_ABSOLUTE = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]*://|[A-Za-z]:/|~/")
 _LABELS = ("path", "subject", "split", "template")
 #: A box's columns, without underscores, and whether the last two are a corner and not a size.
 _BOX_SPELLINGS = [
@@ -35,17 +34,14 @@ _BOX_SPELLINGS = [
 
 def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
     """The absolute, normalised form of paths that are absolute or relative to `folder`."""
-    scheme, separator, base = folder.url.rpartition("://")
-    # Above a linked folder lies the parent of its target, not of the link.
-    real_base = os.path.realpath(base) if folder.is_local else base
 
     def absolute(path: str) -> str:
         if path.startswith("/"):
             return posixpath.normpath(path)
         if _ABSOLUTE.match(path):
             return Location.of(path).url
-        start = real_base if path.startswith("../") else base
-        return scheme + separator + posixpath.normpath(f"{start.rstrip('/')}/{path}")
+        place = folder / posixpath.normpath(path)
+        return (Location.of(place.url) if ".." in path else place).url
 
     return pd.Series([absolute(path) for path in paths], dtype=str)
 

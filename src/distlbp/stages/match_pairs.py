@@ -8,6 +8,7 @@ from distlbp.arrays import Array
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import PathLike
 from distlbp.runtime.tasks import map_tasks
+from distlbp.stages.precision import suited
 from distlbp.stores.building import building
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.features import Features
@@ -29,9 +30,8 @@ def match_pairs(features: Features, pairs: pd.DataFrame, scores: PathLike) -> Ar
         else:
             work = np.split(rows, range(_PAIRS_PER_TASK, len(rows), _PAIRS_PER_TASK))
             stage = f"match {samples.attrs['method']}"
-            values = np.concatenate(
-                map_tasks(stage, _score, work, samples.array, features.comparator)
-            )
+            comparator = suited(features.comparator, [samples.array])
+            values = np.concatenate(map_tasks(stage, _score, work, samples.array, comparator))
         coordinates = as_coordinates(pairs.drop(columns=["query", "target"]), "pair")
         for side in ("query", "target"):
             coordinates |= as_coordinates(samples.table.iloc[pairs[side]], "pair", f"{side}_")

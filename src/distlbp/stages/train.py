@@ -18,9 +18,10 @@ from distlbp.methods.base import Method
 from distlbp.methods.parameters import configure
 from distlbp.methods.training import BLOCK_FACES, Training
 from distlbp.runtime.tasks import compute_blocks
+from distlbp.stages.copies import open_with_originals
 from distlbp.stages.model import PROVENANCE
 from distlbp.stores.building import building
-from distlbp.stores.faces import content_fingerprint, landmarks_in_box, open_faces
+from distlbp.stores.faces import content_fingerprint, landmarks_in_box, usable
 from distlbp.stores.fingerprints import fingerprint, text_digests
 from distlbp.stores.samples import Samples, Stored
 
@@ -108,7 +109,7 @@ def _fit_refined(method: Method, training: Training) -> xr.Dataset:
 
 
 def _training_faces(stored: Stored, method: Method, where: str | None) -> Samples:
-    faces = open_faces(stored)
+    faces = usable(open_with_originals(stored))
     if where is None and method.learns and "split" in faces.table:
         where = "split == 'train'"
     return faces.where(where)
