@@ -15,6 +15,7 @@ import xarray as xr
 
 import distlbp
 from benchmarks.common import peak_memory, print_header, print_row, timed
+from distlbp.fingerprints import text_digests
 from distlbp.gallery import calibration
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.kernels.stump_sum import StumpSum
@@ -22,7 +23,6 @@ from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
 from distlbp.stores.building import building
 from distlbp.stores.features import Features, feature_layout, with_comparator
-from distlbp.stores.fingerprints import text_digests
 from distlbp.stores.samples import sample_dataset
 
 ENTRIES, PROBES, TOP, WORKERS = 1_000_000, 1000, 10, 2

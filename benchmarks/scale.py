@@ -13,6 +13,7 @@ import pandas as pd
 import distlbp
 from benchmarks.common import peak_memory, print_header, print_row, timed
 from distlbp.evaluation import evaluate_matrix
+from distlbp.fingerprints import text_digests
 from distlbp.formats.sources import read_source
 from distlbp.runtime import tasks
 from distlbp.stages.encode import lazy_features
@@ -22,7 +23,6 @@ from distlbp.stages.tiles import computed_matrix
 from distlbp.stores.chunks import Layout
 from distlbp.stores.faces import open_faces
 from distlbp.stores.features import Features
-from distlbp.stores.fingerprints import text_digests
 
 TRAINING, TRAINING_SUBJECTS, TEST, TEST_SUBJECTS = 12_776, 222, 16_028, 466
 MASKS = {

@@ -20,7 +20,7 @@ from distlbp.kernels.stump_search import bin_differences
 from distlbp.kernels.stump_sum import MOST_WEIGHT, StumpSum
 from distlbp.learning.boosting import integer_weights
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.learning.windows import CANDIDATE_FIELDS, Labelling, window_bands
+from distlbp.learning.windows import CANDIDATE_FIELDS, window_bands
 from distlbp.stages.model import Model
 from distlbp.stores.faces import landmarks_in_box
 
@@ -37,8 +37,7 @@ BINNING = {"max_bin": 31, "bin_construct_sample_cnt": 10_000, "enable_bundle": F
 
 def sampled_bank(model, rng):
     method = model.method
-    labelling = Labelling(None, method.stride, method.mirror)
-    bands = window_bands(method.size, method.scales, method.sides, labelling, 1, 1)
+    bands = window_bands(method.size, method.labellings(model.learnt), method.sides, 1, 1)
     drawn = [
         band.candidates(rng.integers(len(band.strips)), rng.integers(len(band.spans), size=1), bin)
         for band, bin in zip(

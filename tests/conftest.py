@@ -57,3 +57,13 @@ def command(monkeypatch, capsys):
         return printed.err if status else printed.out
 
     return call
+
+
+@pytest.fixture
+def registries(monkeypatch):
+    """Forget the parts that a test registers."""
+    from distlbp.comparators import COMPARATORS
+    from distlbp.methods import CODES, METHODS, SCORINGS
+
+    for registry in (CODES, COMPARATORS, METHODS, SCORINGS):
+        monkeypatch.setattr(registry, "parts", dict(registry.parts))

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import joblib
@@ -16,7 +15,7 @@ from sklearn.datasets import fetch_olivetti_faces
 
 import distlbp
 from distlbp.datasets import draw_face
-from distlbp.methods import METHODS
+from distlbp.methods import METHODS, make_method
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,8 +42,10 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_every_parameter_is_documented():
     page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
-    for method in METHODS.values():
-        assert [field.name for field in fields(method) if f"`{field.name}`" not in page] == []
+    for method in map(make_method, METHODS.built_in):
+        assert [
+            name for name in [*method.parameters, *method.parts] if f"`{name}`" not in page
+        ] == []
 
 
 @pytest.fixture(scope="module")

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from distlbp.errors import DamagedStoreError, DistlbpError
 
 if TYPE_CHECKING:
-    from distlbp import plots
+    from distlbp import codes, comparators, methods, plots
     from distlbp.cluster import connect
     from distlbp.datasets.drawn import write_drawn_faces
     from distlbp.experiment.cleaning import clean
     from distlbp.experiment.run import run
     from distlbp.gallery import Gallery
+    from distlbp.plugins import load_plugin
     from distlbp.report import write_report
     from distlbp.stages.audit import audit
     from distlbp.stages.embeddings import import_embeddings
@@ -38,6 +39,7 @@ _MODULES = {
     "export": "stages.export",
     "import_embeddings": "stages.embeddings",
     "ingest": "stages.ingest",
+    "load_plugin": "plugins",
     "match": "stages.match",
     "open_dataset": "stores.store",
     "run": "experiment.run",
@@ -53,13 +55,17 @@ __all__ = [
     "Gallery",
     "audit",
     "clean",
+    "codes",
+    "comparators",
     "connect",
     "encode",
     "evaluate",
     "export",
     "import_embeddings",
     "ingest",
+    "load_plugin",
     "match",
+    "methods",
     "open_dataset",
     "plots",
     "run",
@@ -71,8 +77,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return import_module("distlbp.plots")
+    if name in ("codes", "comparators", "methods", "plots"):
+        return import_module(f"distlbp.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'distlbp' has no attribute {name!r}")
     return getattr(import_module(f"distlbp.{_MODULES[name]}"), name)

@@ -1,5 +1,6 @@
 """The errors that a user can act on."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -21,3 +22,11 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {seed}.")
+
+
+def check_label(label: str) -> None:
+    """A label names a folder of a run."""
+    if not re.fullmatch(r"[^\W_][\w+-]{0,63}", label) or label.lower() == "previous":
+        raise DistlbpError(
+            f"A name has up to 64 letters, digits, - and _, and is not `previous`; got {label!r}."
+        )

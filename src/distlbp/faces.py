@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
 from distlbp.kernels.lighting import equalize, tan_triggs
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
 
@@ -32,6 +33,20 @@ PREPROCESSORS: dict[Preprocessing, Callable[[Array], Array]] = {
     "equalize": equalize,
     "tan-triggs": tan_triggs,
 }
+
+
+def grey_levels(pixels: Array) -> Array:
+    """uint8, from integers or from floats up to 1. The dtype sets the scale, never the values."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    scale = 255 if pixels.dtype.kind in "fb" else 1
+    darkest, brightest = float(pixels.min(initial=1)), float(pixels.max(initial=0))
+    if not (darkest * scale >= -0.5 and brightest * scale < 255.5):
+        raise DistlbpError(
+            f"Pixels must be integers from 0 to 255 or floats from 0 to 1; got {pixels.dtype} from "
+            f"{darkest:g} to {brightest:g}. Rescale them, or convert grey levels to uint8."
+        )
+    return np.asarray(np.rint(pixels * 255.0) if scale > 1 else pixels, np.uint8)
 
 
 def crop_shape(aligned: bool) -> tuple[int, int]:
@@ -99,6 +114,10 @@ class FaceBlock:
 
     images: Array
     landmarks: Array
+
+    @classmethod
+    def blank(cls) -> "FaceBlock":
+        return cls(np.zeros((1, *FACE_BOX), np.uint8), unknown_landmarks(1))
 
     def __len__(self) -> int:
         return len(self.images)

@@ -17,11 +17,10 @@ from distlbp.estimators import (
     LbpHistograms,
     LocalityPreservingProjection,
     MbLbpHistograms,
-    classifier,
 )
 from distlbp.faces import FaceBlock, crop_face, unknown_landmarks
 from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.methods import METHODS, make_method
+from distlbp.methods import METHODS, Method, make_method
 
 SHAPE = (48, 40)
 NAMES = np.tile(["zoe", "adam", "mia", "007"], 6)
@@ -114,7 +113,7 @@ def test_a_class_scores_as_its_nearest_image(images):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", METHODS.built_in)
 def test_every_method_recognises_its_gallery(images, method):
     settings = {"stumps": 24} if "stumps" in make_method(method).parameters else {}
     assert FaceClassifier(method, settings).fit(images, NAMES).score(images, NAMES) == 1
@@ -129,7 +128,7 @@ def test_scratch_is_private_and_gone_even_after_an_error(images, tmp_path, monke
         raise DistlbpError("stopped")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(classifier, "fit", fail)
+    monkeypatch.setattr(Method, "fit", fail)
     with pytest.raises(ValueError, match="stopped"):
         FaceClassifier().fit(images, NAMES)
     assert modes == [0o700]

@@ -11,7 +11,7 @@ import distlbp
 from distlbp import DistlbpError
 from distlbp.datasets import draw_face
 from distlbp.experiment.protocols import kfold_protocol
-from distlbp.stores.fingerprints import text_digests
+from distlbp.fingerprints import text_digests
 
 
 @given(st.lists(st.integers(1, 12), max_size=8), st.integers(2, 10))

@@ -12,6 +12,7 @@ from helpers import read_manifest, save_manifest
 
 import distlbp
 from distlbp import DamagedStoreError, DistlbpError, Gallery
+from distlbp.fingerprints import fingerprint
 from distlbp.gallery.shards import subject_keys
 from distlbp.gallery.state import State
 from distlbp.kernels.inner_product import cosine, unit_rows
@@ -19,7 +20,6 @@ from distlbp.locations import Location
 from distlbp.stores.building import building
 from distlbp.stores.claims import claiming
 from distlbp.stores.features import feature_layout, with_comparator
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, sample_dataset
 
 

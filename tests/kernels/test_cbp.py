@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scipy.ndimage import map_coordinates
 
 from distlbp.errors import DistlbpError
-from distlbp.kernels.cbp import POINTS, cbp_bins, cbp_codes, cbp_histograms
+from distlbp.estimators import CbpHistograms
+from distlbp.kernels.cbp import POINTS, cbp_bins, cbp_codes
 
 HALF_ROOT = Decimal(2).sqrt() / 2
 COSINES = [1, HALF_ROOT, 0, -HALF_ROOT, -1, -HALF_ROOT, 0, HALF_ROOT]
@@ -88,6 +89,11 @@ def test_a_shift_or_an_added_grey_level_changes_no_code(rng):
     assert np.array_equal(cbp_codes(images + 250, 2, threshold=2), codes)
     images.flags.writeable = False
     assert np.array_equal(cbp_codes(images[::2, 3:, 5:], 2, threshold=2), codes[::2, 3:, 5:])
+
+
+def cbp_histograms(images, radii, grid, **operator):
+    rows = CbpHistograms(radii=radii, grid=grid, **operator).fit_transform(images)
+    return rows.reshape(len(images), *grid, -1)
 
 
 def test_histograms_put_a_pixel_in_one_region_at_every_radius(rng):

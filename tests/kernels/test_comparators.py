@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics.pairwise import additive_chi2_kernel, cosine_similarity
 
+from distlbp import DistlbpError
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.histograms import MOST_COUNT
 from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, integer_rows, unit_rows
@@ -100,3 +101,20 @@ def test_a_score_depends_on_its_two_rows_alone(kind, rng):
     for queries, targets in [(slice(5, 6), slice(None)), (slice(1, 8), slice(131, 134))]:
         part = scores(comparator, rows[queries], rows[targets])
         assert part.tobytes() == whole[queries, targets].tobytes()
+
+
+@pytest.mark.parametrize("kind", range(4))
+def test_listed_pairs_score_as_in_a_tile(kind, rng):
+    comparator, rows = comparators(rng)[kind]
+    first, second = rng.integers(len(rows), size=(2, 300))
+    listed = comparator.pairs(rows[first], rows[second])
+    assert listed.tobytes() == scores(comparator, rows, rows)[first, second].tobytes()
+
+
+@pytest.mark.parametrize("rows", [np.full((2, 4), 0.25), np.full((2, 4), -1), np.ones((2, 5), int)])
+def test_chi_square_refuses_rows_that_are_not_its_counts(rows):
+    comparator = ChiSquare(np.ones(4))
+    with pytest.raises(DistlbpError, match="4 whole counts"):
+        comparator.prepare(rows)
+    with pytest.raises(DistlbpError, match="4 whole counts"):
+        comparator.compare(rows, comparator.prepare(np.ones((2, 4), int)))

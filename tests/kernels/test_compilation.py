@@ -18,7 +18,7 @@ from distlbp.kernels.jit import kernel
 KERNELS = """
 import hashlib, json, numpy as np
 from distlbp.kernels import chi_square, circular, histograms, mblbp, screening, stump_sum, warp
-from distlbp.kernels import gradients, window_stumps
+from distlbp.kernels import gradients, inner_product, window_stumps
 rng = np.random.default_rng(0)
 images = rng.integers(0, 256, (3, 50, 70), np.uint8)
 counts = rng.integers(0, 9, (140, 192)).astype(np.uint16)
@@ -38,8 +38,14 @@ for comparator in (
     window_stumps.WindowStumpSum(counts[0] % 3, weights + 2000, weights),
 ):
     results.append(comparator.compare(counts[:9], comparator.prepare(counts)))
+    results.append(comparator.pairs(counts[:9], counts[9:18]))
+vectors = inner_product.integer_rows(counts - 4.0, 100, rng.integers(-99, 99, 140) / 7)
+product = inner_product.InnerProduct(100)
+results.append(product.compare(vectors[:9], product.prepare(vectors)))
+results.append(product.pairs(vectors[:9], vectors[9:18]))
 fast = {"mblbp": mblbp._code_images, "lbp": circular._code_images,
-        "stumps": stump_sum._sum_stumps, "chi-square": chi_square._sum_terms}
+        "stumps": stump_sum._sum_stumps, "chi-square": chi_square._sum_terms,
+        "inner product": inner_product._multiply}
 print(json.dumps({
     "digests": [hashlib.sha256(result.tobytes()).hexdigest() for result in results],
     "assembly": {
@@ -49,6 +55,7 @@ print(json.dumps({
 }))
 """
 PACKED = {"mblbp": "psubw", "lbp": "pcmpgtd", "stumps": "psubw", "chi-square": "divps"}
+PACKED["inner product"] = "paddd"
 
 
 def run_kernels(cache, **environment):

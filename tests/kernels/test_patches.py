@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
 from distlbp.kernels.circular import uniform_table
-from distlbp.kernels.histograms import region_histograms
-from distlbp.kernels.patches import patch_histograms
+from distlbp.kernels.histograms import patch_histograms, region_histograms
 
 
 @given(st.integers(1, 14), st.integers(1, 14), st.integers(1, 4), st.integers(1, 9))

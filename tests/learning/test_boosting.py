@@ -13,12 +13,11 @@ from distlbp.faces import MEAN_LANDMARKS, FaceBlock
 from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.mblbp import mblbp_codes
 from distlbp.kernels.stump_search import best_splits
-from distlbp.learning.windows import Labelling, window_bands
+from distlbp.learning.windows import stump_candidates, window_bands
 from distlbp.locations import Location
 from distlbp.methods import make_method
-from distlbp.methods.boosted import stump_candidates
 from distlbp.methods.training import Training
-from distlbp.runtime.progress import listening
+from distlbp.runtime.progress import as_stage, listening
 from distlbp.stores.faces import open_faces
 from distlbp.stores.scratch import Scratch
 
@@ -43,9 +42,8 @@ SUBJECTS = np.repeat(np.arange(6), 6)
 
 def fit(method, block, folder, subjects=SUBJECTS):
     images, scratch = da.from_array(block.images[: len(subjects)]), Scratch(Location.of(folder))
-    return method.fit(
-        Training(images, block.landmarks[: len(subjects)], subjects, 0, scratch, "train")
-    )
+    with as_stage("train"):
+        return method.fit(Training(images, block.landmarks[: len(subjects)], subjects, 0, scratch))
 
 
 def every_histogram(labels):
@@ -135,12 +133,12 @@ def test_splits_equal_scikit_learn_stumps(rng):
 
 def test_the_default_bank_has_over_a_million_candidates_each_in_one_shard():
     method = make_method("mblbp-boost")
-    labelling = Labelling(None, method.stride, method.mirror)
+    labellings = method.labellings({})
 
     def windows(bands):
         return sorted(
-            (band.scale, *strip, *span)
-            for band in window_bands(method.size, method.scales, method.sides, labelling, bands, 1)
+            (band.labelling.scale, *strip, *span)
+            for band in window_bands(method.size, labellings, method.sides, bands, 1)
             for strip, span in product(band.strips.tolist(), band.spans.tolist())
         )
 

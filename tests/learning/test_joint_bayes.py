@@ -1,11 +1,9 @@
-import dask.array as da
 import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
 from distlbp.errors import DistlbpError
 from distlbp.kernels.inner_product import InnerProduct
-from distlbp.learning import shares
 from distlbp.learning.joint_bayes import (
     MOST_SUBJECT_WEIGHT,
     Covariances,
@@ -14,29 +12,14 @@ from distlbp.learning.joint_bayes import (
     joint_rows,
     subject_covariances,
 )
-from distlbp.learning.pca import Pca
-from distlbp.locations import Location
-from distlbp.stores.scratch import Scratch
+from distlbp.learning.shares import TASK_ROWS
 
 
-@pytest.fixture
-def covariances_of(tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "TASK_ROWS", 20)
-
-    def covariances_of(rows, subjects):
-        spilled = Scratch(Location.of(tmp_path)).spill("s", "rows", da.from_array(rows, (10, -1)))
-        length = rows.shape[1]
-        unchanged = Pca(np.zeros(length), np.eye(length), np.ones(length))
-        return subject_covariances("subjects", spilled, subjects, unchanged)
-
-    return covariances_of
-
-
-def test_covariances_of_subjects_scattered_over_tasks(covariances_of, rng):
-    sizes = np.array([1, 1, 2, 3, 40, 1, 7, 12, 2, 60])
+def test_covariances_of_subjects_scattered_over_tasks(rng):
+    sizes = np.array([1, 1, 2, 3, 40, 1, 7, 12, 2, 2 * TASK_ROWS])
     subjects = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     rows = rng.normal(size=(len(sizes), 6))[subjects] + rng.normal(size=(len(subjects), 6))
-    found = covariances_of(rows, subjects)
+    found = subject_covariances(rows, subjects)
 
     groups = [rows[subjects == subject] for subject in range(len(sizes))]
     means = np.array([group.mean(axis=0) for group in groups])
@@ -51,10 +34,10 @@ def test_covariances_of_subjects_scattered_over_tasks(covariances_of, rng):
     np.testing.assert_allclose(found.within, within, atol=1e-6)
 
 
-def test_copies_of_one_picture_are_refused(covariances_of, rng):
+def test_copies_of_one_picture_are_refused(rng):
     subjects = np.arange(33) % 5
     with pytest.raises(DistlbpError, match="copies of one picture"):
-        covariances_of(rng.normal(size=(5, 6))[subjects], subjects)
+        subject_covariances(rng.normal(size=(5, 6))[subjects], subjects)
 
 
 def test_scores_are_the_log_likelihood_ratio_plus_a_constant(rng):

@@ -1,4 +1,5 @@
-import dask.array as da
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from distributed import Client
@@ -6,26 +7,19 @@ from sklearn.decomposition import PCA
 from threadpoolctl import threadpool_limits
 
 from distlbp.errors import DistlbpError
-from distlbp.learning import pca as pca_module
-from distlbp.learning import shares
-from distlbp.learning.pca import fit_pca, principal_axes
-from distlbp.locations import Location
-from distlbp.runtime.progress import listening
-from distlbp.stores.scratch import Scratch
+from distlbp.learning.pca import MOST_EXACT_LENGTH, fit_pca, principal_axes
+from distlbp.learning.shares import TASK_ROWS
 
 
 @pytest.fixture(params=["exact", "iterated"])
-def fit(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "TASK_ROWS", 64)
-    if request.param == "iterated":
-        monkeypatch.setattr(pca_module, "MOST_EXACT_LENGTH", 0)
+def fit(request):
+    """Columns of zeros make rows too long for their whole covariance."""
+    padding = MOST_EXACT_LENGTH if request.param == "iterated" else 0
 
-    def fit(rows, components, folder="scratch"):
-        scratch = Scratch(Location.of(tmp_path / folder))
+    def fit(rows, components):
         with threadpool_limits(1, "blas"):
-            return fit_pca(
-                "pca", da.from_array(rows, (50, -1)), components, seed=0, scratch=scratch
-            )
+            pca = fit_pca(np.pad(rows, [(0, 0), (0, padding)]), components, 0)
+        return replace(pca, mean=pca.mean[: rows.shape[1]], axes=pca.axes[: rows.shape[1]])
 
     return fit
 
@@ -35,13 +29,14 @@ def decaying_rows(rng, count, length):
     return 100 + (rng.normal(size=(count, length)) * 0.9 ** np.arange(length)) @ rotation
 
 
-@pytest.mark.parametrize("shape", [(420, 90), (30, 90)])
+@pytest.mark.parametrize("shape", [(TASK_ROWS + 420, 90), (30, 90)])
 def test_agrees_with_scikit_learn(fit, rng, shape):
     rows = decaying_rows(rng, *shape)
     found, expected = fit(rows, 12), PCA(12, svd_solver="full").fit(rows)
     np.testing.assert_allclose(found.mean, expected.mean_)
     np.testing.assert_allclose(found.variances, expected.explained_variance_, rtol=1e-4)
     np.testing.assert_allclose(found.axes, expected.components_.T, atol=1e-3)
+    np.testing.assert_allclose(found.reduce(rows), expected.transform(rows), atol=1e-2)
 
 
 def test_duplicates_lower_the_rank(fit, rng):
@@ -59,22 +54,12 @@ def test_identical_rows_are_refused(fit, count):
 
 
 def test_a_cluster_gives_the_same_bits_as_threads(fit, rng):
-    rows = decaying_rows(rng, 420, 90)
+    rows = decaying_rows(rng, TASK_ROWS + 420, 90)
     alone = fit(rows, 12)
     loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(processes=False, n_workers=3, **loopback):
-        shared = fit(rows, 12, "other")
+        shared = fit(rows, 12)
     np.testing.assert_equal(vars(alone), vars(shared))
-
-
-def test_a_finished_fit_is_not_repeated(fit, rng):
-    rows, first, second = decaying_rows(rng, 120, 40), [], []
-    with listening(first.append):
-        found = fit(rows, 5)
-    with listening(second.append):
-        np.testing.assert_equal(vars(fit(rows, 5)), vars(found))
-    assert first
-    assert not second
 
 
 def test_axes_of_rows_in_memory(rng):

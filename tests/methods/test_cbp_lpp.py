@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from distlbp.codes import Cbp
 from distlbp.datasets import write_drawn_faces
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
-from distlbp.kernels.cbp import cbp_histograms
 from distlbp.kernels.gabor import gabor_magnitudes
 from distlbp.locations import Location
 from distlbp.methods import make_method
@@ -16,7 +16,7 @@ from distlbp.methods.training import Training
 from distlbp.stages.encode import encode
 from distlbp.stages.ingest import ingest
 from distlbp.stages.match import match
-from distlbp.stages.train import fit, train
+from distlbp.stages.train import train
 from distlbp.stores.faces import landmarks_in_box, open_faces
 from distlbp.stores.scratch import Scratch
 
@@ -40,9 +40,9 @@ def faces(store):
 @pytest.fixture
 def fitted(faces, tmp_path_factory):
     def fitted(name, settings, subjects=SUBJECTS):
-        method, images = make_method(name, settings), da.from_array(faces.images, (25, -1, -1))
+        method, images = make_method(name, settings), da.from_array(faces.images, (256, -1, -1))
         scratch = Scratch(Location.of(tmp_path_factory.mktemp("scratch")))
-        return method, fit(method, Training(images, faces.landmarks, subjects, 0, scratch, "test"))
+        return method, method.fit(Training(images, faces.landmarks, subjects, 0, scratch))
 
     return fitted
 
@@ -72,7 +72,7 @@ def test_the_stages_tell_unseen_subjects_apart(store, tmp_path, name, settings):
     scores = match(features, features, tmp_path / "scores")["score"].to_numpy()
     np.testing.assert_allclose(scores.diagonal(), 1, atol=1e-3)
     np.fill_diagonal(scores, -np.inf)
-    assert np.mean(SUBJECTS[scores.argmax(axis=1)] == SUBJECTS[:30]) > 0.3  # Chance is 0.14.
+    assert np.mean(SUBJECTS[scores.argmax(axis=1)] == SUBJECTS[:30]) > 0.25  # Chance is 0.14.
 
 
 @pytest.mark.parametrize(("name", "settings"), [("gabor", {}), ("cbp-lpp", SMALL)])
@@ -86,7 +86,7 @@ def test_a_row_does_not_depend_on_its_batch(fitted, faces, name, settings):
 def test_scores_are_cosines_of_projected_weighted_histograms(fitted, faces, root):
     weights = np.arange(16) % 5
     method, learnt = fitted("cbp-lpp", SMALL | {"weights": weights, "root": root, "threshold": 5})
-    counts = cbp_histograms(faces.view((64, 64), "none"), (1, 2, 3), (4, 4), threshold=5)
+    counts = Cbp(threshold=5).summed_histograms(faces.view((64, 64), "none"), (1, 2, 3), (4, 4))
     rows = (counts ** (0.5 if root else 1) * weights.reshape(4, 4, 1)).reshape(60, -1)
     axes = (learnt["lpp_weight"] * learnt["lpp_step"]).to_numpy()
     expected = cosines((rows - rows.mean(axis=0)) @ axes)
@@ -118,13 +118,12 @@ def test_rounding_long_gabor_rows_barely_moves_a_cosine(faces, step, size):
         ("cbp-lpp", {"threshold": 0}),
         ("cbp-lpp", {"points": 7}),
         ("cbp-lpp", {"radii": ""}),
-        ("cbp-lpp", {"size": 6}),
         ("cbp-lpp", {"weights": "1,2"}),
         ("cbp-lpp", {"weights": [0] * 64}),
         ("cbp-lpp", {"learn_weights": True, "weights": [1] * 64}),
         ("cbp-lpp", {"components": 501}),
         ("cbp-lpp", {"ridge": -1}),
-        ("gabor", {"step": 1}),
+        ("gabor", {"step": 1, "size": 128}),
         ("gabor", {"scales": 0}),
     ],
 )

@@ -10,11 +10,10 @@ import distlbp
 from distlbp.errors import DistlbpError
 from distlbp.faces import MARGIN, MEAN_LANDMARKS, FaceBlock, complete_landmarks
 from distlbp.locations import Location
-from distlbp.methods import highdim_lbp, make_method
+from distlbp.methods import make_method
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import listening
 from distlbp.stages.model import Model
-from distlbp.stages.train import fit
 from distlbp.stores.faces import landmarks_in_box, open_faces
 from distlbp.stores.scratch import Scratch
 
@@ -29,7 +28,7 @@ def split_of(faces, name):
 
 def fitted(method, block, subjects, folder):
     images, scratch = da.from_array(block.images, (16, -1, -1)), Scratch(Location.of(folder))
-    return fit(method, Training(images, block.landmarks, subjects, 0, scratch, "train"))
+    return method.fit(Training(images, block.landmarks, subjects, 0, scratch))
 
 
 def scores_of(method, learnt, block):
@@ -126,8 +125,7 @@ def test_identical_images_are_refused(faces, tmp_path):
         fitted(make_method("highdim-lbp", SMALL), blank, subjects, tmp_path)
 
 
-def test_a_cluster_and_a_resumed_run_give_the_same_model(faces, tmp_path, monkeypatch):
-    monkeypatch.setattr(highdim_lbp, "_PATCH_SAMPLE", 100)
+def test_a_cluster_and_a_resumed_run_give_the_same_model(faces, tmp_path):
     method, training = make_method("highdim-lbp", SMALL), split_of(faces, "train")
     first = fitted(method, *training, tmp_path / "threads")
     loopback = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

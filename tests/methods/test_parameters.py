@@ -13,7 +13,7 @@ def test_text_and_values_give_the_same_method():
     )
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", METHODS.built_in)
 def test_parameters_survive_json_and_presets_are_valid(name):
     for settings in [{}, *({"preset": preset} for preset in METHODS[name].presets)]:
         method = make_method(name, settings)
@@ -32,19 +32,24 @@ def test_settings_override_a_preset():
         ("mblbp-boost", {"stump": 5}, "no parameter 'stump'.*stumps"),
         ("mblbp-boost", {"preset": "best"}, "no preset 'best'.*paper"),
         ("mblbp-boost", {"preset": ["paper"]}, "no preset .*paper"),
-        ("mblbp-boost", {"stumps": "many"}, "stumps must be a whole number"),
-        ("mblbp-boost", {"stumps": 2.5}, "stumps must be a whole number"),
-        ("mblbp-boost", {"stumps": 10**12}, "stumps must be from 1 to"),
-        ("mblbp-boost", {"scales": "3,10"}, "scales must be multiples of 3"),
-        ("mblbp-boost", {"scales": ""}, "scales must be from"),
-        ("mblbp-boost", {"shrinkage": "nan"}, "shrinkage must be a number"),
+        ("mblbp-boost", {"stumps": "many"}, "stumps must be a valid integer; got"),
+        ("mblbp-boost", {"stumps": 2.5}, "stumps must be a valid integer; got"),
+        ("mblbp-boost", {"stumps": 10**12}, "stumps must be less than or equal to 16384"),
+        ("mblbp-boost", {"scales": "3,10"}, "scale is a multiple of 3"),
+        ("mblbp-boost", {"scales": ""}, "scales must have at least 1 item;"),
+        ("mblbp-boost", {"shrinkage": "nan"}, "shrinkage must be a finite number"),
         ("mblbp-boost", {"sides": "10"}, "multiples of the stride"),
         ("mblbp-boost", {"size": 256, "sides": 200}, "too large for 16-bit"),
-        ("lbp-chi2", {"size": "4x64"}, "size must be from 5"),
-        ("lbp-chi2", {"grid": "1,2,3"}, "grid must be two whole numbers"),
+        ("lbp-chi2", {"size": "4x64"}, "at least 5×5"),
+        ("lbp-chi2", {"grid": "1,2,3"}, "grid must have at most 2 items"),
         ("lbp-chi2", {"weights": "1,2"}, "weights must be 49 numbers"),
         ("lbp-chi2", {"weights": "0"}, "not all 0"),
-        ("lbp-chi2", {"preprocess": "clahe"}, "one of none, equalize, tan-triggs"),
+        ("lbp-chi2", {"preprocess": "clahe"}, "must be 'none', 'equalize' or 'tan-triggs'"),
+        ("lbp-chi2", {"code": "lpq"}, "no code 'lpq'.*mblbp.*plug-in"),
+        ("lbp-chi2", {"scoring": "stumps"}, "scoring cannot be stumps"),
+        ("gabor", {"scoring": "chi-square"}, "scoring cannot be chi-square"),
+        ("gabor", {"code": "lbp"}, "no parameter 'code'"),
+        ("lbp-chi2", {"ridge": 1}, "no parameter 'ridge'"),
     ],
 )
 def test_impossible_parameters_are_refused_by_name(name, settings, message):

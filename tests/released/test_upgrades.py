@@ -2,7 +2,6 @@
 
 import json
 import tarfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -20,12 +19,10 @@ def stored(tmp_path):
     return tmp_path
 
 
-@dataclass(frozen=True, kw_only=True)
 class WithAnotherParameter(Released):
     sharpness: int = 3
 
 
-@dataclass(frozen=True, kw_only=True)
 class WithAnotherRevision(Released):
     revision = Released.revision + 1
     earlier_revisions = {1: {"doubled": False}}  # noqa: RUF012
@@ -42,7 +39,7 @@ class WithNoWayBack(Released):
 
 @pytest.mark.parametrize("upgraded", [WithAnotherParameter, WithAnotherRevision])
 def test_a_released_gallery_gives_its_hits_after_an_upgrade(upgraded, stored, monkeypatch):
-    monkeypatch.setitem(METHODS, "mblbp-boost", upgraded)
+    monkeypatch.setitem(METHODS.parts, "mblbp-boost", upgraded)
     with distlbp.Gallery(stored / "gallery.zarr") as gallery:
         found = gallery.search(stored / "faces.zarr")
         assert found.to_json() == json.loads((stored / "hits.json").read_text())
@@ -50,7 +47,7 @@ def test_a_released_gallery_gives_its_hits_after_an_upgrade(upgraded, stored, mo
 
 
 def test_a_revision_that_cannot_encode_still_lets_users_look_and_erase(stored, monkeypatch):
-    monkeypatch.setitem(METHODS, "mblbp-boost", WithNoWayBack)
+    monkeypatch.setitem(METHODS.parts, "mblbp-boost", WithNoWayBack)
     with distlbp.Gallery(stored / "gallery.zarr") as gallery:
         assert gallery.info()["images"] == 2
         with pytest.raises(distlbp.DistlbpError, match="revision 1 of mblbp-boost"):

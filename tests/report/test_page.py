@@ -15,7 +15,7 @@ from helpers import read_manifest, save_manifest
 from PIL import Image
 
 import distlbp
-from distlbp.report import read_results
+from distlbp.stores.runs import read_results
 
 
 class Page(HTMLParser):

@@ -5,7 +5,7 @@ import distlbp
 from distlbp import plots
 from distlbp.kernels.cbp import cbp_codes
 from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.report import read_results
+from distlbp.stores.runs import read_results
 
 
 def legend(axes):

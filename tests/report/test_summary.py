@@ -3,7 +3,7 @@ import pickle
 
 import distlbp
 from distlbp.evaluation.summary import Results
-from distlbp.report import read_results
+from distlbp.stores.runs import read_results
 
 
 def test_results_are_plain_json_that_shows_as_a_table(faces, tmp_path):

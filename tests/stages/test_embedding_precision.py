@@ -6,12 +6,12 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import distlbp
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.inner_product import InnerProduct, gain_for, integer_rows, unit_rows
 from distlbp.kernels.real_rows import RealRows, RoundedRows
 from distlbp.stages.tiles import computed_matrix
 from distlbp.stores.building import building
 from distlbp.stores.features import METRICS, Features, feature_layout, with_comparator
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import sample_dataset
 
 PEOPLE, LENGTH = 400, 128

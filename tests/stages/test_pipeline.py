@@ -14,7 +14,7 @@ import distlbp
 from distlbp import DistlbpError
 from distlbp.kernels.circular import uniform_table
 from distlbp.methods import METHODS
-from distlbp.methods.lbp_chi2 import AHONEN_WEIGHTS
+from distlbp.methods.grids import AHONEN_WEIGHTS
 from distlbp.runtime.progress import listening
 
 TEST = "split == 'test'"
@@ -44,7 +44,7 @@ def pipeline(source, folder, method, chunk=None):
     return model, distlbp.match(features, features, folder / "scores.zarr", tile=chunk).load()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", METHODS.built_in)
 def test_model_and_scores_are_the_same_for_any_chunking(method, drawn, tmp_path):
     model, scores = pipeline(drawn, tmp_path / "a", method)
     other_model, other_scores = pipeline(drawn, tmp_path / "b", method, chunk=7)
@@ -56,7 +56,9 @@ def test_model_and_scores_are_the_same_for_any_chunking(method, drawn, tmp_path)
 @pytest.mark.slow
 def test_model_and_scores_are_the_same_for_threads_and_one_or_two_workers(tmp_path):
     source = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=100, images=6)
-    expected = {method: pipeline(source, tmp_path / "0" / method, method) for method in METHODS}
+    expected = {
+        method: pipeline(source, tmp_path / "0" / method, method) for method in METHODS.built_in
+    }
     for workers in (1, 2):
         with distlbp.connect(workers=workers):
             for method, (model, scores) in expected.items():

@@ -16,14 +16,17 @@ from distlbp.estimators.common import (
     ImageEstimator,
     blocks,
     seed_from,
-    temporary_scratch,
     value_errors,
 )
 from distlbp.faces import FACE_BOX, FaceBlock, crop_face, unknown_landmarks
+from distlbp.learning.shares import BLOCK_ROWS
+from distlbp.locations import Location
 from distlbp.methods import make_method
-from distlbp.methods.training import BLOCK_FACES, Training
+from distlbp.methods.training import Training
+from distlbp.runtime.progress import as_stage
 from distlbp.runtime.tasks import task_name
-from distlbp.stages.train import fit
+from distlbp.stores.scratch import Scratch
+from distlbp.stores.temporary import temporary_folder
 
 _SETTING = "settings__"
 
@@ -81,17 +84,15 @@ class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
         check_consistent_length(images, y)
         check_classification_targets(y)
         classes, owners = np.unique(y, return_inverse=True)
-        stack = da.from_array(images, (BLOCK_FACES, -1, -1), task_name("images"))
+        stack = da.from_array(images, (BLOCK_ROWS, -1, -1), task_name("images"))
         boxes = stack.map_blocks(
             _boxes, chunks=(stack.chunks[0], *FACE_BOX), meta=images[:0], name=task_name("boxes")
         )
-        with value_errors(), temporary_scratch() as scratch:
+        with value_errors(), temporary_folder() as folder, as_stage("train"):
             method, seed = make_method(self.method, self.settings), seed_from(self.random_state)
-            subjects, stage = pd.factorize(owners)[0], f"train {method.name}"
-            training = Training(
-                boxes, unknown_landmarks(len(images)), subjects, seed, scratch, stage
-            )
-            self.method_, self.learnt_ = method, fit(method, training)
+            subjects, scratch = pd.factorize(owners)[0], Scratch(Location.of(folder))
+            training = Training(boxes, unknown_landmarks(len(images)), subjects, seed, scratch)
+            self.method_, self.learnt_ = method, method.fit(training)
         order = np.argsort(owners, kind="stable")
         self.gallery_ = np.concatenate([self._encode(images[part]) for part in blocks(order)])
         self.classes_ = classes

@@ -1,4 +1,4 @@
-"""What the estimators share: reading images, errors, seeds and scratch space."""
+"""What the estimators share: reading images, errors and seeds."""
 
 import math
 from collections.abc import Iterator
@@ -12,10 +12,8 @@ from sklearn.utils.validation import validate_data
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.locations import Location
-from distlbp.methods.training import BLOCK_FACES
-from distlbp.stores.scratch import Scratch
-from distlbp.stores.temporary import temporary_folder
+from distlbp.faces import grey_levels
+from distlbp.learning.shares import row_blocks
 
 
 class EstimatorError(DistlbpError, ValueError):
@@ -30,13 +28,6 @@ def value_errors() -> Iterator[None]:
         raise EstimatorError(str(error)) from error
 
 
-@contextmanager
-def temporary_scratch() -> Iterator[Scratch]:
-    """A folder that only its owner can read, since it holds features of faces."""
-    with temporary_folder() as folder:
-        yield Scratch(Location.of(folder))
-
-
 def seed_from(random_state: Any) -> int:
     """A whole number is the seed itself, as on the command line."""
     generator = check_random_state(random_state)
@@ -45,8 +36,8 @@ def seed_from(random_state: Any) -> int:
     return int(generator.randint(2**31))
 
 
-def blocks(array: Array) -> Iterator[Array]:
-    return (array[start : start + BLOCK_FACES] for start in range(0, len(array), BLOCK_FACES))
+def blocks(array: Array) -> list[Array]:
+    return [array[block] for block in row_blocks(len(array))]
 
 
 class ImageEstimator(BaseEstimator):  # type: ignore[misc]
@@ -86,13 +77,5 @@ def as_images(rows: Array, shape: tuple[int, ...] | None) -> Array:
             f"Rows of {rows.shape[1]:,} pixels need a matching image_shape=(height, width); got "
             f"{shape}. Or pass an array of shape (images, height, width)."
         )
-    scale = 255 if rows.dtype.kind in "fb" else 1
-    darkest, brightest = float(rows.min()), float(rows.max())
-    if darkest * scale < -0.5 or brightest * scale >= 255.5:
-        raise EstimatorError(
-            f"Pixels must be integers from 0 to 255 or floats from 0 to 1; got {rows.dtype} from "
-            f"{darkest:g} to {brightest:g}. Rescale them, or convert grey levels to uint8."
-        )
-    if scale > 1:
-        rows = np.concatenate([np.rint(part * 255.0).astype(np.uint8) for part in blocks(rows)])
-    return rows.astype(np.uint8, copy=False).reshape(len(rows), *shape)
+    with value_errors():
+        return np.concatenate([grey_levels(part) for part in blocks(rows)]).reshape(-1, *shape)

@@ -8,15 +8,15 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from distlbp.arrays import Array
+from distlbp.codes import Cbp, Lbp, Mblbp
 from distlbp.estimators.common import EstimatorError, ImageEstimator, blocks, value_errors
-from distlbp.kernels.cbp import cbp_histograms
-from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.gabor import gabor_magnitudes
-from distlbp.kernels.histograms import code_counts, region_histograms
-from distlbp.kernels.mblbp import mblbp_codes, semb_table
-from distlbp.methods.cbp_lpp import CbpLpp
-from distlbp.methods.gabor import Gabor
-from distlbp.methods.lbp_chi2 import LbpChi2
+from distlbp.kernels.histograms import region_histograms
+from distlbp.kernels.mblbp import semb_table
+from distlbp.methods.grids import CbpLpp, Gabor, LbpChi2
+from distlbp.parts import defaults, validated
+
+_LBP, _CBP, _GABOR = defaults(LbpChi2), defaults(CbpLpp) | defaults(Cbp), defaults(Gabor)
 
 
 class _Descriptor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ImageEstimator, ABC):  # type: ignore[misc]
@@ -62,8 +62,8 @@ class LbpHistograms(_Descriptor):
     def __init__(
         self,
         *,
-        radius: int = LbpChi2.radius,
-        grid: tuple[int, int] = LbpChi2.grid,
+        radius: int = _LBP["radius"],
+        grid: tuple[int, int] = _LBP["grid"],
         image_shape: tuple[int, int] | None = None,
     ) -> None:
         self.radius = radius
@@ -71,7 +71,7 @@ class LbpHistograms(_Descriptor):
         self.image_shape = image_shape
 
     def _describe(self, images: Array) -> Array:
-        return region_histograms(lbp_codes(images, self.radius), self.grid, uniform_table())
+        return Lbp().histograms(images, self.radius, self.grid)
 
 
 class MbLbpHistograms(_Descriptor):
@@ -111,14 +111,12 @@ class MbLbpHistograms(_Descriptor):
             raise EstimatorError(
                 f"kept_codes must be from 1 to 255, or None; got {self.kept_codes}."
             )
-        counts = np.zeros((len(self.scales), 256), np.int64)
-        for block in blocks(images):
-            counts += [code_counts(codes).sum(axis=0) for codes in mblbp_codes(block, self.scales)]
+        counts = np.sum([Mblbp().counts(b, self.scales).sum(axis=0) for b in blocks(images)], 0)
         self.tables_ = np.stack([semb_table(row, self.kept_codes) for row in counts])
 
     def _describe(self, images: Array) -> Array:
-        coded = zip(mblbp_codes(images, self.scales), self.tables_, strict=True)
-        return np.stack([region_histograms(codes, self.grid, table) for codes, table in coded], 1)
+        tables = zip(self.scales, self.tables_, strict=True)
+        return np.stack([region_histograms(Mblbp()(images, s), self.grid, t) for s, t in tables], 1)
 
 
 class CbpHistograms(_Descriptor):
@@ -133,12 +131,12 @@ class CbpHistograms(_Descriptor):
     def __init__(
         self,
         *,
-        radii: tuple[int, ...] = CbpLpp.radii,
-        grid: tuple[int, int] = CbpLpp.grid,
-        points: int = CbpLpp.points,
-        threshold: int = CbpLpp.threshold,
-        signed: bool = CbpLpp.signed,
-        root: bool = CbpLpp.root,
+        radii: tuple[int, ...] = _CBP["radii"],
+        grid: tuple[int, int] = _CBP["grid"],
+        points: int = _CBP["points"],
+        threshold: int = _CBP["threshold"],
+        signed: bool = _CBP["signed"],
+        root: bool = _CBP["root"],
         image_shape: tuple[int, int] | None = None,
     ) -> None:
         self.radii = radii
@@ -150,8 +148,8 @@ class CbpHistograms(_Descriptor):
         self.image_shape = image_shape
 
     def _describe(self, images: Array) -> Array:
-        operator = {"points": self.points, "threshold": self.threshold}
-        counts = cbp_histograms(images, self.radii, self.grid, signed=self.signed, **operator)
+        code = validated(Cbp, {name: getattr(self, name) for name in Cbp.model_fields})
+        counts = code.summed_histograms(images, self.radii, self.grid)
         return np.sqrt(counts) if self.root else counts
 
 
@@ -167,9 +165,9 @@ class GaborMagnitudes(_Descriptor):
     def __init__(
         self,
         *,
-        step: int = Gabor.step,
-        scales: int = Gabor.scales,
-        orientations: int = Gabor.orientations,
+        step: int = _GABOR["step"],
+        scales: int = _GABOR["scales"],
+        orientations: int = _GABOR["orientations"],
         image_shape: tuple[int, int] | None = None,
     ) -> None:
         self.step = step

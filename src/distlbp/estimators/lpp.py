@@ -1,9 +1,8 @@
 """Locality preserving projections as a transformer of any table of numbers."""
 
-from numbers import Integral, Real
-from typing import Any, Self, get_args
+from numbers import Integral
+from typing import Any, Self
 
-import dask.array as da
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_scalar
@@ -12,11 +11,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from threadpoolctl import threadpool_limits
 
 from distlbp.arrays import Array
-from distlbp.estimators.common import EstimatorError, seed_from, temporary_scratch, value_errors
-from distlbp.learning.lpp import Graph, fit_lpp
-from distlbp.methods.cbp_lpp import CbpLpp
-from distlbp.methods.training import BLOCK_FACES
-from distlbp.runtime.tasks import task_name
+from distlbp.estimators.common import seed_from, value_errors
+from distlbp.learning.lpp import check_supervision, fit_lpp
+from distlbp.learning.pca import fit_pca, fixed_signs
+from distlbp.methods.scorings import Lpp
+from distlbp.parts import validated
+
+_USUAL = Lpp()
 
 
 class LocalityPreservingProjection(
@@ -47,10 +48,10 @@ class LocalityPreservingProjection(
         self,
         n_components: int | None = None,
         *,
-        graph: Graph = "supervised",
-        n_neighbors: int = CbpLpp.neighbours,
-        pca_components: int = CbpLpp.pca_components,
-        ridge: float = CbpLpp.ridge,
+        graph: str = "supervised",
+        n_neighbors: int = _USUAL.neighbours,
+        pca_components: int = _USUAL.pca_components,
+        ridge: float = _USUAL.ridge,
         random_state: Any = 0,
     ) -> None:
         self.n_components = n_components
@@ -67,25 +68,24 @@ class LocalityPreservingProjection(
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the axes from numbers (samples, features) and, if supervised, their classes."""
-        self._check_parameters()
-        if self.graph == "supervised":
-            X, y = validate_data(self, X, y, ensure_min_samples=2)
-            check_classification_targets(y)
-        else:
-            X, y = validate_data(self, X, ensure_min_samples=2), None
-        with value_errors(), temporary_scratch() as scratch, threadpool_limits(1, "blas"):
-            lpp = fit_lpp(
-                "fit",
-                da.from_array(X, (BLOCK_FACES, -1), task_name("rows")),
-                y,
-                components=self.n_components or 0,
-                pca_components=self.pca_components,
-                neighbours=self.n_neighbors,
-                ridge=self.ridge,
-                seed=seed_from(self.random_state),
-                scratch=scratch,
+        if self.n_components is not None:
+            check_scalar(self.n_components, "n_components", Integral, min_val=1)
+        given = {name: getattr(self, name) for name in ("graph", "pca_components", "ridge")}
+        with value_errors(), threadpool_limits(1, "blas"):
+            lpp = validated(Lpp, given | {"neighbours": self.n_neighbors})
+            if lpp.graph == "supervised":
+                X, y = validate_data(self, X, y, ensure_min_samples=2)
+                check_classification_targets(y)
+                check_supervision(y)
+                usual = len(np.unique(y)) - 1
+            else:
+                X, y, usual = validate_data(self, X, ensure_min_samples=2), None, lpp.pca_components
+            pca, most = (
+                fit_pca(X, lpp.pca_components, seed_from(self.random_state)),
+                self.n_components or usual,
             )
-        self.mean_, self.components_, self.eigenvalues_ = lpp.mean, lpp.axes.T, lpp.eigenvalues
+            axes, self.eigenvalues_ = fit_lpp(pca.reduce(X), y, most, lpp.neighbours, lpp.ridge)
+        self.mean_, self.components_ = pca.mean, fixed_signs(pca.axes @ axes).T
         self._n_features_out = len(self.components_)
         return self
 
@@ -94,12 +94,3 @@ class LocalityPreservingProjection(
         check_is_fitted(self)
         projected: Array = (validate_data(self, X, reset=False) - self.mean_) @ self.components_.T
         return projected
-
-    def _check_parameters(self) -> None:
-        if self.graph not in get_args(Graph):
-            raise EstimatorError(f"graph must be one of {get_args(Graph)}; got {self.graph!r}.")
-        if self.n_components is not None:
-            check_scalar(self.n_components, "n_components", Integral, min_val=1)
-        check_scalar(self.n_neighbors, "n_neighbors", Integral, min_val=1)
-        check_scalar(self.pca_components, "pca_components", Integral, min_val=1)
-        check_scalar(self.ridge, "ridge", Real, min_val=0, max_val=np.finfo(np.float32).max)

@@ -9,9 +9,9 @@ from typing import Any
 from distlbp.evaluation.collectors import Collectors, Results
 from distlbp.evaluation.masks import Masks
 from distlbp.evaluation.tiles import ScoreMatrix
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.files import reading
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.scratch import Scratch
 
 #: Raise this when a collector's result changes its meaning.

@@ -13,10 +13,10 @@ from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.collectors import Block, Collector, Collectors, Results
 from distlbp.evaluation.masks import ALL, Masks
 from distlbp.evaluation.tiles import TileSource, tile_slices
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.buffers import frozen
 from distlbp.kernels.tiles import transposed
 from distlbp.runtime.tasks import MOST_TASKS, batches, reduce_tasks, thread_count
-from distlbp.stores.fingerprints import fingerprint
 
 #: Setting up and packing a task's counters costs as much as counting a few million cells.
 _CELLS_PER_TASK = 1 << 27

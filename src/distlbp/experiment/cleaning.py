@@ -9,7 +9,6 @@ from typing import Any
 
 from distlbp.errors import DistlbpError, some_of
 from distlbp.locations import Location, PathLike
-from distlbp.report import read_results
 from distlbp.runtime.progress import log
 from distlbp.stores.claims import claiming
 from distlbp.stores.runs import (
@@ -21,6 +20,7 @@ from distlbp.stores.runs import (
     RESULTS,
     SCORES,
     fold_folders,
+    read_results,
 )
 from distlbp.stores.store import CONTENTS, ROOT_METADATA, is_store, stored_kind
 

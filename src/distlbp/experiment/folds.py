@@ -18,6 +18,7 @@ from distlbp.experiment.preparation import Prepared
 from distlbp.experiment.probe_time import seconds_per_probe
 from distlbp.experiment.protocols import Fold
 from distlbp.experiment.settings import Experiment
+from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.methods.base import Method
 from distlbp.runtime.progress import as_part
@@ -28,11 +29,10 @@ from distlbp.stages.match import REVISION, match
 from distlbp.stages.match_pairs import match_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.tiles import computed_matrix, stored_matrix
-from distlbp.stages.train import train
+from distlbp.stages.train import trained_model
 from distlbp.stores.building import retire
 from distlbp.stores.faces import INSPECTION_COLUMNS
 from distlbp.stores.features import Features
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.runs import CHECKPOINTS, FEATURES, MODEL, SCORES, fold_folders
 from distlbp.stores.scratch import Scratch
 
@@ -79,9 +79,8 @@ class MethodRun:
                 stored = self.method.store(tested.rows, table, folder / FEATURES)
                 return None, Features.open(stored)
         with self._timed("train"):
-            trained = train(faces.take(fold.train), folder / MODEL, self.method, seed=seed)
-            model = Model.open(trained)
-        self.models.append(trained.attrs["fingerprint"])
+            model = trained_model(faces.take(fold.train), folder / MODEL, self.method, seed)
+        self.models.append(model.dataset.attrs["fingerprint"])
         with self._timed("encode"):
             return model, Features.open(encode(model, faces.take(fold.tested), folder / FEATURES))
 

@@ -13,6 +13,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import BOX_COLUMNS
+from distlbp.fingerprints import digest
 from distlbp.formats.columns import plain_text
 from distlbp.gallery.inputs import Encoder, Source
 from distlbp.gallery.shards import Shard, ShardWriter, keys_of, shard_rows, subject_keys
@@ -27,7 +28,6 @@ from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.claims import Permit, claiming
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
 from distlbp.stores.features import Features
-from distlbp.stores.fingerprints import digest
 from distlbp.stores.samples import Samples
 
 #: Rewriting a shard this small costs less than searching it apart.

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from distlbp.errors import DamagedStoreError, DistlbpError, some_of
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.columns import LANDMARKS
 from distlbp.gallery import calibration, changes
 from distlbp.gallery.calibration import Calibration
@@ -22,7 +23,6 @@ from distlbp.locations import Location, PathLike
 from distlbp.stages.detection import Detector
 from distlbp.stages.model import Model
 from distlbp.stages.verify import Photos
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Stored
 from distlbp.stores.tables import joined, with_integers
 

@@ -11,6 +11,7 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_source
 from distlbp.gallery.state import State
@@ -32,7 +33,6 @@ from distlbp.stores.faces import (
     source_landmarks,
 )
 from distlbp.stores.features import Features, stored_comparator
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.integer_imports import in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
 from distlbp.stores.store import Store, is_store

@@ -13,6 +13,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.fingerprints import text_digests
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
@@ -20,7 +21,6 @@ from distlbp.stores.checked import damaged, read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
 from distlbp.stores.claims import Permit
 from distlbp.stores.features import with_comparator
-from distlbp.stores.fingerprints import text_digests
 from distlbp.stores.samples import Samples, sample_dataset
 from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
 from distlbp.stores.tables import joined

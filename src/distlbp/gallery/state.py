@@ -14,6 +14,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
+from distlbp.fingerprints import fingerprint
 from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
 from distlbp.locations import Location
 from distlbp.methods import METHODS
@@ -22,7 +23,6 @@ from distlbp.stages.model import Model
 from distlbp.stores.building import check_replaceable
 from distlbp.stores.checked import damaged, read_checked, read_object, write_checked, write_json
 from distlbp.stores.chunks import Layout
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store, write_contents
 
 FORMAT_VERSION = 1
@@ -70,7 +70,7 @@ class State:
     @property
     def has_model(self) -> bool:
         """Imported embeddings come without one."""
-        return self.method in METHODS
+        return self.method in METHODS.built_in or self.model_location.exists()
 
     @property
     def model_location(self) -> Location:

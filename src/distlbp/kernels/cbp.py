@@ -1,22 +1,18 @@
 """Centralized binary patterns (Fu and Wei 2009, equations 2 to 4), in integer arithmetic."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, image_stack, with_slack
 from distlbp.kernels.circular import TAP_UNIT, circle_taps
-from distlbp.kernels.histograms import region_histograms
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.vectors import convert, load, splat, store, where
 
 _LANES = 32
-#: The counts of neighbours whose codes fit a byte, with a value to spare for "not coded".
+#: The counts of neighbours whose codes fit a byte.
 POINTS = (4, 6, 8, 10, 12)
 MOST_THRESHOLD = 255
-_NOT_CODED = 255
 _NEVER = -(2**31)
 
 
@@ -68,37 +64,6 @@ def cbp_codes(
     flat_images = images.reshape(count, height * width)
     _code_images(flat_images, radius, offsets, weights, above, below, pixels, codes)
     return codes
-
-
-def cbp_histograms(
-    images: Array,
-    radii: Sequence[int],
-    grid: tuple[int, int],
-    *,
-    points: int = 8,
-    threshold: int,
-    signed: bool = False,
-) -> Array:
-    """Equation 4: each region's histograms of `cbp_codes`, summed over the radii.
-
-    The grid divides the image, so a pixel lies in the same region at every radius. It counts
-    at those radii whose circle fits around it.
-
-    Returns
-    -------
-    uint32 array (images, grid[0], grid[1], `cbp_bins(points)`)
-    """
-    if not len(radii):
-        raise DistlbpError("CBP needs at least one radius; got none.")
-    counts = []
-    for radius in radii:
-        codes = cbp_codes(images, radius, points=points, threshold=threshold, signed=signed)
-        in_place = np.full(images.shape, _NOT_CODED, np.uint8)
-        in_place[:, radius:-radius, radius:-radius] = codes
-        table = np.minimum(np.arange(256), cbp_bins(points))
-        counts.append(region_histograms(in_place, grid, table)[..., :-1])
-    summed: Array = np.stack(counts).sum(axis=0, dtype=np.uint32)
-    return summed
 
 
 @kernel

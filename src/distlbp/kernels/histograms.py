@@ -1,4 +1,4 @@
-"""Histograms of codes: over whole images, a grid of regions, or given windows."""
+"""Histograms of codes: over whole images, a grid of regions, given windows, or moving patches."""
 
 import numpy as np
 
@@ -22,17 +22,17 @@ def check_window_area(height: int, width: int) -> None:
         )
 
 
-def code_counts(codes: Array) -> Array:
-    """How often each code occurs in each of a uint8 stack's images, as int64 (images, 256)."""
-    counts = np.zeros((len(codes), 4, 256), np.int32)
-    _count_codes(frozen(codes, np.uint8).reshape(len(codes), -1), counts)
+def code_counts(codes: Array, values: int = 256) -> Array:
+    """How often each code occurs in each of a stack's images, as int64 (images, values)."""
+    counts = np.zeros((len(codes), 4, values), np.int32)
+    _count_codes(_unsigned(codes).reshape(len(codes), -1), counts)
     return np.asarray(counts.sum(axis=1, dtype=np.int64))
 
 
 def relabel(codes: Array, table: Array) -> Array:
-    """``table[codes]`` for uint8 arrays, in an array that `count_labels` may read."""
+    """``table[codes]`` as uint8, in an array that `count_labels` may read."""
     labels = with_slack(codes.shape, np.uint8)
-    _look_up(frozen(codes, np.uint8).reshape(-1), frozen(table, np.uint8), labels.reshape(-1))
+    _look_up(_unsigned(codes).reshape(-1), _unsigned(table), labels.reshape(-1))
     return labels
 
 
@@ -41,9 +41,9 @@ def region_histograms(codes: Array, grid: tuple[int, int], table: Array) -> Arra
 
     Parameters
     ----------
-    codes : uint8 array (images, height, width)
+    codes : unsigned array (images, height, width)
     grid : regions down and across; their sides differ by at most a pixel
-    table : uint8 array (256,), the bin of each code
+    table : integer array, the bin of each code
 
     Returns
     -------
@@ -60,8 +60,8 @@ def region_histograms(codes: Array, grid: tuple[int, int], table: Array) -> Arra
     column_starts = np.arange(width) * grid[1] // width * bins
     histograms = np.zeros((count, grid[0] * grid[1] * bins), np.uint16)
     _count_regions(
-        frozen(codes, np.uint8),
-        frozen(table, np.uint8),
+        _unsigned(codes),
+        _unsigned(table),
         row_starts,
         column_starts.astype(np.uint32),
         histograms,
@@ -91,6 +91,44 @@ def window_histograms(labels: Array, windows: Array, bins: int) -> Array:
     histograms = np.zeros((len(labels), len(windows), bins), np.uint16)
     _count_windows(frozen(labels, np.uint8), _inside(labels, windows), histograms)
     return histograms
+
+
+def patch_histograms(codes: Array, centres: Array, cells: int, side: int, table: Array) -> Array:
+    """Count ``table[code]`` in a grid of cells around each centre.
+
+    A patch is placed to the nearest pixel. What lies outside the image is not counted.
+
+    Parameters
+    ----------
+    codes : unsigned array (images, height, width)
+    centres : float array (images, patches, 2), x and y from the middle of the image
+    cells : cells down and across a patch
+    side : of a cell, in pixels
+    table : integer array, the bin of each code
+
+    Returns
+    -------
+    uint16 array (images, patches, cells, cells, bins)
+    """
+    check_window_area(side, side)
+    if len(centres) != len(codes) or not np.isfinite(centres).all():
+        raise DistlbpError("Patches need finite centres, and as many sets of them as images.")
+    size = np.array(codes.shape[:0:-1])
+    corners = np.clip(np.rint(centres + (size - cells * side) / 2), -cells * side, size)
+    histograms = np.zeros((*centres.shape[:2], cells, cells, int(table.max()) + 1), np.uint16)
+    _count_patches(
+        _unsigned(codes),
+        frozen(corners, np.int64),
+        side,
+        _unsigned(table),
+        histograms,
+    )
+    return histograms
+
+
+def _unsigned(values: Array) -> Array:
+    """Codes or a table in the narrowest of the two types that the kernels are compiled for."""
+    return frozen(values, np.uint8 if values.dtype == np.uint8 or values.max() < 256 else np.uint16)
 
 
 def _inside(labels: Array, windows: Array) -> Array:
@@ -157,3 +195,22 @@ def _count_windows(labels: Array, windows: Array, histograms: Array) -> None:
                 row = labels[index, y, left : left + windows[window, 3]]
                 for x in range(len(row)):
                     histogram[row[x]] += 1
+
+
+@kernel
+def _count_patches(
+    codes: Array, corners: Array, side: int, table: Array, histograms: Array
+) -> None:
+    count, height, width = codes.shape
+    patches, cells = histograms.shape[1:3]
+    for index in range(count):
+        image = codes[index]
+        for patch in range(patches):
+            for cell in range(cells * cells):
+                left = corners[index, patch, 0] + cell % cells * side
+                top = corners[index, patch, 1] + cell // cells * side
+                histogram = histograms[index, patch, cell // cells, cell % cells]
+                for y in range(max(top, 0), min(top + side, height)):
+                    for x in range(max(left, 0), min(left + side, width)):
+                        # Unsigned indices spare the test for counting from the end.
+                        histogram[table[image[np.uint64(y), np.uint64(x)]]] += 1

@@ -12,6 +12,7 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, with_slack
+from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.paired_products import paired_products
 from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store
@@ -56,8 +57,10 @@ def unit_rows(vectors: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class InnerProduct:
+class InnerProduct(Comparator):
     """``(a @ b + offset_a + offset_b) / gain**2`` over rows from `integer_rows`."""
+
+    name = "inner-product"
 
     gain: float
 
@@ -73,6 +76,12 @@ class InnerProduct:
         scores = with_slack((len(pairs), len(target_offsets)), np.float32)
         _multiply(pairs, offsets, panels, target_offsets, np.float32(self.gain**-2), scores)
         return scores[: len(queries), :target_count]
+
+    def pairs(self, queries: Array, targets: Array) -> Array:
+        (a, a_offsets), (b, b_offsets) = _split(queries, 1), _split(targets, 1)
+        sums = _multiply_pairs(a.view(np.int16), b.view(np.int16))
+        scores: Array = (sums + (a_offsets + b_offsets)) * np.float32(self.gain**-2)
+        return scores
 
 
 def cosine(length: int) -> InnerProduct:
@@ -98,6 +107,17 @@ def _scores(sums: Any, query_offset: Any, target_offsets: Any, scale: Any) -> An
     # The offsets are added first, so that swapping the two rows rounds alike.
     offsets = splat(query_offset, _LANES) + target_offsets
     return (convert(sums, np.float32) + offsets) * splat(scale, _LANES)
+
+
+@kernel
+def _multiply_pairs(queries: Array, targets: Array) -> Array:
+    sums = np.empty(len(queries), np.float32)
+    for pair in range(len(queries)):
+        a, b, total = queries[pair], targets[pair], np.int32(0)
+        for k in range(len(a)):
+            total = np.int32(total + np.int32(a[k]) * np.int32(b[k]))
+        sums[pair] = total
+    return sums
 
 
 @kernel

@@ -67,9 +67,9 @@ def mblbp_codes(images: Array, scales: Sequence[int]) -> list[Array]:
 def semb_table(code_counts: Array, kept: int) -> Array:
     """Map the `kept` commonest codes to their ranks, and the rest to `kept` (equations 2, 3).
 
-    The lower code comes first on equal counts. Takes and returns arrays of 256.
+    The lower code comes first on equal counts. Takes and returns a value for each code.
     """
-    table = np.full(256, kept, np.uint8)
+    table = np.full(len(code_counts), kept, np.uint8)
     table[np.argsort(-code_counts.astype(np.int64), kind="stable")[:kept]] = np.arange(kept)
     return table
 

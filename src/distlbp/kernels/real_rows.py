@@ -7,6 +7,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, with_slack
+from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.vectors import REGISTER_BYTES, load, splat, store
@@ -21,11 +22,13 @@ _MOST_SCORE = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
-class RealRows:
+class RealRows(Comparator):
     """``metric(a / 2**exponent, b / 2**exponent) - shift``, rounded to float32 only at the end.
 
     `exponent` and `shift` keep the scores' order, and bring them to where float32 tells them apart.
     """
+
+    name = "real-rows"
 
     metric: int
     exponent: int = 0

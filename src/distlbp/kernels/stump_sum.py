@@ -8,6 +8,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, transposed_panels, with_slack
+from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store, where
 
@@ -23,17 +24,19 @@ _BLOCK_QUERIES = 256
 
 
 @dataclass(frozen=True)
-class StumpSum:
+class StumpSum(Comparator):
     """``sum(|weight| * ((|a - b| <= threshold) == (weight > 0)))`` over uint16 bin counts."""
+
+    name = "stump-sum"
 
     thresholds: Array
     weights: Array
 
     def prepare(self, targets: Array) -> tuple[Array, int]:
-        return transposed_panels(targets, _LANES), len(targets)
+        return transposed_panels(self.counts(targets, len(self.weights)), _LANES), len(targets)
 
     def compare(self, queries: Array, prepared: tuple[Array, int]) -> Array:
-        panels, target_count = prepared
+        (panels, target_count), queries = prepared, self.counts(queries, len(self.weights))
         # Either test is one wrapping range: b - (a + start) <= span, in unsigned arithmetic.
         thresholds, near = self.thresholds.astype(np.int64), self.weights > 0
         starts = np.where(near, -thresholds, thresholds + 1).astype(np.uint16)
@@ -48,6 +51,10 @@ class StumpSum:
             _sum_stumps(lows, *doubled, self._runs, panels, scores[block])
         return scores[: len(queries), :target_count]
 
+    def pairs(self, queries: Array, targets: Array) -> Array:
+        gaps = np.maximum(queries, targets) - np.minimum(queries, targets)
+        return votes(gaps <= self.thresholds, self.weights)
+
     @cached_property
     def _runs(self) -> Array:
         """The bounds of the longest runs of stumps whose weights add up within 16 bits."""
@@ -55,6 +62,12 @@ class StumpSum:
         while bounds[-1] < len(self.weights):
             bounds.append(int(passed.searchsorted(passed[bounds[-1]] + 2**16)) - 1)
         return np.array(bounds, np.uint64)
+
+
+def votes(is_near: Array, weights: Array) -> Array:
+    """The scores of pairs, from whether each stump finds them near. float32 adds them exactly."""
+    scores: Array = (is_near == (weights > 0)).astype(np.float32) @ abs(weights).astype(np.float32)
+    return scores
 
 
 def _doubled(values: Array) -> Array:

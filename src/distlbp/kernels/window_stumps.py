@@ -11,7 +11,9 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, with_slack
+from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
+from distlbp.kernels.stump_sum import votes
 from distlbp.kernels.vectors import convert, load, splat, total, where
 
 #: Histograms are padded to this length.
@@ -20,11 +22,13 @@ TERM_STEPS = 16
 
 
 @dataclass(frozen=True)
-class WindowStumpSum:
+class WindowStumpSum(Comparator):
     """``sum(|weight| * ((distance[window] <= limit) == (weight > 0)))``.
 
     A row is one histogram after another, and `windows` says which one each stump looks at.
     """
+
+    name = "window-stump-sum"
 
     windows: Array
     limits: Array
@@ -41,6 +45,14 @@ class WindowStumpSum:
         scores = np.full((len(queries), prepared.shape[1]), -weights[weights < 0].sum(), np.int32)
         _sum_stumps(self.prepare(queries), prepared, starts, limits, weights, scores)
         return scores.astype(np.float32)
+
+    def pairs(self, queries: Array, targets: Array) -> Array:
+        histograms = frozen(np.concatenate([queries, targets]), np.uint16)
+        pairs = frozen(np.arange(len(histograms)).reshape(2, -1).T, np.int32)
+        units = frozen(np.ones(queries.shape[1] // BINS), np.int32)
+        distances = np.empty((len(pairs), len(units)), np.int32)
+        _pair_distances(histograms, pairs, units, distances)
+        return votes(distances[:, self.windows] <= self.limits, self.weights)
 
 
 def window_distances(histograms: Array, pairs: Array, units: Array) -> Array:

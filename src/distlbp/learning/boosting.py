@@ -4,6 +4,7 @@ The driver holds the pairs and their weights. In turn, the workers screen their 
 return a pool of candidates, and the driver runs several exact rounds on that pool.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +15,7 @@ from distlbp.kernels.stump_search import add_answers, best_splits, reweight
 from distlbp.learning.candidate_search import CandidateSearch, Pool
 from distlbp.learning.distances import Distance
 from distlbp.learning.pairs import WeightedPairs
-from distlbp.runtime.progress import report
-from distlbp.stores.scratch import Scratch
 
-_CHECKPOINT = "boosting"
 _BLOCK_PAIRS = 2**14
 _QUANTILE_PAIRS = 2**18
 _HOPELESS_SLOPE = 0.5
@@ -25,7 +23,7 @@ _HOPELESS_SLOPE = 0.5
 
 @dataclass(frozen=True)
 class Schedule:
-    """See `Boosted` for the meaning of each field."""
+    """The parameters of the boosted methods that steer the rounds."""
 
     stumps: int
     shrinkage: float
@@ -56,21 +54,24 @@ class Ensemble:
     curve: Array
     sums: Array
 
+    @classmethod
+    def empty(cls, pairs: int) -> "Ensemble":
+        candidates, thresholds = np.empty((0, 6), np.int64), np.empty(0, np.int64)
+        sums = np.zeros(pairs, np.float32)
+        return cls(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums)
+
 
 def boost(
+    ensemble: Ensemble,
     search: CandidateSearch,
     genuine: Array,
     impostor: Array,
     schedule: Schedule,
     seed: int,
-    scratch: Scratch,
-) -> Ensemble:
-    """Choose `schedule.stumps` stumps, going on from the last checkpoint if there is one."""
+) -> Iterator[int]:
+    """Grow `ensemble` to `schedule.stumps` stumps, and yield its size after each screen."""
     pairs = np.concatenate([genuine, impostor])
-    saved = scratch.load(_CHECKPOINT)
-    ensemble = Ensemble(**saved) if saved else _empty_ensemble(len(pairs))
     while (done := len(ensemble.thresholds)) < schedule.stumps:
-        report(search.stage, done, schedule.stumps)
         rng = np.random.default_rng([seed, done])
         weigh = _focused_weights if schedule.focus else _exponential_weights
         weighted = WeightedPairs(pairs, len(genuine), weigh(ensemble.sums, len(genuine)))
@@ -81,15 +82,7 @@ def boost(
         if schedule.focus:
             _move_zero(ensemble, len(genuine), schedule.focus)
         _record_errors(ensemble, len(genuine))
-        scratch.save(_CHECKPOINT, vars(ensemble))
-    report(search.stage, done, schedule.stumps)
-    return ensemble
-
-
-def _empty_ensemble(pairs: int) -> Ensemble:
-    candidates, thresholds = np.empty((0, 6), np.int64), np.empty(0, np.int64)
-    sums = np.zeros(pairs, np.float32)
-    return Ensemble(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums)
+        yield len(ensemble.thresholds)
 
 
 def _exponential_weights(sums: Array, genuine: int) -> Array:

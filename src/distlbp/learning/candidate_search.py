@@ -16,9 +16,9 @@ from distlbp.kernels.screening import running_histograms
 from distlbp.kernels.stump_search import best_splits
 from distlbp.learning.distances import Distance
 from distlbp.learning.pairs import WeightedPairs
+from distlbp.learning.shares import Rows, row_blocks
 from distlbp.learning.windows import Band
 from distlbp.runtime.resident import Resident
-from distlbp.stores.chunks import ChunkedArray
 
 
 @dataclass(frozen=True)
@@ -53,23 +53,13 @@ def _with_slack(band: Band, labels: Array) -> _Shard:
 
 
 class CandidateSearch:
-    """
-    Parameters
-    ----------
-    views : uint8 (faces, views, height, width), the training images
-    """
+    """Searches the windows of `views`, uint8 (faces, views, height, width)."""
 
-    def __init__(
-        self,
-        stage: str,
-        views: ChunkedArray,
-        bands: list[Band],
-        distance: Distance,
-    ) -> None:
-        self.stage, self.bands, self.distance = stage, bands, distance
+    def __init__(self, views: Rows, bands: list[Band], distance: Distance) -> None:
+        self.bands, self.distance = bands, distance
         descriptions = [(views, band) for band in bands]
         costs = [band.edges.max() for band in bands]
-        self._shards = Resident(f"{stage} shard", _load_shard, descriptions, costs)
+        self._shards = Resident("shard", _load_shard, descriptions, costs)
 
     def screen(
         self, drawn: WeightedPairs, strips: int, pool: int, rng: np.random.Generator
@@ -90,23 +80,19 @@ class CandidateSearch:
         self._shards.close()
 
     def _gather(self, function: Callable[..., tuple[Array, Array]], work: list[Any]) -> Pool:
-        found = self._shards.map(f"{self.stage} screen", function, list(enumerate(work)))
+        found = self._shards.map("screen", function, list(enumerate(work)))
         candidates, features = zip(*found, strict=True)
         return Pool(np.concatenate(candidates), np.concatenate(features, axis=1))
 
 
-def _load_shard(description: tuple[ChunkedArray, Band]) -> _Shard:
+def _load_shard(description: tuple[Rows, Band]) -> _Shard:
     views, band = description
-    faces, copies, _, width = views.layout.shape
-    shape = len(band.rows) * band.labelling.layers, band.labelling.columns(width, band.scale)
+    faces, copies, height, width = views.shape
+    shape = len(band.rows) * band.labelling.layers, band.labelling.columns(width)
     labels = with_slack((faces * copies, *shape), np.uint8)
-    filled = 0
-    for position in range(views.layout.grid[0]):
-        block = views.read(views.layout.row_chunk(position))
-        rows = block[:, :, band.rows.start : band.rows.stop + band.scale - 1]
-        count = len(block) * copies
-        labels[filled : filled + count] = band.labelling(rows.reshape(count, -1, width), band.scale)
-        filled += count
+    for block in row_blocks(faces):
+        images = views[block].reshape(-1, height, width)
+        labels[block.start * copies : block.stop * copies] = band.labelling(images, band.rows)
     return _Shard(band, labels)
 
 

@@ -6,7 +6,6 @@ subjects" is, up to a constant, the sum of ``c x y - c b (x² + y²) / (2 b + 2)
 ``c = b / (2 b + 1)``: an inner product, and an offset for each row.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +13,10 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.inner_product import gain_for, integer_rows
-from distlbp.learning.pca import Pca, fixed_signs
+from distlbp.learning.pca import fixed_signs
 from distlbp.learning.projection import row_norms
-from distlbp.learning.shares import row_runs
+from distlbp.learning.shares import Rows, add_all, subject_moments, subject_shares
 from distlbp.runtime.tasks import reduce_tasks
-from distlbp.stores.chunks import ChunkedArray
 
 #: A subject with more images counts as this many, so that a few people do not set the metric.
 MOST_SUBJECT_WEIGHT = 10
@@ -35,20 +33,17 @@ class Covariances:
     within: Array
 
 
-def subject_covariances(stage: str, rows: ChunkedArray, subjects: Array, pca: Pca) -> Covariances:
-    """The covariances of the principal components of `rows`, in one pass on the workers.
-
-    `subjects` (rows,) are numbered from 0, and one at least has two rows.
-    """
+def subject_covariances(rows: Rows, subjects: Array) -> Covariances:
+    """In one pass on the workers. `subjects` are numbered from 0, and one has two rows or more."""
     sizes = np.bincount(subjects)
-    sums = reduce_tasks(stage, _sum_run, _merge, row_runs(rows), rows, subjects, sizes, pca)
-    mean = sums.means / len(sizes)
-    between = sums.between / len(sizes) - np.outer(mean, mean)
-    within = sums.within / ((sizes - 1) * _row_weights(sizes)).sum()
-    if np.trace(within) <= _LEAST_WITHIN * pca.variances.sum():
+    sums = reduce_tasks("subjects", _sum_subjects, add_all, subject_shares(subjects), rows)
+    mean, (between, within) = sums[0] / len(sizes), np.split(sums[1:], 2)
+    between = between / len(sizes) - np.outer(mean, mean)
+    within = within / ((sizes - 1) * _row_weights(sizes)).sum()
+    if np.trace(within) <= _LEAST_WITHIN * np.trace(between):
         raise DistlbpError(
-            f"Nothing can be learnt in {stage}: each subject's training images are copies of "
-            "one picture. Add different images of the same people."
+            "Nothing can be learnt: each subject's training images are copies of one picture. "
+            "Add different images of the same people."
         )
     return Covariances(mean, between, within)
 
@@ -85,55 +80,15 @@ def joint_rows(coordinates: Array, variances: Array) -> Array:
     return integer_rows(vectors, joint_gain(variances), offsets)
 
 
-@dataclass(frozen=True)
-class _Sums:
-    """Sums over some rows. A subject is open, and kept apart, until all its rows are in."""
-
-    within: Array
-    between: Array
-    means: Array
-    open_subjects: Array
-    open_sums: Array
-    open_sizes: Array
-    #: How many rows of each open subject are in.
-    open_counts: Array
-
-
 def _row_weights(sizes: Array) -> Array:
     weights: Array = np.minimum(1, MOST_SUBJECT_WEIGHT / sizes)
     return weights
 
 
-def _sum_run(
-    run: Sequence[int], rows: ChunkedArray, subjects: Array, sizes: Array, pca: Pca
-) -> _Sums:
-    axes = pca.axes.astype(np.float32)
-    parts: list[_Sums] = []
-    for position in run:
-        members = subjects[rows.layout.region((position, 0))[0]]
-        block = ((rows.read((position, 0)) - pca.mean).astype(np.float32) @ axes).astype(float)
-        weighted = block * np.sqrt(_row_weights(sizes[members]))[:, None]
-        outer, ones = weighted.T @ weighted, np.ones_like(members)
-        nothing = np.zeros_like(outer)
-        parts.append(_Sums(outer, nothing, nothing[0], members, block, sizes[members], ones))
-        parts = [_merge(parts)]
-    return parts[0]
-
-
-def _merge(parts: list[_Sums]) -> _Sums:
-    def joined(name: str) -> Array:
-        return np.concatenate([getattr(part, f"open_{name}") for part in parts])
-
-    order = np.argsort(joined("subjects"), kind="stable")
-    subjects, starts = np.unique(joined("subjects")[order], return_index=True)
-    sums, counts = (np.add.reduceat(joined(name)[order], starts) for name in ("sums", "counts"))
-    sizes = joined("sizes")[order][starts]
-    done = counts == sizes
-    means = sums[done] / sizes[done, None]
-    weighted = means * np.sqrt(sizes * _row_weights(sizes))[done, None]
-    return _Sums(
-        sum(part.within for part in parts) - weighted.T @ weighted,
-        sum(part.between for part in parts) + means.T @ means,
-        sum(part.means for part in parts) + means.sum(axis=0),
-        *(values[~done] for values in (subjects, sums, sizes, counts)),
-    )
+def _sum_subjects(share: tuple[Array, Array], rows: Rows) -> Array:
+    """Stacked: the sum of the subjects' means, their scatter, and the scatter about them."""
+    sizes = np.bincount(share[1])
+    sums, products = subject_moments(share, rows, _row_weights(sizes))
+    means = sums / sizes[:, None]
+    weighted = means * np.sqrt(sizes * _row_weights(sizes))[:, None]
+    return np.vstack([means.sum(axis=0), means.T @ means, products - weighted.T @ weighted])

@@ -1,53 +1,28 @@
-"""Locality preserving projections (He et al. 2005), after PCA.
+"""Locality preserving projections (He et al. 2005).
 
 With samples as the rows of X, a graph W, its row sums D and L = D − W, the axes solve
 (XᵀLX + rI) a = λ XᵀDX a for the smallest λ. Tasks sum both matrices over shares of the graph that
 the data alone fixes, so W is never dense and no result depends on the number of workers.
 """
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.learning.pca import Pca, fit_pca, fixed_signs
 from distlbp.learning.shares import (
     TASK_ROWS,
+    Rows,
     add_all,
     check_subjects,
-    pieces,
-    row_runs,
+    row_blocks,
+    subject_moments,
     subject_shares,
 )
 from distlbp.runtime.tasks import map_tasks, reduce_tasks
-from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.scratch import Scratch
-
-Graph = Literal["supervised", "neighbours"]
 
 #: Of XᵀDX's mean eigenvalue. Duplicates and a disconnected graph make XᵀLX singular.
 _LEAST_RIDGE = 1e-9
-
-
-@dataclass(frozen=True)
-class Lpp:
-    """``(rows - mean) @ axes``.
-
-    Attributes
-    ----------
-    mean : float64 (length,)
-    axes : float64 (length, components), each one's largest element positive. aᵀXᵀDXa = 1, as
-        published; but with subjects and a ridge, a subject's samples differ equally along each.
-    eigenvalues : float64 (components,), rising
-    """
-
-    mean: Array
-    axes: Array
-    eigenvalues: Array
 
 
 def check_supervision(subjects: Array) -> None:
@@ -55,108 +30,68 @@ def check_supervision(subjects: Array) -> None:
 
 
 def fit_lpp(
-    stage: str,
-    rows: da.Array,
-    subjects: Array | None,
-    *,
-    components: int,
-    pca_components: int,
-    neighbours: int,
-    ridge: float,
-    seed: int,
-    scratch: Scratch,
-) -> Lpp:
+    rows: Rows, subjects: Array | None, components: int, neighbours: int, ridge: float
+) -> tuple[Array, Array]:
     """Find up to `components` axes that keep linked samples close.
 
     Parameters
     ----------
-    stage : names the tasks and the checkpoints
-    rows : numbers (rows, length) in equal blocks of whole rows
+    rows : centred numbers (rows, length), such as principal components
     subjects : labels (rows,). A subject's n samples are all linked, with weight 1/n. With None,
-        samples are linked if either is among the other's `neighbours` nearest after PCA, with
-        weight exp(−d²/2t²), where t² is the mean d² of all pairs. That search takes rows² time.
-    components : 0 gives one fewer than the subjects, or without them as many as PCA keeps
+        samples are linked if either is among the other's `neighbours` nearest, with weight
+        exp(−d²/2t²), where t² is the mean d² of all pairs. That search takes rows² time.
     ridge : r as a share of XᵀLX's mean eigenvalue; 0 gives the published method
+
+    Returns
+    -------
+    The axes (length, components) and their rising eigenvalues. aᵀXᵀDXa = 1, as published; but
+    with subjects and a ridge, a subject's samples differ equally along each axis.
     """
     from scipy.linalg import eigh
 
-    if subjects is not None:
-        check_supervision(subjects)
-    name = re.sub(r"\W+", "-", stage)
-    spilled = scratch.spill(stage, f"{name}-rows", rows)
-    pca = fit_pca(f"{stage} PCA", spilled, pca_components, seed=seed, scratch=scratch)
-    reduced = ChunkedArray(scratch.location / f"{name}-reduced", _reduced_layout(spilled, pca))
-    map_tasks(f"{stage} reduce", _reduce, row_runs(spilled), spilled, pca, reduced)
-
     if subjects is None:
-        sums = _neighbour_sums(stage, reduced, neighbours, 2 * pca.variances.sum())
+        sums = _neighbour_sums(rows, min(neighbours, len(rows) - 1))
     else:
-        sums = _subject_sums(stage, reduced, subjects)
-        components = components or len(np.unique(subjects)) - 1
+        sums = reduce_tasks("LPP", _sum_subjects, add_all, subject_shares(subjects), rows)
     spread, linked = sums / len(rows)
     roughness = spread - (linked + linked.T) / 2
     added = max(ridge * np.trace(roughness), _LEAST_RIDGE * np.trace(spread)) / len(spread)
     # Solved for 1/λ, which needs only the ridged side to be definite and scales the axes by it.
-    inverses, vectors = eigh(spread, roughness + added * np.eye(len(spread)))
-    kept = np.flatnonzero(inverses > 0)[::-1][: components or None]
-    if subjects is None or not ridge:
-        vectors[:, kept] /= np.sqrt(inverses[kept] * len(rows))
-    return Lpp(pca.mean, fixed_signs(pca.axes @ vectors[:, kept]), 1 / inverses[kept])
+    inverses, axes = eigh(spread, roughness + added * np.eye(len(spread)))
+    kept = np.flatnonzero(inverses > 0)[::-1][:components]
+    is_published = subjects is None or not ridge
+    lengths = np.sqrt(inverses[kept] * len(rows)) if is_published else 1
+    return axes[:, kept] / lengths, 1 / inverses[kept]
 
 
-def _reduced_layout(rows: ChunkedArray, pca: Pca) -> Layout:
-    layout, length = rows.layout, len(pca.variances)
-    return Layout(layout.dims, (layout.shape[0], length), (layout.chunks[0], length), "float64")
-
-
-def _reduce(run: Sequence[int], rows: ChunkedArray, pca: Pca, reduced: ChunkedArray) -> None:
-    for position in run:
-        reduced.write((position, 0), (rows.read((position, 0)) - pca.mean) @ pca.axes)
-
-
-def _subject_sums(stage: str, rows: ChunkedArray, subjects: Array) -> Array:
-    return reduce_tasks(f"{stage} LPP", _sum_subjects, add_all, subject_shares(subjects), rows)
-
-
-def _sum_subjects(share: tuple[Array, Array], rows: ChunkedArray) -> Array:
+def _sum_subjects(share: tuple[Array, Array], rows: Rows) -> Array:
     """XᵀDX and XᵀWX of whole subjects: D is the identity, and W leaves each subject's sum."""
-    members, owners = share
-    counts, length = np.bincount(owners), rows.layout.shape[1]
-    spread, sums = np.zeros((length, length)), np.zeros((len(counts), length))
-    for part, piece in pieces(rows, members):
-        spread += piece.T @ piece
-        np.add.at(sums, owners[part], piece)
-    return np.stack([spread, sums.T @ (sums / counts[:, None])])
+    sums, spread = subject_moments(share, rows)
+    return np.stack([spread, sums.T @ (sums / np.bincount(share[1])[:, None])])
 
 
-def _neighbour_sums(stage: str, rows: ChunkedArray, neighbours: int, mean_square: float) -> Array:
+def _neighbour_sums(rows: Rows, neighbours: int) -> Array:
     from scipy.sparse import csr_array
 
-    count = rows.layout.shape[0]
-    neighbours = min(neighbours, count - 1)
-    runs = [range(at, min(at + TASK_ROWS, count)) for at in range(0, count, TASK_ROWS)]
-    found = map_tasks(f"{stage} neighbours", _nearest, runs, rows, neighbours)
-    nearest, squares = (np.concatenate(parts).ravel() for parts in zip(*found, strict=True))
+    count, runs = len(rows), row_blocks(len(rows), TASK_ROWS)
+    found = zip(*map_tasks("neighbours", _nearest, runs, rows, neighbours), strict=True)
+    nearest, squares, own_squares = (np.concatenate(parts).ravel() for parts in found)
     links = (np.repeat(np.arange(count), neighbours), nearest)
+    mean_square = 2 * own_squares.sum() / (count - 1)
     one_way = csr_array((np.exp(-squares / (2 * mean_square)), links), shape=(count, count))
     graph = one_way.maximum(one_way.T)
-    shares = [(run, graph[run.start : run.stop]) for run in runs]
-    return reduce_tasks(f"{stage} LPP", _sum_links, add_all, shares, rows)
+    return reduce_tasks("LPP", _sum_links, add_all, [(run, graph[run]) for run in runs], rows)
 
 
-def _nearest(run: range, rows: ChunkedArray, neighbours: int) -> tuple[Array, Array]:
-    """Each row's nearest others and their squared distances, both (rows, neighbours)."""
-    own = np.array(run)
-    queries = rows.take(own)
-    query_squares = np.square(queries).sum(axis=1, keepdims=True)
+def _nearest(run: slice, rows: Rows, neighbours: int) -> tuple[Array, Array, Array]:
+    """Each row's nearest others, their squared distances, and its own squared length."""
+    own, queries = np.r_[run], rows[run].astype(np.float64)
+    lengths = np.square(queries).sum(axis=1, keepdims=True)
     nearest = np.zeros((len(own), neighbours), np.int64)
     best = np.full(nearest.shape, np.inf)
-    for position in range(rows.layout.grid[0]):
-        block = rows.read((position, 0))
-        others = position * rows.layout.chunks[0] + np.arange(len(block))
-        squares = np.maximum(
-            query_squares + np.square(block).sum(axis=1) - 2 * queries @ block.T, 0
-        )
+    for part in row_blocks(len(rows)):
+        others, block = np.r_[part], rows[part].astype(np.float64)
+        squares = np.maximum(lengths + np.square(block).sum(axis=1) - 2 * queries @ block.T, 0)
         squares[own[:, None] == others] = np.inf
         # After the first blocks, few rows still find anything nearer.
         better = np.flatnonzero(squares.min(axis=1) < best[:, -1])
@@ -165,14 +100,14 @@ def _nearest(run: range, rows: ChunkedArray, neighbours: int) -> tuple[Array, Ar
         order = np.argsort(pooled, axis=1, kind="stable")[:, :neighbours]
         best[better] = np.take_along_axis(pooled, order, axis=1)
         nearest[better] = np.take_along_axis(names, order, axis=1)
-    return nearest, best
+    return nearest, best, lengths
 
 
-def _sum_links(share: tuple[range, Any], rows: ChunkedArray) -> Array:
+def _sum_links(share: tuple[slice, Any], rows: Rows) -> Array:
     """What some rows of a sparse W add to XᵀDX and XᵀWX."""
     run, links = share
-    own, others = rows.take(np.array(run)), np.unique(links.indices)
+    own, others = rows[run].astype(np.float64), np.unique(links.indices)
     pulled = np.zeros_like(own)
-    for part, piece in pieces(rows, others):
-        pulled += links[:, others[part]] @ piece
+    for part in row_blocks(len(others), TASK_ROWS):
+        pulled += links[:, others[part]] @ rows[others[part]]
     return np.stack([own.T @ (own * links.sum(axis=1)[:, None]), own.T @ pulled])

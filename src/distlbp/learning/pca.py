@@ -4,19 +4,15 @@ Tasks sum over fixed runs of rows and their sums are merged in a fixed tree, so 
 not depend on the number of workers.
 """
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import dask.array as da
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.learning.shares import add_all, row_runs
+from distlbp.learning.shares import Rows, add_all, row_runs
 from distlbp.runtime.tasks import reduce_tasks
-from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.scratch import Scratch
 
 #: Rows up to this long get their whole covariance, and exact components.
 MOST_EXACT_LENGTH = 2048
@@ -40,46 +36,31 @@ class Pca:
     axes: Array
     variances: Array
 
+    def reduce(self, rows: Array) -> Array:
+        """The rows' components, as float32."""
+        reduced: Array = (rows - self.mean).astype(np.float32) @ self.axes.astype(np.float32)
+        return reduced
 
-def fit_pca(
-    stage: str, rows: da.Array | ChunkedArray, components: int, *, seed: int, scratch: Scratch
-) -> Pca:
-    """Find the leading principal components; fewer if the rows have a lower rank.
+
+def fit_pca(rows: Rows, components: int, seed: int) -> Pca:
+    """Find the leading principal components of (rows, length); fewer if their rank is lower.
 
     A task holds one block of rows and a few arrays the size of the axes.
-
-    Parameters
-    ----------
-    stage : names the tasks and the checkpoints, so each fit of a training run needs its own
-    rows : numbers (rows, length) in equal blocks of whole rows. A Dask array is computed once,
-        into `scratch`; pass the result of `Scratch.spill` to use the rows again yourself.
     """
-    name = re.sub(r"\W+", "-", stage)
-    if saved := scratch.load(f"{name}-components"):
-        return Pca(**saved)
-    if isinstance(rows, da.Array):
-        rows = scratch.spill(stage, f"{name}-rows", rows)
-    count, length = rows.layout.shape
-    runs = row_runs(rows)
-    mean = reduce_tasks(f"{stage} mean", _column_sums, add_all, runs, rows) / count
+    count, length = rows.shape
+    runs = row_runs(count)
+    mean = reduce_tasks("mean", _column_sums, add_all, runs, rows) / count
+
+    def scatter_times(basis: Array | None) -> Array:
+        return reduce_tasks("covariance", _scatter, add_all, runs, rows, mean, basis)
 
     if length <= MOST_EXACT_LENGTH:
-        scatter = reduce_tasks(f"{stage} covariance", _scatter, add_all, runs, rows, mean, None)
-        squares, axes = leading_eigenvectors(scatter, components)
+        squares, axes = leading_eigenvectors(scatter_times(None), components)
     else:
-        steps = (f"{stage} pass {number} of {_PASSES}" for number in range(1, _PASSES + 1))
-
-        def scatter_times(basis: Array) -> Array:
-            return reduce_tasks(next(steps), _scatter, add_all, runs, rows, mean, basis)
-
         squares, axes = _iterate(scatter_times, (count, length), components, seed)
     if not len(squares):
-        raise DistlbpError(
-            f"Nothing can be learnt in {stage}: all {count:,} training images look the same."
-        )
-    pca = Pca(mean, axes, squares / (count - 1))
-    scratch.save(f"{name}-components", vars(pca))
-    return pca
+        raise DistlbpError(f"Nothing can be learnt: all {count:,} training images look the same.")
+    return Pca(mean, axes, squares / (count - 1))
 
 
 def principal_axes(centred: Array, components: int) -> Array:
@@ -130,18 +111,14 @@ def _singular_vectors(tall: Array, least_share: float = _LEAST_VARIANCE**2) -> t
     return squares, tall @ (vectors / np.sqrt(squares))
 
 
-def _blocks(run: Sequence[int], rows: ChunkedArray) -> Iterator[Array]:
-    return (rows.read((position, 0)) for position in run)
+def _column_sums(run: Sequence[slice], rows: Rows) -> Array:
+    return add_all([rows[block].sum(axis=0, dtype=np.float64) for block in run])
 
 
-def _column_sums(run: Sequence[int], rows: ChunkedArray) -> Array:
-    return add_all([block.sum(axis=0, dtype=np.float64) for block in _blocks(run, rows)])
-
-
-def _scatter(run: Sequence[int], rows: ChunkedArray, mean: Array, basis: Array | None) -> Array:
+def _scatter(run: Sequence[slice], rows: Rows, mean: Array, basis: Array | None) -> Array:
     """The scatter matrix of some rows about `mean`, times `basis` if there is one."""
     total = np.zeros((len(mean), len(mean)) if basis is None else basis.shape)
-    for block in _blocks(run, rows):
-        centred = (block - mean).astype(np.float32)
+    for block in run:
+        centred = (rows[block] - mean).astype(np.float32)
         total += centred.T @ (centred if basis is None else centred @ basis)
     return total

@@ -3,15 +3,14 @@
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.learning.shares import add_all, check_subjects, pieces, subject_shares
+from distlbp.learning.shares import Rows, add_all, check_subjects, subject_moments, subject_shares
 from distlbp.runtime.tasks import reduce_tasks
-from distlbp.stores.chunks import ChunkedArray
 
 #: Of a region's variance. Keeps the ratio finite where every subject's images are duplicates.
 _LEAST_WITHIN = 1e-6
 
 
-def fit_region_weights(stage: str, rows: ChunkedArray, subjects: Array, regions: int) -> Array:
+def fit_region_weights(rows: Rows, subjects: Array, regions: int) -> Array:
     """The root of each region's variance between subjects over that within them.
 
     Parameters
@@ -25,7 +24,7 @@ def fit_region_weights(stage: str, rows: ChunkedArray, subjects: Array, regions:
     """
     check_subjects(subjects, "Learning region weights", "use equal weights")
     shares = subject_shares(subjects)
-    sums, squares, explained = reduce_tasks(stage, _sum_columns, add_all, shares, rows)
+    sums, squares, explained = reduce_tasks("variances", _sum_columns, add_all, shares, rows)
     count, people = len(subjects), len(np.unique(subjects))
     overall = (squares - sums**2 / count).reshape(regions, -1).sum(axis=1) / (count - 1)
     within = (squares - explained).reshape(regions, -1).sum(axis=1) / (count - people)
@@ -36,12 +35,7 @@ def fit_region_weights(stage: str, rows: ChunkedArray, subjects: Array, regions:
     return weights / weights.max() if weights.any() else np.ones(regions)
 
 
-def _sum_columns(share: tuple[Array, Array], rows: ChunkedArray) -> Array:
+def _sum_columns(share: tuple[Array, Array], rows: Rows) -> Array:
     """For whole subjects: each column's sum, its squares, and the part their means explain."""
-    members, owners = share
-    counts, length = np.bincount(owners), rows.layout.shape[1]
-    squares, sums = np.zeros(length), np.zeros((len(counts), length))
-    for part, piece in pieces(rows, members):
-        squares += np.square(piece).sum(axis=0)
-        np.add.at(sums, owners[part], piece)
+    counts, (sums, squares) = np.bincount(share[1]), subject_moments(share, rows, diagonal=True)
     return np.stack([sums.sum(axis=0), squares, (sums**2 / counts[:, None]).sum(axis=0)])

@@ -1,17 +1,28 @@
-"""Sums on the workers: dealing blocks of rows or whole subjects to tasks, and reading them."""
+"""Sums on the workers: dealing rows or whole subjects to tasks, whatever the cluster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.runtime.tasks import MOST_TASKS, batches
-from distlbp.stores.chunks import ChunkedArray
 
-TASK_ROWS = 2048
+BLOCK_ROWS, TASK_ROWS = 256, 2048
 #: A share of the subjects may have rows in every block, so this bounds how often one is read.
 _MOST_SUBJECT_SHARES = 64
+
+
+class Rows(Protocol):
+    """A NumPy array, or a stored one that a task can read in the same way."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice | Array, /) -> Array: ...
 
 
 def check_subjects(subjects: Array, purpose: str, alternative: str) -> None:
@@ -25,10 +36,13 @@ def check_subjects(subjects: Array, purpose: str, alternative: str) -> None:
         )
 
 
-def row_runs(rows: ChunkedArray) -> list[Sequence[int]]:
-    """The blocks that each task of a pass over `rows` reads, whatever the cluster."""
-    tasks = min(MOST_TASKS, -(-rows.layout.shape[0] // TASK_ROWS))
-    return batches(range(rows.layout.grid[0]), tasks)
+def row_blocks(count: int, rows: int = BLOCK_ROWS) -> list[slice]:
+    return [slice(start, min(start + rows, count)) for start in range(0, count, rows)]
+
+
+def row_runs(count: int) -> list[Sequence[slice]]:
+    """The blocks that each task of a pass reads."""
+    return batches(row_blocks(count), min(MOST_TASKS, -(-count // TASK_ROWS)))
 
 
 def subject_shares(subjects: Array) -> list[tuple[Array, Array]]:
@@ -42,11 +56,18 @@ def subject_shares(subjects: Array) -> list[tuple[Array, Array]]:
     return shares
 
 
-def pieces(rows: ChunkedArray, members: Array) -> Iterator[tuple[slice, Array]]:
-    """Read the given rows a task's worth at a time, as float64, with their place in `members`."""
-    for start in range(0, len(members), TASK_ROWS):
-        part = slice(start, start + TASK_ROWS)
-        yield part, rows.take(members[part]).astype(np.float64, copy=False)
+def subject_moments(
+    share: tuple[Array, Array], rows: Rows, weights: Array | None = None, diagonal: bool = False
+) -> tuple[Array, Array]:
+    """Each subject's sum, and the outer products of all rows, times their subject's weight."""
+    members, owners = share
+    sums, products = np.zeros((owners.max() + 1, rows.shape[1])), np.zeros(1)
+    for part in row_blocks(len(members), TASK_ROWS):
+        piece = rows[members[part]].astype(np.float64)
+        np.add.at(sums, owners[part], piece)
+        piece *= 1 if weights is None else np.sqrt(weights[owners[part], None])
+        products = products + (np.square(piece).sum(axis=0) if diagonal else piece.T @ piece)
+    return sums, products
 
 
 def add_all(parts: list[Array]) -> Array:

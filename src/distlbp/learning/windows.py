@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import with_slack
+from distlbp.kernels.histograms import relabel
 
 #: The columns of an array of candidates. Positions are those of the coded image.
 SCALE, TOP, LEFT, HEIGHT, WIDTH, BIN = range(6)
@@ -20,37 +22,57 @@ def window_areas(candidates: Array) -> Array:
     return areas
 
 
+def stump_candidates(learnt: xr.Dataset) -> Array:
+    """A boosted model's stumps as integers (stumps, 6)."""
+    columns = [learnt[f"stump_{name}"].to_numpy() for name in CANDIDATE_FIELDS]
+    return np.stack(columns, axis=1).astype(np.int64)
+
+
 @dataclass(frozen=True)
 class Labelling:
-    """Turns images into the label images whose windows are counted.
+    """Turns images into the label images of one scale, whose windows are counted.
 
     Attributes
     ----------
-    label : from uint8 images and a scale to labels under 64, wherever the scale fits
+    code, table : from uint8 images to codes, and the label of each code, under 64
+    side : the pixels that the code spans
     folded : count each window in the image and in its mirror image together. Their rows then
         alternate in the label image, and the left half of the columns says everything.
+    is_local : the code of a part of an image is that part of the image's code
     """
 
-    label: Callable[[Array, int], Array]
+    code: Callable[[Array], Array]
+    table: Array
+    scale: int
+    side: int
     stride: int
     folded: bool
+    is_local: bool
 
     @property
     def layers(self) -> int:
         return 2 if self.folded else 1
 
-    def columns(self, width: int, scale: int) -> int:
-        coded = width - scale + 1
+    def columns(self, width: int) -> int:
+        coded = width - self.side + 1
         half = -(-coded // (2 * self.stride)) * self.stride
         return min(coded, half) if self.folded else coded
 
-    def __call__(self, images: Array, scale: int) -> Array:
+    def __call__(self, images: Array, rows: range | None = None) -> Array:
         """uint8 (images, coded rows × layers, columns), with slack."""
         count, height, width = images.shape
-        rows, columns = height - scale + 1, self.columns(width, scale)
-        labels = with_slack((count, rows, self.layers, columns), np.uint8)
+        rows, columns, reach = (
+            rows or range(height - self.side + 1),
+            self.columns(width),
+            self.side - 1,
+        )
+        labels = with_slack((count, len(rows), self.layers, columns), np.uint8)
         for layer, side in enumerate([images, images[..., ::-1]][: self.layers]):
-            labels[:, :, layer] = self.label(side[..., : columns + scale - 1], scale)
+            if self.is_local:
+                codes = self.code(side[:, rows.start : rows.stop + reach, : columns + reach])
+            else:
+                codes = self.code(side)[:, rows.start : rows.stop, :columns]
+            labels[:, :, layer] = relabel(codes, self.table)
         return labels.reshape(count, -1, columns)
 
     def windows(self, candidates: Array, first_row: int = 0) -> Array:
@@ -67,12 +89,10 @@ class Band:
 
     Attributes
     ----------
-    scale : the side of the operator, in pixels
     strips : integers (strips, 2), top and height; every strip holds every span
     spans : integers (spans, 2), left and width
     """
 
-    scale: int
     strips: Array
     spans: Array
     labelling: Labelling
@@ -90,7 +110,9 @@ class Band:
     def candidates(self, strip: int, spans: Array, bins: Array | int) -> Array:
         top, height = self.strips[strip]
         left, width = self.spans[spans].T
-        return np.stack(np.broadcast_arrays(self.scale, top, left, height, width, bins), axis=1)
+        return np.stack(
+            np.broadcast_arrays(self.labelling.scale, top, left, height, width, bins), axis=1
+        )
 
     def in_shard(self, candidates: Array) -> Array:
         return self.labelling.windows(candidates, self.rows.start)
@@ -103,9 +125,8 @@ class Band:
 
 def window_bands(
     shape: tuple[int, int],
-    scales: tuple[int, ...],
+    labellings: list[Labelling],
     sides: tuple[int, ...],
-    labelling: Labelling,
     bands: int,
     images: int,
 ) -> list[Band]:
@@ -116,14 +137,12 @@ def window_bands(
     """
     bands = max(bands, min(_MOST_BANDS, -(-images * shape[0] * shape[1] // _SHARD_BYTES)))
     found = []
-    for scale in scales:
-        rows, columns = shape[0] - scale + 1, labelling.columns(shape[1], scale)
+    for labelling in labellings:
+        rows, columns = shape[0] - labelling.side + 1, labelling.columns(shape[1])
         strips, spans = (_placements(n, sides, labelling.stride) for n in (rows, columns))
         if len(strips) and len(spans):
             homes = (2 * strips[:, 0] + strips[:, 1]) * bands // (2 * rows)
-            found += [
-                Band(scale, strips[homes == home], spans, labelling) for home in np.unique(homes)
-            ]
+            found += [Band(strips[homes == home], spans, labelling) for home in np.unique(homes)]
     return found
 
 

@@ -1,14 +1,18 @@
-"""What the boosted methods share: their parameters, their training views and their training."""
+"""The boosted methods, which choose their windows and their stumps together."""
 
+from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import xarray as xr
+from pydantic import Field
 
 from distlbp.arrays import Array
+from distlbp.codes import Code, Lbp, Mblbp
 from distlbp.errors import DistlbpError
 from distlbp.faces import (
     BOX_EYES,
@@ -18,145 +22,139 @@ from distlbp.faces import (
     complete_landmarks,
     eye_alignment,
 )
+from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.histograms import check_window_area
-from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT
+from distlbp.kernels.screening import BINS
+from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT, StumpSum
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform
-from distlbp.learning.boosting import Schedule, boost, integer_weights
+from distlbp.kernels.window_stumps import WindowStumpSum
+from distlbp.learning.boosting import Ensemble, Schedule, boost, integer_weights
 from distlbp.learning.candidate_search import CandidateSearch
-from distlbp.learning.distances import Distance
+from distlbp.learning.distances import BinDifference, Distance, WindowChiSquare
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
 from distlbp.learning.shares import check_subjects
-from distlbp.learning.windows import CANDIDATE_FIELDS, Labelling, window_bands
-from distlbp.methods.base import MOST_IMAGE_SIDE, Method
+from distlbp.learning.windows import (
+    CANDIDATE_FIELDS,
+    SCALE,
+    Labelling,
+    stump_candidates,
+    window_areas,
+    window_bands,
+)
+from distlbp.methods.base import Method, Scoring
+from distlbp.methods.coded import Coded, Scale, Scales
 from distlbp.methods.training import Training
+from distlbp.parts import Exhibit, Size
+from distlbp.runtime.progress import report
 from distlbp.stores.checked import checksum
-from distlbp.stores.chunks import ChunkedArray
 
-_MOST_PAIRS = 50_000_000
 #: Extra views are made only while all views together stay under this number.
 _VIEW_BUDGET = 12_000
+#: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
+_PLAIN = {
+    "landmarks": False,
+    "mirror": False,
+    "shrinkage": 1.0,
+    "focus": 0.0,
+    "views": 1,
+    "genuine_pairs": 20_000,
+    "impostor_pairs": 60_000,
+    "round_pairs": 0,
+}
+Few = Annotated[int, Field(ge=1, le=1024)]
+Pairs = Annotated[int, Field(ge=1, le=50_000_000)]
+DrawnPairs = Annotated[int, Field(ge=0, le=1_000_000)]
+StumpCount = Annotated[int, Field(ge=1, le=MOST_STUMPS)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Boosted(Method):
-    """
-    Parameters
-    ----------
-    size : height and width to which the face box is resized
-    landmarks : align on nose and mouth as well as the eyes, where they are known
-    mirror : count each window in the face and in its mirror image together
-    sides, stride : a window has any two of these sides, and lies at any multiple of the stride
-    stumps : weak classifiers to choose
-    shrinkage : the share of each step that is taken; 1 is plain Gentle AdaBoost
-    focus : the false accept rate around which pairs weigh most, and at which the sign of the
-        strong classifier decides; 0 gives AdaBoost's own weights
-    genuine_pairs, impostor_pairs : the most training pairs of each kind
-    views : the most views of each training image; fewer for large training sets
-    jitter : the deviation, in pixels, by which the eyes are moved in views after the first
-    screen_pairs : pairs drawn by weight for each screen; 0 searches all candidates on all pairs
-        in every round, which only small problems can afford
-    strips : strips of windows in each screen
-    pool : candidates that each screen returns
-    rounds : stumps chosen from each pool
-    round_pairs : pairs drawn by weight for those rounds; 0 takes all
-    bands : the least shards for each scale. No more workers than shards can screen at once.
-    """
+class Stumps(Scoring):
+    """The strong classifier's own sum."""
 
-    #: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
-    PLAIN: ClassVar[dict[str, Any]] = {
-        "landmarks": False,
-        "mirror": False,
-        "shrinkage": 1.0,
-        "focus": 0.0,
-        "views": 1,
-        "genuine_pairs": 20_000,
-        "impostor_pairs": 60_000,
-        "round_pairs": 0,
-    }
+    name = "stumps"
 
-    size: tuple[int, int] = FACE_BOX
+    def comparator(self, method: Method, learnt: xr.Dataset) -> Comparator:
+        assert isinstance(method, Boosted)
+        return method.stump_sum(learnt)
+
+
+class Boosted(Coded):
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"paper": _PLAIN}
+    unfit_scorings = ()
+    distance: ClassVar[Distance]
+
+    scoring: Scoring = Stumps()
+    size: Size = FACE_BOX
     landmarks: bool = True
     mirror: bool = True
-    sides: tuple[int, ...] = (8, 12, 16, 24, 32)
-    stride: int = 4
-    stumps: int
-    shrinkage: float = 0.45
-    focus: float = 0.001
-    genuine_pairs: int = 30_000
-    impostor_pairs: int = 2_000_000
-    views: int = 8
-    jitter: float = 1.0
-    screen_pairs: int = 20_000
-    strips: int = 24
-    pool: int = 72
-    rounds: int = 24
-    round_pairs: int = 60_000
-    bands: int = 2
+    sides: Scales = (8, 12, 16, 24, 32)
+    stride: Scale = 4
+    stumps: StumpCount
+    shrinkage: Annotated[float, Field(gt=0, le=1)] = 0.45
+    focus: Annotated[float, Field(ge=0, le=0.5)] = 0.001
+    genuine_pairs: Pairs = 30_000
+    impostor_pairs: Pairs = 2_000_000
+    views: Few = 8
+    jitter: Annotated[float, Field(ge=0, le=10)] = 1.0
+    screen_pairs: DrawnPairs = 20_000
+    strips: Few = 24
+    pool: Few = 72
+    rounds: Few = 24
+    round_pairs: DrawnPairs = 60_000
+    bands: Few = 2
 
-    def __post_init__(self) -> None:
-        self.require_range("size", 4, MOST_IMAGE_SIDE)
-        self.require_range("stride", 1, MOST_IMAGE_SIDE)
-        self.require_range("sides", 1, MOST_IMAGE_SIDE)
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
         on_grid = all(side % self.stride == 0 for side in self.sides)
         self.require("sides", on_grid, f"multiples of the stride, {self.stride}")
         height, width = (min(max(self.sides), length) for length in self.size)
         check_window_area(height * (1 + self.mirror), width)
-        self.require_range("stumps", 1, MOST_STUMPS)
-        self.require("shrinkage", 0 < self.shrinkage <= 1, "above 0 and at most 1")
-        self.require_range("focus", 0, 0.5)
-        self.require_range("jitter", 0, 10)
-        for name in ("genuine_pairs", "impostor_pairs"):
-            self.require_range(name, 1, _MOST_PAIRS)
-        for name in ("screen_pairs", "round_pairs"):
-            self.require_range(name, 0, 1_000_000)
-        for name in ("views", "strips", "pool", "rounds", "bands"):
-            self.require_range(name, 1, 1024)
 
-    def training_views(self, training: Training) -> ChunkedArray:
-        """uint8 (faces, views, height, width). The first view is the one that `encode` sees."""
-        check_subjects(training.subjects, self.name, "use lbp-chi2, which needs no training")
-        views = max(1, min(self.views, _VIEW_BUDGET // len(training.subjects)))
-        lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
-        return training.scratch.spill(f"{training.stage} views", "views", lazy_views)
+    @abstractmethod
+    def stump_sum(self, learnt: xr.Dataset) -> Comparator: ...
 
-    def boost(
-        self,
-        training: Training,
-        stored: ChunkedArray,
-        scales: tuple[int, ...],
-        labelling: Labelling,
-        distance: Distance,
-    ) -> xr.Dataset:
-        """Choose stumps among the windows of the stored views' label images at these scales."""
-        subjects, views = training.subjects, stored.layout.shape[1]
-        bands = window_bands(
-            self.size, scales, self.sides, labelling, self.bands, len(subjects) * views
-        )
+    @property
+    def stump_scales(self) -> tuple[int, ...]:
+        """What a model calls each of `code_scales`."""
+        return self.code_scales
+
+    @property
+    def kept_codes(self) -> int:
+        return BINS - 1
+
+    def learn(self, training: Training) -> xr.Dataset:
+        subjects, rng = training.subjects, np.random.default_rng(training.seed)
+        check_subjects(subjects, self.name, "use lbp-chi2, which needs no training")
+        labels = self.learn_labels(training, self.view, self.kept_codes)
+        views = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
+        labellings = self.labellings(labels)
+        bands = window_bands(self.size, labellings, self.sides, self.bands, len(subjects) * views)
         if not bands:
             raise DistlbpError(
                 f"{self.name}: no window with sides {self.sides} fits a coded image of size "
                 f"{self.size}. Use a larger size, or smaller sides or scales."
             )
-        rng = np.random.default_rng(training.seed)
+        lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
         genuine = genuine_pairs(subjects, views, self.genuine_pairs, rng)
         impostor = impostor_pairs(subjects, views, self.impostor_pairs, rng)
-        schedule = Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
-        with closing(CandidateSearch(training.stage, stored, bands, distance)) as search:
-            ensemble = boost(search, genuine, impostor, schedule, training.seed, training.scratch)
-        weights, scale, offset = integer_weights(ensemble.answers, MOST_WEIGHT)
-        stumps = dict(zip(CANDIDATE_FIELDS, ensemble.candidates.T.astype(np.int16), strict=True))
-        stumps |= {"threshold": ensemble.thresholds.astype(np.int16), "weight": weights}
-        curve = zip(("stumps", "false_rejects", "false_accepts"), ensemble.curve.T, strict=True)
-        return xr.Dataset(
-            {f"stump_{name}": ("stump", values) for name, values in stumps.items()}
-            | {f"curve_{name}": ("screen", values) for name, values in curve},
-            attrs={
-                "decision_scale": scale,
-                "decision_offset": offset,
-                "candidates": sum(len(b.strips) * len(b.spans) for b in bands) * distance.bins,
-                "training_pairs": {"genuine": len(genuine), "impostor": len(impostor)},
-            },
+        search = CandidateSearch(training.store("views", lazy_views), bands, self.distance)
+        with closing(search):
+            learnt = _as_dataset(self._boost(search, genuine, impostor, training))
+        learnt.attrs["candidates"] = (
+            sum(len(b.strips) * len(b.spans) for b in bands) * self.distance.bins
         )
+        learnt.attrs["training_pairs"] = {"genuine": len(genuine), "impostor": len(impostor)}
+        learnt.attrs["operator_sides"] = [[each.scale, each.side] for each in labellings]
+        return (
+            learnt.merge(labels.assign_coords(scale=list(self.stump_scales))) if labels else learnt
+        )
+
+    def labellings(self, learnt: xr.Dataset) -> list[Labelling]:
+        scales = self.code_scales, self.label_tables(learnt), self.stump_scales, self._sides
+        layout = self.stride, self.mirror, self.code.is_local
+        return [
+            Labelling(partial(self.code, scale=scale), table, name, side, *layout)
+            for scale, table, name, side in zip(*scales, strict=True)
+        ]
 
     def view(self, faces: FaceBlock, jitter: Array | None = None) -> Array:
         """The images to code. `jitter` (faces, 2, 3) first moves the box within itself."""
@@ -172,14 +170,138 @@ class Boosted(Method):
         to_box = compose(to_box, resize_transform(FACE_BOX, self.size))
         return faces.warped(to_box, self.size, self.preprocess)
 
+    def describe(self, model: xr.Dataset) -> Iterator[str | Exhibit]:
+        from distlbp import plots
+
+        genuine, impostor = (model.attrs["training_pairs"][k] for k in ("genuine", "impostor"))
+        rejects, accepts = (float(model[f"curve_false_{k}"][-1]) for k in ("rejects", "accepts"))
+        yield (
+            f"Boosting chose {model.sizes['stump']:,} stumps from {model.attrs['candidates']:,} "
+            f"candidates. In training they misjudge {round(rejects * genuine):,} of {genuine:,} "
+            f"genuine pairs and {round(accepts * impostor):,} of {impostor:,} impostor pairs."
+        )
+        yield "Rings in the maps mark where aligned eyes lie."
+        yield Exhibit("training", "The training curve", plots.training_curve(model))
+        yield Exhibit("windows", "The chosen windows", plots.chosen_windows(model))
+
     def _cut_views(self, views: int, seed: int, faces: FaceBlock) -> Array:
+        """uint8 (faces, views, height, width). The first view is the one that `extract` sees."""
         rng = np.random.default_rng([seed, checksum(np.ascontiguousarray(faces.images))])
         eyes = BOX_EYES + rng.normal(0, self.jitter, (views - 1, len(faces), 2, 2))
         jitters = [None, *similarity_transform(BOX_EYES, eyes)]
         return np.stack([self.view(faces, jitter) for jitter in jitters], axis=1)
 
+    def _boost(
+        self, search: CandidateSearch, genuine: Array, impostor: Array, training: Training
+    ) -> Ensemble:
+        """Go on from the last checkpoint, and write one after each screen."""
+        schedule = Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
+        saved = training.scratch.load("boosting")
+        ensemble = Ensemble(**saved) if saved else Ensemble.empty(len(genuine) + len(impostor))
+        report("", len(ensemble.thresholds), self.stumps)
+        for done in boost(ensemble, search, genuine, impostor, schedule, training.seed):
+            training.scratch.save("boosting", vars(ensemble))
+            report("", done, self.stumps)
+        return ensemble
 
-def stump_candidates(learnt: xr.Dataset) -> Array:
-    """A boosted model's stumps as integers (stumps, 6), with the columns of `windows`."""
-    columns = [learnt[f"stump_{name}"].to_numpy() for name in CANDIDATE_FIELDS]
-    return np.stack(columns, axis=1).astype(np.int64)
+
+class MblbpBoost(Boosted):
+    """Liao et al. (2007): boosted bins of sub-window histograms of multi-scale block LBP."""
+
+    name = "mblbp-boost"
+    distance = BinDifference()
+
+    code: Code = Mblbp()
+    stumps: StumpCount = 2346
+    scales: Scales = (3, 9, 15, 21, 27, 33)
+    codes: Annotated[int, Field(ge=1, lt=BINS)] = 63
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        self.require("scales", len(set(self.scales)) == len(self.scales), "all different")
+
+    @property
+    def code_scales(self) -> tuple[int, ...]:
+        return self.scales
+
+    @property
+    def kept_codes(self) -> int:
+        return self.codes
+
+    def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
+        candidates, images = stump_candidates(learnt), self.view(faces)
+        counts = np.empty((len(faces), len(candidates)), np.uint16)
+        for labelling in self.labellings(learnt):
+            if (chosen := candidates[:, SCALE] == labelling.scale).any():
+                windows = labelling.windows(candidates[chosen])
+                counts[:, chosen] = self.distance.features(labelling(images), windows)
+        return counts
+
+    def stump_sum(self, learnt: xr.Dataset) -> StumpSum:
+        return StumpSum(learnt["stump_threshold"].to_numpy(), learnt["stump_weight"].to_numpy())
+
+    def describe(self, model: xr.Dataset) -> Iterator[str | Exhibit]:
+        from distlbp.plots import models as plots
+
+        yield from super().describe(model)
+        first = ", ".join(map(str, model["stump_scale"].to_numpy()[: plots.FIRST_PICKS]))
+        yield f"The first stumps have the scales {first}."
+        yield Exhibit("scales", "Stumps at each scale", plots.chosen_scales(model))
+        if isinstance(self.code, Mblbp):  # Only its codes can be told uniform or not.
+            for scale in self.scales:
+                plot = plots.code_histograms(model, scales=[scale])
+                yield Exhibit(f"codes-{scale}", f"The histogram of codes at scale {scale}", plot)
+            yield Exhibit("scales", "Scales", plots.scale_table(model))
+
+
+class LbpBoost(Boosted):
+    """Zhang et al. (2004): boosted chi-square distances of sub-window LBP histograms."""
+
+    name = "lbp-boost"
+    distance = WindowChiSquare()
+
+    code: Code = Lbp()
+    stumps: StumpCount = 3072
+    radius: Scale = 2
+    # A window costs 64 numbers for each face where a bin costs one, so there are fewer of
+    # everything.
+    sides: Scales = (8, 16, 24, 32, 48)
+    impostor_pairs: Pairs = 200_000
+    views: Few = 1
+    screen_pairs: DrawnPairs = 3000
+    strips: Few = 8
+    pool: Few = 32
+    rounds: Few = 32
+    bands: Few = 8
+
+    @property
+    def code_scales(self) -> tuple[int, ...]:
+        return (self.radius,)
+
+    @property
+    def stump_scales(self) -> tuple[int, ...]:
+        return (2 * self.radius + 1,)
+
+    def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
+        (labelling,) = self.labellings(learnt)
+        windows = labelling.windows(np.unique(stump_candidates(learnt), axis=0))
+        return self.distance.features(labelling(self.view(faces)), windows).reshape(len(faces), -1)
+
+    def stump_sum(self, learnt: xr.Dataset) -> WindowStumpSum:
+        candidates = stump_candidates(learnt)
+        windows = np.unique(candidates, axis=0, return_inverse=True)[1]
+        levels = learnt["stump_threshold"].to_numpy().astype(np.int64)
+        limits = (levels + 1) * WindowChiSquare.units(window_areas(candidates)) - 1
+        return WindowStumpSum(windows, limits, learnt["stump_weight"].to_numpy())
+
+
+def _as_dataset(ensemble: Ensemble) -> xr.Dataset:
+    weights, scale, offset = integer_weights(ensemble.answers, MOST_WEIGHT)
+    stumps = dict(zip(CANDIDATE_FIELDS, ensemble.candidates.T.astype(np.int16), strict=True))
+    stumps |= {"threshold": ensemble.thresholds.astype(np.int16), "weight": weights}
+    curve = zip(("stumps", "false_rejects", "false_accepts"), ensemble.curve.T, strict=True)
+    return xr.Dataset(
+        {f"stump_{name}": ("stump", values) for name, values in stumps.items()}
+        | {f"curve_{name}": ("screen", values) for name, values in curve},
+        attrs={"decision_scale": scale, "decision_offset": offset},
+    )

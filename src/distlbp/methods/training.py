@@ -1,7 +1,8 @@
 """The training faces as a method sees them, and mapping a function over faces."""
 
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -10,52 +11,53 @@ from dask.delayed import delayed
 
 from distlbp.arrays import Array
 from distlbp.faces import FaceBlock
-from distlbp.runtime.tasks import task_name
+from distlbp.learning.shares import BLOCK_ROWS
+from distlbp.runtime.progress import as_stage
+from distlbp.runtime.tasks import compute_blocks, task_name
+from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.scratch import Scratch
-
-#: Training always sees blocks of this many faces, so that no sum depends on a store's chunks.
-BLOCK_FACES = 256
 
 
 def map_faces(
     stage: str, function: Callable[[FaceBlock], Array], images: da.Array, landmarks: Array
 ) -> da.Array:
     """Apply `function`, which gives one row for each face, to every block of a lazy stack."""
-    blank = FaceBlock(np.zeros((1, *images.shape[1:]), np.uint8), landmarks[:1])
-    example = function(blank)
-
+    example = function(FaceBlock(np.zeros((1, *images.shape[1:]), np.uint8), landmarks[:1]))
     lazy_landmarks = da.from_array(landmarks, (images.chunks[0], -1, -1), task_name("landmarks"))
+    return _map_rows(stage, _apply, function, example, images, lazy_landmarks)
+
+
+def _map_rows(stage: str, call: Any, function: Any, example: Array, *arrays: da.Array) -> da.Array:
     # As a node of its own, a large model travels to each worker once.
     shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
     rows: da.Array = da.map_blocks(
-        _apply,
-        images,
-        lazy_landmarks,
+        call,
         shared,
-        drop_axis=(1, 2),
+        *arrays,
+        drop_axis=range(1, arrays[0].ndim),
         new_axis=range(1, example.ndim),
-        chunks=(images.chunks[0], *example.shape[1:]),
+        chunks=(arrays[0].chunks[0], *example.shape[1:]),
         meta=example[:0],
         name=task_name(stage),
     )
     return rows
 
 
-def _apply(images: Array, landmarks: Array, function: Any) -> Array:
+def _apply(function: Any, images: Array, landmarks: Array) -> Array:
     """A few faces at a time, since a method's working arrays may be far larger than its rows."""
-    parts = [slice(start, start + BLOCK_FACES) for start in range(0, len(images), BLOCK_FACES)]
+    parts = [slice(start, start + BLOCK_ROWS) for start in range(0, len(images), BLOCK_ROWS)]
     return np.concatenate([function(FaceBlock(images[part], landmarks[part])) for part in parts])
 
 
 @dataclass(frozen=True)
 class Training:
-    """
+    """The training faces, and a place for work that a killed run should not lose.
+
     Attributes
     ----------
-    images : lazy uint8 (faces, height, width), in blocks of `BLOCK_FACES`
+    images : lazy uint8 (faces, height, width), in blocks of `BLOCK_ROWS` whatever their store's
     landmarks : float64 (faces, 5, 2), as in `FaceBlock`
     subjects : integers (faces,), numbered from 0 in order of first appearance
-    stage : the name to give to tasks and progress
     """
 
     images: da.Array
@@ -63,14 +65,38 @@ class Training:
     subjects: Array
     seed: int
     scratch: Scratch
-    stage: str
 
     def map_blocks(self, function: Callable[[FaceBlock], Array]) -> da.Array:
         """A lazy array with the row that `function` gives for each face."""
-        return map_faces(self.stage, function, self.images, self.landmarks)
+        return map_faces("faces", function, self.images, self.landmarks)
 
-    def sample(self, most: int) -> tuple[da.Array, Array]:
-        """The images and landmarks of at most so many faces, drawn by the seed, in their order."""
+    def map_rows(self, function: Callable[[Array], Array], rows: ChunkedArray) -> da.Array:
+        """The same for rows that were stored."""
+        lazy = rows.lazy(task_name("read"))
+        return _map_rows("rows", operator.call, function, function(rows[:1]), lazy)
+
+    def compute(self, name: str, lazy: da.Array) -> Array:
+        """Bring lazy rows to this process."""
+        return np.concatenate(compute_blocks(name, lazy))
+
+    def store(self, name: str, lazy: da.Array) -> ChunkedArray:
+        """Compute lazy rows once, into a file from which any task can read any of them."""
+        return self.scratch.spill(name, lazy)
+
+    def remember(self, name: str, learn: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """What `learn` returns, or returned to a run that was then interrupted."""
+        if (arrays := self.scratch.load(name)) is None:
+            with as_stage(name):
+                self.scratch.save(name, arrays := learn())
+        return arrays
+
+    def take(self, rows: Array) -> "Training":
+        images = self.images[rows].rechunk({0: BLOCK_ROWS})
+        return replace(
+            self, images=images, landmarks=self.landmarks[rows], subjects=self.subjects[rows]
+        )
+
+    def sample(self, most: int) -> "Training":
+        """At most so many faces, drawn by the seed, in their order."""
         order = np.random.default_rng(self.seed).permutation(len(self.subjects))
-        rows = np.sort(order[:most])
-        return self.images[rows], self.landmarks[rows]
+        return self.take(np.sort(order[:most]))

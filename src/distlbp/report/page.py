@@ -1,19 +1,23 @@
 """Gathers a run's tables and plots into one page, and exports them."""
 
 import base64
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jinja2
+import pandas as pd
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
-from distlbp.report import curves, rate_tables, run_tables, worst
-from distlbp.report.canvas import COLOURS, Plot
+from distlbp.parts import Exhibit
+from distlbp.plots import curves
+from distlbp.plots.canvas import COLOURS, Plot
+from distlbp.report import rate_tables, run_tables, worst
 from distlbp.report.exports import file_stem, replace_exports
-from distlbp.report.learnt import describe_model
-from distlbp.report.table import Table
+from distlbp.report.table import Number, Table, rate
+from distlbp.stages.model import Model
+from distlbp.stores.runs import MODEL, fold_folders
 
 _MOST_PLOTTED_MASKS = 12
 
@@ -144,14 +148,49 @@ def _curves(
 def _model(
     exports: Exports, results: dict[str, Any], name: str, folder: Location
 ) -> dict[str, Any]:
-    learnt = describe_model(results, name, folder)
-    return {
-        "facts": learnt.facts,
-        "fault": learnt.fault,
-        "plots": [exports.add_plot(stem, *described) for stem, described in learnt.plots.items()],
-        "tables": exports.add_tables(learnt.tables),
-        "parameters": run_tables.parameters(results["methods"][name]),
-    }
+    """What the parts of a contender's model say of themselves."""
+    method = results["methods"][name]
+    shown: dict[str, Any] = {"facts": [], "plots": [], "tables": [], "fault": ""}
+    try:
+        items = list(_descriptions(method, name, folder, len(results["protocol"]["folds"])))
+    except (DistlbpError, OSError) as error:
+        items, shown["fault"] = [], f"The model cannot be shown. {error}"
+    for item in items:
+        if isinstance(item, str):
+            shown["facts"].append(item)
+        elif isinstance(item.content, pd.DataFrame):
+            shown["tables"] += exports.add_tables([_table(f"{name}-{item.name}", item)])
+        else:
+            shown["plots"].append(exports.add_plot(f"{name}-{item.name}", item.content, item.title))
+    return shown | {"parameters": run_tables.parameters(method)}
+
+
+def _descriptions(
+    method: dict[str, Any], name: str, folder: Location, folds: int
+) -> Iterator[str | Exhibit]:
+    if not method["models"]:
+        yield "Its scores or features were computed elsewhere, so there is no model to show."
+        return
+    location = fold_folders(folder, name, folds)[0] / MODEL
+    model = Model.open(location)
+    if model.dataset.attrs["fingerprint"] != method["models"][0]:
+        raise DistlbpError(f"The one in {location} is of another run.")
+    yield from [f"This is the first of {len(method['models'])} models."] * (
+        len(method["models"]) > 1
+    )
+    yield from model.describe()
+
+
+def _table(name: str, exhibit: Exhibit) -> Table:
+    def cell(value: Any) -> str | Number:
+        return (
+            value
+            if isinstance(value, str)
+            else (rate if isinstance(value, float) else Number)(value)
+        )
+
+    rows = [list(map(cell, row)) for row in exhibit.content.itertuples(index=False)]
+    return Table(name, exhibit.title, list(exhibit.content), rows, "Shares are in %.")
 
 
 def _faces(

@@ -6,7 +6,7 @@ from typing import Any
 
 from distlbp.evaluation.curve import FARS
 from distlbp.evaluation.identification import FPIRS
-from distlbp.report.curves import point_name
+from distlbp.plots.curves import point_name
 from distlbp.report.table import MOST_ROWS, Number, Rows, Table, rate
 
 #: The paper's false accept rate, and those to fall back on with too few impostors.

@@ -30,6 +30,7 @@ Listener = Callable[[Progress], None]
 
 _IN_NOTEBOOK = notebook_listeners(log)
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("distlbp_listeners", default=_IN_NOTEBOOK)
+_stage: ContextVar[str] = ContextVar("distlbp_stage", default="")
 _part: ContextVar[str] = ContextVar("distlbp_part", default="")
 
 
@@ -41,6 +42,15 @@ def listening(listener: Listener) -> AbstractContextManager[None]:
 def unreported() -> AbstractContextManager[None]:
     """Hide the events of small steps whose caller reports on the whole."""
     return _setting(_listeners, ())
+
+
+def as_stage(name: str) -> AbstractContextManager[None]:
+    """Put `name` before the names of the enclosed code's tasks and events."""
+    return _setting(_stage, staged(name))
+
+
+def staged(name: str) -> str:
+    return f"{_stage.get()} {name}".strip()
 
 
 def as_part(name: str) -> AbstractContextManager[None]:
@@ -58,4 +68,4 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 def report(stage: str, done: int, total: int) -> None:
     for listener in _listeners.get():
-        listener(Progress(stage, done, total, _part.get()))
+        listener(Progress(staged(stage), done, total, _part.get()))

@@ -16,7 +16,7 @@ from distributed import Client, KilledWorker, as_completed, default_client
 from distributed.system import MEMORY_LIMIT
 
 from distlbp.errors import DistlbpError
-from distlbp.runtime.progress import report
+from distlbp.runtime.progress import report, staged
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item
 
 
 def task_name(stage: str) -> str:
-    return f"{stage.replace(' ', '-')}-{uuid.uuid4().hex}"
+    return f"{'-'.join(staged(stage).split())}-{uuid.uuid4().hex}"
 
 
 def map_tasks(
@@ -213,6 +213,6 @@ def _execute_on(
 
 def workers_died(stage: str) -> DistlbpError:
     return DistlbpError(
-        f"Workers died again and again during {stage}, most likely for lack of memory. "
+        f"Workers died again and again during {staged(stage)}, most likely for lack of memory. "
         "Give each worker more and run the same command again; finished work is kept."
     )

@@ -11,11 +11,11 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import BOX_EYES, MIRRORED_LANDMARKS
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.files import reading
 from distlbp.formats.images import UnreadableImageError
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
 from distlbp.locations import Location, PathLike
-from distlbp.stores.fingerprints import fingerprint
 
 REVISION = 2
 NO_FACE = "no face found"

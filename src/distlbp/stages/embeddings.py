@@ -12,6 +12,7 @@ import zarr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
+from distlbp.fingerprints import digest, fingerprint, text_digests
 from distlbp.formats.sources import read_source
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
@@ -20,7 +21,6 @@ from distlbp.runtime.tasks import batches, map_tasks, thread_count
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index
 from distlbp.stores.features import METRICS, feature_layout, with_comparator
-from distlbp.stores.fingerprints import digest, fingerprint, text_digests
 from distlbp.stores.samples import sample_dataset
 
 REVISION = 2
@@ -41,7 +41,7 @@ class Embeddings:
 
     def __post_init__(self) -> None:
         if self.name and (
-            not _NAME.fullmatch(self.name) or self.name.lower() in (*METHODS, "previous")
+            not _NAME.fullmatch(self.name) or self.name.lower() in (*METHODS.built_in, "previous")
         ):
             raise DistlbpError(
                 "Embeddings need a name of letters, digits, - and _ that is not one of distlbp's "

@@ -4,6 +4,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from distlbp.fingerprints import fingerprint
 from distlbp.locations import PathLike
 from distlbp.methods.training import map_faces
 from distlbp.runtime.tasks import thread_count
@@ -17,7 +18,6 @@ from distlbp.stores.faces import (
     usable,
 )
 from distlbp.stores.features import feature_layout, with_comparator
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored, sample_dataset
 
 _LEAST_CHUNK_FACES = 256

@@ -20,6 +20,7 @@ from distlbp.evaluation import (
 )
 from distlbp.evaluation.distinct import Pairs
 from distlbp.evaluation.summary import Results
+from distlbp.fingerprints import text_digests
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.rules import Rule
 from distlbp.formats.score_files import ScoreList, read_scores
@@ -27,7 +28,6 @@ from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike
 from distlbp.stages.templates import Templates
 from distlbp.stages.tiles import stored_matrix
-from distlbp.stores.fingerprints import text_digests
 from distlbp.stores.samples import Stored
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")

@@ -11,6 +11,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_seed
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.sources import read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
@@ -19,7 +20,6 @@ from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.photos import Preparation, check_failures, digest_files, require_a_face
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout, even_chunk
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import sample_dataset
 from distlbp.stores.store import is_store
 

@@ -11,6 +11,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.tiles import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import batches, map_tasks
@@ -18,7 +19,6 @@ from distlbp.stages.tiles import FeatureTiles, computed_matrix
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout
 from distlbp.stores.features import Features
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.samples import Stored
 from distlbp.stores.tables import as_coordinates
 

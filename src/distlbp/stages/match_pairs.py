@@ -5,6 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import PathLike
 from distlbp.runtime.tasks import map_tasks
@@ -12,12 +13,9 @@ from distlbp.stages.precision import suited
 from distlbp.stores.building import building
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.features import Features
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.tables import as_coordinates
 
 _PAIRS_PER_TASK = 512
-#: Comparators work on tiles, so a few pairs at a time are scored as a tile's diagonal.
-_PAIRS_PER_TILE = 16
 
 
 def match_pairs(features: Features, pairs: pd.DataFrame, scores: PathLike) -> Array:
@@ -42,10 +40,4 @@ def match_pairs(features: Features, pairs: pd.DataFrame, scores: PathLike) -> Ar
 
 def _score(rows: Array, features: ChunkedArray, comparator: Comparator) -> Array:
     pairs = features.take(rows.ravel()).reshape(len(rows), 2, -1)
-    tiles = np.split(pairs, range(_PAIRS_PER_TILE, len(pairs), _PAIRS_PER_TILE))
-    return np.concatenate(
-        [
-            comparator.compare(tile[:, 0], comparator.prepare(tile[:, 1])).diagonal()
-            for tile in tiles
-        ]
-    )
+    return comparator.pairs(pairs[:, 0], pairs[:, 1])

@@ -1,6 +1,6 @@
 """A trained model, as the stages after training use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -11,11 +11,12 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
+from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.kernels.comparator import Comparator
 from distlbp.learning.refiner import Refiner
 from distlbp.methods import stored_method
 from distlbp.methods.base import Method
-from distlbp.stores.fingerprints import fingerprint, text_digests
+from distlbp.parts import Exhibit
 from distlbp.stores.samples import Stored, open_store
 
 #: Hashes of whom and what the model was trained on.
@@ -37,23 +38,35 @@ class Model:
 
     @cached_property
     def method(self) -> Method:
-        return stored_method(*self._spec)
+        return stored_method(self.dataset.attrs)
 
-    @property
-    def _spec(self) -> list[Any]:
-        return [self.dataset.attrs[key] for key in ("method", "revision", "parameters")]
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers could not look up a plug-in's parts."""
+        return {"dataset": self.dataset, "method": self.method}
 
     @cached_property
     def learnt(self) -> xr.Dataset:
         return self.dataset.drop_vars(PROVENANCE)
 
+    def without_scoring(self) -> xr.Dataset | None:
+        """What the method learnt before its scoring did, if the model says which that is."""
+        added = self.dataset.attrs.get("scoring_variables")
+        if added is None:
+            return None
+        shared = self.learnt.drop_vars(added)
+        shared.attrs = {k: v for k, v in shared.attrs.items() if k != "part_revisions"}
+        return shared
+
     @cached_property
     def identity(self) -> str:
         """Equal for two models just when their features may be compared. It never changes."""
         arrays = {name: array.to_numpy() for name, array in self.learnt.variables.items()}
-        return fingerprint(*self._spec, self.dataset.attrs["alignment"], arrays)
+        keys = "method", "revision", "parameters", "part_revisions", "alignment"
+        return fingerprint(
+            *(self.dataset.attrs[k] for k in keys if k in self.dataset.attrs), arrays
+        )
 
-    @property
+    @cached_property
     def comparator(self) -> Comparator:
         return self.method.comparator(self.learnt)
 
@@ -61,6 +74,18 @@ class Model:
     def encode(self) -> Callable[[FaceBlock], Array]:
         """From faces to their rows. It travels to workers without the model's provenance."""
         return partial(_encode, self.method, self.learnt, Refiner.from_dataset(self.learnt))
+
+    def describe(self) -> Iterator[str | Exhibit]:
+        """Sentences, figures and tables for the report, from each part."""
+        subjects, images = (self.dataset[name].size for name in PROVENANCE)
+        if images:
+            yield f"The model was trained on {images:,} images of {subjects:,} subjects."
+        else:
+            yield "This method learns nothing from the training faces."
+        if Refiner.from_dataset(self.learnt):
+            yield "It refines the detector's landmarks, as learnt from those images."
+        for part in (self.method, *self.method.parts.values()):
+            yield from part.describe(self.dataset)
 
     def check_alignment(self, alignment: str) -> None:
         trained = self.dataset.attrs["alignment"]

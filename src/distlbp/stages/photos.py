@@ -18,13 +18,13 @@ from distlbp.faces import (
     crop_face,
     crop_shape,
 )
+from distlbp.fingerprints import digest
 from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode_image
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.detection import NO_FACE, Detector, Face
 from distlbp.stores.faces import INSPECTION_COLUMNS, source_boxes, source_landmarks
-from distlbp.stores.fingerprints import digest
 
 REVISION = 2
 #: Enlarging anything smaller gives a smooth patch that matches every other such patch.

@@ -10,6 +10,7 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.tiles import ScoreMatrix
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.tiles import add_by_owner
@@ -18,7 +19,6 @@ from distlbp.stages.precision import suited
 from distlbp.stages.templates import Templates
 from distlbp.stores.chunks import ChunkedArray, even_chunk
 from distlbp.stores.features import Features
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.integer_imports import in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
 from distlbp.stores.tables import from_coordinates

@@ -11,18 +11,18 @@ from threadpoolctl import threadpool_limits
 
 from distlbp.errors import check_seed
 from distlbp.faces import FaceBlock
+from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.learning import refiner
+from distlbp.learning.shares import BLOCK_ROWS
 from distlbp.locations import PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
-from distlbp.methods.parameters import configure
-from distlbp.methods.training import BLOCK_FACES, Training
-from distlbp.runtime.tasks import compute_blocks
+from distlbp.methods.training import Training
+from distlbp.runtime.progress import as_stage
 from distlbp.stages.copies import open_with_originals
-from distlbp.stages.model import PROVENANCE
+from distlbp.stages.model import PROVENANCE, Model
 from distlbp.stores.building import building
 from distlbp.stores.faces import content_fingerprint, landmarks_in_box, usable
-from distlbp.stores.fingerprints import fingerprint, text_digests
 from distlbp.stores.samples import Samples, Stored
 
 
@@ -50,66 +50,54 @@ def train(
     -------
     The model: what was learnt as arrays, and the parameters as attributes.
     """
-    if isinstance(method, str):
-        method = make_method(method, settings)
-    elif settings:
-        method = configure(type(method), settings, method.parameters)
+    method = make_method(method, settings)
     check_seed(seed)
-    chosen = faces if isinstance(faces, Samples) else _training_faces(faces, method, where)
-    if not method.learns:
-        chosen, seed = chosen.take(np.arange(0)), 0
-    subjects = pd.factorize(chosen.table["subject"])[0]
-    attrs = {
-        "method": method.name,
-        "revision": method.revision,
-        "parameters": method.parameters,
-        "seed": seed,
-        "alignment": chosen.attrs["alignment"],
-    }
-    refines = attrs["alignment"] == "detected" and len(chosen) >= refiner.LEAST_FACES
-    if refines:
-        attrs["refiner_revision"] = refiner.REVISION
-    stamp = fingerprint(attrs, content_fingerprint(chosen), subjects)
+    chosen = usable(open_with_originals(faces))
+    if where is None and method.learns and "split" in chosen.table:
+        where = "split == 'train'"
+    return trained_model(chosen.where(where), model, method, seed).dataset
 
-    with building(model, "model", stamp) as build:
+
+def trained_model(
+    faces: Samples, place: PathLike, method: Method, seed: int, like: Model | None = None
+) -> Model:
+    """`like` was trained on the same faces with the same seed, and differs at most in scoring."""
+    if not method.learns:
+        faces, seed = faces.take(np.arange(0)), 0
+    subjects = pd.factorize(faces.table["subject"])[0]
+    attrs = method.spec | {"seed": seed, "alignment": faces.attrs["alignment"]}
+    if attrs["alignment"] == "detected" and len(faces) >= refiner.LEAST_FACES:
+        attrs["refiner_revision"] = refiner.REVISION
+    stamp = fingerprint(attrs, content_fingerprint(faces), subjects)
+
+    with building(place, "model", stamp) as build, as_stage(f"train {method.name}"):
         if earlier := build.finished():
             learnt = earlier.small.drop_vars(PROVENANCE)
+        elif like and like.dataset.attrs["fingerprint"] == stamp:
+            learnt = like.learnt
         else:
-            images = chosen.array.lazy_rows(chosen.rows, BLOCK_FACES)
-            stage = f"train {method.name}"
-            training = Training(
-                images, landmarks_in_box(chosen), subjects, seed, build.scratch, stage
-            )
-            learnt = _fit_refined(method, training) if refines else fit(method, training)
+            images = faces.array.lazy_rows(faces.rows, BLOCK_ROWS)
+            training = Training(images, landmarks_in_box(faces), subjects, seed, build.scratch)
+            learnt = _fit(method, training, "refiner_revision" in attrs, like)
         # A group of copies goes by its original, so that a copy of a training image counts as seen.
-        pictures = chosen.table.get("original", chosen.table["digest"])
-        hashes = text_digests(chosen.table["subject"]), [*chosen.table["digest"], *pictures]
+        pictures = faces.table.filter(["digest", "original"]).to_numpy().ravel().tolist()
+        hashes = text_digests(faces.table["subject"]), pictures
         provenance = {
             name: (f"{name}_index", np.array(sorted(set(values)), "T"))
             for name, values in zip(PROVENANCE, hashes, strict=True)
         }
-        return build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray()
+        return Model(build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray())
 
 
-def fit(method: Method, training: Training) -> xr.Dataset:
-    # Threaded BLAS adds in another order, and workers have one thread each.
-    with threadpool_limits(1, "blas"):
-        return method.fit(training)
-
-
-def _fit_refined(method: Method, training: Training) -> xr.Dataset:
-    """Learn to refine the detector's landmarks, and fit the method to the refined ones."""
-    stage = f"{training.stage} landmarks"
-    images, detected = training.sample(refiner.MOST_FACES)
-    sample = FaceBlock(np.concatenate(compute_blocks(f"{stage} sample", images)), detected)
-    with threadpool_limits(1, "blas"):
-        learnt = refiner.Refiner.fit(sample, training.seed)
-    landmarks = np.concatenate(compute_blocks(stage, training.map_blocks(learnt.landmarks)))
-    return fit(method, replace(training, landmarks=landmarks)).merge(learnt.to_dataset())
-
-
-def _training_faces(stored: Stored, method: Method, where: str | None) -> Samples:
-    faces = usable(open_with_originals(stored))
-    if where is None and method.learns and "split" in faces.table:
-        where = "split == 'train'"
-    return faces.where(where)
+def _fit(method: Method, training: Training, refines: bool, like: Model | None) -> xr.Dataset:
+    shared = like.without_scoring() if like else None
+    if not refines:
+        return method.fit(training, shared)
+    refining = shared and refiner.Refiner.from_dataset(shared)
+    if not refining:
+        sample = training.sample(refiner.MOST_FACES)
+        faces = FaceBlock(sample.compute("landmarks sample", sample.images), sample.landmarks)
+        with threadpool_limits(1, "blas"):
+            refining = refiner.Refiner.fit(faces, training.seed)
+    landmarks = training.compute("landmarks", training.map_blocks(refining.landmarks))
+    return method.fit(replace(training, landmarks=landmarks), shared).assign(refining.to_dataset())

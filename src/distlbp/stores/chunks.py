@@ -68,6 +68,16 @@ class ChunkedArray:
     location: Location
     layout: Layout
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    def __len__(self) -> int:
+        return self.layout.shape[0]
+
+    def __getitem__(self, rows: slice | Array) -> Array:
+        return self.take(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+
     def chunk_location(self, index: Index) -> Location:
         return self.location / "/".join(["c", *map(str, index)])
 

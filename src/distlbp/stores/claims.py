@@ -18,10 +18,10 @@ from typing import Any
 import psutil
 
 from distlbp.errors import DistlbpError
+from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.outputs import check_outside_stores, is_store
 from distlbp.runtime.progress import log
-from distlbp.stores.fingerprints import fingerprint
 from distlbp.stores.store import stored_kind
 
 CLAIM_PREFIX = ".claim-"

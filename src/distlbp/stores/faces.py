@@ -6,7 +6,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
-from distlbp.stores.fingerprints import fingerprint
+from distlbp.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored
 
 #: Columns that ingest adds for the audit. Later stores do not carry them.

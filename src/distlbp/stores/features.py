@@ -6,22 +6,20 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from distlbp.errors import DistlbpError
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import InnerProduct
 from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.stump_sum import StumpSum
 from distlbp.kernels.window_stumps import WindowStumpSum
+from distlbp.plugins import Registry, revision_of
 from distlbp.stores.chunks import Layout, even_chunk
 from distlbp.stores.samples import Samples, Stored, open_store
 
-COMPARATORS: dict[str, Any] = {
-    "chi-square": ChiSquare,
-    "inner-product": InnerProduct,
-    "real-rows": RealRows,
-    "stump-sum": StumpSum,
-    "window-stump-sum": WindowStumpSum,
-}
+COMPARATORS: Registry[Comparator] = Registry(
+    "comparator", ChiSquare, InnerProduct, RealRows, StumpSum, WindowStumpSum
+)
 #: In the order in which `RealRows` numbers them.
 METRICS = ("cosine", "euclidean", "inner-product")
 _CHUNK_BYTES = 2**24
@@ -35,16 +33,22 @@ def feature_layout(rows: int, length: int, dtype: Any, most_rows: int = _MOST_CH
 
 
 def with_comparator(dataset: xr.Dataset, comparator: Any) -> xr.Dataset:
-    kind = next(name for name, known in COMPARATORS.items() if type(comparator) is known)
-    variables = {}
+    variables, attrs = {}, {"comparator": comparator.name}
     for field in fields(comparator):
         name, value = f"comparator_{field.name}", np.asarray(getattr(comparator, field.name))
         variables[name] = ([f"{name}_index"] * value.ndim, value)
-    return dataset.assign(variables).assign_attrs(comparator=kind)
+    if (revision := revision_of(type(comparator))) != 1:
+        attrs["comparator_revision"] = revision
+    return dataset.assign(variables).assign_attrs(attrs)
 
 
 def stored_comparator(dataset: xr.Dataset) -> Comparator:
-    kind = COMPARATORS[dataset.attrs["comparator"]]
+    kind: Any = COMPARATORS[dataset.attrs["comparator"]]
+    if dataset.attrs.get("comparator_revision", 1) != revision_of(kind):
+        raise DistlbpError(
+            f"The comparator {kind.name} has changed since these features were made. "
+            "Go back to that version, or train and encode again."
+        )
     values = [dataset[f"comparator_{field.name}"].to_numpy() for field in fields(kind)]
     comparator: Comparator = kind(*(value if value.ndim else value.item() for value in values))
     return comparator

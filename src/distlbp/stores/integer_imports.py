@@ -6,11 +6,11 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, LONGEST_INTEGER_ROW, RealRows, directions
 from distlbp.stores.chunks import ChunkedArray, Index
 from distlbp.stores.features import METRICS, Features
-from distlbp.stores.fingerprints import fingerprint
 
 
 def in_form_of(features: Features, other: Features) -> Features:

@@ -35,7 +35,7 @@ class Scratch:
             return None
         return dict(np.load(io.BytesIO(payload.data), allow_pickle=False))
 
-    def spill(self, stage: str, name: str, array: da.Array) -> ChunkedArray:
+    def spill(self, name: str, array: da.Array) -> ChunkedArray:
         """Write a Dask array with regular chunks, so that any task can read any part of it.
 
         Blocks that an interrupted run wrote are kept.
@@ -44,7 +44,7 @@ class Scratch:
         layout = Layout(dims, array.shape, tuple(map(int, array.chunksize)), str(array.dtype))
         spilled = ChunkedArray(self.location / name, layout)
         missing = [index for index in np.ndindex(layout.grid) if not _is_intact(spilled, index)]
-        consume_blocks(stage, array, partial(self._write, spilled), missing)
+        consume_blocks(name, array, partial(self._write, spilled), missing)
         return spilled
 
     def _write(self, spilled: ChunkedArray, index: Index, block: Array) -> None:

@@ -17,6 +17,7 @@ from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
 from distlbp.errors import DistlbpError
+from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import CONTENTS as CONTENTS
 from distlbp.outputs import PLAN as PLAN
@@ -30,7 +31,6 @@ from distlbp.stores.checked import (
     write_json,
 )
 from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.fingerprints import fingerprint
 
 FORMAT_VERSION = 1
 ROOT_METADATA = "zarr.json"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
@@ -13,11 +14,10 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import BOX_EYES, FACE_BOX
 from distlbp.kernels.circular import UNIFORM_BINS, uniform_table
-from distlbp.learning.windows import BIN, SCALE
+from distlbp.learning.windows import BIN, SCALE, stump_candidates
 from distlbp.locations import PathLike
-from distlbp.methods.boosted import stump_candidates
-from distlbp.report.canvas import BLUE, LITERAL, RED, Plot, add_legend, charts, pictures
-from distlbp.report.face_plots import Faces, one_image
+from distlbp.plots.canvas import BLUE, LITERAL, RED, Plot, add_legend, charts, pictures
+from distlbp.plots.faces import Faces, one_image
 from distlbp.stores.store import Store
 
 #: What `train` returned, or a model store's path.
@@ -39,6 +39,8 @@ def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) 
     scales : those to draw; by default all of the model's
     """
     counts = _holding(model, "code_count", "code histograms")["code_count"]
+    if counts.sizes["code"] != len(uniform_table()):
+        raise DistlbpError("This plot needs a model whose codes have eight bits.")
     present = counts["scale"].to_numpy().tolist()
     if missing := set(scales or ()) - set(present):
         raise DistlbpError(f"The model has scales {some_of(present, 30)}, not {some_of(missing)}.")
@@ -98,7 +100,9 @@ def chosen_windows(model: StoredModel, *, face: Faces | None = None) -> Plot:
     size = learnt.attrs["parameters"]["size"]
     candidates = stump_candidates(learnt)
     # A code lies at the middle of its filter.
-    windows = candidates[:, SCALE + 1 : BIN] + np.outer(candidates[:, SCALE] // 2, [1, 1, 0, 0])
+    sides = dict(learnt.attrs.get("operator_sides", ()))
+    middles = [sides.get(scale, scale) // 2 for scale in candidates[:, SCALE]]
+    windows = candidates[:, SCALE + 1 : BIN] + np.outer(middles, [1, 1, 0, 0])
     cover = np.zeros(size)
     for (top, left, height, width), weight in zip(
         windows, learnt["stump_weight"].data, strict=True
@@ -159,6 +163,27 @@ def region_weights(model: StoredModel, *, face: Faces | None = None) -> Plot:
             text = f"{round(weight, 1):g}"
             panels[1].text(*middle, text, ha="center", va="center", size=6, color=colour, **LITERAL)
     return figure
+
+
+def scale_table(model: xr.Dataset) -> pd.DataFrame:
+    """For each scale of an ``mblbp-boost`` model, its stumps and its codes. Floats are shares."""
+    chosen, weights = model["stump_scale"].to_numpy(), np.abs(model["stump_weight"].to_numpy())
+    kept, rows = f"Pixels with a top {model.attrs['parameters']['codes']} code", []
+    for scale, counts, labels in zip(
+        *(model[k].data for k in ("scale", "code_count", "code_label")), strict=True
+    ):
+        picks = np.flatnonzero(chosen == scale)
+        rows.append(
+            {
+                "Scale": f"{scale}×{scale}",
+                "Stumps": len(picks),
+                "Share of weight": weights[picks].sum() / weights.sum(),
+                "First pick": int(picks[0]) + 1 if len(picks) else None,
+                "Uniform among the top 58": uniform_among_top(counts),
+                kept: counts[labels < labels.max()].sum() / counts.sum(),
+            }
+        )
+    return pd.DataFrame(rows, dtype=object)
 
 
 def uniform_among_top(counts: Array) -> int:

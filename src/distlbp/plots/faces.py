@@ -12,8 +12,7 @@ from distlbp.errors import DistlbpError
 from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.kernels import cbp
 from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.methods.cbp_lpp import CbpLpp
-from distlbp.report.canvas import Plot, pictures
+from distlbp.plots.canvas import Plot, pictures
 
 #: Grey uint8 images (faces, height, width) or (height, width), or a selection of a faces store.
 Faces: TypeAlias = Array | Sequence[Array] | xr.Dataset
@@ -69,8 +68,8 @@ def difference_images(
 def cbp_codes(
     faces: Faces,
     *,
-    radii: Sequence[int] = CbpLpp.radii,
-    threshold: int = CbpLpp.threshold,
+    radii: Sequence[int] = (1, 2, 3),
+    threshold: int = 4,
     signed: bool = False,
 ) -> Plot:
     """Each face beside its CBP(8, radius) codes (Fu and Wei, equation 3).
@@ -80,7 +79,7 @@ def cbp_codes(
     faces : as for `coded_faces`. Those of a faces store are resized to 64×64, as in the paper.
     radii, threshold, signed : as the parameters of ``cbp-lpp``
     """
-    images = as_images(faces, CbpLpp.size)
+    images = as_images(faces, (64, 64))
     coded = [cbp.cbp_codes(images, r, threshold=threshold, signed=signed) for r in radii]
     titles = ["Face", *(f"CBP(8, {radius})" for radius in radii)]
     whites = [255, *[cbp.cbp_bins(8) - 1] * len(radii)]

@@ -11,8 +11,8 @@ from scipy.special import ndtr, ndtri
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.locations import PathLike
-from distlbp.report import read_results
-from distlbp.report.canvas import BLUE, COLOURS, GREY, RED, Plot, add_legend, charts, say_empty
+from distlbp.plots.canvas import BLUE, COLOURS, GREY, RED, Plot, add_legend, charts, say_empty
+from distlbp.stores.runs import read_results
 
 #: What `run` or `evaluate` returned, or a run's folder.
 Results: TypeAlias = Mapping[str, Any] | PathLike

@@ -4,9 +4,9 @@ Each function returns a matplotlib `Figure`, which Jupyter displays and `savefig
 uses pyplot or changes matplotlib's settings.
 """
 
-from distlbp.report.curves import cmc, det, open_set, roc, score_distributions
-from distlbp.report.face_plots import cbp_codes, coded_faces, difference_images
-from distlbp.report.model_plots import (
+from distlbp.plots.curves import cmc, det, open_set, roc, score_distributions
+from distlbp.plots.faces import cbp_codes, coded_faces, difference_images
+from distlbp.plots.models import (
     chosen_scales,
     chosen_windows,
     code_histograms,

@@ -1,0 +1,123 @@
+"""The scorings that suit any method's rows."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+import xarray as xr
+from pydantic import Field
+
+from distlbp.arrays import Array
+from distlbp.faces import FaceBlock
+from distlbp.kernels.chi_square import ChiSquare
+from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct, cosine, unit_rows
+from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows, subject_covariances
+from distlbp.learning.lpp import check_supervision, fit_lpp
+from distlbp.learning.pca import Pca, fit_pca, fixed_signs
+from distlbp.learning.projection import Projection
+from distlbp.learning.shares import Rows, check_subjects
+from distlbp.methods.base import Method, Scoring
+from distlbp.methods.training import Training
+
+#: Two training subjects alone would leave one axis, and every cosine at 1 or -1.
+_LEAST_DEFAULT_COMPONENTS = 16
+_PAPER_COMPONENTS = 298
+
+
+class ChiSquareScoring(Scoring):
+    name = "chi-square"
+
+    def comparator(self, method: Method, learnt: xr.Dataset) -> ChiSquare:
+        weights = method.row_weights(learnt)
+        return ChiSquare(weights if len(weights) > 1 else weights.repeat(method.row_length(learnt)))
+
+
+class Lpp(Scoring):
+    """PCA, locality preserving projections, and the cosine."""
+
+    name = "lpp"
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {}}  # Only training changed.
+    learns = True
+
+    graph: Literal["supervised", "neighbours"] = "supervised"
+    neighbours: Annotated[int, Field(ge=1, le=256)] = 5
+    pca_components: Annotated[int, Field(ge=1, le=4096)] = 500
+    components: Annotated[int, Field(ge=0)] = 0
+    ridge: Annotated[float, Field(ge=0, le=1000)] = 0.03
+
+    def model_post_init(self, _: Any) -> None:
+        self.require("components", self.components <= self.pca_components, "at most pca_components")
+
+    def check(self, method: Method, subjects: Array) -> None:
+        if self.graph == "supervised":
+            check_supervision(subjects)
+
+    def fit(self, method: Method, learnt: xr.Dataset, training: Training) -> xr.Dataset:
+        subjects, usual = None, _PAPER_COMPONENTS
+        if self.graph == "supervised":
+            subjects = training.subjects
+            usual = max(int(subjects.max()), _LEAST_DEFAULT_COMPONENTS)
+        pca, reduced = _principal_components(method, learnt, training, self.pca_components)
+        axes, eigenvalues = fit_lpp(
+            reduced, subjects, self.components or usual, self.neighbours, self.ridge
+        )
+        projection = Projection.from_matrix(pca.mean, fixed_signs(pca.axes @ axes))
+        return projection.to_dataset("lpp").assign(lpp_eigenvalue=("lpp_output", eigenvalues))
+
+    def encode(self, method: Method, learnt: xr.Dataset, rows: Array) -> Array:
+        return unit_rows(Projection.from_dataset(learnt, "lpp")(method.vector_rows(learnt, rows)))
+
+    def comparator(self, method: Method, learnt: xr.Dataset) -> InnerProduct:
+        return cosine(learnt.sizes["lpp_output"])
+
+    def describe(self, model: xr.Dataset) -> Iterator[str]:
+        yield f"LPP keeps {model.sizes['lpp_output']:,} dimensions."
+
+
+class JointBayes(Scoring):
+    """PCA, and the log likelihood ratio of one subject to two, as an inner product."""
+
+    name = "joint-bayes"
+    learns = True
+
+    components: Annotated[int, Field(ge=2, le=1024 - OFFSET_COLUMNS)] = 900
+    ridge: Annotated[float, Field(ge=0.001, le=100)] = 0.15
+    between_scale: Annotated[float, Field(ge=0.01, le=100)] = 0.4
+    prior_subjects: Annotated[int, Field(ge=0, le=1000)] = 8
+
+    def check(self, method: Method, subjects: Array) -> None:
+        check_subjects(subjects, method.name, "use lbp-chi2, which needs no training")
+
+    def fit(self, method: Method, learnt: xr.Dataset, training: Training) -> xr.Dataset:
+        pca, reduced = _principal_components(method, learnt, training, self.components)
+        covariances = subject_covariances(reduced, training.subjects)
+        axes, variances = joint_axes(covariances, self.ridge)
+        # A few real subjects span only a few of the axes along which new people differ.
+        prior = variances.mean() * self.prior_subjects / (training.subjects.max() + 1)
+        variances = self.between_scale * (variances + prior)
+        joint = Projection.from_matrix(pca.mean + pca.axes @ covariances.mean, pca.axes @ axes)
+        return joint.to_dataset("joint").assign(between_variance=("joint_output", variances))
+
+    def encode(self, method: Method, learnt: xr.Dataset, rows: Array) -> Array:
+        coordinates = Projection.from_dataset(learnt, "joint")(method.vector_rows(learnt, rows))
+        return joint_rows(coordinates, learnt["between_variance"].to_numpy())
+
+    def comparator(self, method: Method, learnt: xr.Dataset) -> InnerProduct:
+        return InnerProduct(joint_gain(learnt["between_variance"].to_numpy()))
+
+    def describe(self, model: xr.Dataset) -> Iterator[str]:
+        yield f"The joint Bayesian score has {model.sizes['joint_output']:,} dimensions."
+
+
+def _face_vectors(method: Method, learnt: xr.Dataset, faces: FaceBlock) -> Array:
+    return method.vector_rows(learnt, method.rows(learnt, faces))
+
+
+def _principal_components(
+    method: Method, learnt: xr.Dataset, training: Training, components: int
+) -> tuple[Pca, Rows]:
+    """PCA of the training faces' vectors, and their components."""
+    rows = training.store("describe", training.map_blocks(partial(_face_vectors, method, learnt)))
+    pca = Pca(**training.remember("PCA", lambda: vars(fit_pca(rows, components, training.seed))))
+    return pca, training.store("reduce", training.map_rows(pca.reduce, rows))

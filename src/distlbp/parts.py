@@ -1,0 +1,83 @@
+"""What every part of a method has: a name, a revision, checked parameters and a description."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+import xarray as xr
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from distlbp.errors import DistlbpError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+#: Views are cut from crops about 200 pixels high, so larger ones only cost memory.
+Side = Annotated[int, Field(ge=1, le=512)]
+Size = tuple[Side, Side]
+
+
+class Exhibit(NamedTuple):
+    """A matplotlib figure or a pandas table for the report. `name` goes into its file's name."""
+
+    name: str
+    title: str
+    content: Any
+
+
+class Part(BaseModel):
+    """Its fields are the parameters that `settings` reach, as values or as text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: ClassVar[str]
+    #: Raise it when the same parameters would give other results, so that stores recompute.
+    revision: ClassVar[int | None] = 1
+    #: Earlier revisions whose models still open, each with the parameters that make this class
+    #: encode as that revision did.
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {}
+
+    def describe(self, model: xr.Dataset) -> Iterator[str | Exhibit]:
+        """Sentences, figures and tables on what this part of a model learnt."""
+        yield from ()
+
+    def require(self, parameter: str, holds: object, needed: str) -> None:
+        """Refuse an impossible parameter by name; for `model_post_init`."""
+        if not holds:
+            raise ValueError(f"{parameter} must be {needed}; got {getattr(self, parameter)!r}")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, field: ValidationInfo) -> Any:
+        """Read ``8x8`` and ``3,9``, one number for a pair, and a choice in any letter case."""
+        hint = cls.model_fields[str(field.field_name)].annotation
+        if get_origin(hint) is Literal and isinstance(value, str):
+            return {str(each): each for each in get_args(hint)}.get(value.strip().lower(), value)
+        if get_origin(hint) is not tuple:
+            return value.strip() if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = re.findall(r"[^\s,;x×()\[\]]+", value.lower())
+        items = list(value) if hasattr(value, "__iter__") else [value]
+        is_fixed = get_args(hint)[-1] is not Ellipsis
+        return items * len(get_args(hint)) if is_fixed and len(items) == 1 else items
+
+
+def defaults(kind: type[BaseModel]) -> dict[str, Any]:
+    return {name: field.default for name, field in kind.model_fields.items()}
+
+
+def validated(kind: type[Settings], values: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Make a pydantic model, or raise the first fault in one line that starts with `prefix`."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+    if fault["type"] == "value_error":
+        problem = f"{key}: " * bool(key) + str(fault["ctx"]["error"])
+    elif fault["type"] == "extra_forbidden":
+        problem = f"{key} is unknown. Choose from {', '.join(kind.model_fields)}"
+    else:
+        needed = re.sub(r"^\w+ should", "must", fault["msg"])
+        needed = re.sub(r", (unable|got) .*| after validation.*", "", needed)
+        problem = f"{key} {needed}; got {fault['input']!r}"
+    raise DistlbpError(f"{prefix}{problem}.")
