@@ -12,7 +12,7 @@ import psutil
 import pytest
 from servers import listeners, needs_jobqueue, running, wait_until
 
-from distlbp.cluster import check_workers, connect, jobs, submit
+from distlbp.cluster import check_workers, connect, submit
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import Progress, listening
@@ -49,15 +49,14 @@ def test_a_fixed_cluster_is_private_replaces_a_lost_job_and_leaves_nothing(slurm
     assert list(folder.glob("logs/*/job1.log"))
 
 
-def test_an_adaptive_cluster_grows_and_shrinks(slurm, tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "_SECONDS_UNTIL_SURPLUS", 1)
+def test_an_adaptive_cluster_grows_and_shrinks(slurm, tmp_path):
     with connect(cluster_file=slurm.cluster_file(tmp_path, "maximum_jobs = 2"), wait=120) as client:
         assert len(slurm.jobs()) == 1
         backlog = client.map(time.sleep, [0.5] * 400, pure=False)
         client.wait_for_workers(2, timeout=60)
         assert len(slurm.jobs()) == 2
         client.cancel(backlog)
-        wait_until(lambda: len(slurm.jobs()) == 1)
+        wait_until(lambda: len(slurm.jobs()) == 1, 150)
         assert map_tasks("negate", abs, [-1]) == [1]
 
 

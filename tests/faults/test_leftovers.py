@@ -15,7 +15,7 @@ from distributed import Client, KilledWorker
 from servers import wait_until
 
 from distlbp import DistlbpError
-from distlbp.cluster.deaths import CountWaves
+from distlbp.cluster.dask_internals import CountWaves
 from distlbp.locations import Location
 from distlbp.runtime.progress import listening
 from distlbp.runtime.resident import Resident

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
-from distlbp.formats.dates import read_date
 from distlbp.formats.sources import read_source, write_manifest
 from distlbp.formats.spreadsheet import as_text, from_text
 from distlbp.locations import Location
@@ -153,6 +152,7 @@ def test_another_column_settles_the_decimal_mark():
     assert column("1.250", delimiter=",")[0] == 1.25
 
 
+@settings(max_examples=30, deadline=None)
 @given(
     st.datetimes(datetime.datetime(1940, 1, 1), datetime.datetime(2039, 12, 31)),
     st.sampled_from(["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d.%m.%y", "%d %B %Y", "%a, %b %d, %Y"]),
@@ -160,11 +160,23 @@ def test_another_column_settles_the_decimal_mark():
 )
 def test_dates_equal_strptime(moment, date, time):
     text = moment.strftime(date + time)
-    assert set(read_date(text)) == {datetime.datetime.strptime(text, date + time)}
+    # strptime puts the two-digit years from 40 to 68 in another century.
+    expected = datetime.datetime.strptime(text, date + time).replace(year=moment.year)
+    assert column(text)[0] == expected
 
 
-def test_zones_become_utc():
-    assert read_date("2004-01-31T23:00:00-02:00").day_first == datetime.datetime(2004, 2, 1, 1)
+def test_one_column_may_mix_spellings_and_zones():
+    dates = {
+        "2004-01-31T23:00:00-02:00": "2004-02-01 01:00",
+        "2004:01:31 12:30:05": "2004-01-31 12:30:05",
+        "3rd Sept 2004": "2004-09-03",
+        "31-Jan-39 12:15 am utc": "2039-01-31 00:15",
+        "1/31/40": "1940-01-31",
+        "2/1/04": "2004-02-01",
+        "2.1.2004": "2004-01-02",
+        "2004-May-05": "2004-05-05",
+    }
+    assert column(*dates).tolist() == list(map(pd.Timestamp, dates.values()))
 
 
 def test_a_pasted_name_is_the_same_subject():

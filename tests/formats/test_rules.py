@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
-from distlbp.formats.rule_syntax import MAX_RULE_LENGTH
-from distlbp.formats.rules import Rule
+from distlbp.formats.rules import MAX_RULE_LENGTH, Rule
 
 ALL = slice(None)
 FACES = pd.DataFrame(
@@ -57,31 +56,49 @@ def test_select(text, rows):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "found the end"),
+        ("", "it is empty"),
+        ("query.age >", "found > at character 11"),
+        ("(query.age > 1", r"found \( at character 1"),
+        ("query.age in (target.age, 1)", "expected a list of values"),
+        ("query.age in ()", "expected a list of values"),
+        ("query.age(1) > 1", "expected one column or value"),
+        ("query.age[1] > 1", "expected one column or value"),
         ("query.light = 'a'", "write == to compare"),
         ("query.age > 1 && query.age < 5", "write and"),
         ("query.light == 'a", "never closed"),
         ("query.light == \u2018a\u2019", "straight quotes"),
         ("query.age", "expected a comparison"),
         ("query.age and query.age > 1", "expected a comparison"),
-        ("(query.age > 1) == 1", "a condition stands where"),
+        ("(query.age > 1) == 1", "not a condition"),
         ("light == 'a'", "write query.light or target.light"),
-        ("probe.light == 'a'", "starts with query. or target."),
+        ("probe.light == 'a'", "write query.light or target.light"),
         ("query.lite == 'a'", "no column query.lite. The columns are subject, light"),
         ("query.subject == 7", "query.subject is text and 7 is a number"),
         ("query.age in (1, 'a')", "cannot be compared"),
         ("query.date > 5", "is a date and 5 is a number"),
         ("query.date > '01/02/2004'", "not a date such as"),
-        ("query.date > 2004-02-30", "a real date"),
+        ("query.date > 2004-02-30", "not a date such as"),
         ("query.light - target.light > 1", "cannot subtract"),
         ("abs(query.date) > 1", "abs needs a number"),
         ("query.light == ''", "a blank satisfies no comparison"),
-        ("__import__('os').getcwd() == 1", "expected a comparison"),
+        ("__import__('os').getcwd() == 1", "found . at character 17"),
     ],
 )
 def test_mistakes_are_explained(text, message):
     with pytest.raises(DistlbpError, match=message):
         Rule.parse(text).bind(FACES, FACES)
+
+
+def test_pythons_words_are_columns_and_its_escapes_are_text():
+    table = pd.DataFrame({"class": ["a\\n#", "b"], "is": [1, 2], "in": [7, 8], "2d": [0, 1]})
+    rule = Rule.parse("class == 'a\\n#'\n AND is == 1 and `in` == 007 and 2d == 0")
+    assert rule.select(table).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("part", ["(", "not (", "(1 > 2 or 1 < 2 and not "])
+def test_rules_nest_deeply(part):
+    bound = Rule.parse(part * 32 + "query.age < target.age" + ")" * 32).bind(FACES, FACES)
+    assert np.array_equal(pickle.loads(pickle.dumps(bound)).tile(ALL, ALL), ~np.tri(4, dtype=bool))
 
 
 def test_select_refuses_a_side():
@@ -221,6 +238,8 @@ def test_tiles_equal_a_pair_by_pair_reference(rule, query, target, rows, columns
     expected = [[reference({"query": q, "target": t}) for t in target] for q in query]
     assert bound.tile(ALL, ALL).tolist() == expected
     assert bound.tile(rows, columns).tolist() == [row[columns] for row in expected[rows]]
+    listed = np.indices(bound.shape).reshape(2, -1)[:, ::-1]
+    assert bound.pairs(*listed).tolist() == [expected[q][t] for q, t in listed.T]
 
 
 TOKENS = "age date light query.age ( ) [ ] , - == < in not and or abs 1 1e999 'a' 0001-01-01 ` ."

@@ -9,11 +9,14 @@ from typing import Any
 
 from distributed import Client
 
-from distlbp.cluster.gate import admit, hold_newcomers
+from distlbp.cluster.dask_internals import admit, hold_newcomers
 from distlbp.errors import DistlbpError, some_of
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import worker_descriptions
+
+#: A file with its size, or a folder or an entry of one with None.
+_Landmarks = list[tuple[Location, int | None]]
 
 _SHARE = "Use a file system or bucket that every worker reaches under the same name."
 
@@ -67,7 +70,7 @@ def check_workers(
     )
 
 
-def _landmarks(location: Location) -> list[tuple[Location, int | None]]:
+def _landmarks(location: Location) -> _Landmarks:
     """What a worker must find there: a file with its size, or a folder and an entry of it."""
     try:
         if location.is_folder():
@@ -78,10 +81,7 @@ def _landmarks(location: Location) -> list[tuple[Location, int | None]]:
 
 
 def _faults(
-    client: Client,
-    workers: list[str],
-    landmarks: list[tuple[Location, int | None]],
-    writable: Sequence[Location],
+    client: Client, workers: list[str], landmarks: _Landmarks, writable: Sequence[Location]
 ) -> dict[str, str]:
     """What is wrong with each of `workers` that is unfit."""
     if not workers:
@@ -99,17 +99,13 @@ def _faults(
         if found != version:
             has = f"distlbp {found}" if isinstance(found, str) else "no distlbp"
             faults[address] = f"has {has}, but the driver has {version}. Install that there."
-    if not faults:
-        faults = _file_faults(client, workers, landmarks, writable)
+    faults = faults or _file_faults(client, workers, landmarks, writable)
     alive = worker_descriptions(client)
     return {address: fault for address, fault in faults.items() if address in alive}
 
 
 def _file_faults(
-    client: Client,
-    workers: list[str],
-    landmarks: list[tuple[Location, int | None]],
-    writable: Sequence[Location],
+    client: Client, workers: list[str], landmarks: _Landmarks, writable: Sequence[Location]
 ) -> dict[str, str]:
     with ExitStack() as stack:
         tokens = {}
@@ -141,9 +137,7 @@ def _stands(place: Location, size: int | None) -> bool:
     return place.exists() and size in (None, place.size())
 
 
-def _look(
-    landmarks: list[tuple[Location, int | None]], tokens: dict[Location, Location]
-) -> str | None:
+def _look(landmarks: _Landmarks, tokens: dict[Location, Location]) -> str | None:
     """On a worker: say what it sees differently from the driver, if anything."""
     try:
         for place, size in landmarks:

@@ -4,20 +4,19 @@ import datetime
 import difflib
 import re
 import tomllib
-from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
 
 import yaml
 from dask.utils import parse_bytes
+from pydantic import BaseModel, BeforeValidator, PositiveInt, ValidationError, model_validator
 
-from distlbp.cluster.settings import LEAST_MEMORY
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 
-Table = dict[str, Any]
-#: Each returns the value in its proper type, or raises ValueError saying what it should be.
-Readers = dict[str, Callable[[Any], Any]]
+#: A worker's libraries alone take about this much.
+LEAST_MEMORY = 250 * 10**6
 
 _MOST_BYTES = 2**20
 
@@ -28,186 +27,199 @@ class ClusterFile:
     #: "slurm", "pbs", "sge" or "lsf"; None if the file describes only the driver's job.
     system: str | None
     #: The workers' table, without the counts of jobs.
-    options: Table
+    options: dict[str, Any]
     minimum_jobs: int
     maximum_jobs: int
-    driver: Table
+    driver: dict[str, Any]
+
+
+def plain_error(error: ValidationError, source: str) -> DistlbpError:
+    """One line on the first fault that pydantic found in `source`, such as "the file x.toml"."""
+    fault = error.errors()[0]
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str)) or "it"
+    cause = re.sub("^(Value error,|Input) |, unable to .*| or instance of .*", "", fault["msg"])
+    if fault["type"] == "missing":
+        cause = "is missing"
+    elif isinstance(fault["input"], str | int | float):
+        cause += f", but is {fault['input']!r}"
+    return DistlbpError(f"In {source}: {key} {cause}.")
+
+
+def memory_bytes(size: object) -> int:
+    """The bytes in a size that is enough for a worker."""
+    with suppress(ValueError):
+        if (count := parse_bytes(_line(size))) >= LEAST_MEMORY:
+            return int(count)
+    raise ValueError("should be a size of at least 250MB with its unit, such as '4GB'")
 
 
 def _line(value: Any) -> str:
     # TOML reads an unquoted 04:00:00 as a time of day.
     if type(value) not in (str, int, datetime.time) or not str(value).isprintable():
-        raise ValueError("one line of text")
+        raise ValueError("should be one line of text")
     return str(value)
 
 
 def _word(value: Any) -> str:
     """Text that can stand unquoted in the header of any queue system's job script."""
     if not re.fullmatch(r"[\w.,:=@+*/\[\]-]+", word := _line(value)):
-        raise ValueError("one word, without spaces, quotes or shell characters")
+        raise ValueError("should be one word, without spaces, quotes or shell characters")
     return word
 
 
-def _count(value: Any) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,17}", str(value)):
-        raise ValueError("a whole number from 1")
-    return int(value)
+_Line = Annotated[str, BeforeValidator(_line)]
+_Word = Annotated[str, BeforeValidator(_word)]
+_Size = Annotated[str, BeforeValidator(lambda size: memory_bytes(size) and str(size))]
+_Lines = Annotated[
+    list[_Line], BeforeValidator(lambda text: text.splitlines() if isinstance(text, str) else text)
+]
 
 
-def _size(value: Any) -> str:
-    try:
-        enough = parse_bytes(_line(value)) >= LEAST_MEMORY
-    except ValueError:
-        enough = False
-    if not enough:
-        raise ValueError("a size of at least 250MB with its unit, such as '16GB'")
-    return str(value)
+class _Table(BaseModel, defer_build=True):
+    """Keys may have capitals and hyphens, and those without a value do not count."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_keys(cls, table: Any) -> dict[str, Any]:
+        if not isinstance(table, dict):
+            raise ValueError("should be a table of keys and values")
+        entries, known = {}, sorted(cls.model_fields)
+        for written, value in table.items():
+            key = written.lower().replace("-", "_")
+            if value in ("", "~", "null"):
+                continue
+            if key in entries:
+                raise ValueError(f"has {key} twice")
+            if key not in known:
+                close = difflib.get_close_matches(key, known, n=1)
+                advice = f"The nearest is {close[0]}" if close else f"Known: {', '.join(known)}"
+                raise ValueError(f"has the unknown key {written!r}. {advice}")
+            entries[key] = value
+        return entries
 
 
-def _flag(value: Any) -> bool:
-    if str(value).lower() not in ("true", "false"):
-        raise ValueError("true or false")
-    return str(value).lower() == "true"
+class _SchedulerOptions(_Table):
+    host: _Word | None = None
+    port: PositiveInt | None = None
+    interface: _Word | None = None
+    contact_address: _Word | None = None
+    dashboard_address: _Word | None = None
 
 
-def _lines(value: Any) -> list[str]:
-    lines = value.splitlines() if isinstance(value, str) else value
-    if not isinstance(lines, list):
-        raise ValueError("a list of lines")
-    return [_line(line) for line in lines]
+class _Job(_Table):
+    queue: _Word | None = None
+    walltime: _Word | None = None
+    name: _Word | None = None
+    log_directory: _Line | None = None
+    job_extra_directives: _Lines | None = None
+    job_script_prologue: _Lines | None = None
 
 
-def _scheduler_options(value: Any) -> Table:
-    addresses = dict.fromkeys(("host", "interface", "contact_address", "dashboard_address"), _word)
-    return _read_table("scheduler_options", value, {**addresses, "port": _count})
+class _Driver(_Job):
+    cores: PositiveInt | None = None
+    memory: _Size | None = None
+    account: _Word | None = None
 
 
-_JOB: Readers = {
-    "cores": _count,
-    "memory": _size,
-    "queue": _word,
-    "walltime": _word,
-    "name": _word,
-    "log_directory": _line,
-    "job_extra_directives": _lines,
-    "job_script_prologue": _lines,
-}
-_WORKER_JOB: Readers = {
-    **_JOB,
-    **dict.fromkeys(("jobs", "minimum_jobs", "maximum_jobs", "processes", "death_timeout"), _count),
-    **dict.fromkeys(("python", "shebang", "local_directory", "shared_temp_directory"), _line),
-    **dict.fromkeys(("worker_extra_args", "job_directives_skip"), _lines),
-    "interface": _word,
-    "worker_command": _word,
-    "scheduler_options": _scheduler_options,
-}
-_SYSTEMS: dict[str, Readers] = {
-    "slurm": {**_WORKER_JOB, "account": _word, "job_cpu": _count, "job_mem": _word},
-    "pbs": {**_WORKER_JOB, "account": _word, "resource_spec": _word},
-    "sge": {**_WORKER_JOB, "project": _word, "resource_spec": _word},
-    "lsf": {
-        **_WORKER_JOB,
-        "project": _word,
-        "ncpus": _count,
-        "mem": _count,
-        "lsf_units": _word,
-        "use_stdin": _flag,
-    },
-}
-_DRIVER: Readers = {**_JOB, "account": _word}
+class _Workers(_Job):
+    cores: PositiveInt
+    memory: _Size
+    processes: PositiveInt | None = None
+    jobs: PositiveInt | None = None
+    minimum_jobs: PositiveInt | None = None
+    maximum_jobs: PositiveInt | None = None
+    death_timeout: PositiveInt | None = None
+    python: _Line | None = None
+    shebang: _Line | None = None
+    local_directory: _Line | None = None
+    shared_temp_directory: _Line | None = None
+    interface: _Word | None = None
+    worker_command: _Word | None = None
+    worker_extra_args: _Lines | None = None
+    job_directives_skip: _Lines | None = None
+    scheduler_options: _SchedulerOptions | None = None
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        self.processes = self.processes or self.cores
+        if self.cores % self.processes:
+            raise ValueError(f"has {self.cores} cores, which do not divide among its processes")
+        if memory_bytes(self.memory) < self.processes * LEAST_MEMORY:
+            raise ValueError(
+                f"has {self.memory} of memory for the whole job, which leaves each of its "
+                f"{self.processes} processes less than the 250MB that one needs"
+            )
+        if (self.minimum_jobs or 0) > (self.maximum_jobs or 0) or (self.jobs and self.maximum_jobs):
+            raise ValueError(
+                "should give either jobs, for a fixed cluster, or maximum_jobs and perhaps a "
+                "smaller minimum_jobs, for an adaptive one"
+            )
+        return self
+
+
+class _Slurm(_Workers):
+    account: _Word | None = None
+    job_cpu: PositiveInt | None = None
+    job_mem: _Word | None = None
+
+
+class _Pbs(_Workers):
+    account: _Word | None = None
+    resource_spec: _Word | None = None
+
+
+class _Sge(_Workers):
+    project: _Word | None = None
+    resource_spec: _Word | None = None
+
+
+class _Lsf(_Workers):
+    project: _Word | None = None
+    ncpus: PositiveInt | None = None
+    mem: PositiveInt | None = None
+    lsf_units: _Word | None = None
+    use_stdin: bool | None = None
+
+
+class _Tables(_Table):
+    slurm: _Slurm | None = None
+    pbs: _Pbs | None = None
+    sge: _Sge | None = None
+    lsf: _Lsf | None = None
+    driver: _Driver | None = None
+    #: Dask's own files have their tables under this key.
+    jobqueue: "_Tables | None" = None
 
 
 def read_cluster_file(path: PathLike) -> ClusterFile:
     """Read and check a cluster file: YAML if it is named ``.yaml`` or ``.yml``, else TOML."""
     location = Location.of(path)
+    source = f"the cluster file {location}"
     try:
-        return _describe(location, _parse(location))
-    except OSError as error:
-        raise DistlbpError(
-            f"Cannot read the cluster file {location}: {error.strerror or error}."
-        ) from error
-    except (DistlbpError, ValueError, yaml.YAMLError) as error:
-        raise DistlbpError(f"In the cluster file {location}: {error}") from error
-
-
-def _parse(location: Location) -> Any:
-    if location.size() > _MOST_BYTES:
-        raise DistlbpError("it is over 1 MB, which no description of a cluster needs.")
-    text = location.read().decode("utf-8-sig")
-    if location.name.lower().endswith((".yaml", ".yml")):
+        if location.size() > _MOST_BYTES:
+            raise ValueError("it is over 1 MB, which no description of a cluster needs.")
+        text = location.read().decode("utf-8-sig")
+        is_yaml = location.name.lower().endswith((".yaml", ".yml"))
         # Every value stays text: YAML's own types would turn 12:00:00 into 43200.
-        return yaml.load(text, yaml.BaseLoader)
-    return tomllib.loads(text)
-
-
-def _describe(location: Location, document: Any) -> ClusterFile:
-    tables = _entries("the file", document, [*_SYSTEMS, "driver", "jobqueue"])
-    tables |= _entries("jobqueue", tables.pop("jobqueue", {}), [*_SYSTEMS, "driver"])
-    systems = [name for name in tables if name in _SYSTEMS]
+        document = yaml.load(text, yaml.BaseLoader) if is_yaml else tomllib.loads(text)
+        tables = _Tables.model_validate(document).model_dump(exclude_unset=True)
+    except OSError as error:
+        raise DistlbpError(f"Cannot read {source}: {error.strerror or error}.") from error
+    except ValidationError as error:
+        raise plain_error(error, source) from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise DistlbpError(f"In {source}: {error}") from error
+    tables |= tables.pop("jobqueue", {})
+    systems = [name for name in tables if name not in ("driver", "jobqueue")]
     if len(systems) > 1 or not tables:
         raise DistlbpError(
-            f"it needs one table out of {', '.join(_SYSTEMS)}, "
+            f"In {source}: it needs one table out of slurm, pbs, sge, lsf, "
             f"but has {' and '.join(systems) or 'none'}."
         )
-    driver = _read_table("driver", tables.get("driver", {}), _DRIVER)
+    driver = tables.get("driver", {})
     if not systems:
         return ClusterFile(location, None, {}, 0, 0, driver)
-    (system,) = systems
-    options = _read_table(system, tables[system], _SYSTEMS[system])
-    _check_resources(system, options)
-    return ClusterFile(location, system, options, *_take_job_counts(options), driver)
-
-
-def _entries(name: str, table: Any, known: Collection[str]) -> Table:
-    """The entries that have a value, under their usual spelling."""
-    if not isinstance(table, dict):
-        raise DistlbpError(f"{name} must be a table of keys and values.")
-    entries = {}
-    for written, value in table.items():
-        key = written.lower().replace("-", "_")
-        if value in ("", "~", "null"):
-            continue
-        if key in entries:
-            raise DistlbpError(f"{name} has {key} twice.")
-        if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            advice = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(sorted(known))}."
-            raise DistlbpError(f"{name} has the unknown key {written!r}. {advice}")
-        entries[key] = value
-    return entries
-
-
-def _read_table(name: str, table: Any, readers: Readers) -> Table:
-    entries = _entries(name, table, readers)
-    for key, value in entries.items():
-        try:
-            entries[key] = readers[key](value)
-        except ValueError as error:
-            shown = repr(value) if isinstance(value, str | int | float) else "something else"
-            raise DistlbpError(f"{name}.{key} must be {error}, but is {shown}.") from error
-    return entries
-
-
-def _check_resources(system: str, options: Table) -> None:
-    if missing := [key for key in ("cores", "memory") if key not in options]:
-        raise DistlbpError(f"{system} must give the {' and '.join(missing)} of one job.")
-    processes = options["processes"] = options.get("processes") or options["cores"]
-    if options["cores"] % processes:
-        raise DistlbpError(f"{options['cores']} cores do not divide among {processes} processes.")
-    if parse_bytes(options["memory"]) < processes * LEAST_MEMORY:
-        raise DistlbpError(
-            f"memory is for the whole job, and {options['memory']} leaves each of its "
-            f"{processes} processes less than the 250MB that one needs."
-        )
-
-
-def _take_job_counts(options: Table) -> tuple[int, int]:
-    fixed, least, most = (options.pop(key, 0) for key in ("jobs", "minimum_jobs", "maximum_jobs"))
-    if not least and not most:
-        return fixed or 1, fixed or 1
-    if fixed or least > most:
-        raise DistlbpError(
-            "give either jobs, for a fixed cluster, or maximum_jobs and perhaps a smaller "
-            "minimum_jobs, for an adaptive one."
-        )
-    return least or 1, most
+    options = tables[systems[0]]
+    jobs = options.pop("jobs", 1)
+    counts = options.pop("minimum_jobs", jobs), options.pop("maximum_jobs", jobs)
+    return ClusterFile(location, systems[0], options, *counts, driver)

@@ -1,28 +1,85 @@
 """One way in to every kind of cluster."""
 
+import atexit
+import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, Self
 
 import dask
-from distributed import Client
+from distributed import Client, Security
+from distributed.scheduler import NoValidWorkerError, NoWorkerError
 
-from distlbp.cluster.client import Connection
 from distlbp.cluster.cluster_file import read_cluster_file
+from distlbp.cluster.jobs import start_queued
 from distlbp.cluster.local import plan_workers, start_local
-from distlbp.cluster.queued import start_queued
-from distlbp.cluster.remote import join
-from distlbp.cluster.settings import dask_settings, quiet_logs
 from distlbp.cluster.signals import uninterrupted
 from distlbp.errors import DistlbpError
-from distlbp.locations import PathLike
+from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log, report
 
 _DEFAULT_WAIT = 300
 _DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600
 #: Jobs that the queue starts together connect a little apart.
 _SECONDS_FOR_STRAGGLERS = 5
+_MOST_SECONDS_TO_ANSWER = 30
+#: For the clusters that distlbp starts.
+_SETTINGS = {
+    # Dask's self-observation costs each idle process several percent of a core.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "2s",
+    "distributed.admin.system-monitor.disk": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "250ms",
+    "distributed.diagnostics.nvml": False,
+    # A single-threaded worker that pauses for memory may never go on. Failing is plainer.
+    "distributed.worker.memory.pause": False,
+    # This would drop the copies of a stage's shared inputs, only for them to be sent again.
+    "distributed.scheduler.active-memory-manager.start": False,
+    # The dashboard asks for no credentials, so it must not show errors and logs: they name files.
+    "distributed.scheduler.http.routes": ["distributed.http.health", "distributed.http.statics"],
+    "distributed.diagnostics.erred-tasks.max-history": 0,
+    # Setting this makes glibc map and zero fresh pages for every array over 128 kB.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
+
+
+class _Connection(Client):
+    """A Dask client that, when it closes or Python ends, stops all that is on `started`."""
+
+    _started: ExitStack | None = None
+
+    def __init__(self, address: Any, started: ExitStack, **options: Any) -> None:
+        try:
+            super().__init__(address, **options)
+        except Exception:
+            # Left to the garbage collector, the client may stop its event loop while another is
+            # starting, which deadlocks.
+            super().close()
+            raise
+        self._started = started
+        started.callback(super().close)
+        started.callback(setattr, self, "_started", None)
+        started.callback(atexit.unregister, atexit.register(started.close))
+
+    def close(self, timeout: Any = None) -> None:
+        if self._started:
+            uninterrupted(self._started.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close()
+        if isinstance(error, NoWorkerError | NoValidWorkerError):
+            raise DistlbpError(
+                f"The workers were lost, and none came within {error.timeout:g} seconds. "
+                "Run the same command again; finished work is kept."
+            ) from error
 
 
 def connect(
@@ -79,12 +136,14 @@ def connect(
 
     stack = ExitStack()
     try:
-        stack.enter_context(quiet_logs())
+        for logger in map(logging.getLogger, ("distributed", "tornado", "bokeh")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL + 1)  # What matters arrives as an exception.
         if scheduler is not None:
-            client = join(stack, scheduler, wait, tls_ca_file, tls_cert, tls_key)
+            client = _join(stack, scheduler, wait, tls_ca_file, tls_cert, tls_key)
             _wait_for_workers(client, 1, wait, f"Start some for the scheduler {scheduler}")
         else:
-            stack.enter_context(dask_settings())
+            stack.enter_context(dask.config.set(_SETTINGS))
             stack.enter_context(dask.config.set({"distributed.scheduler.no-workers-timeout": wait}))
             if cluster_file is None:
                 client = _connect_local(stack, workers, memory)
@@ -96,9 +155,43 @@ def connect(
     return client
 
 
+def _join(
+    stack: ExitStack,
+    address: str,
+    wait: float,
+    ca_file: PathLike | None,
+    cert: PathLike | None,
+    key: PathLike | None,
+) -> Client:
+    """Connect to `address`. TLS files that are not given come from Dask's configuration."""
+    given = {"tls_ca_file": ca_file, "tls_client_cert": cert, "tls_client_key": key}
+    files = {name: Location.of(path).url for name, path in given.items() if path is not None}
+    for path in files.values():
+        if not os.path.isfile(path):
+            raise DistlbpError(f"The TLS file {path} does not exist.")
+    security: Any = Security(**files)
+    has_credentials = bool(security.tls_ca_file and security.tls_client_cert)
+    if "://" not in address:
+        address = f"{'tls' if has_credentials or files else 'tcp'}://{address}"
+    if address.startswith("tls://") and not has_credentials:
+        raise DistlbpError(
+            f"The scheduler {address} needs TLS credentials: a CA file, a certificate and its "
+            "key. Give --tls-ca-file, --tls-cert and --tls-key, or set distributed.comm.tls in "
+            "Dask's configuration."
+        )
+    try:
+        timeout = min(wait, _MOST_SECONDS_TO_ANSWER)
+        return _Connection(address, stack, security=security, timeout=timeout)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise DistlbpError(
+            f"Cannot join the scheduler {address}: {str(error).rstrip('.')}. Check that it runs, "
+            "its address (such as tls://head:8786) and the TLS credentials."
+        ) from error
+
+
 def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) -> Client:
     count, limit = plan_workers(workers, memory)
-    client = uninterrupted(lambda: Connection(start_local(stack, count, limit), stack))
+    client = uninterrupted(lambda: _Connection(start_local(stack, count, limit), stack))
     log.info("Dashboard: %s", client.dashboard_link)
     return client
 
@@ -106,7 +199,7 @@ def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) ->
 def _connect_queued(stack: ExitStack, cluster_file: PathLike, wait: float) -> Client:
     description = read_cluster_file(cluster_file)
     cluster, keeper = uninterrupted(lambda: start_queued(stack, description))
-    client = Connection(cluster, stack)
+    client = _Connection(cluster, stack)
     _wait_for_workers(
         client,
         description.minimum_jobs * description.options["processes"],

@@ -1,6 +1,5 @@
 """Worker jobs for SLURM, PBS, SGE and LSF, written by dask-jobqueue."""
 
-import functools
 import getpass
 import os
 import re
@@ -9,12 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import dask
 
 from distlbp.cluster.cluster_file import ClusterFile
-from distlbp.cluster.settings import LOOPBACK_HTTP
+from distlbp.cluster.dask_internals import import_jobqueue
+from distlbp.cluster.local import LOOPBACK_HTTP
 from distlbp.errors import DistlbpError
 
 #: The last line of a job's log, however the script ended.
@@ -44,20 +43,7 @@ def job_class(cluster: ClusterFile) -> Any:
             f"The cluster file {cluster.location} describes no workers. "
             f"Add one table out of {', '.join(_DIRECTIVES)}."
         )
-    return getattr(_dask_jobqueue(), f"{cluster.system.upper()}Cluster").job_cls
-
-
-@functools.cache
-def _dask_jobqueue() -> Any:
-    try:
-        # Its import makes Ctrl-C exit with status 0, and fails outside the main thread.
-        with mock.patch("signal.signal"):
-            import dask_jobqueue
-    except ImportError as error:
-        raise DistlbpError(
-            "A cluster file needs dask-jobqueue: pip install dask-jobqueue."
-        ) from error
-    return dask_jobqueue
+    return getattr(import_jobqueue(), f"{cluster.system.upper()}Cluster").job_cls
 
 
 def option(cluster: ClusterFile, key: str) -> Any:

@@ -7,16 +7,17 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from dask.utils import parse_bytes
 
-from distlbp.cluster.cluster_file import ClusterFile, Table, read_cluster_file
+from distlbp.cluster.cluster_file import ClusterFile, read_cluster_file
 from distlbp.cluster.job_scripts import job_class
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
 
-_DEFAULTS: Table = {"name": "distlbp", "cores": 1, "memory": "4GB", "log_directory": "."}
+_DEFAULTS: dict[str, Any] = {"name": "distlbp", "cores": 1, "memory": "4GB", "log_directory": "."}
 _FROM_WORKERS = ("queue", "account", "log_directory", "job_script_prologue")
 _SBATCH_OPTIONS = {
     "name": "--job-name",
@@ -94,7 +95,7 @@ def _with_cluster(arguments: Sequence[str], description: ClusterFile) -> list[st
     return [*arguments[:end], "--cluster", description.location.url, *arguments[end:]]
 
 
-def _sbatch_command(driver: Table, logs: Location) -> list[str]:
+def _sbatch_command(driver: dict[str, Any], logs: Location) -> list[str]:
     """Resources go on the command line, where no value can be taken for anything else."""
     return [
         *("sbatch", "--parsable", "--requeue", "--open-mode=append", "--ntasks=1"),
@@ -104,7 +105,7 @@ def _sbatch_command(driver: Table, logs: Location) -> list[str]:
     ]
 
 
-def _script(driver: Table, arguments: Sequence[str]) -> str:
+def _script(driver: dict[str, Any], arguments: Sequence[str]) -> str:
     lines = [
         "#!/usr/bin/env bash",
         *(f"#SBATCH {directive}" for directive in driver.get("job_extra_directives", ())),

@@ -1,8 +1,8 @@
 """Columns of text to numbers and dates. What can be read in two ways is refused."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,6 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.columns import plain_text
-from distlbp.formats.dates import read_date
 
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
 _MISSING = {"", "na", "<na>", "n/a", "#n/a", "nan", "nat", "null", "\\n", "none", "-", "."}
@@ -27,6 +26,29 @@ _NUMBERS = {
 #: Leading zeros and very long integers mark identifiers, which a number would change.
 _IDENTIFIER = re.compile(r"^(?:0\d+|[-+]?\d{16,})$", re.MULTILINE)
 _DATE_SAMPLE = 50
+#: What looks like a date. 1.2.10 and 01-02-03 are more often codes, so these need a longer form.
+_DATE = re.compile(
+    r"""^(?:(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,?\ )?
+    (?P<date>\d{4}(?P<mark>[-/.:])\d\d?(?P=mark)\d\d?
+      | \d\d?\.\ ?\d\d?\.\ ?\d{4} | \d\d\.\d\d\.\d\d
+      | (?P<either>\d\d?-\d\d?-\d{4} | \d\d?/\d\d?/(?:\d\d){1,2})
+      | (?:\w{1,4}[-/.,\ ]{1,2}[A-Z]{3,9} | [A-Z]{3,9}[-/.,\ ]{1,2}\w{1,4})[-/.,\ ]{1,2}\w{1,4})
+    (?:(?:T|,?\ +)(?P<time>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?\s?(?:[AP]M)?
+      \ ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?))?$""",
+    re.VERBOSE | re.IGNORECASE,
+)
+#: To three plain words, such as 31 JAN 2004. Two-digit years mean 1940 to 2039.
+_DATE_CHANGES = [
+    (r"(?<=\d)(ST|ND|RD|TH)\b", ""),
+    (r"\W+", " "),
+    (r"\bSEPT\b", "SEP"),
+    (r"^(?!\d{4})(.*) ([0-3]\d)$", r"\1 20\2"),
+    (r"^(?!\d{4})(.*) ([4-9]\d)$", r"\1 19\2"),
+]
+_DATE_FORMATS = ["%Y %m %d", "%d %m %Y"]
+_DATE_FORMATS += [
+    form.format(m) for form in ("%d {} %Y", "{} %d %Y", "%Y {} %d") for m in ("%b", "%B")
+]
 
 
 class Cells:
@@ -81,8 +103,8 @@ class Cells:
         """The column as float64, NaN for blanks. `usual_marks` settles the likes of 1,234."""
         marks = self.decimal_marks
         if not marks:
-            fitting = max((p.match(self._lines) for p in _NUMBERS.values()), key=_length)
-            value = self.filled[self._lines.count("\n", 0, _length(fitting))]
+            fitting = max(m.end() for p in _NUMBERS.values() if (m := p.match(self._lines)))
+            value = self.filled[self._lines.count("\n", 0, fitting)]
             raise self.error(value, "which is not a number written like the others")
         if len(marks) > 1 and (value := next(filter(re.compile("[.,]").search, self.filled), "")):
             marks = list(usual_marks)
@@ -107,28 +129,28 @@ class Cells:
             is_whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
             return numbers.astype(np.int64) if is_whole else numbers
         sample = self.filled[:_DATE_SAMPLE]
-        if 2 * sum(any(read_date(value)) for value in sample) > len(sample):
-            return self._dates()
+        if any(map(_DATE.fullmatch, sample)):
+            day_first, month_first = _read_dates(sample)
+            if day_first.fillna(month_first).notna().mean() > 0.5:
+                return self._dates(*_read_dates(self.filled))
         if all(value.lower() in ("true", "false") for value in self.filled):
             return self.text(str.lower)  # Spreadsheets save these in capitals.
         return self.text()
 
-    def _dates(self) -> Array:
-        readings = [read_date(value) for value in self.filled]
-        for value, reading in zip(self.filled, readings, strict=True):
-            if not any(reading):
-                raise self.error(
-                    value, "which is not a date like the others. Write 2004-01-31, or a blank"
-                )
-        orders = [dates for dates in zip(*readings, strict=True) if all(dates)]
-        if len(set(orders)) != 1:
-            value = next(v for v, r in zip(self.filled, readings, strict=True) if len(set(r)) > 1)
+    def _dates(self, day_first: pd.Series, month_first: pd.Series) -> Array:
+        if (is_other := day_first.isna() & month_first.isna()).any():
             raise self.error(
-                value,
+                self.filled[is_other.argmax()],
+                "which is not a date like the others. Write 2004-01-31, or a blank",
+            )
+        complete = [dates for dates in (day_first, month_first) if dates.notna().all()]
+        if not complete or not complete[0].equals(complete[-1]):
+            raise self.error(
+                self.filled[(day_first != month_first).argmax()],
                 "and the column does not settle whether days or months come first. "
                 "Write dates as year-month-day, such as 2004-01-31",
             )
-        return self._spread(np.array(orders[0], "datetime64[us]"), np.datetime64("NaT", "us"))
+        return self._spread(complete[0].to_numpy("datetime64[us]"), np.datetime64("NaT", "us"))
 
     def _spread(self, values: Array, blank: object) -> Array:
         """One value for each of `filled`, to one for each row."""
@@ -137,5 +159,29 @@ class Cells:
         return distinct[self._codes]
 
 
-def _length(match: re.Match[str] | None) -> int:
-    return match.end() if match else 0
+def usual_marks(columns: Iterable[Cells], may_use_commas: bool) -> Collection[str]:
+    """The decimal marks that a table's numbers show it to use, or else may use."""
+    numeric = [cells for cells in columns if cells.decimal_marks]
+    if shown := {cells.decimal_marks[0] for cells in numeric if len(cells.decimal_marks) == 1}:
+        return shown
+    has_commas = any("," in value for cells in numeric for value in cells.filled)
+    return ".," if may_use_commas or has_commas else "."
+
+
+def _read_dates(values: list[str]) -> list[pd.Series]:
+    """The values in UTC, with days first and with months first where that is open; else NaT."""
+    parts = pd.Series(values, dtype=object).str.upper().str.extract(_DATE)
+    dates = parts["date"]
+    for old, new in _DATE_CHANGES:
+        dates = dates.str.replace(old, new, regex=True)
+    times = pd.to_datetime("2000-01-01 " + parts["time"], format="mixed", utc=True, errors="coerce")
+    hours = (times - pd.Timestamp("2000-01-01", tz="UTC")).where(
+        parts["time"].notna(), pd.Timedelta(0)
+    )
+
+    def read(*formats: str) -> pd.Series:
+        days = [pd.to_datetime(dates, format=each, errors="coerce") for each in formats]
+        return reduce(pd.Series.fillna, (each.dt.as_unit("us") for each in days)) + hours
+
+    day_first = read(*_DATE_FORMATS)
+    return [day_first, day_first.mask(parts["either"].notna(), read("%m %d %Y"))]

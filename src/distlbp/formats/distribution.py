@@ -13,7 +13,7 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.columns import EYES
 from distlbp.formats.files import word_lines
 from distlbp.formats.folders import list_files
-from distlbp.formats.tables import locate, order_landmarks
+from distlbp.formats.manifest import locate, order_landmarks
 from distlbp.locations import Location, PathLike
 
 #: x and y of one eye, then of the other; NaN where unknown.

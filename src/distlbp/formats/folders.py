@@ -11,8 +11,8 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells
 from distlbp.formats.files import reading
 from distlbp.formats.images import SIGNATURE_BYTES, image_format
+from distlbp.formats.manifest import face_table
 from distlbp.formats.patterns import IMAGE_EXTENSION, Pattern
-from distlbp.formats.tables import face_table
 from distlbp.locations import Location, PathLike
 
 #: What operating systems, archivers and distlbp itself leave in folders.

@@ -1,54 +1,51 @@
-"""CSV manifests, as programs write them, spreadsheets save them and people type them."""
+"""Manifests, and the face table that every source becomes; `read_source` describes it."""
 
 import io
-from array import array
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
-from itertools import chain, islice
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping
 
+import numpy as np
 import pandas as pd
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.formats.cells import Cells
-from distlbp.formats.columns import standard_names
-from distlbp.formats.delimited import MAX_TITLE_LINES, csv_rows, possible_headers
-from distlbp.formats.files import packing, text_lines
-from distlbp.formats.spreadsheet import as_text, from_text
-from distlbp.formats.tables import face_table, locate
+from distlbp.formats.cells import Cells, usual_marks
+from distlbp.formats.columns import BOX, EYES, LANDMARKS, MOUTH, NOSE, SPLITS, standard_names
+from distlbp.formats.delimited import read_table
+from distlbp.formats.files import packing
+from distlbp.formats.spreadsheet import as_text
 from distlbp.locations import Location, PathLike
 
-MAX_COLUMNS = 1_000
-MAX_NAME_BYTES = 200
-
-_BATCH_CELLS = 1 << 16
-_DITTO_MARKS = {'"', "''", "\u3003", "\u201c", "\u201d", "\u201e", "\u2033"}
+_ABSOLUTE = re.compile(r"[A-Za-z][\w+.-]*://|[A-Za-z]:/|~/")
+_LABELS = ("path", "subject", "split", "template")
+#: A box's columns, without underscores, and whether the last two are a corner and not a size.
+_BOX_SPELLINGS = [
+    ([prefix + name for name in names.split()], is_corner)
+    for prefix in ("face", "box", "bbox", "bb", "")
+    for names, is_corner in [
+        ("x y width height", False),
+        ("x y w h", False),
+        ("x1 y1 width height", False),
+        ("left top width height", False),
+        ("left top right bottom", True),
+        ("xmin ymin xmax ymax", True),
+        ("x1 y1 x2 y2", True),
+    ]
+    if prefix or names != "x1 y1 x2 y2"  # Alone, these are as often the eyes.
+]
 
 
 def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFrame:
     """Read a manifest to the table that `read_source` describes."""
     location = Location.of(path)
-    with closing(text_lines(location)) as lines:
-        start = list(islice(lines, MAX_TITLE_LINES + 1))
-        titles, delimiter = _find_header(location, start, require_subject)
-        rows = csv_rows(location, chain(start[titles:], lines), delimiter, titles)
-        _, header = next(rows)
-        names = _column_names(location, header)
-        line_numbers, cells = _columns(location, rows, header)
-    if not line_numbers:
-        raise DistlbpError(f"{location} has a header but no rows. List one image on each row.")
-
-    def place(row: int) -> str:
-        return f"{location}, line {line_numbers[row]}"
-
-    columns = {
-        name: Cells(name, column, place)
-        for name, title, column in zip(names, header, cells, strict=True)
-        if title or any(column)
-    }
-    for column in columns.values():
-        for mark in _DITTO_MARKS.intersection(column.distinct):
-            raise column.error(mark, "a ditto mark. Write the value that it stands for")
+    columns, delimiter = read_table(location, ("path", "subject"), standard_names)
+    if require_subject and "subject" not in columns:
+        raise DistlbpError(
+            f"{location} has no column subject, only {some_of(columns, 20)}. "
+            "Give that name to the column that says who is in each image."
+        )
     if "" in columns["path"].distinct:
         raise columns["path"].error("", "but every row needs the path of an image")
     paths = columns["path"].text(lambda path: path.replace("\\", "/"))
@@ -61,74 +58,6 @@ def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFra
         # Spreadsheets use semicolons where the comma is the decimal mark.
         may_use_commas=delimiter == ";",
     )
-
-
-def _find_header(location: Location, lines: list[str], require_subject: bool) -> tuple[int, str]:
-    """How many lines stand above the header, and the delimiter."""
-    without_subject = []
-    for index, delimiter, cells in possible_headers(lines):
-        names = standard_names(cells)
-        if "path" in names and "subject" in names:
-            return index, delimiter
-        if "path" in names:
-            without_subject.append((index, delimiter, names))
-    if not without_subject:
-        first = next((line.strip() for line in lines if line.strip()), "")
-        found = f"It starts with {first[:80]!r}" if first else "It is empty"
-        raise DistlbpError(
-            f"{location} has no header with the columns path and subject, separated by commas, "
-            f"semicolons or tabs, in its first {MAX_TITLE_LINES} lines. {found}."
-        )
-    index, delimiter, names = max(without_subject, key=lambda header: len(header[2]))
-    if require_subject:
-        raise DistlbpError(
-            f"{location}, line {index + 1}: there is no column subject, only {some_of(names, 20)}. "
-            "Give that name to the column that says who is in each image."
-        )
-    return index, delimiter
-
-
-def _column_names(location: Location, header: list[str]) -> list[str]:
-    if len(header) > MAX_COLUMNS:
-        raise DistlbpError(f"{location} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-    names = [name or f"column_{n}" for n, name in enumerate(standard_names(header), 1)]
-    for name, count in Counter(names).items():
-        if count > 1:
-            titles = [repr(t) for t, n in zip(header, names, strict=True) if n == name]
-            raise DistlbpError(
-                f"{location}: the columns {some_of(titles)} all mean {name}. Rename all but one."
-            )
-        if len(name.encode()) > MAX_NAME_BYTES:
-            raise DistlbpError(
-                f"{location}: the name of the column {name[:40]}... is over {MAX_NAME_BYTES} "
-                "bytes long. Shorten it."
-            )
-    return names
-
-
-def _columns(
-    location: Location, rows: Iterator[tuple[int, list[str]]], header: list[str]
-) -> tuple["array[int]", list[list[str]]]:
-    width = len(header)
-    line_numbers = array("q")
-    columns: list[list[str]] = [[] for _ in header]
-    while batch := list(islice(rows, _BATCH_CELLS // width)):
-        cells: list[str] = []
-        for line, row in batch:
-            if len(row) > width:
-                raise DistlbpError(
-                    f"{location}, line {line}: there are {len(row)} cells, but the header has "
-                    f"{width}. Name every column, and put quotes around a cell that holds the "
-                    "separator."
-                )
-            if row != header:  # Manifests joined end to end repeat it.
-                line_numbers.append(line)
-                cells += row + [""] * (width - len(row))
-        # Equal cells become one object, which is most of a large manifest's memory.
-        cleaned = {cell: from_text(cell) for cell in set(cells)}
-        for index, column in enumerate(columns):
-            column += map(cleaned.__getitem__, cells[index::width])
-    return line_numbers, columns
 
 
 def write_manifest(table: pd.DataFrame, path: PathLike) -> None:
@@ -148,3 +77,105 @@ def write_manifest(table: pd.DataFrame, path: PathLike) -> None:
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         rows.to_csv(text, index=False, header=[as_text(str(name)) for name in rows.columns])
         text.detach()
+
+
+def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
+    """The absolute, normalised form of paths that are absolute or relative to `folder`."""
+    scheme, separator, base = folder.url.rpartition("://")
+    # Above a linked folder lies the parent of its target, not of the link.
+    real_base = os.path.realpath(base) if folder.is_local else base
+
+    def absolute(path: str) -> str:
+        if path.startswith("/"):
+            return posixpath.normpath(path)
+        if _ABSOLUTE.match(path):
+            return Location.of(path).url
+        start = real_base if path.startswith("../") else base
+        return scheme + separator + posixpath.normpath(f"{start.rstrip('/')}/{path}")
+
+    return pd.Series([absolute(path) for path in paths], dtype=str)
+
+
+def order_landmarks(table: pd.DataFrame) -> None:
+    """Put the eye and the mouth corner with the smaller x first, in place."""
+    for names in (EYES, MOUTH):
+        if names[0] in table:
+            points = table[list(names)].to_numpy(np.float64)
+            is_swapped = points[:, [0]] > points[:, [2]]
+            table[list(names)] = np.where(is_swapped, points[:, [2, 3, 0, 1]], points)
+
+
+def face_table(
+    source: Location,
+    paths: "pd.Series[str]",
+    locations: "pd.Series[str]",
+    columns: Mapping[str, Cells],
+    *,
+    require_subject: bool,
+    may_use_commas: bool = False,
+) -> pd.DataFrame:
+    """Check and type the columns of a source, which have their standard names.
+
+    `may_use_commas` says that the decimal mark may be a comma although no number shows one.
+    """
+    table: dict[str, object] = {"path": paths, "location": locations, "subject": ""}
+    if "subject" in columns:
+        if require_subject and "" in columns["subject"].distinct:
+            raise columns["subject"].error("", "but every image needs a subject")
+        table["subject"] = columns["subject"].text()
+    if "split" in columns and columns["split"].filled:
+        table["split"] = _splits(columns["split"])
+    if "template" in columns:
+        table["template"] = columns["template"].labels()
+
+    others = {name: cells for name, cells in columns.items() if name not in _LABELS}
+    marks = usual_marks(others.values(), may_use_commas)
+    for name in _landmark_names(source, others):
+        others[name].require_filled("but other rows have it. Give landmarks on all rows or none")
+        table[name] = others[name].numbers(marks)
+    table |= {name: cells.typed(marks) for name, cells in others.items() if name not in LANDMARKS}
+    result = pd.DataFrame(table | _box(source, others, marks))
+    order_landmarks(result)
+    return result
+
+
+def _splits(cells: Cells) -> "pd.Series[str]":
+    for value in cells.distinct:
+        if value.lower() not in SPLITS:
+            raise cells.error(value, "but must be train, test, gallery or probe")
+    return cells.text(str.lower)
+
+
+def _box(
+    source: Location, columns: Mapping[str, Cells], marks: Collection[str]
+) -> dict[str, Array]:
+    """The `BOX` columns, if the source gives boxes in any spelling."""
+    by_key = {name.replace("_", ""): cells for name, cells in columns.items()}
+    for keys, is_corner in _BOX_SPELLINGS:
+        if by_key.keys() >= set(keys):
+            box = np.array([by_key[key].numbers(marks) for key in keys])
+            if is_corner:
+                box[2:] -= box[:2]
+            is_fit = np.isfinite(box) & (box > [[-np.inf], [-np.inf], [0], [0]])
+            for key, is_faulty in zip(keys, ~is_fit & ~np.isnan(box).all(axis=0), strict=True):
+                if is_faulty.any():
+                    raise by_key[key].error_at(
+                        is_faulty, "but a box needs a place and a positive size, or four blanks"
+                    )
+            return dict(zip(BOX, box, strict=True))
+    if columns.keys() & BOX[:2]:
+        raise DistlbpError(f"{source} gives part of a box. Give all of {', '.join(BOX)}, or none.")
+    return {}
+
+
+def _landmark_names(source: Location, columns: Mapping[str, Cells]) -> list[str]:
+    present = [name for name in LANDMARKS if name in columns and columns[name].filled]
+    for group in (EYES, NOSE, MOUTH):
+        given = [name for name in group if name in present]
+        missing = [name for name in dict.fromkeys(group + EYES) if name not in present]
+        if given and missing:
+            raise DistlbpError(
+                f"{source} gives {', '.join(given)} but not {', '.join(missing)}. "
+                "Add those columns, or remove the incomplete landmarks."
+            )
+    return present

@@ -1,11 +1,15 @@
 """Rules: small expressions over metadata that choose rows (``--where``) or pairs (masks).
 
+Python's parser gives the tree, and `_Binder` accepts a few kinds of node. Nothing is ever run.
 Binding computes once whatever depends on one table alone. What depends on both is left as a
-tree of NumPy calls on narrow vectors, which `BoundRule.tile` broadcasts.
+tree of NumPy calls on narrow vectors, which `BoundRule` broadcasts.
 """
 
+import ast
 import datetime
-from collections.abc import Callable, Iterator, Mapping
+import math
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
@@ -16,23 +20,43 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.columns import metadata_name
-from distlbp.formats.rule_syntax import Column, Literal, Node, Operation, parse_rule, rule_error
+
+MAX_RULE_LENGTH = 100_000
+MAX_RULE_NESTING = 100
 
 #: Tiles are computed in bands of this many cells, so that temporaries stay in the cache.
 _BAND_CELLS = 1 << 17
-_COMPARE = {
-    "==": np.equal,
-    "!=": np.not_equal,
-    "<": np.less,
-    "<=": np.less_equal,
-    ">": np.greater,
-    ">=": np.greater_equal,
+_TOKEN = re.compile(
+    r"""(?P<date>\d{4}-\d\d-\d\d(?!\w))
+      | (?P<number>\+?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?(?![\w.]))
+      | (?P<text>'[^']*'|"[^"]*")
+      | (?P<syntax>(?i:and|or|not|in|abs(?=\s*\())(?![\w.]) | [=!<>]= | <(?!>) | [>()\[\],-])
+      | (?P<column>(?:(?P<side>[^\W\d]\w*)\.)?(?P<name>`[^`]+`|\w+))
+      | (?P<stray><>|\S)""",
+    re.VERBOSE,
+)
+_ADVICE = {
+    "=": "write == to compare",
+    "<>": "write !=",
+    "&": "write and",
+    "|": "write or",
+    "!": "write not, or !=",
+    "+": "rules have subtraction only",
+    **dict.fromkeys("'\"`", "this quote is never closed"),
+    **dict.fromkeys("\u2018\u2019\u201c\u201d", "use straight quotes"),
+}
+_COMPARE: dict[type[ast.cmpop], np.ufunc] = {
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+    ast.Lt: np.less,
+    ast.LtE: np.less_equal,
+    ast.Gt: np.greater,
+    ast.GtE: np.greater_equal,
 }
 
 
-@dataclass(frozen=True)
-class _Deferred:
-    """A call whose result would be queries × targets."""
+class _Deferred(NamedTuple):
+    """A call whose result would be queries × targets. Several operands are folded in turn."""
 
     function: Callable[..., Array]
     operands: tuple["_Term", ...]
@@ -51,18 +75,20 @@ class Rule:
     >>> faces = pd.DataFrame({"age": [20, 35, 60]})
     >>> Rule.parse("30 <= age < 60").select(faces).tolist()
     [False, True, False]
-    >>> rule = Rule.parse("abs(query.age - target.age) > 20")
-    >>> rule.bind(faces, faces).tile(slice(0, 1), slice(0, 3)).tolist()
+    >>> rule = Rule.parse("abs(query.age - target.age) > 20").bind(faces, faces)
+    >>> rule.tile(slice(0, 1), slice(0, 3)).tolist()
     [[False, False, True]]
+    >>> rule.pairs(np.array([0, 2]), np.array([1, 1])).tolist()
+    [False, True]
     """
 
     text: str
-    _tree: Node = field(repr=False, compare=False)
+    _tree: ast.expr = field(repr=False, compare=False)
 
     @classmethod
     def parse(cls, text: str) -> "Rule":
-        """Check the syntax. Columns and types are checked by `select` and `bind`."""
-        return cls(text, parse_rule(text))
+        """Check the syntax. What it means is checked by `select` and `bind`."""
+        return cls(text, _parse(text))
 
     def select(self, table: pd.DataFrame) -> Array:
         """Which rows satisfy the rule: bool, (rows,)."""
@@ -84,48 +110,82 @@ class BoundRule:
 
     def tile(self, rows: slice, columns: slice) -> Array:
         """Which pairs satisfy the rule: bool, (rows, columns)."""
-        height, width = len(range(self.shape[0])[rows]), len(range(self.shape[1])[columns])
-        term = _map_arrays(self._term, partial(_cut, rows=rows, columns=columns))
-        tile = np.empty((height, width), bool)
-        step = max(1, _BAND_CELLS // max(1, width))
-        for start in range(0, height, step):
+        queries = np.arange(*rows.indices(self.shape[0]))[:, None]
+        tile = np.empty((len(queries), len(range(self.shape[1])[columns])), bool)
+        step = max(1, _BAND_CELLS // max(1, tile.shape[1]))
+        for start in range(0, len(tile), step):
             band = slice(start, start + step)
-            tile[band] = _evaluate(term, band)
+            tile[band] = _evaluate(self._term, partial(_take, queries[band], columns))
         return tile
 
+    def pairs(self, query_rows: Array, target_rows: Array) -> Array:
+        """Whether row `query_rows[i]` with row `target_rows[i]` satisfies it: bool, (pairs,)."""
+        return np.full(
+            len(query_rows), _evaluate(self._term, partial(_take, query_rows, target_rows))
+        )
 
-def _cut(array: Array, rows: slice, columns: slice = slice(None)) -> Array:
+
+def _error(text: str, cause: str) -> DistlbpError:
+    shown = text if len(text) <= 200 else f"{text[:200]}..."
+    return DistlbpError(f'In the rule "{shown}": {cause}.')
+
+
+def _found(token: re.Match[str], advice: str) -> DistlbpError:
+    return _error(token.string, f"found {token[0][:40]} at character {token.start() + 1}; {advice}")
+
+
+def _parse(text: str) -> ast.expr:
+    """The tree of a rule. Each token has a line to itself, so a node's `lineno` finds its token."""
+    if len(text) > MAX_RULE_LENGTH:
+        raise _error(
+            text,
+            f"it has {len(text):,} characters and the limit is {MAX_RULE_LENGTH:,}. "
+            "Put the distinction in a column of the manifest",
+        )
+    if not (tokens := list(_TOKEN.finditer(text))):
+        raise _error(text, "it is empty")
+    for token in tokens:
+        if token["stray"]:
+            raise _found(token, _ADVICE.get(token[0], "rules have no such sign"))
+    too_deep = _error(text, f"it nests more than {MAX_RULE_NESTING} levels deep")
+    # Python would misread dates, backticks and a column named class, so it sees none of them.
+    source = " \\\n".join((token["syntax"] or "value").lower() for token in tokens)
+    try:
+        tree = ast.parse(source, mode="eval").body
+    except (RecursionError, MemoryError):
+        raise too_deep from None
+    except SyntaxError as error:
+        if "too many nested" in error.msg:
+            raise too_deep from None
+        token = tokens[min(error.lineno or 0, len(tokens)) - 1]
+        raise _found(token, "a value, an operator or a bracket is missing near it") from None
+    level: list[ast.AST] = [tree]
+    for _ in range(MAX_RULE_NESTING + 2):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if level:
+        raise too_deep
+    return tree
+
+
+def _take(queries: Array, targets: Array | slice, array: Array) -> Array:
     if array.shape[0] != 1:
-        return array[rows]
-    return array[:, columns] if array.shape[1] != 1 else array
+        return array[:, 0][queries]
+    return array[0, targets if array.shape[1] != 1 else slice(None)]
 
 
-def _evaluate(term: _Term, rows: slice) -> Array:
-    if isinstance(term, _Deferred):
-        return term.function(*(_evaluate(operand, rows) for operand in term.operands))
-    return _cut(term, rows)
-
-
-def _arrays(term: _Term) -> Iterator[Array]:
-    if isinstance(term, _Deferred):
-        for operand in term.operands:
-            yield from _arrays(operand)
-    else:
-        yield term
-
-
-def _map_arrays(term: _Term, change: Callable[[Array], Array]) -> _Term:
-    if isinstance(term, _Deferred):
-        return _Deferred(term.function, tuple(_map_arrays(t, change) for t in term.operands))
-    return change(term)
+def _evaluate(term: _Term, take: Callable[[Array], Array]) -> Array:
+    if not isinstance(term, _Deferred):
+        return take(term)
+    values = (_evaluate(operand, take) for operand in term.operands)
+    return reduce(term.function, values) if len(term.operands) > 1 else term.function(*values)
 
 
 def _apply(function: Callable[..., Array], *operands: _Term) -> _Term:
     """Call `function` now, unless its operands span both tables."""
-    arrays = [operand for operand in operands if not isinstance(operand, _Deferred)]
-    if len(arrays) == len(operands) and 1 in np.broadcast_shapes(*(a.shape for a in arrays)):
-        return function(*arrays)
-    return _Deferred(function, operands)
+    call = _Deferred(function, operands)
+    shapes = [operand.shape for operand in operands if not isinstance(operand, _Deferred)]
+    is_vector = len(shapes) == len(operands) and 1 in np.broadcast_shapes(*set(shapes))
+    return _evaluate(call, np.asarray) if is_vector else call
 
 
 def _bytewise(function: np.ufunc, left: Array, right: Array) -> Array:
@@ -135,33 +195,13 @@ def _bytewise(function: np.ufunc, left: Array, right: Array) -> Array:
 
 
 def _join(function: np.ufunc, terms: list[_Term]) -> _Term:
-    """``and`` or ``or`` of many terms: those of one table first, then a balanced tree."""
-    combine = partial(_bytewise, function)
-    vectors: dict[tuple[int, ...], list[Array]] = {}
+    """``and`` or ``or`` of many terms. Those of one table are joined at once."""
+    groups: dict[tuple[int, ...] | None, list[_Term]] = {}
     for term in terms:
-        if not isinstance(term, _Deferred):
-            vectors.setdefault(term.shape, []).append(term)
-    level: list[_Term] = [term for term in terms if isinstance(term, _Deferred)]
-    level += [reduce(combine, group) for group in vectors.values()]
-    while len(level) > 1:
-        paired = [_apply(combine, a, b) for a, b in zip(level[::2], level[1::2], strict=False)]
-        level = paired + level[2 * len(paired) :]
-    return level[0]
-
-
-def _narrow(left: _Term, right: _Term) -> tuple[_Term, _Term]:
-    """Two terms that compare as `left` and `right` do, in the narrowest dtype."""
-    if not isinstance(left, _Deferred) and not isinstance(right, _Deferred):
-        ranks, distinct = pd.factorize(np.concatenate([left.ravel(), right.ravel()]), sort=True)
-        ranks = ranks.astype(np.min_scalar_type(len(distinct)))
-        return ranks[: left.size].reshape(left.shape), ranks[left.size :].reshape(right.shape)
-    arrays = [*_arrays(left), *_arrays(right)]
-    # No chain of differences can exceed the sum of its operands' magnitudes.
-    bound = sum(float(np.abs(array).max(initial=0)) for array in arrays)
-    whole = bound < 2**31 - 1 and all((array == np.round(array)).all() for array in arrays)
-    dtype = np.min_scalar_type(-int(bound) - 1) if whole else np.dtype(np.float64)
-    convert = partial(np.asarray, dtype=dtype)
-    return _map_arrays(left, convert), _map_arrays(right, convert)
+        groups.setdefault(None if isinstance(term, _Deferred) else term.shape, []).append(term)
+    if len(groups) > 1:
+        terms = [_join(function, group) for group in groups.values()]
+    return _apply(partial(_bytewise, function), *terms) if len(terms) > 1 else terms[0]
 
 
 def _among(values: Array, choices: Array, invert: bool) -> Array:
@@ -169,135 +209,165 @@ def _among(values: Array, choices: Array, invert: bool) -> Array:
     return np.reshape(found, values.shape)
 
 
-def _days(dates: "pd.Series[pd.Timestamp]") -> Array:
-    microseconds = dates.dt.tz_localize(None).to_numpy("datetime64[us]") - np.datetime64(0, "us")
-    days: Array = microseconds / np.timedelta64(1, "D")
-    return days
-
-
 class _Value(NamedTuple):
     kind: str  # "text", "a number" or "a date"
     label: str
     term: _Term
+    #: No value is larger in magnitude. Infinite unless all are whole numbers.
+    bound: float = math.inf
     #: Where the columns involved are not blank; columns without blanks add nothing.
     known: tuple[Array, ...] = ()
     quoted: str | None = None
 
+    @classmethod
+    def of(cls, label: str, column: pd.Series, shape: tuple[int, int] = (1, 1)) -> "_Value":
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = pd.Series(np.asarray(column))
+        kind, bound, known = "a number", math.inf, column.notna().to_numpy()
+        if column.dtype.kind == "M":
+            moments = column.dt.tz_localize(None).to_numpy("datetime64[us]")
+            days = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+            kind, column = "a date", pd.Series(days)
+        if column.dtype.kind in "biuf":
+            values = column.to_numpy(float if column.dtype.kind == "f" else np.int64, na_value=0)
+            if (values == np.round(values)).all():
+                bound = np.abs(values, dtype=float).max(initial=0)
+        else:
+            values = column.astype(str).to_numpy(object, na_value="")
+            kind, known = "text", values != ""
+        blanks = () if known.all() else (known.reshape(shape),)
+        return cls(kind, label, values.reshape(shape), bound, blanks)
 
-@dataclass(frozen=True)
+
+def _narrowed(bound: float, *terms: _Term) -> tuple[np.dtype, list[_Term]]:
+    """The narrowest dtype for numbers up to `bound`, and the terms with their arrays in it."""
+    dtype = np.min_scalar_type(-int(bound) - 1) if bound < 2**62 else np.dtype(np.float64)
+    return dtype, [term if isinstance(term, _Deferred) else term.astype(dtype) for term in terms]
+
+
+def _compare(function: np.ufunc, left: _Value, right: _Value) -> _Term:
+    a, b = left.term, right.term
+    if isinstance(a, _Deferred) or isinstance(b, _Deferred):
+        return _apply(function, *_narrowed(max(left.bound, right.bound), a, b)[1])
+    # Ranks compare as their values do, be they text or long integers, and are narrow.
+    ranks, distinct = pd.factorize(np.concatenate([a.ravel(), b.ravel()]), sort=True)
+    ranks = ranks.astype(np.min_scalar_type(len(distinct)))
+    return _apply(function, ranks[: a.size].reshape(a.shape), ranks[a.size :].reshape(b.shape))
+
+
 class _Binder:
-    text: str
-    tables: Mapping[str, pd.DataFrame]
+    """Turns the nodes that rules allow into terms, and refuses all others."""
 
-    def error(self, cause: str) -> DistlbpError:
-        return rule_error(self.text, cause)
+    def __init__(self, text: str, tables: Mapping[str, pd.DataFrame]) -> None:
+        self.error, self.tables = partial(_error, text), tables
+        self.tokens = list(_TOKEN.finditer(text))
 
-    def condition(self, node: Node) -> _Term:
-        assert isinstance(node, Operation)
-        if node.operator == "not":
-            return _apply(np.logical_not, self.condition(node.operands[0]))
-        if node.operator in ("and", "or"):
-            function = np.bitwise_and if node.operator == "and" else np.bitwise_or
-            return _join(function, [self.condition(operand) for operand in node.operands])
-        left, *others = (self.value(operand) for operand in node.operands)
-        if node.operator in _COMPARE:
-            left, right = self.comparable(left, others[0])
-            term = _apply(_COMPARE[node.operator], *_narrow(left.term, right.term))
-            return _join(np.bitwise_and, [term, *left.known, *right.known])
-        items = [self.comparable(left, item)[1].term for item in others]
-        choices = np.concatenate([array.ravel() for item in items for array in _arrays(item)])
-        among = partial(_among, choices=choices, invert=node.operator == "not in")
-        return _join(np.bitwise_and, [_apply(among, left.term), *left.known])
+    def token(self, node: ast.expr) -> re.Match[str]:
+        return self.tokens[node.lineno - 1]
+
+    def condition(self, node: ast.expr) -> _Term:
+        match node:
+            case ast.UnaryOp(ast.Not(), operand):
+                return _apply(np.logical_not, self.condition(operand))
+            case ast.BoolOp(word, parts):
+                function = np.bitwise_and if isinstance(word, ast.And) else np.bitwise_or
+                return _join(function, [self.condition(part) for part in parts])
+            case ast.Compare(first, operators, others):
+                links = map(self.comparison, [first, *others], operators, others)
+                return _join(np.bitwise_and, [term for link in links for term in link])
+        raise _found(self.token(node), "expected a comparison such as == or <")
+
+    def comparison(self, first: ast.expr, operator: ast.cmpop, second: ast.expr) -> list[_Term]:
+        """Terms that must all hold."""
+        left = self.value(first)
+        if function := _COMPARE.get(type(operator)):
+            left, right = self.comparable(left, self.value(second))
+            return [_compare(function, left, right), *left.known, *right.known]
+        items = second.elts if isinstance(second, ast.Tuple | ast.List) else [second]
+        if not items or any(
+            token["column"] for token in self.tokens[second.lineno - 1 : second.end_lineno]
+        ):
+            raise _found(self.token(second), "expected a list of values, such as ('a', 'b')")
+        choices = np.ravel([self.comparable(left, self.value(item))[1].term for item in items])
+        among = partial(_among, choices=choices, invert=isinstance(operator, ast.NotIn))
+        return [_apply(among, left.term), *left.known]
 
     def comparable(self, left: _Value, right: _Value) -> tuple[_Value, _Value]:
         left, right = self.beside(left, right), self.beside(right, left)
-        if left.kind == right.kind:
-            return left, right
-        advice = ""
-        if {left.kind, right.kind} == {"text", "a number"}:
-            advice = ". Write text in quotes and numbers without"
-        raise self.error(
-            f"{left.label} is {left.kind} and {right.label} is {right.kind}, "
-            f"so they cannot be compared{advice}"
-        )
+        if left.kind != right.kind:
+            is_dated = "a date" in (left.kind, right.kind)
+            raise self.error(
+                f"{left.label} is {left.kind} and {right.label} is {right.kind}, so they cannot be "
+                f"compared{'' if is_dated else '. Write text in quotes and numbers without'}"
+            )
+        return left, right
 
     def beside(self, value: _Value, other: _Value) -> _Value:
         """Quoted text next to a date is a date."""
-        if value.quoted is None or other.kind != "a date":
-            return value
+        return self.date(value.quoted) if value.quoted and other.kind == "a date" else value
+
+    def date(self, text: str) -> _Value:
         try:
-            return self.date(datetime.datetime.fromisoformat(value.quoted))
+            return _Value.of(text, pd.Series([datetime.datetime.fromisoformat(text)]))
         except ValueError:
-            raise self.error(f"{value.label} is not a date such as '2004-01-31'") from None
+            raise self.error(f"{text} is not a date such as 2004-01-31") from None
 
-    def date(self, date: datetime.date) -> _Value:
-        return _Value("a date", str(date), _days(pd.Series([pd.Timestamp(date)]))[:, None])
-
-    def value(self, node: Node) -> _Value:
-        if isinstance(node, Column):
-            return self.column(node)
-        if isinstance(node, Literal):
-            return self.literal(node.value)
-        operands = [self.value(operand) for operand in node.operands]
-        if node.operator == "-":
-            return self.difference(*operands)
-        (inner,) = operands
-        if inner.kind != "a number":
-            raise self.error(f"abs needs a number, and {inner.label} is {inner.kind}")
-        return _Value(inner.kind, f"abs({inner.label})", _apply(np.abs, inner.term), inner.known)
+    def value(self, node: ast.expr) -> _Value:
+        token = self.token(node)
+        match node:
+            case ast.Name("value"):
+                return self.column(token) if token["column"] else self.literal(token)
+            case ast.BinOp(left, ast.Sub(), right):
+                return self.difference(self.value(left), self.value(right))
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.difference(_Value.of("0", pd.Series([0])), self.value(operand))
+            case ast.Call(ast.Name("abs"), [operand]):
+                inner = self.value(operand)
+                if inner.kind != "a number":
+                    raise self.error(f"abs needs a number, and {inner.label} is {inner.kind}")
+                return inner._replace(label=f"abs({inner.label})", term=_apply(np.abs, inner.term))
+        raise _found(token, "expected one column or value, not a condition, a list or a call")
 
     def difference(self, left: _Value, right: _Value) -> _Value:
         left, right = self.beside(left, right), self.beside(right, left)
-        if left.kind == right.kind != "text":
-            kind = "a number"
-        elif (left.kind, right.kind) == ("a date", "a number"):
-            kind = "a date"
-        else:
+        if not left.kind == right.kind != "text" and (left.kind, right.kind) != (
+            "a date",
+            "a number",
+        ):
             raise self.error(
                 f"cannot subtract {right.label} ({right.kind}) from {left.label} ({left.kind})"
             )
-        term = _apply(np.subtract, left.term, right.term)
-        return _Value(kind, f"{left.label} - {right.label}", term, left.known + right.known)
+        kind = "a number" if left.kind == right.kind else "a date"
+        dtype, terms = _narrowed(bound := left.bound + right.bound, left.term, right.term)
+        term = _apply(partial(np.subtract, dtype=dtype), *terms)
+        return _Value(kind, f"{left.label} - {right.label}", term, bound, left.known + right.known)
 
-    def literal(self, value: str | int | float | datetime.date) -> _Value:
-        if isinstance(value, datetime.date):
-            return self.date(value)
-        if not isinstance(value, str):
-            return _Value("a number", str(value), np.array([[value]]))
-        if not value:
+    def literal(self, token: re.Match[str]) -> _Value:
+        text = token[0]
+        if token["date"]:
+            return self.date(text)
+        if token["number"]:
+            number = int(text) if re.fullmatch(r"\+?\d{1,18}", text) else float(text)
+            if math.isinf(number):
+                raise _found(token, "the number is too large")
+            return _Value.of(text, pd.Series([number]))
+        if not (quoted := text[1:-1]):
             raise self.error("a blank satisfies no comparison. To find blanks, write not x == x")
-        return _Value("text", repr(value), np.array([[value]], object), quoted=value)
+        return _Value("text", text, np.array([[quoted]], object), quoted=quoted)
 
-    def column(self, node: Column) -> _Value:
-        if node.side not in self.tables:
+    def column(self, token: re.Match[str]) -> _Value:
+        side, name = (token["side"] or "").lower(), token["name"].strip("`")
+        if side not in self.tables:
             raise self.error(
-                f"it chooses rows, not pairs, so write {node.name}, not {node.side}.{node.name}"
-                if node.side
-                else f"a mask compares two samples, so write query.{node.name} or "
-                f"target.{node.name}; or, if it is text, '{node.name}' in quotes"
+                f"it chooses rows, not pairs, so write {name}, not {token[0]}"
+                if "" in self.tables
+                else f"a mask compares two samples, so write query.{name} or target.{name}; "
+                f"or, if it is text, '{token[0]}' in quotes"
             )
-        table = self.tables[node.side]
-        label = f"{node.side}.{node.name}".removeprefix(".")
-        name = next((n for n in (metadata_name(node.name), node.name) if n in table), None)
-        if name is None:
-            advice = "" if node.side else f". If it is text, write '{node.name}' in quotes"
+        table = self.tables[side]
+        stored = next((each for each in (metadata_name(name), name) if each in table), None)
+        if stored is None:
+            advice = "" if side else f". If it is text, write '{name}' in quotes"
             columns = some_of(table.columns, 30)
-            raise self.error(f"there is no column {label}. The columns are {columns}{advice}")
-        kind, values, known = _column_values(table[name])
-        shape = (1, -1) if node.side == "target" else (-1, 1)
-        blanks = () if known.all() else (known.reshape(shape),)
-        return _Value(kind, label, values.reshape(shape), blanks)
-
-
-def _column_values(column: pd.Series) -> tuple[str, Array, Array]:
-    """A column's kind, its values with blanks filled in, and where it is not blank."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        column = pd.Series(np.asarray(column))
-    known = column.notna().to_numpy()
-    if column.dtype.kind == "M":
-        return "a date", np.where(known, _days(column), 0), known
-    if column.dtype.kind in "biuf":
-        dtype = np.float64 if column.dtype.kind == "f" else np.int64
-        return "a number", column.to_numpy(dtype, na_value=0), known
-    text = column.astype(str).to_numpy(object, na_value="")
-    return "text", text, text != ""
+            raise self.error(f"there is no column {token[0]}. The columns are {columns}{advice}")
+        return _Value.of(token[0], table[stored], (1, -1) if side == "target" else (-1, 1))

@@ -1,0 +1,37 @@
+"""What `cluster.dask_internals` assumes of Dask. `tests/faults` covers `CountWaves`."""
+
+import queue
+import subprocess
+import sys
+
+from distributed import Client, LocalCluster
+from servers import needs_jobqueue, wait_until
+
+from distlbp.cluster.dask_internals import admit, hold_newcomers
+
+
+def test_a_held_worker_gets_no_task_until_it_is_admitted():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    arrivals = queue.Queue()
+    with LocalCluster(n_workers=0, processes=False, **options) as cluster:
+        with Client(cluster) as client:
+            hold_newcomers(client, [], arrivals.put)
+            cluster.scale(1)
+            address = arrivals.get(timeout=60)
+            wait_until(lambda: address in cluster.scheduler.workers)
+            future = client.submit(abs, -1)
+            task = wait_until(lambda: cluster.scheduler.tasks.get(future.key))
+            assert wait_until(lambda: task.state in ("no-worker", "queued"), 10)
+            admit(client, address)
+            assert future.result(60) == 1
+        wait_until(lambda: not any("distlbp" in name for name in cluster.scheduler.worker_plugins))
+
+
+@needs_jobqueue
+def test_importing_dask_jobqueue_leaves_ctrl_c_alone():
+    script = (
+        "import signal; from distlbp.cluster.dask_internals import import_jobqueue\n"
+        "before = signal.getsignal(signal.SIGINT); import_jobqueue()\n"
+        "assert signal.getsignal(signal.SIGINT) is before"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
