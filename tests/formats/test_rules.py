@@ -60,6 +60,7 @@ def test_select(text, rows):
         ("query.age >", "found > at character 11"),
         ("(query.age > 1", r"found \( at character 1"),
         ("query.age in (target.age, 1)", "expected a list of values"),
+        ("query.light in 'left'", "expected a list of values"),
         ("query.age in ()", "expected a list of values"),
         ("query.age(1) > 1", "expected one column or value"),
         ("query.age[1] > 1", "expected one column or value"),

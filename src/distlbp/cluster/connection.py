@@ -51,24 +51,24 @@ _SETTINGS = {
 class _Connection(Client):
     """A Dask client that, when it closes or Python ends, stops all that is on `started`."""
 
-    _started: ExitStack | None = None
+    _to_stop: ExitStack | None = None
 
     def __init__(self, address: Any, started: ExitStack, **options: Any) -> None:
         try:
-            super().__init__(address, **options)
+            super().__init__(address, **options)  # type: ignore[no-untyped-call]
         except Exception:
             # Left to the garbage collector, the client may stop its event loop while another is
             # starting, which deadlocks.
-            super().close()
+            super().close()  # type: ignore[no-untyped-call]
             raise
-        self._started = started
+        self._to_stop = started
         started.callback(super().close)
-        started.callback(setattr, self, "_started", None)
+        started.callback(setattr, self, "_to_stop", None)
         started.callback(atexit.unregister, atexit.register(started.close))
 
     def close(self, timeout: Any = None) -> None:
-        if self._started:
-            uninterrupted(self._started.close)
+        if self._to_stop:
+            uninterrupted(self._to_stop.close)
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -174,14 +174,14 @@ def _read_dates(values: list[str]) -> list[pd.Series]:
     dates = parts["date"]
     for old, new in _DATE_CHANGES:
         dates = dates.str.replace(old, new, regex=True)
-    times = pd.to_datetime("2000-01-01 " + parts["time"], format="mixed", utc=True, errors="coerce")
-    hours = (times - pd.Timestamp("2000-01-01", tz="UTC")).where(
-        parts["time"].notna(), pd.Timedelta(0)
+    times = pd.to_datetime(
+        "2000-01-01 " + parts["time"].fillna("00:00"), format="mixed", utc=True, errors="coerce"
     )
-
-    def read(*formats: str) -> pd.Series:
-        days = [pd.to_datetime(dates, format=each, errors="coerce") for each in formats]
-        return reduce(pd.Series.fillna, (each.dt.as_unit("us") for each in days)) + hours
-
-    day_first = read(*_DATE_FORMATS)
-    return [day_first, day_first.mask(parts["either"].notna(), read("%m %d %Y"))]
+    hours = (times - pd.Timestamp("2000-01-01", tz="UTC")).dt.as_unit("us")
+    day_first = pd.Series(pd.NaT, dates.index, "datetime64[us]")
+    for form in _DATE_FORMATS:
+        unread = dates[day_first.isna()]
+        day_first = day_first.fillna(pd.to_datetime(unread, format=form, errors="coerce"))
+    is_open = parts["either"].notna()
+    month_first = pd.to_datetime(dates[is_open], format="%m %d %Y", errors="coerce")
+    return [day_first + hours, day_first.mask(is_open, month_first) + hours]

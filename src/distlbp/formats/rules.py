@@ -283,10 +283,11 @@ class _Binder:
         if function := _COMPARE.get(type(operator)):
             left, right = self.comparable(left, self.value(second))
             return [_compare(function, left, right), *left.known, *right.known]
-        items = second.elts if isinstance(second, ast.Tuple | ast.List) else [second]
-        if not items or any(
-            token["column"] for token in self.tokens[second.lineno - 1 : second.end_lineno]
-        ):
+        # To Python, ('a') is not a list but its one value.
+        items = [second] if self.tokens[second.lineno - 2][0] == "(" else []
+        items = second.elts if isinstance(second, ast.Tuple | ast.List) else items
+        tokens = self.tokens[second.lineno - 1 : second.end_lineno]
+        if not items or any(token["column"] for token in tokens):
             raise _found(self.token(second), "expected a list of values, such as ('a', 'b')")
         choices = np.ravel([self.comparable(left, self.value(item))[1].term for item in items])
         among = partial(_among, choices=choices, invert=isinstance(operator, ast.NotIn))
