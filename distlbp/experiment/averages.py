@@ -1,52 +1,111 @@
-"""Figures over folds, whose models' scores share no scale and so cannot be pooled."""
+"""Figures over folds or seeds, whose models' scores share no scale and so cannot be pooled."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from statistics import fmean, stdev
+from typing import Any, TypeAlias
 
 import numpy as np
 
-_ROC_POINTS = 120
+from distlbp.results import Figures, Mask, Searches
+
+_CURVE_POINTS = 120
+
+#: What becomes of the counts.
+_Total: TypeAlias = Callable[[list[int]], int]
 
 
 def accuracy_of_folds(accuracies: list[float]) -> dict[str, Any]:
-    count = len(accuracies)
-    error = float(np.std(accuracies, ddof=1) / np.sqrt(count)) if count > 1 else None
+    deviation = _deviation(accuracies)
+    error = deviation and deviation / len(accuracies) ** 0.5
     return {"accuracy": _mean(accuracies), "accuracy_error": error, "fold_accuracies": accuracies}
 
 
-def mean_of_folds(folds: list[dict[str, Any]]) -> dict[str, Any]:
+def mean_of_folds(folds: list[dict[str, Mask]]) -> dict[str, Mask]:
     """For each mask, counts are added and rates averaged. A rate that a fold lacks is null."""
-    return {name: _mean_mask([masks[name] for masks in folds]) for name in folds[0]}
-
-
-def _mean_mask(folds: list[dict[str, Any]]) -> dict[str, Any]:
-    searches = [fold["identification"] for fold in folds]
-    ranks = min(len(search["cmc"]) for search in searches)
     return {
-        "genuine": sum(fold["genuine"] for fold in folds),
-        "impostor": sum(fold["impostor"] for fold in folds),
-        "eer": _mean([fold["eer"] for fold in folds]),
-        "vr_at_far": {
-            far: _mean([fold["vr_at_far"][far] for fold in folds]) for far in folds[0]["vr_at_far"]
-        },
-        "reasons": {k: f"In a fold: {v}" for fold in folds for k, v in fold["reasons"].items()},
-        "roc": _mean_roc(folds) if all(fold["roc"] for fold in folds) else None,
-        "identification": {
-            "enrolled": sum(search["enrolled"] for search in searches),
-            "unenrolled": sum(search["unenrolled"] for search in searches),
-            "rank_1": _mean([search["rank_1"] for search in searches]),
-            "cmc": np.mean([search["cmc"][:ranks] for search in searches], axis=0).tolist(),
-        },
+        name: _mean_mask([masks[name] for masks in folds], sum, "In a fold") for name in folds[0]
     }
 
 
-def _mean_roc(folds: list[dict[str, Any]]) -> dict[str, Any]:
-    fars = np.geomspace(1 / min(fold["impostor"] for fold in folds), 1, _ROC_POINTS)
-    rates = [
-        np.take(fold["roc"]["vr"], np.searchsorted(fold["roc"]["far"], fars, side="right") - 1)
-        for fold in folds
-    ]
-    return {"far": fars.tolist(), "vr": np.mean(rates, axis=0).tolist()}
+def mean_of_seeds(seeds: list[Figures]) -> Figures:
+    """Rates and counts are averaged, and ``fold_accuracies`` lists the folds of every seed."""
+    masks = {
+        name: _mean_mask([seed["masks"][name] for seed in seeds], _mean_count, "With a seed")
+        for name in seeds[0]["masks"]
+    }
+    mean: Figures = {"masks": masks, "seeds": seeds}
+    if "accuracy" in seeds[0]:
+        accuracies = [seed["accuracy"] for seed in seeds]
+        mean["accuracy"], mean["accuracy_deviation"] = _mean(accuracies), _deviation(accuracies)
+        mean["accuracy_error"] = _mean([seed["accuracy_error"] for seed in seeds])
+        mean["fold_accuracies"] = [each for seed in seeds for each in seed["fold_accuracies"]]
+    if "seconds_per_probe" in seeds[0]:
+        mean["seconds_per_probe"] = _mean([seed["seconds_per_probe"] for seed in seeds])
+    return mean
 
 
-def _mean(rates: list[Any]) -> float | None:
+def _mean_mask(masks: list[Mask], total: _Total, where: str) -> Mask:
+    eers, rates = [mask["eer"] for mask in masks], [mask["vr_at_far"] for mask in masks]
+    impostors = [mask["impostor"] for mask in masks]
+    searches = [mask["identification"] for mask in masks if "identification" in mask]
+    mean: Mask = {
+        "genuine": total([mask["genuine"] for mask in masks]),
+        "impostor": total(impostors),
+        "eer": _mean(eers),
+        "vr_at_far": _by_key(_mean, rates),
+        "deviations": {
+            "eer": _deviation(eers),
+            "vr_at_far": _by_key(_deviation, rates),
+            "rank_1": _deviation([search["rank_1"] for search in searches]),
+        },
+        "reasons": _reasons([mask["reasons"] for mask in masks], where),
+        "roc": _mean_curve([mask["roc"] for mask in masks], "far", "vr", min(impostors)),
+    }
+    if searches:
+        mean["identification"] = _mean_searches(searches, total, where)
+    return mean
+
+
+def _mean_searches(searches: list[Searches], total: _Total, where: str) -> Searches:
+    strangers = [search["unenrolled"] for search in searches]
+    curves = [search["open_set"] for search in searches]
+    return {
+        "enrolled": total([search["enrolled"] for search in searches]),
+        "unenrolled": total(strangers),
+        "rank_1": _mean([search["rank_1"] for search in searches]),
+        "cmc": list(map(fmean, zip(*(search["cmc"] for search in searches), strict=False))),
+        "fnir_at_fpir": _by_key(_mean, [search["fnir_at_fpir"] for search in searches]),
+        "open_set": _mean_curve(curves, "fpir", "fnir", min(strangers)),
+        "reasons": _reasons([search["reasons"] for search in searches], where),
+    }
+
+
+def _mean_curve(curves: list[Any], x: str, y: str, trials: int) -> Any:
+    """The mean of step curves, from the least rate that all of them show."""
+    if not all(curves):
+        return None
+    grid = np.geomspace(max(1 / trials, *(curve[x][0] for curve in curves)), 1, _CURVE_POINTS)
+    steps = [np.take(c[y], np.searchsorted(c[x][1:], grid, side="right")) for c in curves]
+    return {x: grid.tolist(), y: np.mean(steps, axis=0).tolist()}
+
+
+def _reasons(reasons: list[dict[str, str]], where: str) -> dict[str, str]:
+    return {figure: f"{where}: {why}" for each in reasons for figure, why in each.items()}
+
+
+def _by_key(
+    statistic: Callable[[Sequence[Any]], float | None], rates: list[dict[str, float | None]]
+) -> dict[str, float | None]:
+    return {key: statistic([each[key] for each in rates]) for key in rates[0]}
+
+
+def _mean_count(counts: list[int]) -> int:
+    return round(fmean(counts))
+
+
+def _mean(rates: Sequence[Any]) -> float | None:
     return None if not rates or None in rates else float(np.mean(rates))
+
+
+def _deviation(rates: Sequence[Any]) -> float | None:
+    return None if len(rates) < 2 or None in rates else stdev(rates)
