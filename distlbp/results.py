@@ -6,11 +6,17 @@ absent, and a rate is None where it cannot be computed.
 
 from collections.abc import Mapping
 from html import escape
-from typing import Any, NotRequired, Required, TypeAlias
+from typing import Annotated, Any, NotRequired, Required, TypeAlias
 
+from pydantic import Field
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 Rate: TypeAlias = float | None
+
+#: The paper's false accept rate, and those to fall back on with too few impostors.
+HEADLINE_FARS = ("0.001", "0.01", "0.1")
+_RATE_TITLES = {"accuracy": "Accuracy", "rank_1": "Rank 1", "eer": "EER"}
+_NAME_COLUMNS = ("Method", "Mask")
 
 
 class Rates(TypedDict):
@@ -102,9 +108,160 @@ class Run(TypedDict, total=False):
 class Record(TypedDict):
     """The whole of ``results.json``."""
 
-    methods: dict[str, Outcome]
+    methods: Annotated[dict[str, Outcome], Field(min_length=1)]
     comparisons: list[dict[str, Any]]
     protocol: Protocol
     skipped: list[dict[str, str]]
     audit: dict[str, list[dict[str, Any]]]
     run: Run
+
+
+class Results(dict[str, Any]):
+    """What `run` and `evaluate` return: a dictionary of plain JSON that shows as a table.
+
+    A run's is a `Record`, and an evaluation's is one contender's `Figures`. ``dict(results)``
+    shows every key.
+
+    Examples
+    --------
+    >>> Results(masks={"all": {"genuine": 9, "impostor": 90, "eer": 0.25, "vr_at_far": {}}})
+    Mask  Genuine  Impostor    EER
+    all         9        90  25.00
+    Rates in %. VR is the verification rate at the given false accept rate.
+    """
+
+    @property
+    def methods(self) -> dict[str, Outcome]:
+        """By label. An evaluation's one contender has the empty label."""
+        methods: dict[str, Outcome] = self.get("methods", {"": self})
+        return methods
+
+    def table(self) -> list[list[str]]:
+        """A header, and a row for each contender and mask, without the columns that none has."""
+        try:
+            rows = [
+                _row(label, m, mask) for label, m in self.methods.items() for mask in m["masks"]
+            ]
+            header = [title for title in rows[0] if any(row[title] for row in rows)]
+        except (KeyError, IndexError):  # The user has taken something out.
+            return []
+        return [header, *([row[title] or "-" for title in header] for row in rows)]
+
+    def notes(self) -> list[str]:
+        """What belongs beside the table."""
+        notes = ["Rates in %. VR is the verification rate at the given false accept rate."]
+        if seeds := next(iter(self.methods.values())).get("seeds"):
+            notes.append(f"Means ± standard deviations over {len(seeds)} seeds.")
+        notes += self.caveats()
+        if skipped := self.get("skipped"):
+            notes.append(f"Images left out because they cannot be used: {len(skipped):,}.")
+        return notes
+
+    def caveats(self) -> list[str]:
+        """The protocol's notes, and a score file's failures."""
+        return [
+            f"Failures to {verb} ({samples} with no score, which the rates leave out): {count:,}."
+            for method in self.methods.values()
+            for verb, samples in {"acquire": "probes", "enrol": "models"}.items()
+            if (count := method.get(f"failures_to_{verb}"))
+        ] + list(self.get("protocol", {}).get("notes", ()))
+
+    def __repr__(self) -> str:
+        if not (table := self.table()):
+            return super().__repr__()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if title in _NAME_COLUMNS else cell.rjust(width)
+                for cell, width, title in zip(row, widths, table[0], strict=True)
+            )
+            for row in table
+        ]
+        return "\n".join([*lines, *self.notes()])
+
+    def _repr_html_(self) -> str | None:
+        if not (table := self.table()):
+            return None
+        sides = ["left" if title in _NAME_COLUMNS else "right" for title in table[0]]
+
+        def row(cells: list[str], tag: str) -> str:
+            aligned = zip(cells, sides, strict=True)
+            return "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for c, s in aligned)
+
+        body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in table[1:])
+        # The classes keep MathJax from typesetting a name such as $x$.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<table><thead><tr>{row(table[0], 'th')}</tr></thead><tbody>{body}</tbody></table>"
+            f"<small>{'<br>'.join(map(escape, self.notes()))}</small></div>"
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+
+def rate_names(method: Figures) -> list[str]:
+    """A verification rate goes by its false accept rate."""
+    return [*_RATE_TITLES, *next(iter(method["masks"].values()))["vr_at_far"]]
+
+
+def rate_title(name: str) -> str:
+    return _RATE_TITLES.get(name) or f"VR at {point_name(name)}"
+
+
+def point_name(name: str) -> str:
+    return "the EER" if name == "eer" else f"FAR {100 * float(name):g}%"
+
+
+def pick(by_rate: Mapping[str, Any], name: str) -> Any:
+    """Rates, deviations, intervals and differences share one layout."""
+    return by_rate.get(name, by_rate.get("vr_at_far", {}).get(name))
+
+
+def rate_and_deviation(method: Figures, mask: str, name: str) -> tuple[Rate, Rate]:
+    if name == "accuracy":
+        whole = method if mask == "all" else Figures(masks={})
+        return whole.get("accuracy"), whole.get("accuracy_deviation")
+    figures = method["masks"][mask]
+    rates = figures.get("identification", {}) if name == "rank_1" else figures
+    return pick(rates, name), pick(figures.get("deviations", {}), name)
+
+
+def headline(
+    method: Figures, mask: str, names: tuple[str, ...] = ("accuracy", *HEADLINE_FARS)
+) -> str:
+    """The first of these rates that exists."""
+    present = (name for name in names if rate_and_deviation(method, mask, name)[0] is not None)
+    return next(present, HEADLINE_FARS[0])
+
+
+def first_seed(method: Figures) -> list[Figures]:
+    """The folds of the first seed. Scores and thresholds exist only there, not in a mean."""
+    first = method.get("seeds", [method])[0]
+    return first.get("folds", [first])
+
+
+def sweep_of(label: str, method: Outcome) -> Sweep:
+    """A contender that is not swept is its own only variant."""
+    return method.get("sweep", Sweep(label=label, values={}))
+
+
+def as_typed(value: Any) -> str:
+    """A parameter's value, as it is given to ``--set``."""
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "default"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _row(label: str, method: Figures, mask: str) -> dict[str, str]:
+    figures, is_whole = method["masks"][mask], mask == "all"
+    row = {"Method": label, "Mask": mask}
+    row |= {"Genuine": f"{figures['genuine']:,}", "Impostor": f"{figures['impostor']:,}"}
+    for name in rate_names(method):
+        shown = rate_and_deviation(method, mask, name)[: 2 if "seeds" in method else 1]
+        title = rate_title(name).replace(" at FAR ", "@")
+        row[title] = " ± ".join(f"{100 * each:.2f}" for each in shown if each is not None)
+    if row["Accuracy"]:  # Under kfold it is the same figure.
+        row["Rank 1"] = ""
+    seconds = method.get("seconds_per_probe") if is_whole else None
+    return row | {"ms/probe": "" if seconds is None else f"{1000 * seconds:.2f}"}

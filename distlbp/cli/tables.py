@@ -23,11 +23,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
 
 
 def print_results(methods: dict[str, Any]) -> None:
-    from distlbp.evaluation.summary import UNITS, failure_notes, summary_table
+    from distlbp.results import Results
 
-    header, rows = summary_table(methods)
+    results = Results(methods=methods)
+    header, *rows = results.table()
     print_table(header, rows, names=1 + ("Method" in header))
-    print(UNITS)
-    for method in methods.values():
-        for note in failure_notes(method):
-            print(note)
+    print(*results.notes(), sep="\n")

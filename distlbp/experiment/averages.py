@@ -16,8 +16,12 @@ _Total: TypeAlias = Callable[[list[int]], int]
 
 def accuracy_of_folds(accuracies: list[float]) -> dict[str, Any]:
     deviation = _deviation(accuracies)
-    error = deviation and deviation / len(accuracies) ** 0.5
-    return {"accuracy": _mean(accuracies), "accuracy_error": error, "fold_accuracies": accuracies}
+    return {
+        "accuracy": _mean(accuracies),
+        "accuracy_deviation": deviation,
+        "accuracy_error": deviation and deviation / len(accuracies) ** 0.5,
+        "fold_accuracies": accuracies,
+    }
 
 
 def mean_of_folds(folds: list[dict[str, Mask]]) -> dict[str, Mask]:

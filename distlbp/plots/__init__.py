@@ -4,7 +4,7 @@ Each function returns a matplotlib `Figure`, which Jupyter displays and `savefig
 uses pyplot or changes matplotlib's settings.
 """
 
-from distlbp.plots.curves import cmc, det, open_set, roc, score_distributions
+from distlbp.plots.curves import cmc, det, open_set, roc, score_distributions, sweep
 from distlbp.plots.faces import cbp_codes, coded_faces, difference_images
 from distlbp.plots.models import (
     chosen_scales,
@@ -27,5 +27,6 @@ __all__ = [
     "region_weights",
     "roc",
     "score_distributions",
+    "sweep",
     "training_curve",
 ]

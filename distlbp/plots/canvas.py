@@ -41,15 +41,20 @@ class Plot(Figure):
         return stream.getvalue()
 
 
-def charts(titles: Sequence[str], x: str, y: str, height: float = 3.0) -> tuple[Plot, list[Axes]]:
-    """A panel for each title, with these axis labels."""
+def charts(
+    titles: Sequence[str], x: str, y: str, height: float = 3.0, footer: float = 0.0
+) -> tuple[Plot, list[Axes]]:
+    """A panel for each title, with these axis labels and `footer` inches of room under it."""
     columns = 2 if len(titles) == 4 else min(len(titles), _MOST_COLUMNS)
     rows = -(-len(titles) // columns)
-    figure = _figure(columns * _PANEL_WIDTH, rows * height)
+    figure = _figure(columns * _PANEL_WIDTH, rows * (height + footer))
     panels = []
     for number, title in enumerate(titles):
         row, column = divmod(number, columns)
-        corner = column * _PANEL_WIDTH + _LEFT, (rows - 1 - row) * height + _BOTTOM
+        corner = (
+            column * _PANEL_WIDTH + _LEFT,
+            (rows - 1 - row) * (height + footer) + footer + _BOTTOM,
+        )
         axes = _add_axes(figure, *corner, _PANEL_WIDTH - _LEFT - _RIGHT, height - _BOTTOM - _TOP)
         # Given positions spare matplotlib from measuring every tick label to find them.
         _set_title(axes, title, loc="left", fontweight="bold")
@@ -86,12 +91,12 @@ def pictures(
     return figure, panels
 
 
-def add_legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str], place: Any) -> None:
+def add_legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str], **style: Any) -> None:
     # Named afterwards, since matplotlib gives a leading underscore a meaning.
-    style = {"fontsize": 8, "facecolor": "white", "edgecolor": "none", "handlelength": 1.6}
-    legend = axes.legend(handles, ["name"] * len(names), loc=place, **style)
+    style |= {"fontsize": 8, "facecolor": "white", "edgecolor": "none", "handlelength": 1.6}
+    legend = axes.legend(handles, ["name"] * len(names), **style)
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=_short(name), color=_INK, **LITERAL)
+        text.set(text=short_name(name), color=_INK, **LITERAL)
 
 
 def say_empty(axes: Axes, message: str) -> None:
@@ -114,10 +119,10 @@ def _add_axes(figure: Plot, left: float, bottom: float, width: float, height: fl
 
 
 def _set_title(axes: Axes, title: str, **style: Any) -> None:
-    axes.set_title(_short(title), y=1, fontsize=9, color=_INK, **LITERAL, **style)
+    axes.set_title(short_name(title), y=1, fontsize=9, color=_INK, **LITERAL, **style)
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     """Control characters are spelt out: SVG cannot hold them."""
     text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"

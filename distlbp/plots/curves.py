@@ -1,5 +1,6 @@
-"""Plots of results: ROC, DET, CMC and score distributions."""
+"""Plots of results: ROC, DET, CMC, score distributions and sweeps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,21 +12,44 @@ from scipy.special import ndtr, ndtri
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.locations import PathLike
-from distlbp.plots.canvas import BLUE, COLOURS, GREY, RED, Plot, add_legend, charts, say_empty
+from distlbp.plots.canvas import (
+    BLUE,
+    COLOURS,
+    GREY,
+    LITERAL,
+    RED,
+    Plot,
+    add_legend,
+    charts,
+    say_empty,
+    short_name,
+)
+from distlbp.results import (
+    Mask,
+    Outcome,
+    Results,
+    as_typed,
+    first_seed,
+    headline,
+    point_name,
+    rate_and_deviation,
+    rate_names,
+    rate_title,
+)
 from distlbp.stores.runs import read_results
 
 #: What `run` or `evaluate` returned, or a run's folder.
-Results: TypeAlias = Mapping[str, Any] | PathLike
+ResultsOrFolder: TypeAlias = Mapping[str, Any] | PathLike
 #: One name, several, or None for all.
 Names: TypeAlias = str | Sequence[str] | None
 #: The x and y of a mask's curve, if it has one.
-_Points: TypeAlias = Callable[[dict[str, Any]], tuple[Array, Array] | None]
+_Points: TypeAlias = Callable[[Mask], tuple[Array, Array] | None]
 
 _LEAST_RATE = 1e-6
 _DASHES = ("solid", "dashed", "dotted")
 
 
-def roc(results: Results, *, masks: Names = None, methods: Names = None) -> Plot:
+def roc(results: ResultsOrFolder, *, masks: Names = None, methods: Names = None) -> Plot:
     """Verification rate against false accept rate (Liao et al., figure 7).
 
     Parameters
@@ -35,14 +59,10 @@ def roc(results: Results, *, masks: Names = None, methods: Names = None) -> Plot
         method, but a single method's masks share one panel.
     """
     labels = "False accept rate (%)", "Verification rate (%)"
-    figure, panels = _curves(results, masks, methods, _roc_points, labels, "lower right")
-    for axes in panels:
-        _log_rates(axes, _least(panels, 0))
-        _linear_rates(axes, 0)
-    return figure
+    return _on_log_axis(*_curves(results, masks, methods, _roc_points, labels, "lower right"))
 
 
-def det(results: Results, *, masks: Names = None, methods: Names = None) -> Plot:
+def det(results: ResultsOrFolder, *, masks: Names = None, methods: Names = None) -> Plot:
     """False reject rate against false accept rate, on normal deviate axes. Arguments as `roc`."""
     labels = "False accept rate (%)", "False reject rate (%)"
     figure, panels = _curves(results, masks, methods, _det_points, labels, "upper right")
@@ -59,7 +79,7 @@ def det(results: Results, *, masks: Names = None, methods: Names = None) -> Plot
     return figure
 
 
-def cmc(results: Results, *, masks: Names = None, methods: Names = None) -> Plot:
+def cmc(results: ResultsOrFolder, *, masks: Names = None, methods: Names = None) -> Plot:
     """The share of probes whose mate is within each rank. Arguments as `roc`."""
     labels = "Rank", "Identification rate (%)"
     figure, panels = _curves(results, masks, methods, _cmc_points, labels, "lower right")
@@ -74,25 +94,23 @@ def cmc(results: Results, *, masks: Names = None, methods: Names = None) -> Plot
     return figure
 
 
-def open_set(results: Results, *, masks: Names = None, methods: Names = None) -> Plot:
+def open_set(results: ResultsOrFolder, *, masks: Names = None, methods: Names = None) -> Plot:
     """Missed mates (FNIR) against strangers who get a name (FPIR). Arguments as `roc`."""
     labels = "False positive identification rate (%)", "False negative identification rate (%)"
-    figure, panels = _curves(results, masks, methods, _open_set_points, labels, "upper right")
-    for axes in panels:
-        _log_rates(axes, _least(panels, 0))
-        _linear_rates(axes, 0)
-    return figure
+    return _on_log_axis(*_curves(results, masks, methods, _open_set_points, labels, "upper right"))
 
 
-def score_distributions(results: Results, *, mask: str = "all", methods: Names = None) -> Plot:
+def score_distributions(
+    results: ResultsOrFolder, *, mask: str = "all", methods: Names = None
+) -> Plot:
     """Histograms of genuine and impostor scores, with a panel for each method.
 
-    The folds of ``kfold`` share no scale of scores, so the first is drawn.
+    Seeds and the folds of ``kfold`` share no scale of scores, so the first is drawn.
     """
     chosen = _choose("method", _methods_of(results), methods)
     figure, panels = charts([name or mask for name in chosen], "Score", "Share of pairs (%)", 2.6)
     for axes, method in zip(panels, chosen.values(), strict=True):
-        figures = _choose("mask", method.get("folds", [method])[0]["masks"], mask)[mask]
+        figures = _choose("mask", first_seed(method)[0]["masks"], mask)[mask]
         if not (histogram := figures["histogram"]):
             say_empty(axes, "There are no scores.")
             continue
@@ -112,20 +130,96 @@ def score_distributions(results: Results, *, mask: str = "all", methods: Names =
         axes.set_ylim(0, 1.6 * highest)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(4))
-        add_legend(axes, list(handles.values()), list(handles), "upper right")
+        add_legend(axes, list(handles.values()), list(handles), loc="upper right")
     return figure
 
 
-def point_name(figure: str) -> str:
-    return "the EER" if figure == "eer" else f"FAR {100 * float(figure):g}%"
+def sweep(results: ResultsOrFolder, *, rate: str | None = None, mask: str = "all") -> Plot:
+    """A rate against the swept value, or else by contender, with standard deviations as bars.
+
+    Of a label's swept keys, the one with most values runs along the axis, and the values of the
+    others get a line each. A contender that is not swept is a level line.
+
+    Parameters
+    ----------
+    rate : ``"accuracy"``, ``"rank_1"``, ``"eer"``, or a false accept rate such as ``"0.01"`` for
+        the verification rate there. By default the accuracy, or else the report's first rate.
+    """
+    methods = _methods_of(results)
+    first = next(iter(methods.values()))
+    _choose("mask", first["masks"], mask)
+    (rate,) = _choose("rate", dict.fromkeys(rate_names(first)), str(rate or headline(first, mask)))
+    found = {
+        label: 100 * np.array(rate_and_deviation(method, mask, rate), float)
+        for label, method in methods.items()
+    }
+    panels = _sweep_lines(methods)
+    levels = [label for label, method in methods.items() if panels and "sweep" not in method]
+    panels = panels or {"contender": {"": {label: label for label in methods}}}
+    # The legend goes under the panel, where it hides no line.
+    footer = 0.3 + 0.17 * (len(levels) + max(map(len, panels.values())))
+    figure, every = charts(
+        [f"By {key}" for key in panels], "", f"{rate_title(rate)} (%)", 3, footer
+    )
+    for axes, lines in zip(every, panels.values(), strict=True):
+        handles = _draw_variants(axes, lines, found)
+        for label in levels:
+            style = _line_style(len(handles), "dashdot")
+            handles[label], (mean, deviation) = axes.axhline(found[label][0], **style), found[label]
+            axes.axhspan(mean - deviation, mean + deviation, facecolor=style["color"], alpha=0.12)
+        if any(handles):
+            place = {"loc": "upper left", "bbox_to_anchor": (0, -0.27)}
+            add_legend(axes, list(handles.values()), list(handles), **place)
+    return figure
 
 
-def _methods_of(results: Results) -> Mapping[str, Any]:
-    described = results if isinstance(results, Mapping) else read_results(results)
+def _sweep_lines(methods: dict[str, Outcome]) -> dict[str, dict[str, dict[str, Any]]]:
+    """By the key along the axis, and by a line's name: the value that each variant has there."""
+    variants: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    for label, method in methods.items():
+        if swept := method.get("sweep"):
+            variants[swept["label"]][label] = swept["values"]
+    panels: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for name, by_label in variants.items():
+        every = list(by_label.values())
+        along = max(every[0], key=lambda key: len({as_typed(each[key]) for each in every}))
+        for label, values in by_label.items():
+            others = (f"{key}={as_typed(value)}" for key, value in values.items() if key != along)
+            panels[along][", ".join([name, *others])][label] = values[along]
+    return panels
+
+
+def _draw_variants(
+    axes: Axes, lines: dict[str, dict[str, Any]], found: dict[str, Array]
+) -> dict[str, Any]:
+    """Numbers lie where they belong on the axis, and other values side by side."""
+    places = {label: value for line in lines.values() for label, value in line.items()}
+    if all(type(value) in (int, float) for value in places.values()):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    else:
+        names = list(dict.fromkeys(map(as_typed, places.values())))
+        places = {label: names.index(as_typed(value)) for label, value in places.items()}
+        slant = LITERAL | {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
+        axes.set_xticks(range(len(names)), map(short_name, names), **slant)
+        axes.set_xlim(-0.5, len(names) - 0.5)
+    handles: dict[str, Any] = {}
+    for name, line in lines.items():
+        points = np.array(sorted((places[label], *found[label]) for label in line))
+        style = _line_style(len(handles), "" if name else "none")
+        handles[name] = axes.errorbar(*points.T, marker="o", markersize=3.5, capsize=2, **style)[0]
+    return handles
+
+
+def _line_style(number: int, dashes: str = "") -> dict[str, Any]:
+    turn, colour = divmod(number, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": dashes or _DASHES[turn % len(_DASHES)]}
+
+
+def _methods_of(results: ResultsOrFolder) -> dict[str, Outcome]:
+    described = Results(results) if isinstance(results, Mapping) else read_results(results)
     if "methods" not in described and "masks" not in described:
         raise DistlbpError("Plot what `run` or `evaluate` returned, or give a run's folder.")
-    methods: Mapping[str, Any] = described.get("methods", {"": described})
-    return methods
+    return described.methods
 
 
 def _choose(kind: str, present: Mapping[str, Any], names: Names) -> dict[str, Any]:
@@ -138,7 +232,7 @@ def _choose(kind: str, present: Mapping[str, Any], names: Names) -> dict[str, An
 
 
 def _curves(
-    results: Results,
+    results: ResultsOrFolder,
     masks: Names,
     methods: Names,
     points_of: _Points,
@@ -161,36 +255,33 @@ def _curves(
     for axes, curves in zip(panels, contents.values(), strict=True):
         drawn = {name: points for name, mask in curves.items() if (points := points_of(mask))}
         for name, points in drawn.items():
-            turn, colour = divmod(order.index(name), len(COLOURS))
-            style = {"color": COLOURS[colour], "linestyle": _DASHES[turn % len(_DASHES)]}
             # Steps, because no threshold gives a rate between two points.
-            axes.plot(*points, drawstyle="steps-post", linewidth=1.5, **style)  # type: ignore[arg-type]
+            axes.plot(*points, drawstyle="steps-post", **_line_style(order.index(name)))
         if drawn:
-            add_legend(axes, list(axes.lines), list(drawn), legend_place)
+            add_legend(axes, list(axes.lines), list(drawn), loc=legend_place)
         else:
             say_empty(axes, "These results have no such curve.")
     return figure, [axes for axes in panels if axes.lines]
 
 
-def _roc_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
+def _roc_points(mask: Mask) -> tuple[Array, Array] | None:
     if not mask["roc"]:
         return None
     return _from_one_error(mask["roc"]["far"], mask["roc"]["vr"], mask["impostor"])
 
 
-def _det_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
+def _det_points(mask: Mask) -> tuple[Array, Array] | None:
     points = _roc_points(mask)
     return points and (points[0], 1 - points[1])
 
 
-def _cmc_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
-    rates = mask.get("identification", {}).get("cmc")
+def _cmc_points(mask: Mask) -> tuple[Array, Array] | None:
+    rates = mask["identification"]["cmc"] if "identification" in mask else None
     return (np.arange(1, len(rates) + 1), np.array(rates)) if rates else None
 
 
-def _open_set_points(mask: dict[str, Any]) -> tuple[Array, Array] | None:
-    searches = mask.get("identification", {})
-    if not (curve := searches.get("open_set")):
+def _open_set_points(mask: Mask) -> tuple[Array, Array] | None:
+    if not (searches := mask.get("identification")) or not (curve := searches.get("open_set")):
         return None
     return _from_one_error(curve["fpir"], curve["fnir"], searches["unenrolled"])
 
@@ -212,12 +303,15 @@ def _deviate(rates: Array) -> Any:
     return ndtri(np.clip(rates, 1e-9, 1 - 1e-9))
 
 
-def _log_rates(axes: Axes, least: float) -> None:
+def _on_log_axis(figure: Plot, panels: list[Axes]) -> Plot:
+    least = _least(panels, 0)
     ticks = 10.0 ** np.arange(np.ceil(np.log10(least) - 1e-9), 1)
-    axes.set_xscale("log")
-    axes.set_xticks(ticks, _percents(ticks))
-    axes.minorticks_off()
-    axes.set_xlim(least, 1)
+    for axes in panels:
+        axes.set(xscale="log", xlim=(least, 1))
+        axes.set_xticks(ticks, _percents(ticks))
+        axes.minorticks_off()
+        _linear_rates(axes, 0)
+    return figure
 
 
 def _linear_rates(axes: Axes, least: float) -> None:

@@ -68,7 +68,7 @@ def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) 
         axes.set(xlim=(0, 256), ylim=(1e-3, 100), yscale="log")
         axes.set_yticks([0.01, 1, 100], ["0.01", "1", "100"])
         axes.minorticks_off()
-        add_legend(axes, bars, ["uniform", "other"], "upper right")
+        add_legend(axes, bars, ["uniform", "other"], loc="upper right")
     return figure
 
 
@@ -133,7 +133,7 @@ def training_curve(model: StoredModel) -> Plot:
     axes.set(xlim=(0, stumps[-1]), ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(4))
-    add_legend(axes, list(axes.lines), ["false rejects", "false accepts"], "upper right")
+    add_legend(axes, list(axes.lines), ["false rejects", "false accepts"], loc="upper right")
     return figure
 
 

@@ -9,7 +9,7 @@ def write_report(folder: PathLike, *, show_faces: bool = False) -> Location:
 
     Parameters
     ----------
-    folder : the output folder of a run
+    folder : the output folder of `run` or `evaluate`
     show_faces : add pictures of the worst errors. Otherwise nothing in the report shows a face.
 
     Returns
@@ -19,5 +19,5 @@ def write_report(folder: PathLike, *, show_faces: bool = False) -> Location:
     from distlbp.report.page import write_page
 
     folder = Location.of(folder)
-    write_page(read_results(folder), folder, folder / REPORT, show_faces)
+    write_page(read_results(folder), folder, show_faces)
     return folder / REPORT

@@ -1,52 +1,46 @@
-"""Gathers a run's tables and plots into one page, and exports them."""
+"""Fills the page's template, which exports each table and plot as it shows it."""
 
 import base64
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+import io
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
+from PIL import Image
 
 from distlbp.errors import DistlbpError
+from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.locations import Location
-from distlbp.parts import Exhibit
 from distlbp.plots import curves
 from distlbp.plots.canvas import COLOURS, Plot
-from distlbp.report import rate_tables, run_tables, worst
-from distlbp.report.exports import file_stem, replace_exports
-from distlbp.report.table import Number, Table, rate
+from distlbp.report import tables
+from distlbp.report.exports import Table, file_stem, replace_exports
+from distlbp.results import Outcome, Results, as_typed, headline, rate_and_deviation, sweep_of
 from distlbp.stages.model import Model
-from distlbp.stores.runs import MODEL, fold_folders
-
-_MOST_PLOTTED_MASKS = 12
-
-
-@dataclass(frozen=True)
-class Picture:
-    svg: bytes
-    description: str
+from distlbp.stages.templates import PATH_JOINER
+from distlbp.stores.faces import open_faces
+from distlbp.stores.runs import MODEL, REPORT, fold_folders
+from distlbp.stores.store import is_store
 
 
-@dataclass
 class Exports:
     """The page's tables and plots, by the names of their files."""
 
-    tables: dict[str, Table] = field(default_factory=dict)
-    plots: dict[str, bytes] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.tables: dict[str, Table] = {}
+        self.plots: dict[str, bytes] = {}
 
-    def add_tables(self, tables: Iterable[Table]) -> list[Table]:
-        """Returns those with any rows, each under a name of its own."""
-        added = []
-        for table in tables:
-            if table.rows:
-                added.append(replace(table, name=file_stem(table.name, self.tables)))
-                self.tables[added[-1].name] = added[-1]
-        return added
+    def add_table(self, table: Table) -> str:
+        """Returns the name that its files get."""
+        self.tables[stem := file_stem(table.name, self.tables)] = table
+        return stem
 
-    def add_plot(self, name: str, plot: Plot, description: str) -> Picture:
+    def add_plot(self, name: str, plot: Plot) -> bytes:
         self.plots[file_stem(name, self.plots)] = svg = plot.to_svg()
-        return Picture(svg, description)
+        return svg
 
     def write(self, folder: Location) -> None:
         files = {f"{name}.csv": table.to_csv() for name, table in self.tables.items()}
@@ -55,61 +49,15 @@ class Exports:
         replace_exports(folder / "plots", {f"{name}.svg": svg for name, svg in self.plots.items()})
 
 
-def write_page(results: dict[str, Any], folder: Location, page: Location, show_faces: bool) -> None:
-    exports, methods = Exports(), results["methods"]
-    tables = {
-        "headline": [rate_tables.accuracy(results), rate_tables.summary(results)],
-        "rates": [
-            rate_tables.verification(results),
-            rate_tables.identification(results),
-            rate_tables.comparisons(results),
-        ],
-        "groups": rate_tables.groups(results),
-        "data": [run_tables.folds(results), run_tables.masks(results)],
-        "audit": [run_tables.skipped(results), *run_tables.audit(results)],
-        "times": [run_tables.times(results)],
-    }
-    errors = {
-        name: {kind: worst.worst_errors(method, kind) for kind in worst.KINDS}
-        for name, method in methods.items()
-    }
-    faces, faces_fault = _faces(results, folder, errors) if show_faces else ({}, "")
-    text = _template().render(
-        results=results,
-        colours={name: COLOURS[at % len(COLOURS)] for at, name in enumerate(methods)},
-        tables={part: exports.add_tables(listed) for part, listed in tables.items()},
-        curves={
-            "roc": _curves(exports, results, curves.roc, lambda mask: mask["roc"]),
-            "det": _curves(exports, results, curves.det, lambda mask: mask["roc"]),
-            "cmc": _curves(exports, results, curves.cmc, _searches("cmc")),
-            "open_set": _curves(exports, results, curves.open_set, _searches("open_set")),
-        },
-        most_masks=_MOST_PLOTTED_MASKS,
-        distributions=[
-            exports.add_plot(
-                f"{name}-scores",
-                curves.score_distributions(results, methods=name),
-                f"Genuine and impostor scores of {name}",
-            )
-            for name in methods
-        ],
-        models={name: _model(exports, results, name, folder) for name in methods},
-        errors={
-            name: [
-                (table, listed[: worst.SHOWN])
-                for kind, listed in by_kind.items()
-                for table in exports.add_tables([worst.worst_table(name, kind, listed)])
-            ]
-            for name, by_kind in errors.items()
-        },
-        faces=faces,
-        faces_fault=faces_fault,
-    )
-    page.write(text.encode(errors="backslashreplace"))
-    exports.write(folder)
-
-
-def _template() -> jinja2.Template:
+def write_page(results: Results, folder: Location, show_faces: bool) -> None:
+    exports, featured = Exports(), _featured(results)
+    labels = {name: sweep_of(name, method)["label"] for name, method in results.methods.items()}
+    order = [labels[name] for name in featured]
+    errors = {name: list(tables.worst_errors(name, method)) for name, method in featured.items()}
+    try:
+        faces, faces_fault = _faces(results, folder, errors) if show_faces else {}, ""
+    except (DistlbpError, OSError) as error:
+        faces, faces_fault = {}, f"The faces cannot be shown. {error}"
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("distlbp.report"),
         autoescape=True,
@@ -117,94 +65,90 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    environment.filters["grouped"] = "{:,}".format
-    return environment.get_template("page.html")
+    environment.globals |= {"exports": exports, "tables": tables, "draw": curves}
+    environment.filters |= {"base64": _base64, "grouped": "{:,}".format, "as_typed": as_typed}
+    text = environment.get_template("page.html").render(
+        results=results,
+        labels=order,
+        featured=featured,
+        colours={name: COLOURS[order.index(each) % len(COLOURS)] for name, each in labels.items()},
+        models={
+            name: _model(results, name, folder) for name, m in featured.items() if "models" in m
+        },
+        errors=errors,
+        faces=faces,
+        faces_fault=faces_fault,
+    )
+    (folder / REPORT).write(text.encode(errors="backslashreplace"))
+    exports.write(folder)
 
 
-def _searches(key: str) -> Callable[[dict[str, Any]], Any]:
-    return lambda mask: mask.get("identification", {}).get(key)
+def _featured(results: Results) -> dict[str, Outcome]:
+    """The contenders that get curves and sections of their own: each label's best variant."""
+    by_label: dict[str, list[tuple[float, str]]] = {}
+    for name, method in results.methods.items():
+        rate, _ = rate_and_deviation(method, "all", headline(method, "all"))
+        by_label.setdefault(sweep_of(name, method)["label"], []).append((rate or 0, name))
+    best = (max(variants, key=lambda variant: variant[0]) for variants in by_label.values())
+    return {name: results.methods[name] for _, name in best}
 
 
-def _curves(
-    exports: Exports,
-    results: dict[str, Any],
-    draw: Callable[..., Plot],
-    has_curve: Callable[[dict[str, Any]], Any],
-) -> list[Picture]:
-    """A plot for each mask, so that they can flow on a narrow screen; one for a single method."""
-    methods, kind = list(results["methods"].values()), draw.__name__
-    masks = [name for name, mask in methods[0]["masks"].items() if has_curve(mask)]
-    masks = masks[:_MOST_PLOTTED_MASKS]
-    title = f"{kind.upper().replace('OPEN_SET', 'Open-set')} curves"
-    if len(methods) == 1 and masks:
-        return [exports.add_plot(kind, draw(results, masks=masks), title)]
-    return [
-        exports.add_plot(f"{kind}-{mask}", draw(results, masks=[mask]), f"{title}, mask {mask}")
-        for mask in masks
-    ]
-
-
-def _model(
-    exports: Exports, results: dict[str, Any], name: str, folder: Location
-) -> dict[str, Any]:
+def _model(results: Results, label: str, folder: Location) -> dict[str, Any]:
     """What the parts of a contender's model say of themselves."""
-    method = results["methods"][name]
     shown: dict[str, Any] = {"facts": [], "plots": [], "tables": [], "fault": ""}
     try:
-        items = list(_descriptions(method, name, folder, len(results["protocol"]["folds"])))
+        for item in _descriptions(results, label, folder):
+            if isinstance(item, str):
+                shown["facts"].append(item)
+            elif isinstance(item.content, pd.DataFrame):
+                shown["tables"].append(tables.exhibited(label, item))
+            else:
+                shown["plots"].append(item)
     except (DistlbpError, OSError) as error:
-        items, shown["fault"] = [], f"The model cannot be shown. {error}"
-    for item in items:
-        if isinstance(item, str):
-            shown["facts"].append(item)
-        elif isinstance(item.content, pd.DataFrame):
-            shown["tables"] += exports.add_tables([_table(f"{name}-{item.name}", item)])
-        else:
-            shown["plots"].append(exports.add_plot(f"{name}-{item.name}", item.content, item.title))
-    return shown | {"parameters": run_tables.parameters(method)}
+        shown["fault"] = f"The model cannot be shown. {error}"
+    return shown
 
 
-def _descriptions(
-    method: dict[str, Any], name: str, folder: Location, folds: int
-) -> Iterator[str | Exhibit]:
-    if not method["models"]:
-        yield "Its scores or features were computed elsewhere, so there is no model to show."
+def _descriptions(results: Results, label: str, folder: Location) -> Iterator[Any]:
+    method = results.methods[label]
+    if not (fingerprints := method["models"]):
+        yield "Its features were computed elsewhere, so there is no model to show."
         return
-    location = fold_folders(folder, name, folds)[0] / MODEL
+    if paths := method.get("model_paths"):
+        is_elsewhere = os.path.isabs(paths[0]) or not Location(paths[0]).is_local
+        location = Location(paths[0]) if is_elsewhere else folder / paths[0]
+    else:
+        location = fold_folders(folder, label, len(results["protocol"]["folds"]))[0] / MODEL
     model = Model.open(location)
-    if model.dataset.attrs["fingerprint"] != method["models"][0]:
+    if model.dataset.attrs["fingerprint"] != fingerprints[0]:
         raise DistlbpError(f"The one in {location} is of another run.")
-    yield from [f"This is the first of {len(method['models'])} models."] * (
-        len(method["models"]) > 1
-    )
+    if len(fingerprints) > 1:
+        yield f"This is the first of {len(fingerprints)} models."
     yield from model.describe()
 
 
-def _table(name: str, exhibit: Exhibit) -> Table:
-    def cell(value: Any) -> str | Number:
-        return (
-            value
-            if isinstance(value, str)
-            else (rate if isinstance(value, float) else Number)(value)
-        )
+def _faces(results: Results, folder: Location, errors: dict[str, list[Table]]) -> dict[str, bytes]:
+    """JPEG files of the face boxes of the errors shown, by path. A template has its first image."""
+    if "faces" not in results["run"]:
+        raise DistlbpError("These results were made from scores alone.")
+    named = Location.of(results["run"]["faces"])
+    moved_with_folder = not is_store(named) and is_store(folder / named.name)
+    faces = open_faces(folder / named.name if moved_with_folder else named)
+    rows = dict(zip(faces.table["path"], faces.rows, strict=True))
+    shown = (row for each in errors.values() for table in each for row in table.rows[: table.most])
+    paths = {str(path) for _, query, _, target, *_ in shown for path in (query, target)}
+    found = {path: rows.get(path, rows.get(path.partition(PATH_JOINER)[0])) for path in paths}
+    found = {path: row for path, row in found.items() if row is not None}
+    crops = faces.array.take(np.array(list(found.values()), np.int64))
+    boxes = FaceBlock(crops, unknown_landmarks(len(crops))).view(FACE_BOX, "none")
+    return {path: _jpeg(Image.fromarray(box)) for path, box in zip(found, boxes, strict=True)}
 
-    rows = [list(map(cell, row)) for row in exhibit.content.itertuples(index=False)]
-    return Table(name, exhibit.title, list(exhibit.content), rows, "Shares are in %.")
+
+def _jpeg(image: Image.Image) -> bytes:
+    stream = io.BytesIO()
+    image.save(stream, "JPEG", quality=85)
+    return stream.getvalue()
 
 
-def _faces(
-    results: dict[str, Any], folder: Location, errors: dict[str, dict[str, list[dict[str, Any]]]]
-) -> tuple[dict[str, bytes], str]:
-    """The pictures of the errors that are shown, or why there are none."""
-    paths = {
-        error[side]["path"]
-        for by_kind in errors.values()
-        for listed in by_kind.values()
-        for error in listed[: worst.SHOWN]
-        for side in ("query", "target")
-    }
-    try:
-        return worst.face_pictures(results, folder, paths), ""
-    except (DistlbpError, OSError) as error:
-        return {}, f"The faces cannot be shown. {error}"
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

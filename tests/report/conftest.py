@@ -4,6 +4,8 @@ import pytest
 from helpers import QUICK_RUN, read_manifest, save_manifest
 
 import distlbp
+from distlbp.experiment.averages import mean_of_seeds
+from distlbp.stores.runs import read_results
 
 SAME_LIGHT = "query.lighting == target.lighting"
 
@@ -38,6 +40,24 @@ def gallery_run(drawn, tmp_path_factory):
         save_manifest(table, folder), folder / "out", methods="lbp-chi2", masks={"_a": SAME_LIGHT}
     )
     return folder / "out"
+
+
+@pytest.fixture(scope="session")
+def swept(gallery_run):
+    """Contenders whose VR at FAR 1% is, in %, 10 radius + 1.25 grid, ± 5 over three seeds."""
+    one = read_results(gallery_run)["methods"]["lbp-chi2"]
+
+    def over_seeds(mean):
+        whole = one["masks"]["all"]
+        rates = [whole["vr_at_far"] | {"0.01": mean + shift} for shift in (-0.05, 0, 0.05)]
+        return mean_of_seeds([{"masks": {"all": whole | {"vr_at_far": each}}} for each in rates])
+
+    return {
+        f"mine@{grid},{radius}": over_seeds(radius / 10 + grid / 80)
+        | {"sweep": {"label": "mine", "values": {"grid": [grid, grid], "radius": radius}}}
+        for grid in (4, 8)
+        for radius in (4, 1, 2)
+    } | {"other": over_seeds(0.6)}
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from distlbp.formats.spreadsheet import from_text
 from distlbp.locations import Location
-from distlbp.report.exports import file_stem, replace_exports
-from distlbp.report.table import Number, Table, rate
+from distlbp.report.exports import Number, Table, file_stem, rate, replace_exports
 
 
 def contents(folder):
@@ -63,7 +62,10 @@ def test_any_text_stays_one_cell_of_text(text):
 
 
 def test_latex_gives_percents_intervals_and_every_row():
-    rows = [["a", rate(0.5, (0.25, 0.75), bold=True), rate(None)], ["b", rate(0.1), rate(None)]]
+    rows = [
+        ["a", rate(0.5, interval=(0.25, 0.75), bold=True), rate(None)],
+        ["b", rate(0.1), rate(None)],
+    ]
     latex = Table("t", "T", ["Method", "VR", "Empty"], rows, most=1).to_latex().decode()
     assert r"a & \textbf{50.00} {\scriptsize (25.00 to 75.00)} \\" in latex
     assert "b & 10.00 \\\\\n\\bottomrule" in latex

@@ -15,6 +15,7 @@ from helpers import read_manifest, save_manifest
 from PIL import Image
 
 import distlbp
+from distlbp.evaluation import evaluate_pairs
 from distlbp.stores.runs import read_results
 
 
@@ -139,9 +140,7 @@ def test_faces_move_with_the_folder_or_are_said_to_be_lost(copied, tmp_path):
             "is of another run",
         ),
         (
-            lambda out: edit_results(
-                out, lambda r: r.update(methods={"arcface": r["methods"]["lbp-chi2"]})
-            ),
+            lambda out: edit_results(out, lambda r: r["methods"]["lbp-chi2"].update(models=[])),
             "computed elsewhere",
         ),
     ],
@@ -219,6 +218,43 @@ def test_other_folders_are_refused(tmp_path, content):
     with pytest.raises(distlbp.DistlbpError, match="distlbp run"):
         distlbp.write_report(tmp_path)
     assert not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("harm", [{"eer": "low"}, {"vr_at_far": None}, {"roc": 3}])
+def test_results_with_a_damaged_figure_are_refused(copied, harm):
+    edit_results(copied, lambda r: r["methods"]["lbp-chi2"]["masks"]["all"].update(harm))
+    with pytest.raises(distlbp.DistlbpError, match="is damaged"):
+        distlbp.write_report(copied)
+
+
+def test_scores_alone_give_a_page_without_models_or_audit(tmp_path):
+    scores, same = [0.9, 0.3, 0.2, 0.8, 0.7, 0.1], [True] * 3 + [False] * 3
+    results = {
+        "methods": {"mine": evaluate_pairs(scores, same).to_json() | {"failures_to_acquire": 2}},
+        "protocol": {"name": "scores", "folds": []},
+        "run": {"command": "distlbp evaluate", "seed": 0, "seconds": {"total": 1}},
+    }
+    absent = {"comparisons": [], "skipped": [], "audit": {}}
+    (tmp_path / "results.json").write_text(json.dumps(results | absent))
+    distlbp.write_report(tmp_path, show_faces=True)
+    text = Page(tmp_path).text
+    assert "Failures to acquire (probes with no score, which the rates leave out): 2." in text
+    assert not re.search("[Aa]udit|[Mm]odels|Time per stage|Training", text)
+    assert len(table(tmp_path, "mine-false-accepts")) == 2
+
+
+def test_a_sweep_gives_one_table_and_its_best_variant_the_plots(swept, copied):
+    edit_results(copied, lambda results: results.update(methods=swept))
+    distlbp.write_report(copied)
+    rows = table(copied, "sweep")
+    assert [row["Method"] for row in rows] == ["mine"] * 6 + ["other"]
+    assert (rows[1]["grid"], rows[1]["radius"], rows[6]["radius"]) == ("4,4", "1", "")
+    assert float(rows[1]["VR at FAR 1%"]) == pytest.approx(0.15)
+    assert float(rows[1]["VR at FAR 1% deviation"]) == pytest.approx(0.05)
+    assert "15.00 ± 5.00" in Page(copied).text
+    assert r"15.00 {\scriptsize $\pm$ 5.00}" in (copied / "tables/sweep.tex").read_text()
+    plots = {path.stem for path in (copied / "plots").glob("*-scores.svg")}
+    assert plots == {"mine-8-4-scores", "other-scores"}
 
 
 def test_pyplot_and_its_settings_are_left_alone(copied):

@@ -59,6 +59,24 @@ def test_what_evaluate_returns_is_plotted(gallery_run):
     assert axes.lines[0].get_xdata()[0] == mask["operating_point"]["threshold"]
 
 
+def test_a_sweep_runs_along_the_key_with_most_values(swept):
+    (axes,) = plots.sweep({"methods": swept}).axes
+    assert legend(axes) == ["mine, grid=4,4", "mine, grid=8,8", "other"]
+    line, _, (bars,) = axes.containers[1]
+    np.testing.assert_allclose(line.get_xydata(), [[1, 20], [2, 30], [4, 50]])
+    np.testing.assert_allclose(bars.get_segments()[0], [[1, 15], [1, 25]])
+    assert axes.lines[-1].get_ydata()[0] == pytest.approx(60)
+
+
+def test_seeds_alone_are_plotted_by_contender(swept):
+    methods = {"$\\x$": swept["other"], "b": swept["other"]}
+    figure = plots.sweep({"methods": methods}, rate="eer")
+    assert [each.get_text() for each in figure.axes[0].get_xticklabels()] == list(methods)
+    eer = 100 * swept["other"]["masks"]["all"]["eer"]
+    np.testing.assert_allclose(figure.axes[0].lines[0].get_xydata(), [[0, eer], [1, eer]])
+    assert figure.to_svg()
+
+
 def test_a_missing_curve_is_said_to_be_missing(split_run):
     for figure in (plots.cmc(split_run, masks="all"), plots.det(split_run, masks="empty")):
         assert "no such curve" in figure.axes[0].texts[0].get_text()
@@ -114,6 +132,7 @@ def test_differences_count_bits(rng):
     ("draw", "message"),
     [
         (lambda out: plots.roc(out, masks="al"), "no mask 'al'. Choose from all"),
+        (lambda out: plots.sweep(out, rate="far"), "no rate 'far'. Choose from accuracy"),
         (lambda out: plots.roc({}), "what `run` or `evaluate` returned"),
         (lambda out: plots.code_histograms(out / "lbp-chi2/model.zarr"), "lbp-chi2 has none"),
         (lambda out: plots.code_histograms(out / "mblbp-boost/model.zarr", scales=[6]), "not 6"),

@@ -1,8 +1,11 @@
 import json
 import pickle
 
+import pytest
+
 import distlbp
-from distlbp.evaluation.summary import Results
+from distlbp.experiment.averages import mean_of_folds, mean_of_seeds
+from distlbp.results import Results
 from distlbp.stores.runs import read_results
 
 
@@ -17,6 +20,25 @@ def test_results_are_plain_json_that_shows_as_a_table(faces, tmp_path):
         assert len(repr(shown)) < 500
         assert f">{eer}</td>" in shown._repr_html_()
         assert ">&lt;b&gt;</td>" in shown._repr_html_()
+
+
+def test_seeds_show_as_mean_and_deviation(swept):
+    assert "60.00 ± 5.00" in repr(Results(methods=swept)).splitlines()[7]
+
+
+def test_seeds_average_counts_and_open_set_rates(swept):
+    mean, one = (each["masks"]["all"] for each in (swept["other"], swept["other"]["seeds"][0]))
+    assert (mean["genuine"], mean["impostor"]) == (one["genuine"], one["impostor"])
+    for key in ("enrolled", "cmc", "fnir_at_fpir"):
+        assert mean["identification"][key] == pytest.approx(one["identification"][key])
+
+
+def test_a_mean_of_means_keeps_the_start_of_the_curve():
+    roc = {"far": [0, 0.5, 1], "vr": [0.2, 0.6, 1]}
+    mask = {"genuine": 5, "impostor": 10, "eer": 0.4, "vr_at_far": {}, "reasons": {}, "roc": roc}
+    seed = {"masks": mean_of_folds([{"all": mask}] * 2)}
+    mean = mean_of_seeds([seed] * 2)["masks"]["all"]
+    assert (mean["impostor"], mean["roc"]["far"][0], mean["roc"]["vr"][0]) == (20, 0.1, 0.2)
 
 
 def test_results_that_lost_their_figures_show_as_a_dictionary():
