@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,13 +10,11 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.gallery.inputs import Encoder, Source
+from distlbp.gallery.inputs import Source
 from distlbp.gallery.ranking import Ranker
 from distlbp.gallery.shards import Shard, keys_of, subject_keys
-from distlbp.gallery.state import State
 from distlbp.runtime.progress import report, unreported
 from distlbp.runtime.tasks import map_tasks
-from distlbp.stages.model import Model
 from distlbp.stores.checked import intact_json, write_json
 
 MOST_ENROLLED_PROBES = 5000
@@ -60,20 +57,30 @@ class Calibration:
         )
 
 
-def weighted_scores(state: State, name: str, compute: Callable[[], Scores]) -> tuple[Array, Array]:
-    """Scores and weights, which are kept in the gallery until it changes, if it can be written."""
+def calibrated(
+    ranker: Ranker, known: dict[str, Calibration], strangers: Source | None, skip_unreadable: bool
+) -> Calibration:
+    """It is kept among the `known`, and in this version of the gallery if that can be written."""
+    state, name = ranker.state, strangers.fingerprint() if strangers else "enrolled"
+    if name in known:
+        return known[name]
     place = state.calibrations / state.version / f"weighted-{name}"
     kept = intact_json(place)
     if kept is None:
-        scores = compute()
+        scores = (
+            stranger_scores(ranker, strangers, skip_unreadable)
+            if strangers
+            else enrolled_scores(ranker)
+        )
         counts = Counter(person for person, _ in scores)
         kept = sorted(((score, 1 / counts[person]) for person, score in scores), reverse=True)
         with suppress(DistlbpError):
             write_json(place, kept)
             if not state.is_current():  # The writer's sweep may have passed already.
                 place.parent.remove()
-    columns = np.reshape(kept, (-1, 2))
-    return columns[:, 0].astype(np.float32), columns[:, 1]
+    best, weights = np.reshape(kept, (-1, 2)).T
+    calibration = Calibration(best.astype(np.float32), weights, strangers is not None)
+    return known.setdefault(name, calibration)
 
 
 def enrolled_scores(ranker: Ranker) -> Scores:
@@ -101,13 +108,11 @@ def enrolled_scores(ranker: Ranker) -> Scores:
     return scores
 
 
-def stranger_scores(
-    ranker: Ranker, strangers: Source, encoder: Encoder, model: Model | None, skip_unreadable: bool
-) -> Scores:
+def stranger_scores(ranker: Ranker, strangers: Source, skip_unreadable: bool) -> Scores:
     """Search for the strangers who really are: neither enrolled nor known from training."""
-    enrolled, size = ranker.state.keys(), ranker.batch_size(1)
+    enrolled, model, size = ranker.state.keys(), ranker.state.model, ranker.batch_size(1)
     scores: dict[tuple[int, int], float] = {}
-    for table, features in encoder.in_batches("calibrate", strangers, size, skip_unreadable):
+    for table, features in strangers.in_batches("calibrate", size, skip_unreadable):
         usable = table[table["failure"] == ""]
         keys = keys_of(model.mark_seen(usable) if model else usable)
         is_new = ~keys["is_seen"]

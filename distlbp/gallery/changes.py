@@ -9,25 +9,26 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import BOX_COLUMNS
 from distlbp.fingerprints import digest
 from distlbp.formats.columns import plain_text
-from distlbp.gallery.inputs import Encoder, Source
-from distlbp.gallery.shards import Shard, ShardWriter, keys_of, shard_rows, subject_keys
-from distlbp.gallery.state import State, is_unborn
+from distlbp.gallery.inputs import Source
+from distlbp.gallery.shards import Shard, keys_of, shard_rows, subject_keys, write_shard
+from distlbp.gallery.state import SEEN, State, has_gallery
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.stages.encode import PhotoOptions
 from distlbp.stages.model import Model
 from distlbp.stages.photos import check_failures, require_a_face
-from distlbp.stages.verify import Photos
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.claims import Permit, claiming
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
-from distlbp.stores.features import Features
+from distlbp.stores.features import with_comparator
 from distlbp.stores.samples import Samples
 
 #: Rewriting a shard this small costs less than searching it apart.
@@ -39,17 +40,21 @@ _RIVALS = (
 
 
 def enroll(
-    location: Location, source: Source, given: Model | None, photos: Photos, skip_unreadable: bool
+    location: Location,
+    source: Source,
+    given: Model | None,
+    options: PhotoOptions,
+    skip_unreadable: bool,
 ) -> dict[str, Any]:
-    is_unborn(location)  # Refuse somebody's folder before putting a claim beside it.
+    has_gallery(location)  # Refuse somebody's folder before putting a claim beside it.
     with _writing(location) as permit:
         state, model = _gallery_for(location, source, given)
-        source = source.in_form_of(state)
-        encoder = Encoder.of(source, state.model, model, photos, state.detector())
+        source = source.fitted(state, model, options)
+        comparator = model.comparator if model else source.comparator
         if not state.version:
             state = state.found(model)
         state.sweep()
-        table, offered = _offered(source, encoder, state, permit, skip_unreadable)
+        table, offered = _offered(source, state, permit, skip_unreadable)
         enrolled = state.keys()
         rows, outdated = _differences(offered, state, enrolled)
         if len(rows):
@@ -57,12 +62,11 @@ def enroll(
             new = replace(new, table=new.table.drop(columns=INSPECTION_COLUMNS, errors="ignore"))
             if model:
                 new = replace(new, table=model.mark_seen(new.table))
-            if encoder.preparation and encoder.preparation.detector:
-                state.keep_detector(encoder.preparation.detector)
-            comparator = model.comparator if model else source.comparator
-            assert comparator is not None
-            writer = ShardWriter(permit, state.method, state.model, comparator)
-            shards = _with_added(_without(state, outdated, permit), new, writer)
+            if source.preparation and source.preparation.detector:
+                state.keep_detector(source.preparation.detector)
+            like = xr.Dataset(attrs={"method": state.method, "model": state.identity})
+            kept = _without(state, outdated, permit)
+            shards = _with_added(kept, new, with_comparator(like, comparator), permit)
             permit.confirm()
             state = state.commit(shards)
             _note_conflicts(new.table, np.delete(enrolled, outdated))
@@ -140,36 +144,30 @@ def _gallery_for(
     location: Location, source: Source, given: Model | None
 ) -> tuple[State, Model | None]:
     """The gallery and its model. A gallery that is still to be founded has no version."""
-    state = None if is_unborn(location) else State.read(location)
-    attrs = source.stored.attrs if source.stored is not None and source.comparator else None
+    state = State.read(location) if has_gallery(location) else None
     if state is not None and state.shards:
-        if given is None:
-            return state, state.open_model() if state.has_model else None
-        if given.identity != state.model or _alignment(given) != _alignment(state.open_model()):
+        own = state.model
+        if given and (given.identity, given.alignment) != (state.identity, own and own.alignment):
             raise DistlbpError(
                 f"{location} was made with another model. Leave out --model to use the "
                 "gallery's own, or enrol into a new gallery."
             )
-        return state, given
+        return state, own
     if given is not None:
         return State(location, given.method.name, given.identity), given
-    if attrs and not (imported := State(location, attrs["method"], attrs["model"])).has_model:
-        return imported, None
-    if state is not None and state.has_model:
-        return state, state.open_model()
+    if source.comparator and SEEN not in source.table:
+        return State(location, source.stored.attrs["method"], source.stored.attrs["model"]), None
+    if state is not None and state.model:
+        return state, state.model
     raise DistlbpError("A new gallery needs a model, which it then carries. Pass --model.")
 
 
-def _alignment(model: Model) -> str:
-    return str(model.dataset.attrs["alignment"])
-
-
 def _offered(
-    source: Source, encoder: Encoder, state: State, permit: Permit, skip_unreadable: bool
+    source: Source, state: State, permit: Permit, skip_unreadable: bool
 ) -> tuple[pd.DataFrame, Samples]:
     """The whole source's table, and the features of its usable images."""
-    if source.stored is None:
-        staged = encoder.stage(source, state.staging, permit)
+    if source.preparation:
+        staged = source.staged(state.staging, permit)
         check_failures(staged.table, skip_unreadable)
         require_a_face(staged.table)
         return staged.table, usable(staged)
@@ -178,10 +176,9 @@ def _offered(
         is_unclear = table["rival_faces"] > 0
         check_failures(table.assign(failure=np.where(is_unclear, _RIVALS, "")), skip_unreadable)
         table = table.assign(failure=table["failure"].mask(is_unclear, _RIVALS))
-    chosen = source.take(np.flatnonzero(table["failure"] == ""))
-    if not len(chosen):
+    if (table["failure"] != "").all():
         raise DistlbpError(f"None of the images can be used ({some_of(table['path'])}).")
-    return table, encoder.stage(chosen, state.staging, permit)
+    return table, source.take(table["failure"].eq("").to_numpy()).staged(state.staging, permit)
 
 
 def _differences(offered: Samples, state: State, enrolled: Array) -> tuple[Array, Array]:
@@ -223,7 +220,7 @@ def _pairs(keys: Array) -> pd.DataFrame:
     return pd.DataFrame({name: keys[name] for name in ("image", "subject")})
 
 
-def _with_added(shards: list[Shard], new: Samples, writer: ShardWriter) -> list[Shard]:
+def _with_added(shards: list[Shard], new: Samples, like: xr.Dataset, permit: Permit) -> list[Shard]:
     """The gallery's shards once `new` is written.
 
     A small addition absorbs the shards that are at most twice as large as it has grown. An entry
@@ -237,26 +234,25 @@ def _with_added(shards: list[Shard], new: Samples, writer: ShardWriter) -> list[
         absorbed.append(shard)
         size += len(shard)
     ranges = batches(range(len(new)), -(-len(new) // full))
-    written = map_tasks(
-        "enroll", _write, [new.take(np.asarray(r)) for r in ranges], absorbed, writer
-    )
+    parts = [new.take(np.asarray(rows)) for rows in ranges]
+    written = map_tasks("enroll", _write, parts, absorbed, like, permit)
     return [*(shard for shard in shards if shard not in absorbed), *written]
 
 
-def _write(new: Samples, absorbed: list[Shard], writer: ShardWriter) -> Shard:
-    return writer.write([new, *(shard.samples() for shard in absorbed)])
+def _write(new: Samples, absorbed: list[Shard], like: xr.Dataset, permit: Permit) -> Shard:
+    return write_shard([new, *(shard.samples() for shard in absorbed)], like, permit)
 
 
 def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:
     """The gallery's shards once those that hold these entries are rewritten."""
     affected = dict(state.by_shard(entries))
-    rewritten = map_tasks("remove", _rewrite, affected.items(), state, permit)
+    rewritten = map_tasks("remove", _rewrite, affected.items(), permit)
     return [*(shard for shard in state.shards if shard not in affected), *filter(None, rewritten)]
 
 
-def _rewrite(work: tuple[Shard, Array], state: State, permit: Permit) -> Shard | None:
+def _rewrite(work: tuple[Shard, Array], permit: Permit) -> Shard | None:
+    """The comparator is copied as it is stored, so that erasing somebody needs no plug-in."""
     shard, dropped = work
-    features = Features.open(shard.location)
-    kept = features.samples.take(np.delete(np.arange(len(shard)), dropped))
-    writer = ShardWriter(permit, state.method, state.model, features.comparator)
-    return writer.write([kept]) if len(kept) else None
+    store = shard.store()
+    kept = Samples.of(store, store.small.drop_isel(sample=dropped))
+    return write_shard([kept], store.small.drop_dims("sample"), permit) if len(kept) else None

@@ -2,27 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from distlbp.errors import DamagedStoreError, DistlbpError, some_of
-from distlbp.fingerprints import fingerprint
 from distlbp.formats.columns import LANDMARKS
-from distlbp.gallery import calibration, changes
-from distlbp.gallery.calibration import Calibration
+from distlbp.gallery import changes
+from distlbp.gallery.calibration import Calibration, calibrated
 from distlbp.gallery.changes import plain_subject
-from distlbp.gallery.inputs import Encoder, Source
+from distlbp.gallery.inputs import Given, Source
 from distlbp.gallery.ranking import Ranker
 from distlbp.gallery.results import Search, probes_of
 from distlbp.gallery.state import State, naming_damage
 from distlbp.locations import Location, PathLike
-from distlbp.stages.detection import Detector
+from distlbp.stages.encode import PhotoOptions
 from distlbp.stages.model import Model
-from distlbp.stages.verify import Photos
 from distlbp.stores.samples import Stored
 from distlbp.stores.tables import joined, with_integers
 
@@ -31,44 +27,28 @@ MOST_TOP = 10_000
 _ATTEMPTS, _HELD_BYTES = 10, 2**26
 
 
-class _Session:
-    """What is kept from one search to the next, for as long as the gallery does not change."""
-
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.model: Model | None = state.open_model() if state.has_model else None
-        self.detector: Detector | None = state.detector()
-        self.ranker = Ranker(state)
-        self.calibrations: dict[str, Calibration] = {}
-
-    def encoder(self, source: Source, photos: Photos) -> Encoder:
-        return Encoder.of(source, self.state.model, self.model, photos, self.detector)
-
-    def calibrate(self, strangers: Source | None, photos: Photos, skip: bool) -> Calibration:
-        name, compute = "enrolled", partial(calibration.enrolled_scores, self.ranker)
-        if strangers is not None:
-            strangers = strangers.in_form_of(self.state)
-            encoder = self.encoder(strangers, photos)
-            prepared = encoder.preparation and encoder.preparation.attrs
-            name = fingerprint(strangers.fingerprint(), prepared)
-            arguments = (self.ranker, strangers, encoder, self.model, skip)
-            compute = partial(calibration.stranger_scores, *arguments)
-        if name not in self.calibrations:
-            scores, weights = calibration.weighted_scores(self.state, name, compute)
-            self.calibrations[name] = Calibration(scores, weights, strangers is not None)
-        return self.calibrations[name]
-
-
 class Gallery:
     """Enrolled faces at a path or URL. The first `enroll` creates the gallery.
 
     Shards stay in the workers' memory between searches, until the gallery changes or `close`.
-    A source is a folder, a manifest, one photo, a faces store or a features store.
+    A source is a folder, a manifest, a table of paths, one photo, or a faces or features store.
+
+    Examples
+    --------
+    >>> photos = distlbp.write_drawn_faces(tmp_path / "photos", subjects=2, images=2)
+    >>> faces = distlbp.ingest(photos, tmp_path / "faces.zarr")
+    >>> model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2")
+    >>> with Gallery(tmp_path / "gallery.zarr") as gallery:
+    ...     gallery.enroll(faces, model=model)["added"]
+    ...     gallery.search(photos).probes[0].hits[0].path == faces["path"].values[0]
+    4
+    True
     """
 
     def __init__(self, path: PathLike) -> None:
         self.location = Location.of(path)
-        self._session: _Session | None = None
+        self._ranker: Ranker | None = None
+        self._calibrations: dict[str, Calibration] = {}
         _galleries.add(self)
 
     def __repr__(self) -> str:
@@ -82,7 +62,7 @@ class Gallery:
 
     def enroll(
         self,
-        source: Stored,
+        source: Given,
         *,
         model: "Stored | None" = None,
         subject: str | None = None,
@@ -112,11 +92,11 @@ class Gallery:
         """
         opened = _labelled(Source.open(source, pattern, where, labelled=subject is None), subject)
         given = None if model is None else Model.open(model)
-        photos = Photos(
+        options = PhotoOptions(
             detect=detect, detector=detector, assume_aligned=assume_aligned, one_face=True
         )
         with naming_damage(self.location):
-            return changes.enroll(self.location, opened, given, photos, skip_unreadable)
+            return changes.enroll(self.location, opened, given, options, skip_unreadable)
 
     def remove(self, subjects: str | Sequence[str]) -> int:
         """Erase subjects from storage and from the workers, and count their images."""
@@ -131,11 +111,11 @@ class Gallery:
 
     def search(
         self,
-        source: Stored,
+        source: Given,
         *,
         top: int = 5,
         fpir: float = 0.01,
-        strangers: "Stored | None" = None,
+        strangers: "Given | None" = None,
         all_faces: bool = False,
         pattern: str | None = None,
         where: str | None = None,
@@ -162,20 +142,21 @@ class Gallery:
             raise DistlbpError(f"--fpir is a fraction between 0 and 1, such as 0.01; got {fpir}.")
         probes = Source.open(source, pattern, where, labelled=False)
         others = None if strangers is None else Source.open(strangers, None, None, labelled=False)
-        photos = Photos(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
 
         def attempt(state: State) -> Search:
-            if self._session is None or not self._session.ranker.serves(state):
+            if self._ranker is None or not self._ranker.serves(state):
                 self.close()
-                self._session = _Session(state)
-            session, found = self._session, []
-            faces = probes.in_form_of(state)
-            encoder, ranker = session.encoder(faces, photos), session.ranker
+                self._ranker = Ranker(state)
+            ranker, found = self._ranker, []
+            state = ranker.state  # It has opened the model already.
+            faces = probes.fitted(state, state.model, options)
+            unknown = others and others.fitted(state, state.model, options)
             # First, since it reads from shards that a writer may delete during a long search.
-            threshold, note = session.calibrate(others, photos, skip_unreadable).threshold(fpir)
-            faces = encoder.every_face(faces) if all_faces else faces
-            size = ranker.batch_size(top)
-            for table, features in encoder.in_batches("search", faces, size, skip_unreadable):
+            calibration = calibrated(ranker, self._calibrations, unknown, skip_unreadable)
+            threshold, note = calibration.threshold(fpir)
+            faces, size = faces.every_face() if all_faces else faces, ranker.batch_size(top)
+            for table, features in faces.in_batches("search", size, skip_unreadable):
                 found += probes_of(table, ranker.rank(features, top), threshold)
             if not state.is_current():  # The workers may hold somebody who has been removed.
                 self.close()
@@ -188,16 +169,15 @@ class Gallery:
 
         def describe(state: State) -> dict[str, Any]:
             keys = state.keys()
-            model = state.open_model() if state.has_model else None
             return {
                 "method": state.method,
-                "model": state.model,
-                "alignment": model and model.dataset.attrs["alignment"],
+                "model": state.identity,
+                "alignment": state.model and state.model.alignment,
                 "subjects": len(np.unique(keys["subject"])),
                 "images": len(state),
                 "images_known_from_training": int(keys["is_seen"].sum()),
                 "shards": len(state.shards),
-                "feature_bytes": sum(len(shard) * shard.row_bytes for shard in state.shards),
+                "feature_bytes": sum(shard.nbytes for shard in state.shards),
             }
 
         return self._reading(describe)
@@ -216,9 +196,9 @@ class Gallery:
 
     def close(self) -> None:
         """Free the workers' memory. The next search fills it again."""
-        if self._session is not None:
-            self._session.ranker.close()
-        self._session = None
+        if self._ranker is not None:
+            self._ranker.close()
+        self._ranker, self._calibrations = None, {}
 
     def _reading(self, read: Callable[[State], Result]) -> Result:
         """Read one version of the gallery.
@@ -245,13 +225,13 @@ _galleries: "weakref.WeakSet[Gallery]" = weakref.WeakSet()
 
 def _labelled(source: Source, subject: str | None) -> Source:
     table = source.table
-    if subject is not None:
+    if subject is not None and plain_subject(subject):
         if others := sorted(set(table["subject"]) - {"", plain_subject(subject)}):
             raise DistlbpError(
                 f"--subject names who is in unlabelled images, but these have the subjects "
                 f"{some_of(others)}. To enrol some of them, use --where."
             )
-        table = table.assign(subject=plain_subject(subject))
+        return source.assign(subject=plain_subject(subject))
     if unnamed := table["path"][table["subject"] == ""].tolist():
         raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass --subject.")
-    return replace(source, table=table)
+    return source

@@ -1,11 +1,10 @@
 """The exact best subjects: each shard is reduced where it lies, and the driver merges lists."""
 
 import heapq
-import math
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice, product, repeat
+from functools import partial
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from distlbp.gallery.shards import Shard
 from distlbp.gallery.state import State
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.leaders import no_leaders, update_leaders
+from distlbp.methods import stored_method
 from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
 from distlbp.stages.precision import suited
@@ -24,7 +24,6 @@ from distlbp.stores.features import stored_comparator
 
 #: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
 _KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
-_GROUP_SHARE = 1 / 7
 _NAME_BYTES = 128
 _MOST_PROBES, _PROBE_BYTES, _MOST_CANDIDATES = 2048, 2**23, 2**21
 _TILE_PROBES = 512
@@ -42,18 +41,9 @@ class _Loaded:
     paths: Array
     blocks: list[Any]
 
-    def prepared(self) -> Iterator[Any]:
-        return iter(self.blocks) if self.blocks else _prepare(self.shard, self.comparator)
-
-
-@dataclass(frozen=True)
-class _Group:
-    shards: list[_Loaded]
-
     def __sizeof__(self) -> int:
         """What Dask counts against the worker's memory."""
-        features = sum(sizeof(block) for loaded in self.shards for block in loaded.blocks)
-        return int(features) + _NAME_BYTES * sum(len(loaded.shard) for loaded in self.shards)
+        return int(sum(map(sizeof, self.blocks))) + _NAME_BYTES * len(self.shard)
 
 
 class Ranker:
@@ -67,18 +57,14 @@ class Ranker:
         self.state, self._client, self._threads = state, current_client(), thread_count()
         # Small shards come first: enrolment may delete those while a search is under way.
         shards = sorted(state.shards, key=lambda shard: (len(shard), shard.location.name))
-        sizes, memory = [len(shard) * shard.row_bytes for shard in shards], memory_per_task()
+        sizes, memory = [shard.nbytes for shard in shards], memory_per_task()
         room = (_KEPT_SHARE * memory - _LIBRARY_BYTES) * self._threads - _NAME_BYTES * len(state)
-        described = []
-        if shards:
-            comparator = suited(stored_comparator(shards[0].store().small), shards)
-            described = list(zip(shards, (np.cumsum(sizes) <= room).tolist(), repeat(comparator)))
-        # A task costs milliseconds, which is much for one probe, so it takes a group of shards.
-        rounds = math.ceil(sum(sizes) / (_GROUP_SHARE * memory * self._threads))
-        self._groups = count = min(len(shards), rounds * self._threads)
-        groups = [described[k::count] for k in range(count)]
-        costs = [sum(sizes[k::count]) for k in range(count)]
-        self._resident = Resident("load gallery", _load_group, groups, costs)
+        if state.model:
+            stored_method(state.model.dataset.attrs)  # Refuse at once if a plug-in is missing.
+        # Here, since a plug-in's comparator may exist in this process alone.
+        comparator = shards and suited(stored_comparator(shards[0].store().small), shards)
+        described = list(zip(shards, np.cumsum(sizes) <= room, strict=True))
+        self._resident = Resident("load gallery", partial(_load, comparator), described, sizes)
 
     def serves(self, state: State) -> bool:
         return state.version == self.state.version and current_client() is self._client
@@ -90,28 +76,26 @@ class Ranker:
         """How many probes to rank at a time."""
         shards = self.state.shards
         candidates = sum(min(top, len(shard)) for shard in shards)
-        fitting = _PROBE_BYTES // max((shard.row_bytes for shard in shards), default=1)
+        fitting = _PROBE_BYTES // max((shard.layout.row_bytes for shard in shards), default=1)
         return max(1, min(_MOST_PROBES, max(fitting, 256), _MOST_CANDIDATES // max(1, candidates)))
 
     def rank(self, probes: Array, top: int) -> list[list[Hit]]:
         """Each probe's best subjects. Ties go to the first subject by name, then the first path."""
-        groups = self._groups
-        if not groups or not len(probes):
+        shards = len(self.state.shards)
+        if not shards or not len(probes):
             return [[] for _ in probes]
-        # Few groups cannot keep every worker busy, so the probes are shared out too.
-        wanted = -(-2 * self._threads // groups)
+        # Few shards cannot keep every worker busy, so the probes are shared out too.
+        wanted = -(-2 * self._threads // shards)
         parts = np.array_split(probes, max(1, min(wanted, len(probes) // _LEAST_TASK_PROBES)))
-        work = [(number, (part, top)) for part, number in product(parts, range(groups))]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            try:
-                results = iter(self._resident.map("search", _rank_group, work))
-            except BaseException:
-                self.close()  # Or a failed load would outlast its cause.
-                raise
+        work = [(number, (part, top)) for part, number in product(parts, range(shards))]
+        try:
+            results = iter(self._resident.map("search", _rank_shard, work))
+        except BaseException:
+            self.close()  # Or a failed load would outlast its cause.
+            raise
         ranked = []
         for part in parts:
-            leaders = [each for group in islice(results, groups) for each in group]
+            leaders = list(islice(results, shards))
             for k in range(len(part)):
                 lists = [zip(*(column[k] for column in each), strict=True) for each in leaders]
                 ranked.append(_best(lists, top))
@@ -128,31 +112,22 @@ def _best(lists: Iterable[Iterable[tuple[float, str, str]]], top: int) -> list[H
     return list(hits.values())
 
 
-def _load_group(descriptions: list[tuple[Shard, bool, Comparator]]) -> _Group:
-    return _Group([_load(*description) for description in descriptions])
-
-
-def _load(shard: Shard, is_kept: bool, comparator: Comparator) -> _Loaded:
+def _load(comparator: Any, description: tuple[Shard, bool]) -> _Loaded:
+    shard, is_kept = description
     small = shard.store().small
     subjects = small["subject"].to_numpy()
     numbers = np.r_[0, np.cumsum(subjects[1:] != subjects[:-1])].astype(np.int32)
-    blocks = list(_prepare(shard, comparator)) if is_kept else []
+    blocks = list(map(comparator.prepare, shard.chunks())) if is_kept else []
     return _Loaded(shard, comparator, subjects, numbers, small["path"].to_numpy(), blocks)
 
 
-def _prepare(shard: Shard, comparator: Comparator) -> Iterator[Any]:
-    return map(comparator.prepare, shard.chunks())
-
-
-def _rank_group(group: _Group, work: tuple[Array, int]) -> list[tuple[Array, Array, Array]]:
-    return [_rank_shard(loaded, *work) for loaded in group.shards]
-
-
-def _rank_shard(loaded: _Loaded, probes: Array, top: int) -> tuple[Array, Array, Array]:
+def _rank_shard(loaded: _Loaded, work: tuple[Array, int]) -> tuple[Array, Array, Array]:
     """Negated scores, subjects and paths, each (probes, places), so that rows sort as tuples."""
+    probes, top = work
     numbers, chunk = loaded.subject_numbers, loaded.shard.layout.chunks[0]
     scores, rows = no_leaders(len(probes), min(top, numbers[-1] + 1))
-    for position, prepared in enumerate(loaded.prepared()):
+    blocks = loaded.blocks or map(loaded.comparator.prepare, loaded.shard.chunks())
+    for position, prepared in enumerate(blocks):
         for start in range(0, len(probes), _TILE_PROBES):
             part = slice(start, start + _TILE_PROBES)
             tile = loaded.comparator.compare(probes[part], prepared)

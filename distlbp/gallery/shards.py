@@ -6,21 +6,21 @@ A shard's rows are in the order of subject and path, which is also how ties are 
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.fingerprints import text_digests
-from distlbp.kernels.comparator import Comparator
 from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.checked import damaged, read_checked, write_checked
-from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
+from distlbp.stores.chunks import ChunkedArray, Layout
 from distlbp.stores.claims import Permit
-from distlbp.stores.features import with_comparator
+from distlbp.stores.features import feature_layout
 from distlbp.stores.samples import Samples, sample_dataset
 from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
 from distlbp.stores.tables import joined
@@ -30,7 +30,7 @@ SHARDS = "shards"
 KEY = np.dtype([("image", "<u8"), ("subject", "<u8"), ("is_seen", "?")])
 
 _SHARD_BYTES, _MOST_SHARD_ROWS = 2**27, 2**15
-_CHUNK_BYTES, _MOST_CHUNK_ROWS = 2**24, 2**11
+_MOST_CHUNK_ROWS = 2**11
 #: Comparators take targets in panels, whose widths all divide this.
 _PANEL_ROWS = 128
 _KEYS = "record/keys"
@@ -49,8 +49,8 @@ class Shard:
         return ChunkedArray(self.location / BULK_NAMES["features"], self.layout)
 
     @property
-    def row_bytes(self) -> int:
-        return self.layout.row_bytes
+    def nbytes(self) -> int:
+        return len(self) * self.layout.row_bytes
 
     def keys(self) -> Array:
         return stored_keys(self.location)
@@ -97,35 +97,27 @@ class _Held(Shard):
         return np.concatenate(self._chunks).take(rows, axis=0)
 
 
-@dataclass(frozen=True)
-class ShardWriter:
-    """What a task needs to write a shard, which is no part of the gallery until a commit."""
-
-    permit: Permit
-    method: str
-    model: str
-    comparator: Comparator
-
-    def write(self, parts: Sequence[Samples]) -> Shard:
-        table = joined([part.table for part in parts])
-        names = list(zip(table["subject"], table["path"], table["digest"], strict=True))
-        order = np.array(sorted(range(len(names)), key=names.__getitem__))
-        table = table.iloc[order].reset_index(drop=True)
-        features = np.concatenate([part.array.take(part.rows) for part in parts])
-        self.permit.confirm()  # A task that outlives its run must not bring back the removed.
-        name = uuid.uuid4().hex
-        shard = Shard(self.permit.output / SHARDS / name, _layout(features))
-        for index in shard.layout.row_chunks():
-            shard.features.write(index, features[order[shard.layout.region(index)[0]]])
-        write_checked(shard.location / _KEYS, keys_of(table))
-        small = sample_dataset(table, method=self.method, model=self.model, fingerprint=name)
-        small = with_comparator(small, self.comparator)
-        write_contents(shard.location, "features", small, shard.layout)
-        if shard.location.is_local:
-            for folder, _, files in os.walk(shard.location.url):
-                flush(*(Location(folder) / file for file in files), Location(folder))
-        flush(shard.location.parent)
-        return shard
+def write_shard(parts: Sequence[Samples], like: xr.Dataset, permit: Permit) -> Shard:
+    """A shard with the model and the comparator of `like`. It is not in use until a commit."""
+    table = joined([part.table for part in parts])
+    names = list(zip(table["subject"], table["path"], table["digest"], strict=True))
+    order = np.array(sorted(range(len(names)), key=names.__getitem__))
+    table = table.iloc[order].reset_index(drop=True)
+    features = np.concatenate([part.array.take(part.rows) for part in parts])
+    permit.confirm()  # A task that outlives its run must not bring back the removed.
+    name, (rows, length) = uuid.uuid4().hex, features.shape
+    layout = feature_layout(rows, length, features.dtype, _MOST_CHUNK_ROWS, _PANEL_ROWS)
+    shard = Shard(permit.output / SHARDS / name, layout)
+    for index in layout.row_chunks():
+        shard.features.write(index, features[order[layout.region(index)[0]]])
+    write_checked(shard.location / _KEYS, keys_of(table))
+    small = sample_dataset(table, **like.attrs | {"fingerprint": name}).assign(like.data_vars)
+    write_contents(shard.location, "features", small, layout)
+    if shard.location.is_local:
+        for folder, _, files in os.walk(shard.location.url):
+            flush(*(Location(folder) / file for file in files), Location(folder))
+    flush(shard.location.parent)
+    return shard
 
 
 def shard_rows(layout: Layout) -> int:
@@ -164,12 +156,3 @@ def flush(*places: Location) -> None:
 
 def _numbers(digests: Sequence[str]) -> Array:
     return np.frombuffer(bytes.fromhex("".join(each[:16] for each in digests)), "<u8")
-
-
-def _layout(features: Array) -> Layout:
-    rows, length = features.shape
-    layout = Layout(("sample", "element"), (rows, length), (rows, length), str(features.dtype))
-    chunk = even_chunk(rows, max(1, min(_MOST_CHUNK_ROWS, _CHUNK_BYTES // layout.row_bytes)))
-    if _PANEL_ROWS < chunk < rows:
-        chunk += -chunk % _PANEL_ROWS
-    return replace(layout, chunks=(chunk, length))

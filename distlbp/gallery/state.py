@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.fingerprints import fingerprint
 from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
 from distlbp.locations import Location
-from distlbp.methods import METHODS
 from distlbp.stages.detection import Detector
 from distlbp.stages.model import Model
 from distlbp.stores.building import check_replaceable
@@ -27,6 +27,8 @@ from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store, write_
 
 FORMAT_VERSION = 1
 KIND = "gallery"
+#: A column that features have just if a model of distlbp's made them.
+SEEN = "seen_subject"
 _MODEL, _DETECTOR = "model.zarr", "record/detector"
 
 
@@ -35,13 +37,13 @@ class State:
     """
     Attributes
     ----------
-    model : the identity of the model whose features the gallery holds
+    identity : that of the model whose features the gallery holds
     version : another with every commit
     """
 
     location: Location
     method: str
-    model: str
+    identity: str
     shards: tuple[Shard, ...] = ()
     version: str = ""
 
@@ -58,7 +60,7 @@ class State:
             if attrs.pop("checksum") != fingerprint(attrs):
                 raise ValueError
         except (DamagedStoreError, NotADirectoryError, ValueError, KeyError, TypeError):
-            if is_unborn(location):
+            if not has_gallery(location):
                 raise DistlbpError(f"There is no gallery {location}. Enrol some faces.") from None
             raise damaged(root, "fails its checksum" if root.exists() else "is missing") from None
         shards = [Shard(location / k, Layout.from_json(v)) for k, v in attrs["shards"].items()]
@@ -68,15 +70,6 @@ class State:
         return sum(map(len, self.shards))
 
     @property
-    def has_model(self) -> bool:
-        """Imported embeddings come without one."""
-        return self.method in METHODS.built_in or self.model_location.exists()
-
-    @property
-    def model_location(self) -> Location:
-        return self.location / _MODEL
-
-    @property
     def calibrations(self) -> Location:
         return self.location / "record/calibrations"
 
@@ -84,14 +77,20 @@ class State:
     def staging(self) -> Location:
         return self.location / "record/staging"
 
-    def open_model(self) -> Model:
-        if not self.model_location.exists():
-            raise damaged(self.model_location, "is missing")
-        model = Model.open(self.model_location)
-        if model.identity != self.model:
-            raise damaged(self.model_location, "is not the gallery's model")
+    @cached_property
+    def model(self) -> Model | None:
+        """Imported embeddings come without one. Opening it needs none of its plug-ins."""
+        place = self.location / _MODEL
+        if not place.exists():
+            if self.shards and (self.shards[0].location / SEEN).exists():
+                raise damaged(place, "is missing")
+            return None
+        model = Model.open(place)
+        if model.identity != self.identity:
+            raise damaged(place, "is not the gallery's model")
         return model
 
+    @cached_property
     def detector(self) -> Detector | None:
         """The weights that found the first detected faces, so that probes need no others."""
         place = self.location / _DETECTOR
@@ -114,7 +113,7 @@ class State:
     def holding(self, most_bytes: int) -> "State":
         """With the smallest shards in memory, since enrolments merge those away soonest."""
         shards = sorted(self.shards, key=len)
-        fits = np.cumsum([len(shard) * shard.row_bytes for shard in shards]) <= most_bytes
+        fits = np.cumsum([shard.nbytes for shard in shards]) <= most_bytes
         held = (shard.held() if fit else shard for shard, fit in zip(shards, fits, strict=True))
         return replace(self, shards=tuple(held))
 
@@ -125,9 +124,9 @@ class State:
         """Make the folder an empty gallery of this model."""
         write_json(self.location / PLAN, {"kind": KIND})
         write_json(self.location / CONTENTS, {"kind": KIND, "format_version": FORMAT_VERSION})
-        self.model_location.remove()
+        (self.location / _MODEL).remove()
         if model:
-            write_contents(self.model_location, "model", model.dataset, None)
+            write_contents(self.location / _MODEL, "model", model.dataset, None)
         return self.commit(())
 
     def commit(self, shards: Sequence[Shard]) -> "State":
@@ -136,7 +135,7 @@ class State:
             "kind": KIND,
             "format_version": FORMAT_VERSION,
             "method": state.method,
-            "model": state.model,
+            "model": state.identity,
             "version": state.version,
             "images": len(state),
             "shards": {f"{SHARDS}/{each.location.name}": asdict(each.layout) for each in shards},
@@ -176,11 +175,11 @@ class State:
         return [shards / name for name in shards.names() if name not in used]
 
 
-def is_unborn(location: Location) -> bool:
-    """Whether there is no gallery yet. Refuses a place that holds anything else."""
+def has_gallery(location: Location) -> bool:
+    """Refuses a place that holds anything else."""
     check_replaceable(location, KIND)
     has_data = (location / ROOT_METADATA).exists() or (location / SHARDS).names()
-    return not (is_store(location) and has_data)
+    return is_store(location) and bool(has_data)
 
 
 @contextmanager

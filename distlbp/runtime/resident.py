@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -25,8 +26,8 @@ Result = TypeVar("Result")
 #: As often as Dask tries a task whose workers die.
 _ATTEMPTS = 4
 _SECONDS_BETWEEN_LOOKS = 1
-#: A share of a worker's memory. Dask starts to spill at 0.6.
-_ROOMY = 0.4
+#: Shares of a worker's memory. Dask starts to spill at 0.6, and a task pins all its shards.
+_SAFE_SHARE, _PINNED_SHARE = 0.4, 1 / 7
 
 
 class _Stranded(Exception):
@@ -43,7 +44,7 @@ class Resident:
     Parameters
     ----------
     load : called as ``load(description)`` to make a shard
-    descriptions : a small picklable value for each shard
+    descriptions : a small picklable value for each shard, in the order in which to load them
     sizes : what each shard costs, by which they are shared out among the workers
     """
 
@@ -58,7 +59,7 @@ class Resident:
         self._client = current_client()
         self._threads: dict[str, int] = {}
         self._homes: dict[int, str] = {}
-        self._roomy: set[str] = set()
+        self._tasks: dict[str, float] = {}
         self._shards: dict[int, Any] = {}
 
     def map(
@@ -101,12 +102,14 @@ class Resident:
         work: Sequence[tuple[int, Any]],
     ) -> list[Result]:
         name, groups = task_name(stage), self._groups([number for number, _ in work])
-        futures = client.map(
-            _call_each,
-            [[self._shards[work[index][0]] for index in group] for group in groups],
-            [_Call(function, [work[index][1] for index in group]) for group in groups],
-            key=[(name, index) for index in range(len(groups))],
-        )
+        with warnings.catch_warnings():  # Only while the tasks are handed over.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            futures = client.map(
+                _call_each,
+                [[self._shards[work[index][0]] for index in group] for group in groups],
+                [_Call(function, [work[index][1] for index in group]) for group in groups],
+                key=[(name, index) for index in range(len(groups))],
+            )
 
         async def gather() -> list[Result]:
             results = await client.gather(futures, asynchronous=True)
@@ -125,21 +128,15 @@ class Resident:
                 future.release()
 
     def _groups(self, numbers: list[int]) -> list[list[int]]:
-        """Positions in `numbers` that share a task, since Dask spends milliseconds on each.
-
-        A task holds all its shards in memory, so those that may be spilled go one by one.
-        """
-        together, alone = defaultdict(list), []
+        """Positions in `numbers` that share a task, since Dask spends milliseconds on each."""
+        by_home = defaultdict(list)
         for index, number in enumerate(numbers):
-            if (home := self._homes[number]) in self._roomy:
-                together[home].append(index)
-            else:
-                alone.append([index])
-        return alone + [
-            indices[thread :: self._threads[home]]
-            for home, indices in together.items()
-            for thread in range(min(self._threads[home], len(indices)))
-        ]
+            by_home[self._homes[number]].append(index)
+        groups = []
+        for home, indices in by_home.items():
+            count = math.ceil(min(self._tasks.get(home, math.inf), len(indices)))
+            groups += [indices[start::count] for start in range(count)]
+        return groups
 
     def _check_homes(self, client: Client) -> None:
         running = _running_threads(client)
@@ -164,9 +161,8 @@ class Resident:
                 queues[home].append(number)
 
         def submit_next(home: str) -> None:
-            number = queues[home].pop(0)
+            queues[home].remove(number := min(queues[home]))
             self._shards[number] = client.submit(
-                _call,
                 _Call(self._load, self._descriptions[number]),
                 key=(name, number),
                 **({"workers": [home], "allow_other_workers": True} if home else {}),
@@ -187,10 +183,10 @@ class Resident:
             for future in loaded:
                 if queues[home := self._homes[future.key[1]]]:
                     submit_next(home)
-        self._roomy = self._roomy_homes(client)
+        self._tasks = self._task_counts(client)
 
-    def _roomy_homes(self, client: Client) -> set[str]:
-        """The workers that hold all the shards meant for them, well short of spilling."""
+    def _task_counts(self, client: Client) -> dict[str, float]:
+        """For each worker, a task for each thread; or more, if it may spill or lacks a shard."""
         shards = list(self._shards.values())
         sizes = client.nbytes([shard.key for shard in shards], summary=False)
         holders = client.who_has(shards)
@@ -198,11 +194,13 @@ class Resident:
         for number, shard in self._shards.items():
             home = self._homes[number]
             held[home] += sizes[shard.key] if home in holders[shard.key] else math.inf
-        return {
-            home
-            for home, worker in worker_descriptions(client).items()
-            if held[home] < _ROOMY * (worker["memory_limit"] or MEMORY_LIMIT)
-        }
+        counts = {}
+        for home, worker in worker_descriptions(client).items():
+            share = held[home] / (worker["memory_limit"] or MEMORY_LIMIT)
+            counts[home] = worker["nthreads"] * (
+                share / _PINNED_SHARE if share > _SAFE_SHARE else 1
+            )
+        return counts
 
 
 def _running_threads(client: Client) -> dict[str, int]:
@@ -220,9 +218,8 @@ class _Call:
     def __init__(self, function: Callable[..., Any], argument: Any) -> None:
         self.function, self.argument = function, argument
 
-
-def _call(call: _Call) -> Any:
-    return call.function(call.argument)
+    def __call__(self) -> Any:
+        return self.function(self.argument)
 
 
 def _call_each(shards: list[Any], call: _Call) -> list[Any]:

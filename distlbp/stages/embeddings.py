@@ -3,8 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -17,9 +20,8 @@ from distlbp.formats.sources import read_source
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
 from distlbp.methods import METHODS
-from distlbp.runtime.tasks import batches, map_tasks, thread_count
-from distlbp.stores.building import ChunkWriter, building
-from distlbp.stores.chunks import Index
+from distlbp.runtime.tasks import batches, map_tasks, task_name, thread_count
+from distlbp.stores.building import building
 from distlbp.stores.features import METRICS, feature_layout, with_comparator
 from distlbp.stores.samples import sample_dataset
 
@@ -91,19 +93,17 @@ class Embeddings:
                 "one row for each, in the manifest's order."
             )
 
-    def read(self, rows: Array) -> Array:
+    def read(self, rows: Array, dtype: Any = np.float64) -> Array:
         array = self.open()
         is_run = (np.diff(rows) == 1).all()
-        return np.asarray(array[rows[0] : rows[-1] + 1] if is_run else array[rows], np.float64)
+        return np.asarray(array[rows[0] : rows[-1] + 1] if is_run else array[rows], dtype)
 
     def survey(self, rows: Array, paths: "pd.Series[str]") -> list[str]:
         """Each row's digest. Refuses rows that cannot be compared."""
         step = max(1, _BLOCK_VALUES // self.open().shape[1])
         work = batches(np.split(rows, range(step, len(rows), step)), 8 * thread_count())
-        parts = [
-            part for task in map_tasks("check embeddings", _survey, work, self) for part in task
-        ]
-        norms = np.concatenate([norms for _, norms in parts])
+        found = chain(*map_tasks("check embeddings", _survey, work, self))
+        digests, norms = map(np.concatenate, zip(*found, strict=True))
         for is_bad, fault in (
             (np.isnan(norms), "hold NaN or infinity. Leave those images out"),
             (norms == 0, "are all zeros, as missing ones are. Leave those images out"),
@@ -116,7 +116,7 @@ class Embeddings:
                 raise DistlbpError(
                     f"{self.location}: the rows of {some_of(paths[is_bad])} {fault}."
                 )
-        return [each for digests, _ in parts for each in digests]
+        return list(digests.tolist())
 
     def store(self, rows: Array, table: pd.DataFrame, features: PathLike) -> xr.Dataset:
         """Write the given rows, which `table` describes, as a features store."""
@@ -132,10 +132,14 @@ class Embeddings:
         layout = feature_layout(len(rows), length, np.float32 if is_narrow else np.float64)
 
         with building(features, "features", fingerprint(model, content), layout) as build:
-            layout = build.writer.array.layout
-            units = build.unfinished("import", layout.row_chunks())
-            work = [(unit, rows[layout.region(unit)[0]]) for unit in units]
-            map_tasks("import", _import, batches(work), self, build.writer)
+            chunks = da.core.normalize_chunks(build.writer.array.layout.chunks, layout.shape)
+            lazy = da.from_array(rows, chunks[:1], task_name("rows")).map_blocks(
+                partial(self.read, dtype=layout.dtype),
+                new_axis=1,
+                chunks=chunks,
+                meta=np.empty((0, 0), layout.dtype),
+            )
+            build.fill_from("import", lazy)
             small = sample_dataset(
                 table, method=self.name or "embeddings", model=model, origin=origin
             )
@@ -152,7 +156,7 @@ def import_embeddings(
     metric: str = "cosine",
     largest_norm: float | None = None,
 ) -> xr.Dataset:
-    """Turn another model's embeddings into a features store. The images need not exist.
+    r"""Turn another model's embeddings into a features store. The images need not exist.
 
     Parameters
     ----------
@@ -167,6 +171,14 @@ def import_embeddings(
     Returns
     -------
     The store: the rows as `feature` (sample, element), with the manifest's columns as coordinates.
+
+    Examples
+    --------
+    >>> np.save(tmp_path / "rows.npy", np.eye(2, 3))
+    >>> _ = (tmp_path / "list.csv").write_text("path,subject\na.jpg,Ann\nb.jpg,Bob")
+    >>> files = (tmp_path / name for name in ("rows.npy", "list.csv", "features.zarr"))
+    >>> import_embeddings(*files, name="net")["feature"].shape
+    (2, 3)
     """
     source = Embeddings(Location.of(embeddings), name or "", metric, largest_norm)
     require_listed_order(Location.of(manifest))
@@ -202,10 +214,3 @@ def _norms(vectors: Array) -> Array:
     with np.errstate(all="ignore"):
         norms = largest * np.linalg.norm(vectors / largest[:, None], axis=1)
     return np.where(largest == 0, 0, norms)
-
-
-def _import(
-    work: Sequence[tuple[Index, Array]], embeddings: Embeddings, writer: ChunkWriter
-) -> None:
-    for index, rows in work:
-        writer.write_one(index, embeddings.read(rows).astype(writer.array.layout.dtype))

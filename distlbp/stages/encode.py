@@ -1,69 +1,244 @@
-"""Encode: turn faces into rows of features with `map_blocks`."""
+"""Encode: from blocks of faces to lazy rows of features, for stores, galleries and `verify`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
+from dask.delayed import delayed
 
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.faces import LANDMARK_COLUMNS, FaceBlock
 from distlbp.fingerprints import fingerprint
-from distlbp.locations import PathLike
-from distlbp.methods.training import map_faces
-from distlbp.runtime.tasks import thread_count
+from distlbp.learning.shares import BLOCK_ROWS
+from distlbp.locations import Location, PathLike
+from distlbp.runtime.tasks import task_name, thread_count
 from distlbp.stages.copies import open_with_originals
+from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.model import Model
+from distlbp.stages.photos import Preparation
 from distlbp.stores.building import building
-from distlbp.stores.faces import (
-    INSPECTION_COLUMNS,
-    content_fingerprint,
-    landmarks_in_box,
-    usable,
-)
-from distlbp.stores.features import feature_layout, with_comparator
+from distlbp.stores.chunks import Layout
+from distlbp.stores.faces import INSPECTION_COLUMNS, content_fingerprint, landmarks_in_box, usable
+from distlbp.stores.features import MOST_CHUNK_ROWS, feature_layout, with_comparator
 from distlbp.stores.samples import Samples, Stored, sample_dataset
 
+#: Stored faces, or a table of photos. Both have a length, and `take` selects from either.
+Faces: TypeAlias = Samples | pd.DataFrame
+#: One row of features for each face, and the preparation's note on each photo.
+Encoded: TypeAlias = tuple[Array, list[Any]]
+
 _LEAST_CHUNK_FACES = 256
+
+
+@dataclass(frozen=True)
+class _BlockEncoder:
+    """What travels to the workers. Here, and nowhere else, faces of any source become a block."""
+
+    encode: Callable[[FaceBlock], Array]
+    preparation: Preparation | None
+
+    def __call__(self, faces: Faces) -> Encoded:
+        notes: list[Any] = []
+        if isinstance(faces, Samples):
+            block = FaceBlock(faces.array.take(faces.rows), landmarks_in_box(faces))
+        else:
+            assert self.preparation is not None
+            block, notes = self.preparation.faces(faces)
+        # A few faces at a time, since a method's working arrays may be far larger than its rows.
+        parts = [slice(start, start + BLOCK_ROWS) for start in range(0, len(block), BLOCK_ROWS)]
+        rows = [self.encode(FaceBlock(block.images[part], block.landmarks[part])) for part in parts]
+        return np.concatenate(rows), notes
+
+    def __dask_tokenize__(self) -> int:
+        """Dask would pickle the model until two results agree, which a plug-in's never do."""
+        return id(self)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A model at work on blocks of faces. Crops of photos exist only in a task's memory."""
+
+    model: Model
+    preparation: Preparation | None = None
+
+    @property
+    def block(self) -> _BlockEncoder:
+        """A function that encodes in its own process."""
+        return _BlockEncoder(self.model.encode, self.preparation)
+
+    def blocks(self, stage: str, faces: Faces, block_rows: int) -> da.Array:
+        """A lazy array in which each block is the `Encoded` of so many faces."""
+        if isinstance(faces, Samples):  # Other metadata would only weigh the tasks down.
+            faces = replace(faces, table=faces.table.filter(LANDMARK_COLUMNS))
+        parts = np.fromiter(pieces(faces, block_rows), object)
+        # As a node of its own, a large model travels to each worker once.
+        shared = delayed(self.block, name=task_name(f"{stage} inputs"), traverse=False)
+        lazy = da.from_array(parts, 1, task_name("faces"))
+        blocks: da.Array = da.map_blocks(_call, shared, lazy, meta=parts[:0], name=task_name(stage))
+        return blocks
+
+    def layout(self, faces: Faces, most_rows: int) -> Layout:
+        example, _ = self.block(faces.take(np.arange(1)))
+        return feature_layout(len(faces), example.shape[1], example.dtype, most_rows)
+
+    def lazy(self, faces: Faces, layout: Layout) -> da.Array:
+        """The features (sample, element), in the chunks of the layout."""
+        blocks = self.blocks(self.stage, faces, layout.chunks[0])
+        chunks = da.core.normalize_chunks(layout.chunks, layout.shape)
+        meta, name = np.empty((0, 0), layout.dtype), task_name(self.stage)
+        rows: da.Array = blocks.map_blocks(
+            itemgetter(0), new_axis=1, chunks=chunks, meta=meta, name=name
+        )
+        return rows
+
+    def table(self, faces: Faces, notes: Iterable[list[Any]]) -> pd.DataFrame:
+        """The faces' metadata, with each image's `digest` and `failure`."""
+        table = table_of(faces)
+        return self.preparation.with_findings(table, notes) if self.preparation else table
+
+    @property
+    def stage(self) -> str:
+        return f"encode {self.model.method.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhotoOptions:
+    """How faces are to be prepared for a model that exists already.
+
+    `one_face` refuses a photo with several comparable faces, unless a box says who is meant.
+    """
+
+    detect: bool = False
+    detector: PathLike | None = None
+    assume_aligned: bool = False
+    one_face: bool = False
+
+    def encoder(self, model: Model, faces: Faces, usual: Detector | None = None) -> Encoder:
+        """A model of detected faces detects by itself, with `usual` unless weights are named."""
+        if isinstance(faces, Samples):
+            if not self.assume_aligned:
+                model.check_alignment(faces.attrs["alignment"])
+            return Encoder(model)
+        detect = self.detect or (model.alignment == "detected" and not self.assume_aligned)
+        if not self.assume_aligned:
+            if detect or self.detector is not None:
+                model.check_alignment("detected")
+            elif model.alignment == "eyes" and "eye1_x" not in faces:
+                raise DistlbpError(
+                    "The model's faces were aligned by given eyes, and these photos come without. "
+                    "Give their eyes in a manifest, or pass --detect --assume-aligned to find them."
+                )
+            else:
+                model.check_alignment(Preparation.of(faces, None).alignment)
+        keeps_usual = detect and usual and self.detector is None
+        detector = usual if keeps_usual else chosen_detector(detect, self.detector)
+        return Encoder(model, replace(Preparation.of(faces, detector), one_face=self.one_face))
 
 
 def encode(
     model: "Stored | Model",
     faces: "Stored | Samples",
-    features: PathLike,
+    features: PathLike | None = None,
     *,
     where: str | None = None,
     assume_aligned: bool = False,
     chunk_rows: int | None = None,
 ) -> xr.Dataset:
-    """Write the features of some faces.
+    """Give the features of some faces, lazily or as a store.
 
     Parameters
     ----------
     model, faces : the stores to read
-    features : where to write the store
+    features : where to write the store. Without it nothing is written, or computed yet.
     where : a rule that selects the faces; by default all
     assume_aligned : accept faces that were aligned otherwise than the model's
     chunk_rows : the most rows in a chunk; by default set by the length of a row
 
     Returns
     -------
-    The store: `feature` (sample, element), with the faces' metadata as coordinates.
+    `feature` (sample, element), with the faces' metadata as coordinates.
+
+    Examples
+    --------
+    >>> photos = distlbp.write_drawn_faces(tmp_path / "photos", subjects=2, images=2)
+    >>> faces = distlbp.ingest(photos, tmp_path / "faces.zarr")
+    >>> model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", {"grid": "2x2"})
+    >>> encode(model, faces)["feature"].data.chunks
+    ((4,), (236,))
     """
     model, chosen = Model.open(model), usable(open_with_originals(faces)).where(where)
-    if not assume_aligned:
-        model.check_alignment(chosen.attrs["alignment"])
-    stage = f"encode {model.method.name}"
-    example = lazy_features(stage, model, chosen.take(np.arange(1)), 1)
+    encoder = PhotoOptions(assume_aligned=assume_aligned).encoder(model, chosen)
     # Enough chunks to keep every worker busy, but none so small that reading dominates.
     spread = max(_LEAST_CHUNK_FACES, len(chosen) // (4 * thread_count()))
-    layout = feature_layout(len(chosen), example.shape[1], example.dtype, chunk_rows or spread)
+    layout = encoder.layout(chosen, min(chunk_rows or spread, MOST_CHUNK_ROWS))
+    table = model.mark_seen(chosen.table.drop(columns=INSPECTION_COLUMNS))
+    small = sample_dataset(table, method=model.method.name, model=model.identity)
+    small = with_comparator(small, model.comparator)
+    if features is None:
+        lazy = small.assign(feature=(layout.dims, encoder.lazy(chosen, layout)))
+        return lazy.assign_attrs(kind="features")
     stamp = fingerprint(model.identity, content_fingerprint(chosen))
-
     with building(features, "features", stamp, layout) as build:
-        block_rows = build.writer.array.layout.chunks[0]
-        build.fill_from(stage, lazy_features(stage, model, chosen, block_rows))
-        table = model.mark_seen(chosen.table.drop(columns=INSPECTION_COLUMNS))
-        small = sample_dataset(table, method=model.method.name, model=model.identity)
-        return build.publish(with_comparator(small, model.comparator)).to_xarray()
+        build.fill_from(encoder.stage, encoder.lazy(chosen, build.writer.array.layout))
+        return build.publish(small).to_xarray()
 
 
-def lazy_features(stage: str, model: Model, faces: Samples, block_rows: int) -> da.Array:
-    images = faces.array.lazy_rows(faces.rows, block_rows)
-    return map_faces(stage, model.encode, images, landmarks_in_box(faces))
+def verify(
+    model: "Stored | Model",
+    first: PathLike,
+    second: PathLike,
+    *,
+    detect: bool = False,
+    detector: PathLike | None = None,
+    assume_aligned: bool = False,
+) -> float:
+    """Score two photos as `match` would, without storing anything. Higher means more alike.
+
+    Parameters
+    ----------
+    model : a model store
+    first, second : image files
+    detect : find the faces. A model that was trained on detected faces does so anyway.
+    detector : a file of YuNet's weights to detect with, instead of the model hub's
+    assume_aligned : accept faces that are aligned otherwise than the model's
+
+    Examples
+    --------
+    >>> photos = distlbp.write_drawn_faces(tmp_path / "photos", subjects=2, images=2)
+    >>> faces = distlbp.ingest(photos, tmp_path / "faces.zarr")
+    >>> model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2")
+    >>> ann, _, bob, _ = (tmp_path / "photos" / path for path in faces["path"].values)
+    >>> verify(model, ann, ann, assume_aligned=True) > verify(model, ann, bob, assume_aligned=True)
+    True
+    """
+    model = Model.open(model)
+    table = pd.DataFrame({"location": [Location.of(photo).url for photo in (first, second)]})
+    options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
+    encoder = options.encoder(model, table)
+    features, notes = encoder.block(table)
+    failures = encoder.table(table, [notes])["failure"]
+    for file, failure in zip(table["location"], failures, strict=True):
+        if failure:
+            raise DistlbpError(f"{file} cannot be used: {failure}.")
+    return float(model.comparator.pairs(features[:1], features[1:])[0])
+
+
+def table_of(faces: Faces) -> pd.DataFrame:
+    return faces.table if isinstance(faces, Samples) else faces
+
+
+def pieces(faces: Faces, rows: int) -> list[Faces]:
+    if len(faces) <= rows:
+        return [faces]
+    starts = range(rows, len(faces), rows)
+    return [faces.take(part) for part in np.split(np.arange(len(faces)), starts)]
+
+
+def _call(work: _BlockEncoder, block: Array) -> Encoded:
+    return work(block[0])

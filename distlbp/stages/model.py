@@ -87,9 +87,12 @@ class Model:
         for part in (self.method, *self.method.parts.values()):
             yield from part.describe(self.dataset)
 
+    @property
+    def alignment(self) -> str:
+        return str(self.dataset.attrs["alignment"])
+
     def check_alignment(self, alignment: str) -> None:
-        trained = self.dataset.attrs["alignment"]
-        if alignment != trained:
+        if alignment != (trained := self.alignment):
             raise DistlbpError(
                 f"The model's faces were {_ALIGNMENTS[trained]}, but these were "
                 f"{_ALIGNMENTS[alignment]}. Prepare them the same way, or pass --assume-aligned "

@@ -1,4 +1,5 @@
 import itertools
+from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 from servers import s3  # noqa: F401
 
 import distlbp
+from distlbp.runtime import tasks
 
 
 @pytest.fixture
@@ -43,9 +45,16 @@ def gallery(tmp_path):
 
 
 @pytest.fixture
-def small_shards(monkeypatch):
-    monkeypatch.setattr("distlbp.gallery.shards._MOST_SHARD_ROWS", 20)
-    monkeypatch.setattr("distlbp.gallery.shards._MOST_CHUNK_ROWS", 7)
+def small_machine(monkeypatch):
+    """Inside it, memory suffices for shards of 20 rows of this length, and for keeping none."""
+
+    @contextmanager
+    def for_rows_of(length):
+        with monkeypatch.context() as patch:
+            patch.setattr(tasks, "MEMORY_LIMIT", tasks.CPU_COUNT * 8 * 20 * length * 8)
+            yield
+
+    return for_rows_of
 
 
 @pytest.fixture(scope="session")

@@ -104,16 +104,14 @@ def test_removal_leaves_no_byte_even_if_killed(gallery, people, monkeypatch):
 
 
 @pytest.mark.slow
-def test_small_enrolments_leave_large_shards_alone_and_few_small_ones(gallery, people, monkeypatch):
-    monkeypatch.setattr("distlbp.gallery.changes._TINY_SHARD", 0)
-    gallery.enroll(people(range(100)))
+def test_small_enrolments_leave_large_shards_alone_and_few_small_ones(gallery, people):
+    gallery.enroll(people(range(100), images=100))
     (large,) = State.read(gallery.location).shards
-    more = people(range(100, 112))
-    for row in range(12):
-        gallery.enroll(more.isel(sample=[row]))
+    for person in range(100, 112):
+        gallery.enroll(people([person], images=300))
         assert gallery.info()["shards"] <= 4
     assert large in State.read(gallery.location).shards
-    assert gallery.entries()["subject"].tolist() == [f"person-{k:04}" for k in range(112)]
+    assert gallery.entries()["subject"].value_counts().tolist() == [300] * 12 + [100] * 100
 
 
 def test_metadata_of_different_sources_is_kept(gallery, people):
@@ -311,6 +309,13 @@ def test_damage_is_named_and_nothing_is_deleted(gallery, people, name, is_lost):
             use(entries)
     victim.write_bytes(whole)
     assert len(gallery.search(entries).probes[0].hits) == 5
+
+
+def test_a_lost_model_is_damage(gallery, faces, model):
+    gallery.enroll(faces, model=model)
+    (gallery.location / "model.zarr").remove()
+    with pytest.raises(DamagedStoreError, match=r"model\.zarr is missing"):
+        gallery.search(faces)
 
 
 def test_a_newer_format_is_refused(gallery, people):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from distributed import Client
-from helpers import QUICK_BOOST, read_manifest, save_manifest
+from helpers import QUICK_BOOST, counting_tasks, read_manifest, save_manifest
 from servers import wait_until
 
 import distlbp
@@ -34,7 +34,7 @@ def hits(search):
 
 
 def test_hits_equal_brute_force_for_any_sharding_and_batch(
-    gallery, imported, rng, tmp_path, request, monkeypatch
+    gallery, imported, rng, tmp_path, small_machine
 ):
     # So few distinct vectors that nearly every score is tied.
     vectors = rng.choice([-1.0, 1.0], (220, 3))
@@ -42,10 +42,10 @@ def test_hits_equal_brute_force_for_any_sharding_and_batch(
     probes = imported(vectors[80:], [""] * 140)
     expected = brute_force(probes, entries, tmp_path / "scores", 30)
     gallery.enroll(entries)
-    request.getfixturevalue("small_shards")
     sharded = Gallery(tmp_path / "sharded")
-    for rows in np.split(rng.permutation(80), [1, 50]):
-        sharded.enroll(entries.isel(sample=rows))
+    with small_machine(3):
+        for rows in np.split(rng.permutation(80), [1, 50]):
+            sharded.enroll(entries.isel(sample=rows))
     assert (gallery.info()["shards"], sharded.info()["shards"]) == (1, 6)
 
     for top in (1, 4, 30):
@@ -55,10 +55,18 @@ def test_hits_equal_brute_force_for_any_sharding_and_batch(
         )
     assert hits(sharded.search(probes.isel(sample=[9]), top=30)) == expected[9:10]
     sharded.close()
-    monkeypatch.setattr(ranking, "_KEPT_SHARE", 0)
-    monkeypatch.setattr(ranking, "_MOST_PROBES", 50)
-    monkeypatch.setattr(ranking, "_TILE_PROBES", 16)
-    assert hits(sharded.search(probes, top=30)) == expected
+    with small_machine(3):
+        assert hits(sharded.search(probes, top=30)) == expected
+    several_batches = probes.isel(sample=np.tile(np.arange(140), 15))
+    assert hits(gallery.search(several_batches, top=30)) == expected * 15
+
+
+def test_hits_equal_brute_force_in_a_shard_of_several_chunks(gallery, imported, rng, tmp_path):
+    entries = imported(rng.normal(size=(2100, 8)), [f"s{k}" for k in rng.integers(0, 40, 2100)])
+    probes = entries.isel(sample=[0, 1, 2])
+    gallery.enroll(entries)
+    expected = brute_force(probes, entries, tmp_path / "scores", 40)
+    assert hits(gallery.search(probes, top=40, strangers=probes)) == expected
 
 
 @pytest.mark.parametrize("method", ["lbp-chi2", "mblbp-boost"])
@@ -87,6 +95,15 @@ def test_photos_faces_and_features_give_the_scores_of_match(
     else:
         assert "on 36 images of 6 enrolled" in found.note, "training subjects must not calibrate"
         assert "there are 0 strangers" in gallery.search(features, strangers=faces).note
+
+
+def test_lazy_features_equal_stored_ones_and_write_nothing(faces, model, tmp_path):
+    with counting_tasks() as tasks:
+        lazy = distlbp.encode(model, faces, where="split == 'test'", chunk_rows=10)
+    assert not tasks
+    assert lazy["feature"].chunks[0] == (9,) * 4
+    stored = distlbp.encode(model, faces, tmp_path / "features", where="split == 'test'")
+    xr.testing.assert_equal(lazy, stored)
 
 
 def test_embeddings_with_a_large_offset_find_their_mates(gallery, imported, rng):
@@ -122,9 +139,10 @@ def test_strangers_get_a_name_at_the_rate_asked_for(gallery, people):
             assert abs(rate - fpir) < 3 * np.sqrt(fpir * (2 / 1000 + 1 / 3000))
 
 
-def test_the_threshold_leaves_each_probes_own_subject_out(gallery, people, small_shards):
+def test_the_threshold_leaves_each_probes_own_subject_out(gallery, people, small_machine):
     entries = people(range(15), images=4)
-    gallery.enroll(entries)
+    with small_machine(24):
+        gallery.enroll(entries)
     ranked = hits(gallery.search(entries, top=2))
     # 0.25 × 16 - 2 subjects may reach the threshold, which is 8 of their images.
     ninth = sorted((second[2] for _, second in ranked), reverse=True)[8]
@@ -195,7 +213,7 @@ def between_steps(monkeypatch):
     """Has a writer act before each load and each ranking of a search."""
 
     def arrange(act):
-        for name in ("_load_group", "_rank_group"):
+        for name in ("_load", "_rank_shard"):
             step = getattr(ranking, name)
             monkeypatch.setattr(ranking, name, lambda *a, step=step: (act(), step(*a))[1])
 
@@ -229,9 +247,10 @@ def test_a_search_that_starts_again_forgets_the_removed(gallery, people, between
     assert subjects == {f"person-000{k}" for k in (0, 1, 3, 4)}
 
 
-def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_shards):
+def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_machine):
     entries = people(range(50))
-    gallery.enroll(entries)
+    with small_machine(24):
+        gallery.enroll(entries)
     expected = gallery.search(entries)
     options = {"processes": False, "n_workers": 2, "dashboard_address": "127.0.0.1:0"}
     with Client(host="127.0.0.1", protocol="tcp://", threads_per_worker=1, **options) as client:
@@ -241,7 +260,7 @@ def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_shard
 
         assert gallery.search(entries) == expected
         loaded = held()
-        assert len(loaded) == 2
+        assert len(loaded) == 3
         assert client.nbytes()["load-gallery"] > 50 * 24 * 2
         assert gallery.search(entries) == expected
         assert held() == loaded

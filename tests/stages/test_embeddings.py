@@ -33,10 +33,11 @@ def test_scores_equal_scipys(metric, vectors, file, drawn, tmp_path):
     assert distlbp.evaluate(scores)["masks"]["all"]["eer"] == 0
 
 
-def test_zarr_and_column_order_give_the_same_features(vectors, file, drawn, tmp_path, monkeypatch):
+def test_zarr_and_column_order_give_the_same_features(vectors, file, drawn, tmp_path):
+    vectors = np.tile(vectors, 2**15 // vectors.shape[1])  # Long enough for several blocks.
+    np.save(file, vectors)
     expected = distlbp.import_embeddings(file, drawn, tmp_path / "plain")
-    monkeypatch.setattr("distlbp.stages.embeddings._BLOCK_VALUES", 200)
-    zarr.create_array(tmp_path / "a.zarr", data=vectors, chunks=(10, 20))
+    zarr.create_array(tmp_path / "a.zarr", data=vectors, chunks=(10, 20_000))
     np.save(tmp_path / "b.npy", np.asfortranarray(vectors.astype(">f8")))
     for name in ("a.zarr", "b.npy"):
         assert distlbp.import_embeddings(tmp_path / name, drawn, tmp_path / name[0]).identical(
