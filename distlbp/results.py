@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Annotated, Any, NotRequired, Required, TypeAlias
 
+import pandas as pd
 from pydantic import Field
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
@@ -16,7 +17,6 @@ Rate: TypeAlias = float | None
 #: The paper's false accept rate, and those to fall back on with too few impostors.
 HEADLINE_FARS = ("0.001", "0.01", "0.1")
 _RATE_TITLES = {"accuracy": "Accuracy", "rank_1": "Rank 1", "eer": "EER"}
-_NAME_COLUMNS = ("Method", "Mask")
 
 
 class Rates(TypedDict):
@@ -150,8 +150,8 @@ class Results(dict[str, Any]):
     def notes(self) -> list[str]:
         """What belongs beside the table."""
         notes = ["Rates in %. VR is the verification rate at the given false accept rate."]
-        if seeds := next(iter(self.methods.values())).get("seeds"):
-            notes.append(f"Means ± standard deviations over {len(seeds)} seeds.")
+        if any("seeds" in method for method in self.methods.values()):
+            notes.append("± gives the standard deviation over the seeds.")
         notes += self.caveats()
         if skipped := self.get("skipped"):
             notes.append(f"Images left out because they cannot be used: {len(skipped):,}.")
@@ -172,7 +172,7 @@ class Results(dict[str, Any]):
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join(
-                cell.ljust(width) if title in _NAME_COLUMNS else cell.rjust(width)
+                cell.ljust(width) if title in ("Method", "Mask") else cell.rjust(width)
                 for cell, width, title in zip(row, widths, table[0], strict=True)
             )
             for row in table
@@ -182,19 +182,10 @@ class Results(dict[str, Any]):
     def _repr_html_(self) -> str | None:
         if not (table := self.table()):
             return None
-        sides = ["left" if title in _NAME_COLUMNS else "right" for title in table[0]]
-
-        def row(cells: list[str], tag: str) -> str:
-            aligned = zip(cells, sides, strict=True)
-            return "".join(f'<{tag} style="text-align:{s}">{escape(c)}</{tag}>' for c, s in aligned)
-
-        body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in table[1:])
+        shown = pd.DataFrame(table[1:], columns=table[0]).to_html(index=False, border=0)
+        notes = "<br>".join(map(escape, self.notes()))
         # The classes keep MathJax from typesetting a name such as $x$.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<table><thead><tr>{row(table[0], 'th')}</tr></thead><tbody>{body}</tbody></table>"
-            f"<small>{'<br>'.join(map(escape, self.notes()))}</small></div>"
-        )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{shown}<small>{notes}</small></div>'
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))

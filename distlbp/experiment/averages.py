@@ -27,14 +27,14 @@ def accuracy_of_folds(accuracies: list[float]) -> dict[str, Any]:
 def mean_of_folds(folds: list[dict[str, Mask]]) -> dict[str, Mask]:
     """For each mask, counts are added and rates averaged. A rate that a fold lacks is null."""
     return {
-        name: _mean_mask([masks[name] for masks in folds], sum, "In a fold") for name in folds[0]
+        name: _mean_mask([masks[name] for masks in folds], sum, "In a fold: ") for name in folds[0]
     }
 
 
 def mean_of_seeds(seeds: list[Figures]) -> Figures:
     """Rates and counts are averaged, and ``fold_accuracies`` lists the folds of every seed."""
     masks = {
-        name: _mean_mask([seed["masks"][name] for seed in seeds], _mean_count, "With a seed")
+        name: _mean_mask([seed["masks"][name] for seed in seeds], _mean_count)
         for name in seeds[0]["masks"]
     }
     mean: Figures = {"masks": masks, "seeds": seeds}
@@ -48,7 +48,7 @@ def mean_of_seeds(seeds: list[Figures]) -> Figures:
     return mean
 
 
-def _mean_mask(masks: list[Mask], total: _Total, where: str) -> Mask:
+def _mean_mask(masks: list[Mask], total: _Total, where: str = "") -> Mask:
     eers, rates = [mask["eer"] for mask in masks], [mask["vr_at_far"] for mask in masks]
     impostors = [mask["impostor"] for mask in masks]
     searches = [mask["identification"] for mask in masks if "identification" in mask]
@@ -94,7 +94,7 @@ def _mean_curve(curves: list[Any], x: str, y: str, trials: int) -> Any:
 
 
 def _reasons(reasons: list[dict[str, str]], where: str) -> dict[str, str]:
-    return {figure: f"{where}: {why}" for each in reasons for figure, why in each.items()}
+    return {figure: where + why for each in reasons for figure, why in each.items()}
 
 
 def _by_key(

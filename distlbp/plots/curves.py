@@ -199,7 +199,12 @@ def _draw_variants(
     else:
         names = list(dict.fromkeys(map(as_typed, places.values())))
         places = {label: names.index(as_typed(value)) for label, value in places.items()}
-        slant = LITERAL | {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
+        slant: dict[str, Any] = {
+            "rotation": 25,
+            "ha": "right",
+            "rotation_mode": "anchor",
+            **LITERAL,
+        }
         axes.set_xticks(range(len(names)), map(short_name, names), **slant)
         axes.set_xlim(-0.5, len(names) - 0.5)
     handles: dict[str, Any] = {}

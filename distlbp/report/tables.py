@@ -38,7 +38,8 @@ def sweep(results: Record) -> Table:
     methods, first = results["methods"], _first(results)
     sweeps = [sweep_of(label, method) for label, method in methods.items()]
     keys = list(dict.fromkeys(key for each in sweeps for key in each["values"]))
-    names, main = rate_names(first), headline(first, "all")
+    main = headline(first, "all")
+    names = [name for name in rate_names(first) if (main, name) != ("accuracy", "rank_1")]
     columns = [_column(results, "all", name, mark_best=name == main) for name in names]
     rows = [
         [each["label"], *(as_typed(each["values"].get(key, "")) for key in keys), *cells]
@@ -266,7 +267,7 @@ def audit(results: Record) -> Iterator[Table]:
 def times(results: Record) -> Table:
     spent = {label: m["seconds"] for label, m in results["methods"].items() if "seconds" in m}
     stages = list(dict.fromkeys(stage for seconds in spent.values() for stage in seconds))
-    rows = [
+    rows: Rows = [
         [label, *(Number(seconds.get(stage), ",.2f") for stage in stages)]
         for label, seconds in spent.items()
     ]

@@ -68,6 +68,12 @@ def test_a_sweep_runs_along_the_key_with_most_values(swept):
     assert axes.lines[-1].get_ydata()[0] == pytest.approx(60)
 
 
+def test_a_sweep_of_one_seed_or_of_a_missing_rate_is_drawn(swept):
+    single = {k: v | v["seeds"][0] for k, v in swept.items()}
+    for rate in ("0.01", "1e-06"):
+        assert plots.sweep({"methods": single}, rate=rate).to_svg()
+
+
 def test_seeds_alone_are_plotted_by_contender(swept):
     methods = {"$\\x$": swept["other"], "b": swept["other"]}
     figure = plots.sweep({"methods": methods}, rate="eer")
