@@ -18,6 +18,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.faces import grey_levels
 
 #: For the caller to check before it reads a file.
 MAX_IMAGE_BYTES = 512 * 2**20
@@ -88,6 +89,23 @@ def decode_image(data: bytes) -> Array:
         raise UnreadableImageError(f"truncated or damaged {name} ({reason})") from error
 
 
+def grey_image(pixels: Array) -> Array:
+    """What `decode_image` gives for a lossless file of these pixels, (height, width[, colours])."""
+    pixels = np.atleast_3d(pixels)
+    pixels = np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] > 1 else pixels[..., 0])
+    if pixels.dtype.kind == "u" and pixels.itemsize == 2:
+        pixels = pixels.astype(np.uint16, copy=False)
+        if pixels.ndim == 2:
+            return _eight_bits(pixels)
+        grey = grey_image((pixels >> 8).astype(np.uint8))
+        return _eight_bits(_luma(pixels)) if _is_dark(grey) and not _is_widened(pixels) else grey
+    try:
+        pixels = grey_levels(pixels)
+    except DistlbpError as error:
+        raise UnreadableImageError(str(error)) from None
+    return pixels if pixels.ndim == 2 else _grey(Image.fromarray(pixels))
+
+
 class _Stream(io.BytesIO):
     """Can refuse to be read past its end, where Pillow would pad the image with grey."""
 
@@ -116,7 +134,7 @@ def _decode(data: bytes, name: str) -> Array:
         is_mirrored, turns = _UPRIGHT.get(_orientation(image), (0, 0))
         grey = _grey(image)
         may_be_deep = name in _DEEP_COLOUR_FORMATS and image.mode in ("RGB", "RGBA")
-    if may_be_deep:
+    if may_be_deep and _is_dark(grey):
         grey = _with_low_bytes(grey, data)
     return np.rot90(grey[:, ::-1] if is_mirrored else grey, turns)
 
@@ -166,12 +184,14 @@ def _with_low_bytes(grey: Array, data: bytes) -> Array:
     """Of 16-bit colour Pillow keeps the top byte, which is nearly black if few bits are used."""
     import cv2
 
-    if _extremes(grey)[1] >= 2**6:
-        return grey
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.dtype != np.uint16 or _is_widened(pixels):
         return grey
     return _eight_bits(_luma(pixels[..., 2::-1]))
+
+
+def _is_dark(grey: Array) -> bool:
+    return _extremes(grey)[1] < 2**6
 
 
 def _luma(pixels: Array) -> Array:

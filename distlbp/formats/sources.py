@@ -1,10 +1,16 @@
 """What a user gives as SOURCE, as one table."""
 
+import os
+from typing import Any
+
+import numpy as np
 import pandas as pd
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, some_of
+from distlbp.formats.cells import Cells
+from distlbp.formats.columns import BOX, LANDMARKS, standard_names
 from distlbp.formats.folders import is_image, read_folder
-from distlbp.formats.manifest import read_manifest, write_manifest
+from distlbp.formats.manifest import face_table, locate, read_manifest, write_manifest
 from distlbp.locations import Location, PathLike
 
 __all__ = ["read_source", "write_manifest"]
@@ -53,3 +59,59 @@ def read_source(
             "for each subject, or a manifest with the columns path and subject."
         )
     return pd.DataFrame({"path": [location.name], "location": [location.url], "subject": [""]})
+
+
+def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
+    """Check a table's columns as a manifest's are. Relative paths start at the working folder.
+
+    Without `has_files` the table labels a stack: it needs no `path` and gets no `location`.
+    """
+    what = "The table" if has_files else "The stack"
+    frame, locations = frame.reset_index(drop=True), None
+    # A table from `read_source` knows where its files are. Another `location` is metadata.
+    if "location" in frame and frame["location"].astype(str).str.contains("^/|:/").all():
+        locations = frame.pop("location") if has_files else None
+    names = standard_names([str(name) for name in frame.columns])
+    needed = {"path", "subject"} if has_files else {"subject"}
+    if frame.empty or not needed <= set(names) or "" in names or len(set(names)) < len(names):
+        raise DistlbpError(
+            f"{what} needs some rows, {' and '.join(sorted(needed))}, and one name for each "
+            f"column. It has {len(frame):,} rows of {some_of(map(str, frame.columns), 20)}."
+        )
+    frame = frame.set_axis(names, axis=1)
+    columns = {
+        name: Cells(name, _as_cells(frame[name]), lambda row: f"{what}, row {row}")
+        for name in names
+    }
+    paths = pd.Series("", frame.index, str)
+    if "path" in columns:
+        if "" in columns["path"].distinct:
+            raise columns["path"].error("", "but every row needs a path")
+        paths = columns["path"].text(lambda path: path.replace("\\", "/"))
+    # Only text has a type to be found, and `read_source` has found it.
+    typed = {
+        name: column
+        for name, column in frame.items()
+        if name not in ("path", "subject", "split", "template", *LANDMARKS, *BOX)
+        and not str(name).startswith("split_")
+        and (
+            locations is not None
+            or (isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufM")
+        )
+    }
+    here = Location.of(os.curdir)
+    if locations is None:
+        locations = locate(here, paths.tolist()) if has_files else paths
+    table = face_table(Location(what), paths, locations, columns, require_subject=True)
+    return table.assign(**typed).drop(columns=[] if has_files else ["location"])  # type: ignore[misc]
+
+
+def _as_cells(column: "pd.Series[Any]") -> list[str]:
+    """Each value as a manifest would spell it."""
+
+    def spell(value: object) -> str:
+        if isinstance(value, bytes):
+            return value.decode(errors="backslashreplace")
+        return str(value).removesuffix(".0") if isinstance(value, float) else str(value).strip()
+
+    return [spell(value) for value in column.astype(object).where(column.notna(), "")]

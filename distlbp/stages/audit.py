@@ -4,18 +4,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, box_landmarks
-from distlbp.locations import Location, PathLike
-from distlbp.stages.copies import Crops, open_with_originals, stored_crops
-from distlbp.stages.detection import chosen_detector
+from distlbp.locations import PathLike
+from distlbp.stages.copies import Crops, stored_crops
 from distlbp.stages.framing import uncropped
-from distlbp.stages.ingest import inspect
+from distlbp.stages.ingest import Source, inspect, stored_faces
 from distlbp.stores.faces import failures, source_landmarks
-from distlbp.stores.samples import Stored
-from distlbp.stores.store import is_store
 
 #: What each finding's entries are, as in "3 blank images".
 FINDINGS = {
@@ -38,21 +34,24 @@ _UNCROPPED = "no face fills the frame of the average photo; pass --detect"
 
 
 def audit(
-    source: Stored,
+    source: Source,
     *,
     pattern: str | None = None,
     detect: bool = False,
     detector: PathLike | None = None,
 ) -> dict[str, list[dict[str, Any]]]:
-    """List what is wrong or doubtful in a folder, a manifest or a faces store.
+    """List what is wrong or doubtful in a faces store, or in anything that `ingest` takes.
 
     The keys are those of `FINDINGS`. Each entry has `paths` and a `reason`.
     Overlap is judged by the `split` column, if any. `detect` and `detector` are `ingest`'s.
+
+    >>> photos = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=2, images=2)
+    >>> distlbp.audit(photos)["conflicts"]
+    []
     """
-    if isinstance(source, xr.Dataset) or is_store(Location.of(source)):
-        faces = open_with_originals(source)
+    if (faces := stored_faces(source)) is not None:
         return audit_table(faces.table, stored_crops(faces))
-    return audit_table(*inspect(source, pattern, chosen_detector(detect, detector)))
+    return audit_table(*inspect(source, pattern, detect, detector))
 
 
 def audit_table(every: pd.DataFrame, crops: Crops) -> dict[str, list[dict[str, Any]]]:
@@ -109,7 +108,8 @@ def _repeats(table: pd.DataFrame) -> tuple[list[dict[str, Any]], list[dict[str, 
     is_first = ~table.duplicated(["path", "subject"])
     files = table[is_first | table.duplicated(["path", "subject", *roles])]
     duplicates, conflicts = [], []
-    for _, copies in files[files.duplicated("digest", keep=False)].groupby("digest", sort=False):
+    image = ["digest", "original"]  # Two faces in one photo differ in the second.
+    for _, copies in files[files.duplicated(image, keep=False)].groupby(image, sort=False):
         subjects = copies["subject"].unique()
         if len(subjects) == 1:
             duplicates.append(_entry(copies["path"].tolist(), "identical pixels"))
@@ -119,7 +119,7 @@ def _repeats(table: pd.DataFrame) -> tuple[list[dict[str, Any]], list[dict[str, 
 
 
 def _near_duplicates(table: pd.DataFrame) -> list[dict[str, Any]]:
-    copied = table["original"][table["original"] != table["digest"]]
+    copied = table.drop_duplicates(["digest", "original"])["original"].loc[pd.Series.duplicated]
     entries = []
     for _, copies in table[table["original"].isin(copied)].groupby("original", sort=False):
         subjects = copies["subject"].unique()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 from scipy.fft import dctn
@@ -17,17 +18,20 @@ from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, FACE_BOX, MARGIN
+from distlbp.fingerprints import fingerprint
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
-from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
+from distlbp.runtime.tasks import compute_blocks, map_tasks
+from distlbp.stages.pictures import BLOCK_PICTURES, map_rows, row_groups
 from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.faces import source_boxes, source_landmarks
+from distlbp.stores.faces import ONE_OF_SEVERAL, source_boxes, source_landmarks
 from distlbp.stores.samples import Samples, Stored
 
-#: Gives the crops of some rows of a table.
-Crops = Callable[[Array], Array]
+#: Gives a lazy block of crops for each group of a table's rows.
+Crops = Callable[[Sequence[Array]], da.Array]
 
 _STAGE = "check for copies"
-_BLOCK = 256
+#: Two rows show one face if their centres lie within this share of the smaller one's size.
+_SAME_PLACE = 0.4
 #: The side of a thumbnail's pixel, in pixels of the crop.
 _CELL = 8
 _CELLS = FACE_BOX[0] // _CELL, FACE_BOX[1] // _CELL
@@ -75,6 +79,19 @@ class _Frames:
     def take(self, faces: Array) -> "_Frames":
         return _Frames(self.to_photo[faces], self.sizes[faces], self.margin)
 
+    @property
+    def centres(self) -> Array:
+        """Of the faces, in shares of their photos."""
+        centre = np.array([*(np.array(FACE_BOX[::-1]) / 2 + self.margin), 1])
+        return np.asarray((self.to_photo * centre).sum(axis=2))
+
+    def same_place(self, pairs: Array) -> Array:
+        """Those pairs whose faces lie in the same part of their photos."""
+        widths = np.sqrt(abs(np.linalg.det(self.to_photo[..., :2]))) * FACE_BOX[1]
+        sizes = self.sizes[pairs[:, 0]]
+        apart = np.subtract(*self.centres[pairs.T]) * np.sqrt(sizes / sizes[:, ::-1])
+        return np.asarray(pairs[np.hypot(*apart.T) < _SAME_PLACE * widths[pairs].min(axis=1)])
+
     def boxes(self, images: Array, pairs: Array, cell: int = 1) -> tuple[Array, Array]:
         """The box of each pair's first face, and that part of the second's photo.
 
@@ -105,11 +122,11 @@ def open_with_originals(stored: "Stored | Samples") -> Samples:
 
 
 def stored_crops(faces: Samples) -> Crops:
-    return partial(_take, faces.array, faces.rows)
+    return partial(crops_of, faces.array, faces.rows)
 
 
-def _take(array: ChunkedArray, rows: Array, positions: Array) -> Array:
-    return array.take(rows[positions])
+def crops_of(array: ChunkedArray, rows: Array, groups: Sequence[Array]) -> da.Array:
+    return array.lazy_rows(rows[np.concatenate(groups)], tuple(map(len, groups)))
 
 
 def thumbnails(crops: Array) -> Array:
@@ -118,53 +135,76 @@ def thumbnails(crops: Array) -> Array:
     return np.asarray((sums + _CELL**2 // 2) // _CELL**2, np.uint8)
 
 
-def with_originals(table: pd.DataFrame, crops: Crops, small: Array | None = None) -> pd.DataFrame:
-    """Add `original`: the digest of the largest among each image's copies.
+def read_thumbnails(crops: Crops, groups: Sequence[Array]) -> list[Array]:
+    return compute_blocks(_STAGE, map_rows(_STAGE, thumbnails, crops(groups))) if groups else []
 
-    `small` holds the `thumbnails` of all rows, if they are at hand.
+
+def with_originals(table: pd.DataFrame, crops: Crops, small: Array | None = None) -> pd.DataFrame:
+    """Add `original`, which is equal for the rows that show one face in one picture or its copies.
+
+    It is the digest of the largest copy, unless the table has several faces of that picture.
+    Rows that share an `original` already stay together. `small` holds the `thumbnails` of all
+    rows, if they are at hand.
     """
     if small is None:
-        blocks = batches(range(len(table)), min(-(-len(table) // _BLOCK), MOST_TASKS))
-        small = np.concatenate(map_tasks(_STAGE, _read_thumbnails, blocks, crops))
+        small = np.concatenate(read_thumbnails(crops, row_groups(np.arange(len(table)))))
     # In the order of their content, so that the order of the rows does not matter.
-    faces = table.reset_index(drop=True).assign(
+    places = np.hstack([source_landmarks(table)[:, :2].reshape(-1, 4), source_boxes(table)])
+    every = table.reset_index(drop=True).assign(
         area=(table["source_width"] * table["source_height"]).to_numpy(),
         thumbnail=[each.tobytes() for each in small],
+        place=[each.tobytes().hex() for each in places],
     )
-    faces = faces[faces["failure"] == ""].drop_duplicates(["digest", "thumbnail"])
-    faces = faces.sort_values(["area", "digest", "thumbnail"], ascending=[False, True, True])
-    if len(faces) < 2:
-        return table.assign(original=table["digest"])
-    rows = faces.index.to_numpy()
-    frames = _Frames.of(faces, aligned=small.shape[1:] != _CELLS)
-    pairs = _proposed(small[rows], frames)
+    keys = ["digest", "thumbnail", "place", *table.filter(["original"])]
+    every = every[every["failure"] == ""]
+    every = every.sort_values(["area", *keys], ascending=[False] + [True] * len(keys))
+    is_new = ~every.duplicated(keys)
+    faces, originals = every[is_new], table["digest"].to_numpy(object, copy=True)
+    if len(faces) > 1:
+        rows = faces.index.to_numpy()
+        frames = _Frames.of(faces, aligned=small.shape[1:] != _CELLS)
+        pairs = _confirmed(frames.same_place(_proposed(small[rows], frames)), rows, frames, crops)
+        originals[every.index] = _originals(faces, frames, pairs)[is_new.cumsum() - 1]
+    return table.assign(original=pd.array(originals, "str"))
+
+
+def _originals(faces: pd.DataFrame, frames: _Frames, copies: Array) -> Array:
+    numbered = pd.DataFrame({"digest": faces["digest"].to_numpy(), "face": range(len(faces))})
+    in_one_photo = numbered.merge(numbered, on="digest")[["face_x", "face_y"]].to_numpy()
+    pairs = [copies, frames.same_place(in_one_photo)]
+    if "original" in faces:
+        firsts = numbered["face"].groupby(faces["original"].to_numpy()).transform("first")
+        pairs.append(np.column_stack([numbered["face"], firsts]))
+    ends = np.vstack(pairs).T
+    links = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(faces),) * 2)
+    groups = pd.Series(connected_components(links, directed=False)[1])
+    has_company = groups.groupby(numbered["digest"]).transform("nunique") > 1
+    names, centres = numbered["digest"].to_numpy(object, copy=True), frames.centres.round(4)
+    for face in np.flatnonzero(has_company.groupby(groups).transform("any")):
+        name = fingerprint(names[face], centres[face].tolist())
+        names[face] = ONE_OF_SEVERAL + name[len(ONE_OF_SEVERAL) :]
+    return np.asarray(names[numbered["face"].groupby(groups).transform("first")])
+
+
+def _confirmed(pairs: Array, rows: Array, frames: _Frames, crops: Crops) -> Array:
+    if not len(pairs):
+        return pairs
     # Neighbouring rows are read together.
-    pairs = pairs[np.lexsort(np.sort(rows[pairs] // _BLOCK).T)]
-    work = [(rows[part.ravel()], frames.take(part.ravel())) for part in _blocks(pairs)]
-    pairs = pairs[np.concatenate([np.zeros(0, bool), *map_tasks(_STAGE, _confirm, work, crops)])]
-    images, digests = pd.factorize(faces["digest"])
-    links = coo_array((np.ones(len(pairs)), tuple(images[pairs].T)), shape=(len(digests),) * 2)
-    groups = connected_components(links, directed=False)[1]
-    originals = pd.Series(digests, digests).groupby(groups).transform("first")
-    return table.assign(original=table["digest"].map(originals).fillna(""))
-
-
-def _blocks(items: Array) -> list[Array]:
-    return [items[start : start + _BLOCK] for start in range(0, len(items), _BLOCK)]
-
-
-def _read_thumbnails(rows: Sequence[int], crops: Crops) -> Array:
-    return np.concatenate([thumbnails(crops(block)) for block in _blocks(np.array(rows))])
+    pairs = pairs[np.lexsort(np.sort(rows[pairs] // BLOCK_PICTURES).T)]
+    parts = [part.ravel() for part in row_groups(pairs)]
+    distinct, places = zip(*(np.unique(rows[p], return_inverse=True) for p in parts), strict=True)
+    verdicts = map_rows(_STAGE, _confirm, crops(distinct), places, [frames.take(p) for p in parts])
+    return np.asarray(pairs[np.concatenate(compute_blocks(_STAGE, verdicts))])
 
 
 def _proposed(small: Array, frames: _Frames) -> Array:
     """Pairs (pairs, 2) whose thumbnails agree; a few for each face, however many are alike."""
     count, edge = len(small), frames.margin // _CELL
     boxes = small[:, edge : edge + _CELLS[0], edge : edge + _CELLS[1]]
-    keys = np.concatenate([_pooled(block).astype(np.int16) for block in _blocks(boxes)])
+    keys = np.concatenate([_pooled(block).astype(np.int16) for block in row_groups(boxes)])
     found = map_tasks(_STAGE, _nearest_in_tree, range(_TREES), keys)
     pairs = np.stack(np.divmod(np.unique(np.concatenate(found)), count), axis=1)
-    gaps = np.concatenate([_rough_gaps(*frames.boxes(small, p, _CELL)) for p in _blocks(pairs)])
+    gaps = np.concatenate([_rough_gaps(*frames.boxes(small, p, _CELL)) for p in row_groups(pairs)])
     pairs, gaps = pairs[gaps < 1], gaps[gaps < 1]
     ranks = pd.Series(gaps.repeat(2)).groupby(pairs.ravel()).rank("first").to_numpy()
     closest = pairs[(ranks.reshape(-1, 2) <= _PARTNERS).any(axis=1)]
@@ -203,11 +243,9 @@ def _rough_gaps(first: Array, second: Array) -> Array:
     return np.asarray(_size(first - second) / (_ROUGH_LEVELS + _ROUGH_SHARE * first.std(axis=1)))
 
 
-def _confirm(work: tuple[Array, _Frames], crops: Crops) -> Array:
+def _confirm(crops: Array, places: Array, frames: _Frames) -> Array:
     """Whether each two rows are copies: their coarse waves, which copying keeps, must agree."""
-    rows, frames = work
-    distinct, places = np.unique(rows, return_inverse=True)
-    images, pairs = crops(distinct)[places], np.arange(len(rows)).reshape(-1, 2)
+    images, pairs = crops[places], np.arange(len(places)).reshape(-1, 2)
     first, second = frames.boxes(images, pairs)
     areas = abs(np.linalg.det(frames.to_photo[..., :2])) * frames.sizes.prod(axis=1)
     zoom = areas[pairs].min(axis=1) ** -0.5

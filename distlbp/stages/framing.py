@@ -7,9 +7,11 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.faces import MARGIN, crop_face
-from distlbp.runtime.tasks import map_tasks
+from distlbp.runtime.tasks import compute_blocks
 from distlbp.stages.copies import Crops
+from distlbp.stages.pictures import map_rows
 
+_STAGE = "check framing"
 _SAMPLE, _DRAWN = 48, 16
 #: A smaller image has no room for both a usable face and a scene.
 _LEAST_SCENE_SIDE = 100
@@ -26,16 +28,15 @@ def uncropped(table: pd.DataFrame, crops: Crops) -> Array:
     found = np.zeros(len(table), bool)
     if len(rows) and "eye1_x" not in table:
         sample = rows[np.argsort(table["digest"].to_numpy()[rows])[:_SAMPLE]]
-        (likeness,) = map_tasks("check framing", _likeness, [sample], crops)
+        (likeness,) = compute_blocks(_STAGE, map_rows(_STAGE, _likeness, crops([sample])))
         found[rows] = likeness < _LEAST_LIKENESS
     return found
 
 
-def _likeness(rows: Array, crops: Crops) -> float:
+def _likeness(images: Array) -> float:
     """How well the images' average edges correlate with a face's, at the best place and size."""
     import cv2
 
-    images = crops(rows)
     return max(
         float(cv2.matchTemplate(_edges(images, frame), _template(), cv2.TM_CCOEFF_NORMED).max())
         for frame in _FRAMES

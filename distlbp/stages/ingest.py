@@ -1,10 +1,14 @@
 """Ingest: decode each image once, align it, and store the crop with its metadata."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -12,30 +16,30 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_seed
 from distlbp.fingerprints import fingerprint
-from distlbp.formats.sources import read_source
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
-from distlbp.stages.copies import Crops, thumbnails, with_originals
-from distlbp.stages.detection import Detector, chosen_detector
-from distlbp.stages.photos import Preparation, check_failures, digest_files, require_a_face
+from distlbp.runtime.tasks import compute_blocks
+from distlbp.stages.copies import (
+    Crops,
+    crops_of,
+    open_with_originals,
+    read_thumbnails,
+    thumbnails,
+    with_originals,
+)
+from distlbp.stages.detection import chosen_detector
+from distlbp.stages.photos import Preparation, check_failures, digest_pictures, require_a_face
+from distlbp.stages.pictures import BLOCK_PICTURES, Pictures, map_rows, row_groups
+from distlbp.stages.pictures import Source as Source
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout, even_chunk
-from distlbp.stores.samples import sample_dataset
-from distlbp.stores.store import is_store
+from distlbp.stores.samples import Samples, is_selection, open_store, sample_dataset
+from distlbp.stores.store import Store, is_store
 
-CHUNK_FACES = 256
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    index: Index
-    files: list[str]
-    file_digests: list[str]
-    places: Array
+CHUNK_FACES = BLOCK_PICTURES
 
 
 def ingest(
-    source: "PathLike | pd.DataFrame",
+    source: Source,
     faces: PathLike,
     *,
     pattern: str | None = None,
@@ -50,8 +54,9 @@ def ingest(
 
     Parameters
     ----------
-    source : a folder with one subfolder for each subject, a CSV manifest, or a table from
-        `read_source`
+    source : a folder with one subfolder for each subject; a CSV manifest, or a DataFrame with its
+        columns; a DataArray (sample, y, x) with those columns as coordinates, or a Dataset or Zarr
+        group that holds one as `image`. The crops of a faces store are not aligned again.
     faces : where to write the store
     pattern : takes columns from a folder's paths, as in ``'{subject}/{session}/*'``
     detect : find each photo's face and landmarks, whatever landmarks the source gives. A photo
@@ -66,85 +71,183 @@ def ingest(
     -------
     The store: uint8 `image` (sample, y, x), with the table's columns as coordinates. `original`
     is the `digest` of the one image that stands for all its resized or recompressed copies.
+
+    Examples
+    --------
+    >>> pixels = np.random.default_rng(0).random((2, 40, 30))
+    >>> stack = xr.DataArray(pixels, {"subject": ("sample", [7, 8])}, ("sample", "y", "x"))
+    >>> distlbp.ingest(stack, tmp_path / "faces.zarr")["image"].shape
+    (2, 144, 112)
     """
     if not 0 <= noise <= 255:
         raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
     check_seed(seed)
-    table = source if isinstance(source, pd.DataFrame) else _read_images(source, pattern)
-    preparation = Preparation.of(table, chosen_detector(detect, detector), noise, seed)
-    files, places = table["location"].tolist(), preparation.places(table)
-    attrs, shape = preparation.attrs, preparation.crop_shape
-    chunks = (even_chunk(len(files), chunk_faces), *shape)
-    layout = Layout(("sample", "y", "x"), (len(files), *shape), chunks, "uint8")
-    file_digests = hash_files(files)
+    cropper = _Cropper.of(source, pattern, detect, detector, noise, seed)
+    pictures, preparation = cropper.pictures, cropper.preparation
+    count, shape, attrs = len(pictures.table), preparation.crop_shape, cropper.attrs
+    chunks = (even_chunk(count, chunk_faces), *shape)
+    layout = Layout(("sample", "y", "x"), (count, *shape), chunks, "uint8")
+    inputs = [attrs, digests := _hash(pictures), cropper.places]
+    if preparation.is_cropped:
+        _check_not_read_from(Location.of(faces), source, pictures)
+        inputs += [pictures.table.filter(["digest", "original"]), cropper.keeps_digests]
 
-    with building(faces, "faces", fingerprint(attrs, file_digests, places), layout) as build:
-        layout = build.writer.array.layout
-        units = layout.row_chunks()
-        work = []
-        for unit in build.unfinished("ingest", units):
-            rows = layout.region(unit)[0]
-            work.append(_Chunk(unit, files[rows], file_digests[rows], places[rows]))
-        map_tasks("ingest", _ingest_chunks, batches(work), build.writer, preparation)
-        table = preparation.with_findings(table, build.notes(units))
+    with building(faces, "faces", fingerprint(*inputs), layout) as build:
+        array, rows = build.writer.array, np.arange(count)
+        groups = {unit: rows[array.layout.region(unit)[0]] for unit in array.layout.row_chunks()}
+        small: dict[Index, Array] = {}
+        if units := build.unfinished("ingest", list(groups)):
+            prepared = cropper.prepared([groups[unit] for unit in units], np.array(digests, object))
+            written = map_rows(
+                "ingest", partial(_write, build.writer, preparation), prepared, units
+            )
+            small.update(zip(units, compute_blocks("ingest", written), strict=True))
+        table = cropper.table(build.notes(list(groups)))
         check_failures(table, skip_unreadable)
         require_a_face(table)
         if earlier := build.finished():
             table["original"] = earlier.small["original"].to_numpy().tolist()
-        elif noise:  # It would hide the copies, so they are looked for in crops made without it.
-            clean = replace(preparation, noise=0)
-            table = with_originals(table, partial(_crop_again, clean, files, places))
         else:
-            table = with_originals(table, build.writer.array.take)
+            # Noise would hide the copies, so they are looked for in crops made without it.
+            crops: Crops = cropper.crops if noise else partial(crops_of, array, rows)
+            resumed = {unit: group for unit, group in groups.items() if unit not in small}
+            small.update(zip(resumed, read_thumbnails(crops, [*resumed.values()]), strict=True))
+            table = with_originals(table, crops, np.concatenate([small[unit] for unit in groups]))
         return build.publish(sample_dataset(table, **attrs)).to_xarray()
 
 
+def stored_faces(source: Source) -> Samples | None:
+    """Every row, if the source is a faces store or a selection of one with unchanged pixels."""
+    if isinstance(source, str | os.PathLike | Location):
+        return open_with_originals(source) if is_store(Location.of(source)) else None
+    if not isinstance(source, xr.Dataset) or "fingerprint" not in source.attrs:
+        return None
+    if "source" not in source.encoding or not is_store(Location.of(source.encoding["source"])):
+        return None
+    store = open_store(source, "faces")
+    return open_with_originals(Samples.of(store, source)) if is_selection(source, store) else None
+
+
 def inspect(
-    source: PathLike, pattern: str | None = None, detector: Detector | None = None
+    source: Source, pattern: str | None, detect: bool, detector: PathLike | None
 ) -> tuple[pd.DataFrame, Crops]:
     """The table that `ingest` would store, and a way to its crops, without storing any."""
-    table = _read_images(source, pattern)
-    preparation = Preparation.of(table, detector)
-    files, places = table["location"].tolist(), preparation.places(table)
-    work = _in_tasks(list(zip(files, places, strict=True)))
-    notes, small = zip(*map_tasks("audit", _inspect_files, work, preparation), strict=True)
-    crops = partial(_crop_again, preparation, files, places)
-    table = preparation.with_findings(table, notes)
-    return with_originals(table, crops, np.concatenate(small)), crops
-
-
-def _read_images(source: PathLike, pattern: str | None) -> pd.DataFrame:
-    if is_store(Location.of(source)):
-        raise DistlbpError(f"{source} is a store already, not a folder of images or a manifest.")
-    return read_source(source, pattern=pattern)
-
-
-def _in_tasks(items: Sequence[Any]) -> list[Sequence[Any]]:
-    return batches(items, min(-(-len(items) // CHUNK_FACES), MOST_TASKS))
+    cropper = _Cropper.of(source, pattern, detect, detector)
+    prepared = cropper.prepared(row_groups(np.arange(len(cropper.places))))
+    notes, small = zip(*compute_blocks("audit", map_rows("audit", _look, prepared)), strict=True)
+    return with_originals(cropper.table(notes), cropper.crops, np.concatenate(small)), cropper.crops
 
 
 def hash_files(files: list[str]) -> list[str]:
-    parts = map_tasks("hash images", digest_files, _in_tasks(files))
-    return [each for part in parts for each in part]
+    return _hash(Pictures(pd.DataFrame(), np.array(files, object))) if files else []
 
 
-def _ingest_chunks(work: Sequence[_Chunk], writer: ChunkWriter, preparation: Preparation) -> None:
-    for chunk in work:
-        prepared = map(preparation.crop, chunk.files, chunk.places, chunk.file_digests)
-        crops, notes = zip(*prepared, strict=True)
-        writer.write_one(chunk.index, np.stack(crops), notes)
+@dataclass(frozen=True)
+class _Cropper:
+    """The lazy crops of a source. `keeps_digests` says that they are a store's, unchanged."""
+
+    pictures: Pictures
+    preparation: Preparation
+    places: Array
+    keeps_digests: bool
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        pattern: str | None,
+        detect: bool,
+        detector: PathLike | None,
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> "_Cropper":
+        pictures = Pictures.of(source, pattern)
+        table, cropped = pictures.table, pictures.crop_attrs
+        if cropped and (detect or detector) and cropped["alignment"] != "detected":
+            raise DistlbpError(
+                "These faces were ingested without --detect. Give the photos instead."
+            )
+        finder = None if cropped else chosen_detector(detect, detector)
+        preparation = Preparation.of(table, finder, noise, seed)
+        if not cropped:
+            return cls(pictures, preparation, preparation.places(table), False)
+        preparation = replace(preparation, alignment=cropped["alignment"], is_cropped=True)
+        is_unchanged = isinstance(source, xr.Dataset) and stored_faces(source) is not None
+        return cls(pictures, preparation, preparation.places(table), is_unchanged and not noise)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        ours, earlier = self.preparation.attrs, self.pictures.crop_attrs or {}
+        return earlier | ours if self.preparation.noise else ours | earlier
+
+    def prepared(self, groups: Sequence[Array], digests: Array | None = None) -> da.Array:
+        """A block for each group of rows, with each row's crop and note."""
+        blocks = self.pictures.blocks(groups)
+        parts = np.split(np.concatenate(groups), np.cumsum(blocks.chunks[0])[:-1])
+        places = [self.places[part] for part in parts]
+        expected = [[None] * len(part) if digests is None else digests[part] for part in parts]
+        prepared = map_rows("crop", partial(_crop, self.preparation), blocks, places, expected)
+        # Regrouped only now, since pictures may be far larger than their crops.
+        regrouped: da.Array = prepared.rechunk((tuple(map(len, groups)),))
+        return regrouped
+
+    def crops(self, groups: Sequence[Array]) -> da.Array:
+        return map_rows("crop", _stacked, self.prepared(groups))
+
+    def table(self, notes: Iterable[list[Any]]) -> pd.DataFrame:
+        given = self.pictures.table
+        table = self.preparation.with_findings(given, notes)
+        if self.preparation.is_cropped:
+            failure = given["failure"].where(given["failure"] != "", table["failure"])
+            digest = (given if self.keeps_digests else table)["digest"].where(failure == "", "")
+            return given.assign(
+                failure=failure, digest=digest, grey_deviation=table["grey_deviation"]
+            )
+        if (table["path"] == "").all():
+            table["path"] = _names(table)
+        return table
 
 
-def _inspect_files(
-    files: Sequence[tuple[str, Array]], preparation: Preparation
-) -> tuple[list[Any], Array]:
-    notes, small = [], []
-    for file, place in files:
-        crop, note = preparation.crop(file, place)
-        notes.append(note)
-        small.append(thumbnails(crop[None]))
-    return notes, np.concatenate(small)
+def _names(table: pd.DataFrame) -> "pd.Series[str]":
+    """Paths for a stack that has none, which stay the same in any order or selection."""
+    positions = "sample-" + table.index.to_series().astype(str)
+    names = (
+        table["subject"] + "/" + table["digest"].str[:12].where(table["digest"] != "", positions)
+    )
+    repeats = names.groupby(names).cumcount()
+    return names.where(repeats == 0, names + "-" + (repeats + 1).astype(str))
 
 
-def _crop_again(preparation: Preparation, files: list[str], places: Array, rows: Array) -> Array:
-    return np.stack([preparation.crop(files[row], places[row])[0] for row in rows])
+def _check_not_read_from(place: Location, source: Source, pictures: Pictures) -> None:
+    origin = getattr(source, "encoding", {}).get("source")
+    is_read = origin is not None and Location.of(origin).resolved() == place.resolved()
+    with suppress(DistlbpError):
+        is_read |= Store.open(place).dask_name in da.asarray(pictures.values).dask.layers
+    if is_read:
+        raise DistlbpError(f"These faces are read from {place}, so write them to another place.")
+
+
+def _hash(pictures: Pictures) -> list[str]:
+    blocks = pictures.blocks(row_groups(np.arange(len(pictures.values))))
+    return [
+        *chain(*compute_blocks("hash images", map_rows("hash images", digest_pictures, blocks)))
+    ]
+
+
+def _crop(preparation: Preparation, pictures: Array, places: Array, expected: Array) -> Array:
+    return np.fromiter(map(preparation.crop, pictures, places, expected), object)
+
+
+def _stacked(prepared: Array) -> Array:
+    return np.stack([crop for crop, _ in prepared])
+
+
+def _look(prepared: Array) -> tuple[list[Any], Array]:
+    return [note for _, note in prepared], thumbnails(_stacked(prepared))
+
+
+def _write(writer: ChunkWriter, preparation: Preparation, prepared: Array, unit: Index) -> Array:
+    """Store a chunk, and return its thumbnails without noise."""
+    notes, small = _look(prepared)
+    writer.write_one(unit, np.stack([preparation.with_noise(*each) for each in prepared]), notes)
+    return small

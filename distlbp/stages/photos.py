@@ -1,9 +1,9 @@
-"""From an image file to an aligned crop: what one task does with one photo."""
+"""From a picture to an aligned crop: what one task does with one photo."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,13 +18,16 @@ from distlbp.faces import (
     crop_face,
     crop_shape,
 )
-from distlbp.fingerprints import digest
-from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode_image
+from distlbp.fingerprints import digest, fingerprint
+from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode_image, grey_image
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.detection import NO_FACE, Detector, Face
 from distlbp.stores.faces import INSPECTION_COLUMNS, source_boxes, source_landmarks
+
+#: A file's location, or pixels.
+Picture: TypeAlias = str | Array
 
 REVISION = 2
 #: Enlarging anything smaller gives a smooth patch that matches every other such patch.
@@ -41,6 +44,7 @@ class Preparation:
     """How images become crops. `alignment` is ``eyes``, ``detected`` or ``none``.
 
     With `one_face`, a photo with several comparable faces and no box cannot be used.
+    With `is_cropped`, the pictures are crops with this alignment already.
     """
 
     alignment: str
@@ -48,6 +52,7 @@ class Preparation:
     noise: float = 0.0
     seed: int = 0
     one_face: bool = False
+    is_cropped: bool = False
 
     @classmethod
     def of(
@@ -85,17 +90,28 @@ class Preparation:
         columns = dict(zip(BOX_COLUMNS, np.concatenate(boxes).T, strict=True))
         return rows.reset_index(drop=True).assign(**columns)
 
-    def crop(self, file: str, place: Array, expected: str | None = None) -> tuple[Array, list[Any]]:
-        """The crop, blank if the image cannot be used, and a note for `with_findings`.
+    def crop(
+        self, picture: Picture, place: Array, expected: str | None = None
+    ) -> tuple[Array, list[Any]]:
+        """The crop without noise, blank if it cannot be made, and a note for `with_findings`.
 
-        `expected` is the file's digest, where one was taken earlier.
+        `expected` is from `digest_pictures`, where that was called earlier.
         """
         try:
-            data = _read_image_file(file) if expected is None else _read_unchanged(file, expected)
-            return self._crop(decode_image(data), place[:4].reshape(2, 2), place[4:])
+            data = _read(picture) if expected is None else _read_unchanged(picture, expected)
+            image = decode_image(data) if isinstance(data, bytes) else grey_image(data)
+            return self._crop(image, place[:4].reshape(2, 2), place[4:])
         except UnreadableImageError as error:
             unknown = [np.nan] * (len(_DETECTIONS) - 2) + [0, 0] if self.detector else []
             return np.zeros(self.crop_shape, np.uint8), ["", str(error), 0, 0, 0.0, *unknown]
+
+    def with_noise(self, crop: Array, note: list[Any]) -> Array:
+        """Seeded by the image's content, so that it does not depend on order or chunks."""
+        if not (self.noise and note[0]):
+            return crop
+        rng = np.random.default_rng([self.seed, int(note[0], 16)])
+        noisy: Array = np.rint(np.clip(rng.normal(crop, self.noise), 0, 255)).astype(np.uint8)
+        return noisy
 
     def faces(self, table: pd.DataFrame) -> tuple[FaceBlock, list[Any]]:
         """Faces that go straight to a model, with their notes."""
@@ -107,7 +123,7 @@ class Preparation:
         in_box = box_landmarks(landmarks)
         # A failed image's landmarks may be anything, and a method must not stumble on them.
         in_box[[not note[0] for note in notes]] = np.nan
-        return FaceBlock(np.stack(crops), in_box), list(notes)
+        return FaceBlock(np.stack(list(map(self.with_noise, crops, notes))), in_box), list(notes)
 
     def with_findings(self, table: pd.DataFrame, parts: Iterable[list[Any]]) -> pd.DataFrame:
         """Add each image's digest, its `INSPECTION_COLUMNS` and what a detector found."""
@@ -117,6 +133,13 @@ class Preparation:
         return pd.DataFrame(kept | dict(zip(columns, found, strict=True)))
 
     def _crop(self, image: Array, eyes: Array, place: Array) -> tuple[Array, list[Any]]:
+        # Pixels, not bytes: one picture saved in two lossless formats is the same image.
+        content = digest("{}x{}".format(*image.shape).encode(), np.ascontiguousarray(image).data)
+        crop, detected = (image, []) if self.is_cropped else self._cut(image, eyes, place)
+        return crop, [content, "", *image.shape, round(float(crop[::4, ::4].std()), 3), *detected]
+
+    def _cut(self, image: Array, eyes: Array, place: Array) -> tuple[Array, list[Any]]:
+        """The crop, and what a detector found."""
         height, width = image.shape
         if min(height, width) < LEAST_SIDE:
             raise UnreadableImageError(
@@ -134,14 +157,7 @@ class Preparation:
                 raise UnreadableImageError(_ask_who_is_meant([taken, *rivals]))
             eyes = taken.landmarks[:2]
             detected = [*taken.landmarks.ravel().tolist(), *taken.box, len(faces), len(rivals)]
-        # Pixels, not bytes: one picture saved in two lossless formats is the same image.
-        content = digest(f"{height}x{width}".encode(), np.ascontiguousarray(image).data)
-        crop = crop_face(image, None if self.alignment == "none" else eyes, box)
-        note = [content, "", height, width, round(float(crop[::4, ::4].std()), 3), *detected]
-        if self.noise:
-            rng = np.random.default_rng([self.seed, int(content, 16)])
-            crop = np.rint(np.clip(rng.normal(crop, self.noise), 0, 255)).astype(np.uint8)
-        return crop, note
+        return crop_face(image, None if self.alignment == "none" else eyes, box), detected
 
 
 def check_failures(table: pd.DataFrame, skip_unreadable: bool) -> None:
@@ -171,12 +187,12 @@ def require_a_face(table: pd.DataFrame) -> None:
         )
 
 
-def digest_files(files: Sequence[str]) -> list[str]:
+def digest_pictures(pictures: Iterable[Picture]) -> list[str]:
     """By content, since a replaced file may keep its size and its time."""
     digests = []
-    for file in files:
+    for picture in pictures:
         try:
-            digests.append(digest(_read_image_file(file)))
+            digests.append(_digest(_read(picture)))
         except UnreadableImageError as error:
             digests.append(str(error))
     return digests
@@ -235,13 +251,22 @@ def _read_image_file(file: str) -> bytes:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from None
 
 
-def _read_unchanged(file: str, expected: str) -> bytes:
-    """A file that differs from its digest would be stored under the wrong fingerprint."""
+def _read(picture: Picture) -> bytes | Array:
+    return _read_image_file(picture) if isinstance(picture, str) else np.ascontiguousarray(picture)
+
+
+def _digest(data: bytes | Array) -> str:
+    return digest(data) if isinstance(data, bytes) else fingerprint(data)
+
+
+def _read_unchanged(picture: Picture, expected: str) -> bytes | Array:
+    """A picture that differs from its digest would be stored under the wrong fingerprint."""
     try:
-        data = _read_image_file(file)
-        if digest(data) == expected:
+        data = _read(picture)
+        if _digest(data) == expected:
             return data
     except UnreadableImageError as error:
         if str(error) == expected:
             raise
-    raise DistlbpError(f"{file} changed while it was being read. Run the same command again.")
+    name = picture if isinstance(picture, str) else "The stack"
+    raise DistlbpError(f"{name} changed while it was being read. Run the same command again.")

@@ -120,9 +120,9 @@ class ChunkedArray:
         lazy: da.Array = da.map_blocks(self._read_block, chunks=chunks, meta=self._meta, name=name)
         return lazy
 
-    def lazy_rows(self, rows: Array, block_rows: int) -> da.Array:
-        """The given rows in blocks of `block_rows`, however they are stored."""
-        row_blocks = da.from_array(rows, chunks=block_rows, name=task_name("rows"))
+    def lazy_rows(self, rows: Array, block_rows: int | tuple[int, ...]) -> da.Array:
+        """The given rows in blocks of this length or these, however they are stored."""
+        row_blocks = da.from_array(rows, chunks=(block_rows,), name=task_name("rows"))
         lazy: da.Array = row_blocks.map_blocks(
             self.take,
             new_axis=range(1, len(self.layout.shape)),

@@ -8,9 +8,13 @@ from distlbp.arrays import Array
 from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored
+from distlbp.stores.store import BULK_NAMES
 
+IMAGE = BULK_NAMES["faces"]
 #: Columns that ingest adds for the audit. Later stores do not carry them.
 INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]
+#: How `original` begins for a face whose photo has other faces in the store. It is hexadecimal.
+ONE_OF_SEVERAL = "faceface"
 
 
 def open_faces(stored: "Stored | Samples") -> Samples:

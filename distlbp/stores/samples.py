@@ -61,9 +61,13 @@ class Samples:
             return cls.of(store, store.small)
         if "sample" not in stored.dims:
             raise DistlbpError("Select samples with a list, as in `faces.isel(sample=[3])`.")
-        samples = cls.of(store, stored)
-        _check_unchanged(stored, store, samples.rows)
-        return samples
+        if not is_selection(stored, store):
+            raise DistlbpError(
+                f"The dataset's `{store.bulk.location.name}` differs from {store.location}. This "
+                "stage takes a selection of samples and new metadata, but not changed values. "
+                "`ingest` and `run` take changed images."
+            )
+        return cls.of(store, stored)
 
     @classmethod
     def of(cls, store: Store, dataset: xr.Dataset) -> "Samples":
@@ -90,14 +94,13 @@ class Samples:
         return selected
 
 
-def _check_unchanged(dataset: xr.Dataset, store: Store, rows: Array) -> None:
+def is_selection(dataset: xr.Dataset, store: Store) -> bool:
     """Workers read the store itself, so values changed in the dataset would be ignored."""
     name = store.bulk.location.name
-    given = xr.DataArray(dataset[name].variable)
-    if getattr(given.data, "name", None) == store.dask_name:
-        return
-    if not given.equals(xr.DataArray(store.to_xarray()[name].variable[rows])):
-        raise DistlbpError(
-            f"The dataset's `{name}` differs from {store.location}. Stages accept a selection "
-            "of samples and new metadata, but not changed values."
-        )
+    if name not in dataset or "row" not in dataset.coords or dataset["row"].dims != ("sample",):
+        return False
+    given, rows = xr.DataArray(dataset[name].variable), dataset["row"].to_numpy()
+    return getattr(given.data, "name", None) == store.dask_name or (
+        np.isin(rows, np.arange(len(store.bulk))).all().item()
+        and given.equals(xr.DataArray(store.to_xarray()[name].variable[rows]))
+    )

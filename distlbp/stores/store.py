@@ -3,17 +3,14 @@
 `record/contents` lists the checksum of every small object, and is written last.
 """
 
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import xarray as xr
 import zarr
+from zarr.buffer.cpu import Buffer
 from zarr.codecs import BytesCodec, Crc32cCodec
-from zarr.core.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
 from distlbp.errors import DistlbpError
@@ -36,7 +33,6 @@ FORMAT_VERSION = 1
 ROOT_METADATA = "zarr.json"
 #: The large array of each kind of store that has one.
 BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
-_warning_filters = threading.Lock()
 
 
 def stored_kind(store: Location) -> str | None:
@@ -74,8 +70,7 @@ class Store:
             if checksum(data) != crc:
                 raise damaged(location / key, "fails its checksum")
             objects[key] = Buffer.from_bytes(data)
-        with _without_warning():
-            dataset = xr.open_zarr(MemoryStore(dict(objects)), chunks=None, zarr_format=3)
+        dataset = xr.open_zarr(MemoryStore(dict(objects)), chunks=None, zarr_format=3)
         small = dataset.drop_vars(BULK_NAMES.get(contents["kind"], [])).load().drop_encoding()
         return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
 
@@ -134,14 +129,6 @@ def write_contents(location: Location, kind: str, small: xr.Dataset, layout: Lay
     write_json(location / CONTENTS, contents)
 
 
-@contextmanager
-def _without_warning() -> Iterator[None]:
-    """One thread at a time, since threads share the filters and would undo each other's."""
-    with _warning_filters, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata")
-        yield
-
-
 def _holds(location: Location, data: bytes) -> bool:
     try:
         return location.read() == data
@@ -172,7 +159,21 @@ def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[s
             compressors=[Crc32cCodec()],
             dimension_names=layout.dims,
         )
-    with _without_warning():
-        # Without it, `xarray.open_zarr` warns every user instead.
-        zarr.consolidate_metadata(memory)
-    return {key: buffer.to_bytes() for key, buffer in objects.items()}
+    files = {key: buffer.to_bytes() for key, buffer in objects.items()}
+    return files | {ROOT_METADATA: _consolidated(files)}
+
+
+def _consolidated(files: dict[str, bytes]) -> bytes:
+    """The root's metadata with its members' inside, without which `xarray.open_zarr` warns.
+
+    Zarr's own function for this always warns, and threads cannot safely silence a warning.
+    """
+    members = {
+        key.removesuffix(f"/{ROOT_METADATA}"): json.loads(files[key])
+        for key in sorted(files)
+        if key.endswith(f"/{ROOT_METADATA}")
+    }
+    inline = {"kind": "inline", "must_understand": False, "metadata": members}
+    members["record"]["consolidated_metadata"] = inline | {"metadata": {}}
+    root = json.loads(files[ROOT_METADATA]) | {"consolidated_metadata": inline}
+    return json.dumps(root, indent=2).encode()
