@@ -1,26 +1,32 @@
 """Files and folders, local or behind an fsspec URL."""
 
 import errno
+import html
 import io
 import os
 import posixpath
 import re
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
+from urllib.parse import quote, unquote
 
 import fsspec
 from fsspec.core import url_to_fs
 
 from distlbp.errors import DistlbpError
-from distlbp.urls import ARCHIVES, URL_START, Url, linked_name
+
+#: Caches, then the protocol that holds the files.
+URL_START = re.compile(r"((?:\w*cached?::)*)([A-Za-z][\w+.-]*)://")
+ARCHIVES = ("zip", "tar", "libarchive")
+_WEB = ("http", "https")
 
 _UNFINISHED_SUFFIX = ".partial"
 _UNFINISHED_NAME = re.compile(rf"(.+)\.[0-9a-f]{{32}}\{_UNFINISHED_SUFFIX}", re.DOTALL)
@@ -34,6 +40,73 @@ _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectory
 _FILE_SERVERS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs")
 _PARALLEL_REQUESTS = 16
 _MOST_COUNTED_BYTES = 2**30
+
+
+class Url(NamedTuple):
+    """
+    Attributes
+    ----------
+    host : or the bucket. None where the protocol has neither.
+    path : below the host, without a leading slash
+    suffix : ``::ARCHIVE``, or a web address's ``?QUERY``
+    """
+
+    caches: str
+    protocol: str
+    host: str | None
+    path: str
+    suffix: str
+
+    @classmethod
+    def split(cls, text: str) -> "Url":
+        start = URL_START.match(text)
+        assert start is not None
+        (caches, protocol), rest = start.groups(), text[start.end() :]
+        # Elsewhere a name may hold two colons.
+        is_chain = protocol in ARCHIVES or "://" in rest.partition("::")[2]
+        path = rest.partition("?" if protocol in _WEB else "::" if is_chain else "\0")[0]
+        suffix = rest[len(path) :]
+        if protocol == "memory" or suffix.startswith("::"):
+            return cls(caches, protocol, None, path, suffix)
+        host, _, path = path.partition("/")
+        return cls(caches, protocol, host, path, suffix)
+
+    def __str__(self) -> str:
+        path = self.path if self.host is None else self.host + (self.path and f"/{self.path}")
+        return f"{self.caches}{self.protocol}://{path}{self.suffix}"
+
+    @property
+    def is_web(self) -> bool:
+        return self.protocol in _WEB
+
+    @property
+    def archive(self) -> str:
+        return self.suffix[2:] if self.suffix.startswith("::") else ""
+
+    @property
+    def name(self) -> str:
+        name = posixpath.basename(self.path) or self.host or ""
+        return unquote(name) if self.is_web else name
+
+    def at(self, path: str) -> "Url":
+        return self._replace(path=path)
+
+    def normal(self) -> "Url":
+        """Without ``.``, ``..`` or a last slash. Other keys of a bucket may hold two slashes."""
+        if {".", ".."} & set(self.path.split("/")):
+            return self.at(posixpath.normpath(f"/{self.path}").lstrip("/"))
+        return self.at(self.path.rstrip("/"))
+
+    def child(self, name: str) -> "Url":
+        name = quote(name, errors="surrogateescape") if self.is_web else name
+        return self.at(f"{self.path.rstrip('/')}/{name}" if self.path else name)
+
+
+def linked_name(link: str) -> str:
+    """The entry that a link on a folder's web page names. Blank for links that sort or leave."""
+    path = posixpath.normpath(html.unescape(link))
+    is_other = path in (".", "..") or re.search("[/?#]", path) or re.match("[a-z]+:", link)
+    return "" if is_other else unquote(path, errors="surrogateescape")
 
 
 @dataclass(frozen=True)
@@ -366,16 +439,21 @@ class Location:
             destination.parent.make_folder()
             (os.replace if self.is_local else self.filesystem.mv)(self.path, destination.path)
             return
-        with destination._writing() as filesystem:
-            paths = filesystem.find(self.path)
-
-            def copy(path: str) -> None:
-                filesystem.cp_file(path, f"{destination.path}/{self._below(path)}".rstrip("/"))
-
-            for_each(copy, [path for path in paths if not path.endswith("/")])
-        if not paths:
+        if not self.exists():
             raise FileNotFoundError(self.url)
+        self.copy_objects(destination, self.files() if self.is_folder() else [""])
         self.remove()
+
+    def copy_objects(self, destination: "Location", keys: Iterable[str]) -> None:
+        """Copy objects within an object store. The key "" is this object itself."""
+        with destination._writing() as filesystem:
+
+            def copy(key: str) -> None:
+                filesystem.cp_file(
+                    *(f"{end.path}/{key}".rstrip("/") for end in (self, destination))
+                )
+
+            for_each(copy, sorted(keys))
 
 
 PathLike: TypeAlias = str | os.PathLike[str] | Location

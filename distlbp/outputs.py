@@ -1,4 +1,4 @@
-"""Telling stores and galleries from other folders, so that nothing else is written into them."""
+"""Telling distlbp's folders from others, so that no output lands in the wrong place."""
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
@@ -33,3 +33,13 @@ def check_outside_stores(output: Location) -> None:
                 f"{output} lies inside {folder}, a store or gallery that is left alone. "
                 "Choose a place outside it."
             )
+
+
+def check_folder(root: Location, marker: str, contents: str) -> None:
+    """Refuse a place that is neither new, nor empty, nor marked as ours by the file `marker`."""
+    check_outside_stores(root)
+    is_occupied = root.names() or (root.exists() and not root.is_folder())
+    if is_occupied and not (root / marker).exists():
+        raise DistlbpError(
+            f"{root} exists and is not a folder of {contents}. Name a new or empty folder."
+        )

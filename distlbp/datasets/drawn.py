@@ -3,10 +3,10 @@
 import json
 
 from distlbp.datasets.drawing import draw_face
-from distlbp.datasets.folders import check_folder
 from distlbp.errors import DistlbpError
 from distlbp.faces import LANDMARK_COLUMNS
 from distlbp.locations import Location, PathLike
+from distlbp.outputs import check_folder
 from distlbp.runtime.tasks import MOST_TASKS, batches, map_tasks
 
 _MARKER = "drawn-faces.json"

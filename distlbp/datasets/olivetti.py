@@ -8,9 +8,9 @@ import warnings
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.datasets.folders import check_folder
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
+from distlbp.outputs import check_folder
 from distlbp.runtime.progress import log
 
 #: Also marks a folder as made here.

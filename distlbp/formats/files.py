@@ -5,7 +5,11 @@ import io
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
+from xml.etree.ElementTree import ParseError
+
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import XMLParser
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
@@ -13,6 +17,13 @@ from distlbp.outputs import check_outside_stores
 
 #: No table or list that we read has lines this long; a binary file would be read whole.
 MAX_LINE_LENGTH = 100_000
+
+#: After decompression. A million signatures take about a third of this.
+MAX_XML_BYTES = 512 * 2**20
+MAX_XML_DEPTH = 32
+MAX_ELEMENT_BYTES = 2**20
+
+_CHUNK_BYTES = 1 << 16
 
 
 @contextmanager
@@ -80,3 +91,53 @@ def word_lines(location: Location) -> Iterator[tuple[int, list[str]]]:
     for number, line in enumerate(text_lines(location), 1):
         if (words := line.split()) and not words[0].startswith("#"):
             yield number, words
+
+
+class Element(NamedTuple):
+    tag: str  # Without its namespace.
+    attributes: dict[str, str]
+    depth: int  # The root's is 0.
+
+
+class _Collector:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.elements: list[Element] = []
+        self.depth = 0
+
+    def start(self, tag: str, attributes: dict[str, str]) -> None:
+        if self.depth >= MAX_XML_DEPTH:
+            raise DistlbpError(f"{self.location} nests more than {MAX_XML_DEPTH} elements deep.")
+        self.elements.append(Element(tag.rpartition("}")[2], attributes, self.depth))
+        self.depth += 1
+
+    def end(self, tag: str) -> None:
+        self.depth -= 1
+
+
+def xml_elements(location: Location) -> Iterator[Element]:
+    """Each element of a plain or ``.gz`` file as it opens, without a tree and without entities."""
+    collector = _Collector(location)
+    parser = XMLParser(target=collector)
+    total = unbroken = 0
+    with unpacking(location) as stream:
+        stored = location.size()
+        while True:
+            chunk = stream.read(_CHUNK_BYTES)
+            total, unbroken = total + len(chunk), unbroken + len(chunk)
+            if max(stored, total) > MAX_XML_BYTES or unbroken > MAX_ELEMENT_BYTES:
+                raise DistlbpError(
+                    f"{location} is too large: the limits are {MAX_XML_BYTES:,} bytes of XML, "
+                    f"and {MAX_ELEMENT_BYTES:,} from one element to the next."
+                )
+            try:
+                parser.feed(chunk) if chunk else parser.close()
+            except DefusedXmlException as error:
+                raise DistlbpError(f"{location} declares XML entities. Remove them.") from error
+            except (ParseError, LookupError, ValueError) as error:
+                raise DistlbpError(f"{location} is not well-formed XML: {error}.") from error
+            if collector.elements:
+                yield from collector.elements
+                collector.elements, unbroken = [], 0
+            if not chunk:
+                return

@@ -7,8 +7,7 @@ import pandas as pd
 
 from distlbp.errors import DistlbpError
 from distlbp.formats.columns import plain_text
-from distlbp.formats.files import packing
-from distlbp.formats.xml_elements import xml_elements
+from distlbp.formats.files import packing, xml_elements
 from distlbp.locations import Location, PathLike
 
 _ROOT = "biometric-signature-set"

@@ -16,6 +16,8 @@ from distlbp.locations import Location, PathLike
 __all__ = ["read_source", "write_manifest"]
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+#: Columns that get the type of a manifest's, whatever a table gave them.
+_CHECKED = ["path", "subject", "split", "template", *LANDMARKS, *BOX]
 
 
 def read_source(
@@ -41,6 +43,12 @@ def read_source(
         - `subject`, and where given `split` and `template`: text;
         - where given, landmarks: float64, the eye and mouth corner with the smaller x first;
         - other metadata: int64, float64, datetime64 or text. A blank is NaN, NaT or ``""``.
+
+    Examples
+    --------
+    >>> manifest = distlbp.write_drawn_faces(tmp_path, subjects=2, images=1)
+    >>> read_source(manifest)["path"].tolist()
+    ['images/s0000/00.png', 'images/s0001/00.png']
     """
     location = Location.of(source)
     if location.is_folder():
@@ -67,10 +75,10 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     Without `has_files` the table labels a stack: it needs no `path` and gets no `location`.
     """
     what = "The table" if has_files else "The stack"
-    frame, locations = frame.reset_index(drop=True), None
-    # A table from `read_source` knows where its files are. Another `location` is metadata.
-    if "location" in frame and frame["location"].astype(str).str.contains("^/|:/").all():
-        locations = frame.pop("location") if has_files else None
+    frame = frame.reset_index(drop=True)
+    # A table from `read_source` knows where its files are. Any other `location` is metadata.
+    is_listed = has_files and "location" in frame and all(map(_is_absolute, frame["location"]))
+    locations = frame.pop("location") if is_listed else None
     names = standard_names([str(name) for name in frame.columns])
     needed = {"path", "subject"} if has_files else {"subject"}
     if frame.empty or not needed <= set(names) or "" in names or len(set(names)) < len(names):
@@ -88,22 +96,19 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
         if "" in columns["path"].distinct:
             raise columns["path"].error("", "but every row needs a path")
         paths = columns["path"].text(lambda path: path.replace("\\", "/"))
-    # Only text has a type to be found, and `read_source` has found it.
-    typed = {
-        name: column
-        for name, column in frame.items()
-        if name not in ("path", "subject", "split", "template", *LANDMARKS, *BOX)
-        and not str(name).startswith("split_")
-        and (
-            locations is not None
-            or (isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufM")
-        )
-    }
-    here = Location.of(os.curdir)
     if locations is None:
-        locations = locate(here, paths.tolist()) if has_files else paths
+        locations = locate(Location.of(os.curdir), paths.tolist()) if has_files else paths
     table = face_table(Location(what), paths, locations, columns, require_subject=True)
-    return table.assign(**typed).drop(columns=[] if has_files else ["location"])  # type: ignore[misc]
+    for name in table.columns.intersection(names).difference(_CHECKED):
+        # Only text has a type to be found, and `read_source` has found it already.
+        is_typed = isinstance(frame[name].dtype, np.dtype) and frame[name].dtype.kind in "biufM"
+        if is_typed or is_listed:
+            table[name] = frame[name]
+    return table if has_files else table.drop(columns="location")
+
+
+def _is_absolute(location: object) -> bool:
+    return isinstance(location, str) and (location.startswith("/") or ":/" in location)
 
 
 def _as_cells(column: "pd.Series[Any]") -> list[str]:

@@ -1,16 +1,18 @@
 """Audit: what in a set of faces would make its results untrustworthy."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.faces import BOX_EYES, box_landmarks
+from distlbp.faces import BOX_EYES, MARGIN, box_landmarks, crop_face
 from distlbp.locations import PathLike
+from distlbp.runtime.tasks import compute_blocks
 from distlbp.stages.copies import Crops, stored_crops
-from distlbp.stages.framing import uncropped
 from distlbp.stages.ingest import Source, inspect, stored_faces
+from distlbp.stages.pictures import map_rows
 from distlbp.stores.faces import failures, source_landmarks
 
 #: What each finding's entries are, as in "3 blank images".
@@ -31,6 +33,15 @@ _SIZE_FACTOR, _SHAPE_FACTOR = 2.5, 1.4
 _BLANK_DEVIATION = 1.0
 _MOST_TILT_DEGREES = 45
 _UNCROPPED = "no face fills the frame of the average photo; pass --detect"
+
+_FRAMING = "check framing"
+_SAMPLE, _DRAWN = 48, 16
+#: A smaller image has no room for both a usable face and a scene.
+_LEAST_SCENE_SIDE = 100
+#: Widths and heights at which the template is a face that fills a frame, tightly or loosely.
+_FRAMES = [(width, round(width * shape)) for width in (26, 30, 35, 41) for shape in (1.05, 1.3)]
+#: Sets of cropped faces reach 0.64 to 0.95, and sets of scenes 0.2 to 0.4.
+_LEAST_LIKENESS = 0.5
 
 
 def audit(
@@ -172,3 +183,51 @@ def _odd_landmarks(table: pd.DataFrame) -> list[dict[str, Any]]:
         "the mouth is too narrow or too wide": (mouth_width < 0.3) | (mouth_width > 1.5),
     }
     return _flagged(table, faults)
+
+
+def uncropped(table: pd.DataFrame, crops: Crops) -> Array:
+    """Which photos are scenes and not faces. They are judged together, as one may be dark."""
+    sides = table[["source_height", "source_width"]].min(axis=1).to_numpy()
+    rows = np.flatnonzero(sides >= _LEAST_SCENE_SIDE)
+    found = np.zeros(len(table), bool)
+    if len(rows) and "eye1_x" not in table:
+        sample = rows[np.argsort(table["digest"].to_numpy()[rows])[:_SAMPLE]]
+        (likeness,) = compute_blocks(_FRAMING, map_rows(_FRAMING, _likeness, crops([sample])))
+        found[rows] = likeness < _LEAST_LIKENESS
+    return found
+
+
+def _likeness(images: Array) -> float:
+    """How well the images' average edges correlate with a face's, at the best place and size."""
+    import cv2
+
+    return max(
+        float(cv2.matchTemplate(_edges(images, frame), _template(), cv2.TM_CCOEFF_NORMED).max())
+        for frame in _FRAMES
+    )
+
+
+@cache
+def _template() -> Array:
+    """The edges of drawn faces, from the brows to the mouth."""
+    from distlbp.datasets.drawing import draw_face
+
+    faces = (draw_face(subject, 0) for subject in range(_DRAWN))
+    crops = np.stack([crop_face(face.image, face.landmarks[:2]) for face in faces])
+    boxes = crops[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
+    return _edges(np.concatenate([boxes, boxes[..., ::-1]]), (28, 36))[7:-4, 2:-2]
+
+
+def _edges(images: Array, size: tuple[int, int]) -> Array:
+    """The mean direction of edges (height, width, 2), as doubled angles: light may be any side."""
+    import cv2
+
+    fields = []
+    for image in images.astype(np.float32):
+        down, across = np.gradient(
+            np.log(cv2.resize(image, size, interpolation=cv2.INTER_AREA) + 10)
+        )
+        parts = np.dstack([across**2 - down**2, 2 * across * down, across**2 + down**2])
+        parts = cv2.GaussianBlur(parts, (0, 0), 1)
+        fields.append(parts[..., :2] / (parts[..., 2:] + 1e-4))
+    return np.asarray(np.mean(fields, axis=0), np.float32)

@@ -23,8 +23,9 @@ from distlbp.kernels.warp import compose, resize_transform, similarity_transform
 from distlbp.runtime.tasks import compute_blocks, map_tasks
 from distlbp.stages.pictures import BLOCK_PICTURES, map_rows, row_groups
 from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.faces import ONE_OF_SEVERAL, source_boxes, source_landmarks
+from distlbp.stores.faces import source_boxes, source_landmarks, source_places
 from distlbp.stores.samples import Samples, Stored
+from distlbp.variables import ONE_OF_SEVERAL
 
 #: Gives a lazy block of crops for each group of a table's rows.
 Crops = Callable[[Sequence[Array]], da.Array]
@@ -149,11 +150,10 @@ def with_originals(table: pd.DataFrame, crops: Crops, small: Array | None = None
     if small is None:
         small = np.concatenate(read_thumbnails(crops, row_groups(np.arange(len(table)))))
     # In the order of their content, so that the order of the rows does not matter.
-    places = np.hstack([source_landmarks(table)[:, :2].reshape(-1, 4), source_boxes(table)])
     every = table.reset_index(drop=True).assign(
         area=(table["source_width"] * table["source_height"]).to_numpy(),
         thumbnail=[each.tobytes() for each in small],
-        place=[each.tobytes().hex() for each in places],
+        place=[each.tobytes().hex() for each in source_places(table)],
     )
     keys = ["digest", "thumbnail", "place", *table.filter(["original"])]
     every = every[every["failure"] == ""]

@@ -32,10 +32,9 @@ from distlbp.stages.pictures import BLOCK_PICTURES, Pictures, map_rows, row_grou
 from distlbp.stages.pictures import Source as Source
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout, even_chunk
+from distlbp.stores.faces import source_places
 from distlbp.stores.samples import Samples, is_selection, open_store, sample_dataset
 from distlbp.stores.store import Store, is_store
-
-CHUNK_FACES = BLOCK_PICTURES
 
 
 def ingest(
@@ -48,7 +47,7 @@ def ingest(
     skip_unreadable: bool = False,
     noise: float = 0.0,
     seed: int = 0,
-    chunk_faces: int = CHUNK_FACES,
+    chunk_faces: int = BLOCK_PICTURES,
 ) -> xr.Dataset:
     """Decode and align images into a faces store.
 
@@ -87,7 +86,7 @@ def ingest(
     count, shape, attrs = len(pictures.table), preparation.crop_shape, cropper.attrs
     chunks = (even_chunk(count, chunk_faces), *shape)
     layout = Layout(("sample", "y", "x"), (count, *shape), chunks, "uint8")
-    inputs = [attrs, digests := _hash(pictures), cropper.places]
+    inputs: list[Any] = [attrs, digests := _hash(pictures), cropper.places]
     if preparation.is_cropped:
         _check_not_read_from(Location.of(faces), source, pictures)
         inputs += [pictures.table.filter(["digest", "original"]), cropper.keeps_digests]
@@ -170,10 +169,10 @@ class _Cropper:
         finder = None if cropped else chosen_detector(detect, detector)
         preparation = Preparation.of(table, finder, noise, seed)
         if not cropped:
-            return cls(pictures, preparation, preparation.places(table), False)
+            return cls(pictures, preparation, source_places(table), False)
         preparation = replace(preparation, alignment=cropped["alignment"], is_cropped=True)
         is_unchanged = isinstance(source, xr.Dataset) and stored_faces(source) is not None
-        return cls(pictures, preparation, preparation.places(table), is_unchanged and not noise)
+        return cls(pictures, preparation, source_places(table), is_unchanged and not noise)
 
     @property
     def attrs(self) -> dict[str, Any]:

@@ -24,7 +24,8 @@ from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.detection import NO_FACE, Detector, Face
-from distlbp.stores.faces import INSPECTION_COLUMNS, source_boxes, source_landmarks
+from distlbp.stores.faces import source_boxes, source_landmarks, source_places
+from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS
 
 #: A file's location, or pixels.
 Picture: TypeAlias = str | Array
@@ -33,8 +34,7 @@ REVISION = 2
 #: Enlarging anything smaller gives a smooth patch that matches every other such patch.
 LEAST_SIDE = 12
 _LEAST_EYE_DISTANCE = 4
-_FINDINGS = ["digest", *INSPECTION_COLUMNS]
-_DETECTIONS = [*LANDMARK_COLUMNS, *BOX_COLUMNS, "found_faces", "rival_faces"]
+_DETECTIONS = [*LANDMARK_COLUMNS, *BOX_COLUMNS, *FACE_COUNT_COLUMNS]
 #: So few photos are not worth a trip to the workers.
 _FEW_PHOTOS = 4
 
@@ -72,10 +72,6 @@ class Preparation:
         attrs = {"revision": REVISION, "alignment": self.alignment, "noise": noise}
         return attrs | ({"detector": self.detector.fingerprint} if self.detector else {})
 
-    def places(self, table: pd.DataFrame) -> Array:
-        """For each row, what `crop` needs to know of where its face is: its eyes and its box."""
-        return np.hstack([source_landmarks(table)[:, :2].reshape(-1, 4), source_boxes(table)])
-
     def every_face(self, table: pd.DataFrame) -> pd.DataFrame:
         """A row, with its box, for each face. A photo with a box or no face keeps its one row."""
         if self.detector is None:
@@ -95,7 +91,7 @@ class Preparation:
     ) -> tuple[Array, list[Any]]:
         """The crop without noise, blank if it cannot be made, and a note for `with_findings`.
 
-        `expected` is from `digest_pictures`, where that was called earlier.
+        `place` is a row of `source_places`. `expected` is from `digest_pictures`, if known.
         """
         try:
             data = _read(picture) if expected is None else _read_unchanged(picture, expected)
@@ -115,10 +111,10 @@ class Preparation:
 
     def faces(self, table: pd.DataFrame) -> tuple[FaceBlock, list[Any]]:
         """Faces that go straight to a model, with their notes."""
-        crops, notes = zip(*map(self.crop, table["location"], self.places(table)), strict=True)
+        crops, notes = zip(*map(self.crop, table["location"], source_places(table)), strict=True)
         landmarks = source_landmarks(table)
         if self.detector:
-            found = np.array([note[len(_FINDINGS) :] for note in notes])
+            found = np.array([note[len(FINDING_COLUMNS) :] for note in notes])
             landmarks = found[:, : len(LANDMARK_COLUMNS)].reshape(landmarks.shape)
         in_box = box_landmarks(landmarks)
         # A failed image's landmarks may be anything, and a method must not stumble on them.
@@ -126,8 +122,8 @@ class Preparation:
         return FaceBlock(np.stack(list(map(self.with_noise, crops, notes))), in_box), list(notes)
 
     def with_findings(self, table: pd.DataFrame, parts: Iterable[list[Any]]) -> pd.DataFrame:
-        """Add each image's digest, its `INSPECTION_COLUMNS` and what a detector found."""
-        columns = [*_FINDINGS, *(_DETECTIONS if self.detector else ())]
+        """Add each image's `FINDING_COLUMNS` and what a detector found."""
+        columns = [*FINDING_COLUMNS, *(_DETECTIONS if self.detector else ())]
         found = zip(*(note for part in parts for note in part), strict=True)
         kept = {name: column.array for name, column in table.items() if name != "location"}
         return pd.DataFrame(kept | dict(zip(columns, found, strict=True)))

@@ -18,9 +18,9 @@ from distlbp.formats.sources import read_frame, read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import task_name
 from distlbp.stores.chunks import even_chunk
-from distlbp.stores.faces import IMAGE, INSPECTION_COLUMNS
 from distlbp.stores.store import ROOT_METADATA, is_store
 from distlbp.stores.tables import from_coordinates
+from distlbp.variables import FINDING_COLUMNS, IMAGE
 
 #: A folder, a manifest, a Zarr group or a faces store; a table of paths; or labelled images.
 Source: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | xr.Dataset
@@ -84,7 +84,7 @@ class Pictures:
         if isinstance(dataset.indexes.get(sample), pd.MultiIndex):
             dataset = dataset.reset_index(sample)
         labels = {name: each for name, each in dataset.variables.items() if each.dims == (sample,)}
-        if not labels.keys() >= {"path", "digest", "row", *INSPECTION_COLUMNS}:
+        if not labels.keys() >= {"path", "row", *FINDING_COLUMNS}:
             frame = pd.DataFrame({name: each.to_numpy() for name, each in labels.items()})
             return cls(read_frame(frame, has_files=False), stack)
         table = from_coordinates(xr.Dataset(coords=labels), str(sample)).drop(columns="row")

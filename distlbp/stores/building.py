@@ -11,7 +11,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
-from distlbp.locations import Location, PathLike, for_each
+from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
 from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
 from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
@@ -247,14 +247,9 @@ def _move_store(source: Location, destination: Location) -> None:
         source.move(destination)
         return
     # Object stores cannot rename. The source stays whole until the copy is a finished store.
-    with source.reaching() as filesystem:
-        keys = set(source.files())
-
-        def copy(key: str) -> None:
-            filesystem.cp_file((source / key).path, (destination / key).path)
-
-        for step in ({PLAN}, keys - {PLAN, ROOT_METADATA, CONTENTS}, {ROOT_METADATA}, {CONTENTS}):
-            for_each(copy, sorted(step & keys))
+    keys = set(source.files())
+    for step in ({PLAN}, keys - {PLAN, ROOT_METADATA, CONTENTS}, {ROOT_METADATA}, {CONTENTS}):
+        source.copy_objects(destination, step & keys)
     _remove_store(source)
 
 

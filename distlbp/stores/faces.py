@@ -2,19 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.stores.samples import Samples, Stored
-from distlbp.stores.store import BULK_NAMES
-
-IMAGE = BULK_NAMES["faces"]
-#: Columns that ingest adds for the audit. Later stores do not carry them.
-INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]
-#: How `original` begins for a face whose photo has other faces in the store. It is hexadecimal.
-ONE_OF_SEVERAL = "faceface"
+from distlbp.variables import INSPECTION_COLUMNS as INSPECTION_COLUMNS
 
 
 def open_faces(stored: "Stored | Samples") -> Samples:
@@ -42,6 +37,11 @@ def source_landmarks(table: pd.DataFrame) -> Array:
 def source_boxes(table: pd.DataFrame) -> Array:
     """float64 (faces, 4), as `BOX_COLUMNS`; NaN where unknown."""
     return table.reindex(columns=list(BOX_COLUMNS)).to_numpy(float)
+
+
+def source_places(table: pd.DataFrame) -> Array:
+    """float64 (faces, 8): all that says where a face is cut out, its eyes and then its box."""
+    return np.hstack([source_landmarks(table)[:, :2].reshape(-1, 4), source_boxes(table)])
 
 
 def landmarks_in_box(faces: Samples) -> Array:

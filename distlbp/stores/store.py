@@ -28,11 +28,10 @@ from distlbp.stores.checked import (
     write_json,
 )
 from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.variables import BULK_NAMES as BULK_NAMES
 
 FORMAT_VERSION = 1
 ROOT_METADATA = "zarr.json"
-#: The large array of each kind of store that has one.
-BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
 
 
 def stored_kind(store: Location) -> str | None:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
-from distlbp.formats.patterns import Pattern
+from distlbp.formats.folders import Pattern
 from distlbp.formats.sources import read_source
 from distlbp.locations import Location
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
-from distlbp.formats import xml_elements
+from distlbp.formats import files
 from distlbp.formats.signature_sets import read_signature_set, write_signature_set
 from distlbp.locations import Location
 
@@ -58,7 +58,7 @@ def test_faults_are_named(message):
 def test_the_size_limit_counts_unpacked_bytes(monkeypatch):
     packed = gzip.compress(THREE_FORMS.encode())
     assert len(read(packed, "set.xml.gz")) == 4
-    monkeypatch.setattr(xml_elements, "MAX_XML_BYTES", len(packed))
+    monkeypatch.setattr(files, "MAX_XML_BYTES", len(packed))
     with pytest.raises(DistlbpError, match="too large"):
         read(packed, "set.xml.gz")
 

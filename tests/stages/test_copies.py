@@ -1,5 +1,6 @@
 """Copies that were resized or compressed again, and photos that nobody cropped."""
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -85,9 +86,9 @@ def test_images_that_are_all_alike_are_each_read_a_few_times(rng):
     images = rng.integers(0, 3, (count, 144, 112), np.uint8)
     table = pd.DataFrame({"digest": np.arange(count).astype(str), "failure": ""})
 
-    def crops(rows):
-        read.append(len(rows))
-        return images[rows]
+    def crops(groups):
+        read.extend(map(len, groups))
+        return da.concatenate([da.from_array(images[rows], -1) for rows in groups])
 
     with counting_tasks() as tasks:
         found = with_originals(table.assign(source_height=144, source_width=112), crops)

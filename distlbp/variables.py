@@ -1,0 +1,20 @@
+"""The names that stores keep for themselves. docs/stores.md says what each holds."""
+
+#: The large array of each kind of store that has one.
+BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
+IMAGE = BULK_NAMES["faces"]
+#: What ingest adds for the audit. Later stores do not carry them.
+INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]
+#: What ingest finds out about every picture.
+FINDING_COLUMNS = ["digest", *INSPECTION_COLUMNS]
+#: What a detector adds, beside landmarks and a box.
+FACE_COUNT_COLUMNS = ["found_faces", "rival_faces"]
+#: Whether a model's training met a sample's subject, and its image.
+SEEN_COLUMNS = ["seen_subject", "seen_image"]
+#: Regular expressions for the names that a user's column cannot have.
+RESERVED_NAMES = [
+    *("location", "row", "sample", "record", "original", "comparator_.*"),
+    *(IMAGE, BULK_NAMES["features"], *FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *SEEN_COLUMNS),
+]
+#: How `original` begins for a face whose photo has other faces in the store. It is hexadecimal.
+ONE_OF_SEVERAL = "faceface"
