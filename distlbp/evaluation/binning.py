@@ -6,13 +6,13 @@ figure down to single scores, and the others as finely as a smooth curve needs.
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.collectors import Block
+from distlbp.evaluation.collectors import Block, Collector
 from distlbp.evaluation.curve import Curve
 from distlbp.evaluation.scales import Scale
 from distlbp.kernels.counting import (
@@ -31,8 +31,7 @@ _BINS_ALONG_CURVE = 1 << 12
 _CROWDED_SHARE = 1 / 8
 
 
-@dataclass(frozen=True, eq=False)
-class Counts:
+class Counts(NamedTuple):
     """Sparse counts.
 
     Attributes
@@ -56,17 +55,18 @@ class Counts:
         return cls(bins, counts.astype(np.min_scalar_type(counts.max(initial=0))), used_bits)
 
     @classmethod
-    def sum(cls, parts: list["Counts"]) -> "Counts":
-        dense = np.zeros((2, 1 + max(part.bins.max(initial=0) for part in parts)), np.int64)
-        for part in parts:
-            for total, counts in zip(dense, part.counts, strict=True):
-                total[part.bins] += counts.astype(np.int64)
-        return cls.pack(dense, reduce(or_, (part.used_bits for part in parts)))
+    def sum(cls, results: list["Counts"]) -> "Counts":
+        bins, counts, used_bits = zip(*results, strict=True)
+        dense = np.zeros((2, 1 + max(each.max(initial=0) for each in bins)), np.int64)
+        for places, both in zip(bins, counts, strict=True):
+            for total, added in zip(dense, both, strict=True):
+                total[places] += added.astype(np.int64)
+        return cls.pack(dense, int(np.bitwise_or.reduce(used_bits)))
 
     def curve(self, lowest_keys: Array, shifts: Array | int, scale: Scale) -> Curve:
         impostor, genuine = self.counts.astype(np.int64)
         highest_keys = lowest_keys + (np.int64(1) << shifts) - 1
-        return Curve(scale.scores(lowest_keys), scale.scores(highest_keys), genuine, impostor)
+        return Curve(scale.scores(lowest_keys), scale.highest(highest_keys), genuine, impostor)
 
 
 @dataclass
@@ -75,23 +75,10 @@ class _CoarseState:
     used_bits: int = 0
 
 
-class _Bins:
-    """A collector of `Counts`."""
+class CoarseBins(Collector):
+    """Collects `Counts` by leading bits, and refuses NaN."""
 
-    @staticmethod
-    def merge(results: list[Counts]) -> Counts:
-        return Counts.sum(results)
-
-    def to_arrays(self, result: Counts) -> list[Array]:
-        return [result.bins, result.counts, np.array(result.used_bits)]
-
-    def from_arrays(self, arrays: list[Array]) -> Counts:
-        bins, counts, used_bits = arrays
-        return Counts(bins, counts, int(used_bits))
-
-
-class CoarseBins(_Bins):
-    """Collects counts by leading bits, and refuses NaN."""
+    merge = staticmethod(Counts.sum)
 
     def start(self) -> _CoarseState:
         return _CoarseState(np.zeros((3, COARSE_BINS, LANES), np.int64))
@@ -106,7 +93,8 @@ class CoarseBins(_Bins):
             raise DistlbpError(
                 f"The score of query {block.rows.start + row:,} and target "
                 f"{block.columns.start + column:,} (counted from 0) is NaN, and the mask "
-                f"'{block.mask}' counts it. Compute that score again, or leave the sample out."
+                f"'{block.mask}' counts it. A chunk that is missing reads as NaN too. "
+                "Compute that score again, or leave the sample out."
             )
 
     def finish(self, state: _CoarseState) -> Counts:
@@ -115,8 +103,8 @@ class CoarseBins(_Bins):
 
 
 @dataclass(frozen=True, eq=False)
-class FineBins(_Bins):
-    """Collects counts in bins of ``2 ** shifts[k]`` keys within each of the `coarse` bins.
+class FineBins(Collector):
+    """Collects `Counts` in bins of ``2 ** shifts[k]`` keys within each of the `coarse` bins.
 
     The lowest `unused_bits` of every key are zero, so a bin no wider than that is one score.
     """
@@ -124,6 +112,7 @@ class FineBins(_Bins):
     coarse: Array
     shifts: Array
     unused_bits: int = 0
+    merge = staticmethod(Counts.sum)
 
     @classmethod
     def refining(cls, counted: Counts) -> "FineBins":
@@ -137,7 +126,7 @@ class FineBins(_Bins):
         shifts[share > _CROWDED_SHARE] = 0
         shifts[[point.deciding_bin for point in curve.points.values()]] = 0
         # Integer scores leave low bits unused; counters for those would only crowd the cache.
-        used = counted.used_bits | 1 << LOW_BITS
+        used = int(counted.used_bits) | 1 << LOW_BITS
         unused = (used & -used).bit_length() - 1
         return cls(coarse, np.maximum(shifts, unused), unused)
 

@@ -1,12 +1,12 @@
 """What an interrupted evaluation has counted so far: whole passes, and parts of a pass."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from distlbp.evaluation.collectors import Collectors, Results
+from distlbp.evaluation.collectors import Collected, Collectors
 from distlbp.evaluation.masks import Masks
 from distlbp.evaluation.tiles import ScoreMatrix
 from distlbp.fingerprints import fingerprint
@@ -15,7 +15,7 @@ from distlbp.formats.files import reading
 from distlbp.stores.scratch import Scratch
 
 #: Raise this when a collector's result changes its meaning.
-REVISION = 2
+REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -26,17 +26,20 @@ class Checkpoints:
     ----------
     key
         Starts the name of every file. Callers give a fingerprint of the scores.
+    seconds_worth_saving
+        A quicker task gets no checkpoint of its own.
     """
 
     scratch: Scratch
     key: str
+    seconds_worth_saving: float = 1.0
 
     def for_evaluation(
         self, matrix: ScoreMatrix, texts: Mapping[str, str], masks: Masks, *options: Any
     ) -> "Checkpoints":
         """The same place, keyed by everything else that the counts depend on."""
         contents = [
-            [name, _file_digest(mask) if isinstance(mask, BeeMatrix) else texts[name]]
+            [name, file_digest(mask) if isinstance(mask, BeeMatrix) else texts[name]]
             for name, mask in masks.named.items()
         ]
         samples = matrix.query, matrix.target, matrix.identification
@@ -46,23 +49,22 @@ class Checkpoints:
     def within(self, name: str) -> "Checkpoints":
         return replace(self, key=f"{self.key}-{name}")
 
-    def save(self, collectors: Collectors, results: Results) -> None:
+    def save(self, results: Collected) -> None:
         arrays = {
             f"{number}.{position}": array
-            for number, (mask, name) in _numbered(collectors)
-            for position, array in enumerate(collectors[mask][name].to_arrays(results[mask][name]))
+            for number, result in enumerate(results.values())
+            for position, array in enumerate(result)
         }
         self.scratch.save(self.key, arrays)
 
-    def load(self, collectors: Collectors) -> Results | None:
+    def load(self, collectors: Collectors) -> Collected | None:
         """What was saved, or None if it is missing or damaged."""
         if (saved := self.scratch.load(self.key)) is None:
             return None
-        results: Results = {mask: {} for mask in collectors}
-        for number, (mask, name) in _numbered(collectors):
-            arrays = [array for key, array in saved.items() if key.startswith(f"{number}.")]
-            results[mask][name] = collectors[mask][name].from_arrays(arrays)
-        return results
+        return {
+            key: [array for name, array in saved.items() if name.startswith(f"{number}.")]
+            for number, key in enumerate(collectors)
+        }
 
     def part(self, tiles: range) -> "Checkpoints":
         return self.within(f"{tiles.start}-{tiles.stop}")
@@ -81,10 +83,6 @@ class Checkpoints:
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
-def _numbered(collectors: Collectors) -> Iterator[tuple[int, tuple[str, str]]]:
-    return enumerate((mask, name) for mask, named in collectors.items() for name in named)
-
-
-def _file_digest(mask: BeeMatrix) -> str:
-    with reading(mask.location) as stream:
+def file_digest(matrix: BeeMatrix) -> str:
+    with reading(matrix.location) as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

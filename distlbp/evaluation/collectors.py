@@ -1,12 +1,14 @@
 """Collectors, and the blocks of scores that a pass feeds to them."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.evaluation.scales import Scale
 from distlbp.kernels.counting import row_extremes
 
 
@@ -28,6 +30,7 @@ class Block:
     bits: Array
     labels: Array
     mirrored: bool
+    scale: Scale
 
     @property
     def weight(self) -> int:
@@ -41,40 +44,35 @@ class Block:
         return extremes
 
 
-class Collector(Protocol):
-    """A reduction over the blocks of one mask, whose result does not depend on their order."""
+class Collector(ABC):
+    """A reduction over the blocks of one mask, whose result does not depend on their order.
 
+    A result is a small sequence of arrays, which a checkpoint gives back as a list.
+    """
+
+    @abstractmethod
     def start(self) -> Any:
         """A task's working state."""
 
+    @abstractmethod
     def add(self, state: Any, block: Block) -> None: ...
 
     def finish(self, state: Any) -> Any:
-        """The task's result, which is small."""
+        """The task's result."""
+        return state
 
     @staticmethod
+    @abstractmethod
     def merge(results: list[Any]) -> Any:
         """One result from several, which stay unchanged. Static, as every merging task holds it."""
 
-    def to_arrays(self, result: Any) -> list[Array]:
-        """A result as a checkpoint holds it."""
 
-    def from_arrays(self, arrays: list[Array]) -> Any: ...
-
-
-class ArrayCollector:
-    """For collectors whose state is one array, which is also their result."""
-
-    def finish(self, state: Array) -> Array:
-        return state
-
-    def to_arrays(self, result: Array) -> list[Array]:
-        return [result]
-
-    def from_arrays(self, arrays: list[Array]) -> Array:
-        return arrays[0]
+#: By mask and a name of the caller's choice.
+Collectors = dict[tuple[str, str], Collector]
+Collected = dict[tuple[str, str], Any]
 
 
-#: By mask, and then by a name of the caller's choice.
-Collectors = dict[str, dict[str, Collector]]
-Results = dict[str, dict[str, Any]]
+def sorted_distinct(values: Array) -> Array:
+    """As `numpy.unique`, which is many times slower for integers."""
+    values = np.sort(values)
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.evaluation.collectors import ArrayCollector, Block
+from distlbp.evaluation.collectors import Block, Collector, sorted_distinct
 from distlbp.evaluation.curve import finite, just_above
 from distlbp.evaluation.samples import Subjects
 from distlbp.evaluation.scales import Scale
@@ -19,7 +19,7 @@ _CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
-class BestScores(ArrayCollector):
+class BestScores(Collector):
     """Collects each probe's highest impostor and genuine key, as int32 (2, probes)."""
 
     probes: int
@@ -35,47 +35,23 @@ class BestScores(ArrayCollector):
         return np.asarray(np.maximum.reduce(results))
 
 
-@dataclass
-class RivalList:
-    """The subjects that outrank each probe's mate.
+@dataclass(frozen=True, eq=False)
+class Rivals(Collector):
+    """Collects the subjects that outrank each probe's mate, whose key is in `mates`.
 
-    Attributes
-    ----------
-    pairs
-        Sorted int64: ``probe << 32 | subject``.
-    hopeless
-        bool (probes,): beyond the last rank, so that their pairs are no longer kept.
+    They are sorted int64, ``probe << 32 | subject``. A second array, bool (probes,), marks the
+    hopeless probes: those beyond the last rank, whose rivals are no longer kept.
     """
 
-    pairs: Array
-    hopeless: Array
-
-    def extend(self, pairs: Array) -> None:
-        pairs = np.sort(np.concatenate([self.pairs, pairs]))
-        pairs = pairs[np.diff(pairs, prepend=-1) != 0]
-        probes = pairs >> 32
-        earlier, later = probes[: 1 - MOST_RANKS], probes[MOST_RANKS - 1 :]
-        self.hopeless[later[earlier == later]] = True
-        self.pairs = pairs[~self.hopeless[probes]]
-
-    def ranks(self) -> Array:
-        rivals = np.bincount(self.pairs >> 32, minlength=len(self.hopeless))
-        return 1 + np.where(self.hopeless, MOST_RANKS, rivals)
-
-
-@dataclass(frozen=True, eq=False)
-class Rivals:
-    """Collects a `RivalList`, given the result of `BestScores`."""
-
-    best: Array
+    mates: Array
     subjects: Subjects
 
-    def start(self) -> RivalList:
-        return RivalList(np.empty(0, np.int64), np.zeros(self.best.shape[1], bool))
+    def start(self) -> list[Array]:
+        return [np.empty(0, np.int64), np.zeros(len(self.mates), bool)]
 
-    def add(self, state: RivalList, block: Block) -> None:
-        mate = self.best[1, block.rows]
-        open_rows = (mate != NO_KEY) & ~state.hopeless[block.rows]
+    def add(self, state: list[Array], block: Block) -> None:
+        mate, hopeless = self.mates[block.rows], state[1]
+        open_rows = (mate != NO_KEY) & ~hopeless[block.rows]
         rivals = np.full((len(mate), MOST_RANKS), -1, np.int32)
         list_rivals(
             block.bits,
@@ -86,22 +62,17 @@ class Rivals:
             rivals,
         )
         rows, places = np.nonzero(rivals >= 0)
-        state.extend((rows + block.rows.start) << 32 | rivals[rows, places])
-
-    def finish(self, state: RivalList) -> RivalList:
-        return state
+        pairs = (rows + block.rows.start) << 32 | rivals[rows, places]
+        state[:] = self.merge([state, [pairs, hopeless]])
 
     @staticmethod
-    def merge(results: list[RivalList]) -> RivalList:
-        merged = RivalList(np.empty(0, np.int64), np.any([r.hopeless for r in results], axis=0))
-        merged.extend(np.concatenate([r.pairs for r in results]))
-        return merged
-
-    def to_arrays(self, result: RivalList) -> list[Array]:
-        return [result.pairs, result.hopeless]
-
-    def from_arrays(self, arrays: list[Array]) -> RivalList:
-        return RivalList(*arrays)
+    def merge(results: list[list[Array]]) -> list[Array]:
+        listed, marked = zip(*results, strict=True)
+        pairs, hopeless = sorted_distinct(np.concatenate(listed)), np.any(marked, axis=0)
+        probes = pairs >> 32
+        earlier, later = probes[: 1 - MOST_RANKS], probes[MOST_RANKS - 1 :]
+        hopeless[later[earlier == later]] = True
+        return [pairs[~hopeless[probes]], hopeless]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,10 +96,11 @@ class Identification:
 
     @classmethod
     def of(
-        cls, best: Array, rivals: RivalList, subjects: Subjects, scale: Scale
+        cls, best: Array, rivals: list[Array], subjects: Subjects, scale: Scale
     ) -> "Identification":
-        impostor, genuine = best
-        enrolled, ranks = genuine != NO_KEY, rivals.ranks()
+        (impostor, genuine), (pairs, hopeless) = best, rivals
+        enrolled = genuine != NO_KEY
+        ranks = 1 + np.where(hopeless, MOST_RANKS, np.bincount(pairs >> 32, minlength=len(genuine)))
         return cls(
             ranks[enrolled],
             np.sort(scale.scores(genuine[enrolled & (ranks == 1)])),

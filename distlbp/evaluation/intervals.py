@@ -4,8 +4,6 @@ A replicate draws subjects with replacement. Counts per subject at a figure's th
 the error rates would change there, and the curve says where the threshold would then move to.
 """
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +14,7 @@ from distlbp.arrays import Array
 from distlbp.evaluation.curve import FARS, Curve
 from distlbp.evaluation.samples import Subjects
 from distlbp.evaluation.tallies import Partition, Tally
+from distlbp.fingerprints import fingerprint
 
 LEVEL = 0.95
 REPLICATES = 1000
@@ -91,8 +90,7 @@ class Resampling:
         subjects = Subjects.of(query, target)
         count = min(subjects.count, MOST_LOTS)
         lot = (np.random.default_rng([seed, 0]).permutation(subjects.count) % count).astype("i4")
-        names = sorted(Subjects.names(query, target).unique())
-        identity = hashlib.sha256(json.dumps([int(seed), names]).encode()).hexdigest()
+        identity = fingerprint(int(seed), sorted(Subjects.names(query, target).unique()))
         return cls(seed, Partition(lot[subjects.query], lot[subjects.target], count), identity)
 
     @cached_property
@@ -152,9 +150,9 @@ def _equal_errors(curve: Curve, far_factor: Array, frr_factor: Array) -> Array:
 
 
 def _effective(hits: Array, trials: Array) -> float:
-    """How many subjects of equal sway would give the rate's variance as precisely as these do."""
-    sway = np.square(hits - trials * (hits.sum() / trials.sum()))
-    return float(3 * sway.sum() ** 2 / np.square(sway).sum()) if sway.any() else np.inf
+    """How many equally influential subjects would give the rate's variance as precisely."""
+    squares = np.square(hits - trials * (hits.sum() / trials.sum()))
+    return float(3 * squares.sum() ** 2 / np.square(squares).sum()) if squares.any() else np.inf
 
 
 def _caution(subjects: float) -> float:

@@ -10,10 +10,9 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.curve import Curve, just_above
-from distlbp.evaluation.distinct import pair_numbers
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
 from distlbp.evaluation.results import Analysis, Evaluation
-from distlbp.evaluation.samples import sample_codes
+from distlbp.evaluation.samples import pair_numbers, sample_codes
 from distlbp.evaluation.worst import worst_pairs
 
 

@@ -9,10 +9,9 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.curve import FARS, Curve, Point, finite
-from distlbp.evaluation.groups import Groups, error_rates
 from distlbp.evaluation.identification import Identification
 from distlbp.evaluation.intervals import FEWEST_SUBJECTS, LEVEL, REPLICATES, Estimate, Resampling
-from distlbp.evaluation.tallies import Tally
+from distlbp.evaluation.tallies import Groups, Tally, error_rates
 from distlbp.evaluation.worst import Cell, describe_worst
 
 #: Groups and worst errors use the threshold of the first of these figures that exists.

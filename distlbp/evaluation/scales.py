@@ -1,15 +1,11 @@
 """Scores as the int32 keys that are counted, with no loss of order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
-from distlbp.evaluation.tiles import ArrayTiles, TileSource
-from distlbp.kernels.counting import INFINITE_KEY, NAN_KEY, keys_of, scores_of
-
-_CELLS_PER_BAND = 1 << 22
+from distlbp.kernels.counting import NAN_KEY, keys_of, scores_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,14 +15,26 @@ class Scale:
     Attributes
     ----------
     values
-        Ascending float64: the distinct scores, whose positions are the keys. None for float32
-        scores, whose bits are the keys.
+        Ascending float64 scores, whose positions are the keys. None for float32 scores, whose
+        bits are the keys.
+    is_sample
+        `values` are only some of the scores, so a key stands for all those up to the next.
     """
 
     values: Array | None = None
+    is_sample: bool = False
 
     def scores(self, keys: Array) -> Array:
+        """The lowest score of each key."""
         return scores_of(keys) if self.values is None else self.values.take(keys, mode="clip")
+
+    def highest(self, keys: Array) -> Array:
+        """No score of each key is above this."""
+        if not self.is_sample:
+            return self.scores(keys)
+        return np.asarray(
+            np.maximum(np.nextafter(self.scores(keys + 1), -np.inf), self.scores(keys))
+        )
 
     def keys(self, thresholds: Array) -> Array:
         """The lowest key that each float64 threshold accepts; NaN accepts nothing."""
@@ -36,26 +44,18 @@ class Scale:
             keys = np.searchsorted(self.values, thresholds).astype(np.int32)
         return np.where(np.isnan(thresholds), NAN_KEY, keys)
 
-
-def keyed(tiles: TileSource) -> tuple[TileSource, Scale]:
-    """Tiles to count, and their scale. An array that float32 would round is counted by ranks."""
-    if not isinstance(tiles, ArrayTiles) or _fits_float32(tiles.scores):
-        return tiles, Scale()
-    scores = np.asarray(tiles.scores, np.float64)
-    values = np.unique(scores)
-    if len(values) > INFINITE_KEY:
-        raise DistlbpError(f"More than {INFINITE_KEY:,} distinct scores must be given as float32.")
-    scale = Scale(values[~np.isnan(values)] + 0)  # Adding 0 turns -0.0 into 0.0.
-    ranks = np.empty(scores.shape, np.int32)
-    height = max(1, _CELLS_PER_BAND // scores.shape[1])
-    for top in range(0, len(scores), height):
-        band = scores[top : top + height].ravel()
-        order = np.argsort(band)  # Searching in order keeps to the cache.
-        ranks[top : top + height].ravel()[order] = scale.keys(band[order])
-    return replace(tiles, scores=ranks.view(np.float32)), scale
+    def bits(self, scores: Array) -> Array:
+        """The scores as int32, which the counting kernels take."""
+        if self.values is None:
+            return np.asarray(scores, np.float32).view(np.int32)
+        flat, bits = scores.ravel(), np.empty(scores.size, np.int32)
+        order = np.argsort(flat)  # Searching in order keeps to the cache.
+        bits[order] = np.searchsorted(self.values, flat[order], "right") - 1
+        bits[np.isnan(flat)] = NAN_KEY
+        return bits.reshape(scores.shape)
 
 
-def _fits_float32(scores: Array) -> bool:
+def fits_float32(scores: Array) -> bool:
     if np.can_cast(scores.dtype, np.float32):
         return True
     with np.errstate(over="ignore"):

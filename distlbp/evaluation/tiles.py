@@ -1,15 +1,24 @@
-"""Score matrices that are read one tile at a time."""
+"""Score matrices that are read one tile at a time, or computed by Dask one block at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
+import dask.array as da
 import numpy as np
+from dask.delayed import delayed
 from pandas import DataFrame
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.distinct import Pairs
+from distlbp.evaluation.samples import Pairs
 from distlbp.formats.bee import BeeMatrix
+from distlbp.runtime.tasks import compute_blocks, task_name
+from distlbp.stores.chunks import Layout
+
+#: The rows and the columns that some scores cover, and those scores.
+Tile = tuple[slice, slice, Array]
 
 
 class TileSource(Protocol):
@@ -49,20 +58,22 @@ class ScoreMatrix:
         Which cells compare the same two samples, where the tables do not show it.
     """
 
-    tiles: TileSource
+    tiles: "TileSource | LazyTiles"
     query: DataFrame | None
     target: DataFrame | None
     identification: bool = False
     pairs: Pairs | None = None
 
 
-def tile_slices(tiles: TileSource, row: int, column: int) -> tuple[slice, slice]:
-    """The rows and the columns of the matrix that a tile covers."""
-    (height, width), (rows, columns) = tiles.tile_shape, tiles.shape
-    return (
-        slice(row * height, min((row + 1) * height, rows)),
-        slice(column * width, min((column + 1) * width, columns)),
-    )
+def layout_of(tiles: TileSource) -> Layout:
+    """Its `region` gives the rows and the columns that a tile covers."""
+    return Layout(("query", "target"), tiles.shape, tiles.tile_shape, "float32")
+
+
+def tile_units(layout: Layout, symmetric: bool) -> Array:
+    """Integers (tiles, 2): each tile's row and column; if symmetric, in the upper triangle."""
+    every = np.ones(layout.grid, bool)
+    return np.argwhere(np.triu(every) if symmetric else every)
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class ArrayTiles:
         return rows, columns
 
     def tile(self, row: int, column: int) -> Array:
-        return np.asarray(self.scores[tile_slices(self, row, column)], np.float32)
+        return np.asarray(self.scores[layout_of(self).region((row, column))], np.float32)
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,7 @@ class BeeTiles:
 
     matrix: BeeMatrix
     cells_per_tile: int = 1 << 22
+    symmetric = False
 
     def __post_init__(self) -> None:
         if self.matrix.is_mask:
@@ -105,9 +117,45 @@ class BeeTiles:
         width = max(1, min(self.shape[1], self.cells_per_tile))
         return self.cells_per_tile // width, width
 
-    @property
-    def symmetric(self) -> bool:
-        return False
-
     def tile(self, row: int, column: int) -> Array:
-        return self.matrix.read(*tile_slices(self, row, column))
+        return self.matrix.read(*layout_of(self).region((row, column)))
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTiles:
+    """A Dask array (queries, targets) with any chunks. It is evaluated without rounding."""
+
+    scores: da.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.scores.shape
+        return rows, columns
+
+    def reduce(self, stage: str, function: Callable[[Tile], Any], merge: Callable[..., Any]) -> Any:
+        """Merge ``function(tile)`` of all tiles, on the workers.
+
+        It is one graph, so what the blocks share, such as a mean, is computed once.
+        """
+        blocks = self.scores.rechunk("auto", block_size_limit=self.scores.itemsize << 22)
+        shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
+        meta = np.empty((0, 0), object)
+        found = blocks.map_blocks(_apply, shared, chunks=(1, 1), meta=meta, name=task_name(stage))
+        combine = partial(_combine, merge)
+        merged = da.reduction(found, combine, combine, dtype=object, split_every=4, keepdims=True)
+        return compute_blocks(stage, merged)[0].item()
+
+
+def _apply(block: Array, function: Callable[[Tile], Any], block_info: Any = None) -> Array:
+    rows, columns = (slice(*ends) for ends in block_info[0]["array-location"])
+    return _boxed(function((rows, columns, np.ma.filled(block, np.nan))))
+
+
+def _combine(merge: Callable[..., Any], boxes: Array, **_: Any) -> Array:
+    return _boxed(merge(list(boxes.flat))) if boxes.size > 1 else boxes
+
+
+def _boxed(result: Any) -> Array:
+    box = np.empty((1, 1), object)
+    box[0, 0] = result
+    return box

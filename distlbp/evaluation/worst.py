@@ -6,7 +6,7 @@ import numpy as np
 from pandas import DataFrame
 
 from distlbp.arrays import Array
-from distlbp.evaluation.collectors import Block
+from distlbp.evaluation.collectors import Block, Collector
 from distlbp.evaluation.curve import finite
 from distlbp.evaluation.scales import Scale
 from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY, keys_of
@@ -19,7 +19,7 @@ _KEPT = 2 * LISTED
 Cell = tuple[float, int, int]
 
 
-class WorstCells:
+class WorstCells(Collector):
     """Collects, for impostors and then genuines, int64 (cells, 3): merit, row and column.
 
     The merit is the key, negated for impostors, so that sorting puts the worst first.
@@ -44,18 +44,9 @@ class WorstCells:
             cells = [merit[chosen], rows[row] + block.rows.start, column + block.columns.start]
             state[side] = _first([state[side], np.column_stack(cells)])
 
-    def finish(self, state: list[Array]) -> list[Array]:
-        return state
-
     @staticmethod
     def merge(results: list[list[Array]]) -> list[Array]:
         return [_first(list(side)) for side in zip(*results, strict=True)]
-
-    def to_arrays(self, result: list[Array]) -> list[Array]:
-        return result
-
-    def from_arrays(self, arrays: list[Array]) -> list[Array]:
-        return arrays
 
     @staticmethod
     def cells(result: list[Array], scale: Scale) -> list[list[Cell]]:

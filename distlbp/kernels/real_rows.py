@@ -41,6 +41,16 @@ class RealRows(Comparator):
         scores = self.unrounded(queries, prepared)
         return np.asarray(scores.clip(-_MOST_SCORE, _MOST_SCORE, out=scores), np.float32)
 
+    def pairs(self, queries: Array, targets: Array) -> Array:
+        is_from_one = self.metric == COSINE and self.shift == 1
+        first, second = self._widened(queries, 1), self._widened(targets, 1)
+        is_distance = is_from_one or self.metric == EUCLIDEAN
+        terms = np.square(first - second) if is_distance else first * second
+        # Added from 0 and in order, as in `_sum_terms`, which `sum` does not promise.
+        scores = (terms.cumsum(axis=1)[:, -1] + 0) * (-0.5 if is_distance else 1.0)
+        scores -= 0 if is_from_one else self.shift
+        return np.asarray(scores.clip(-_MOST_SCORE, _MOST_SCORE), np.float32)
+
     def unrounded(self, queries: Array, targets: Array) -> Array:
         """Each target has a vector lane to itself, so every CPU adds the terms in one order."""
         # One less than a cosine is minus half a squared distance, in which nothing cancels.
@@ -79,6 +89,14 @@ class RoundedRows(RealRows):
             scores = np.ascontiguousarray(scores)
             _from_cosines(scores, norms, prepared[1], 0.5 * (self.metric == EUCLIDEAN))
         return scores
+
+    def pairs(self, queries: Array, targets: Array) -> Array:
+        (first, a), (second, b) = self._rounded(queries), self._rounded(targets)
+        cosines = InnerProduct(LONGEST_INTEGER_ROW).pairs(first, second)
+        if self.metric == COSINE:
+            return cosines
+        scores = cosines * (a * b) - (a * a + b * b) * (0.5 * (self.metric == EUCLIDEAN))
+        return np.asarray(scores.clip(-_MOST_SCORE, _MOST_SCORE), np.float32)
 
     def _rounded(self, rows: Array) -> tuple[Array, Array]:
         whole = np.zeros((len(rows), rows.shape[1] + OFFSET_COLUMNS), np.int16)

@@ -1,7 +1,7 @@
-"""Evaluate: exact error rates of a scores store, a BEE matrix or a bob score file."""
+"""Scores of any kind, made ready to evaluate: stores, labelled arrays, BEE and bob files."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,58 +18,32 @@ from distlbp.evaluation import (
     evaluate_matrix,
     evaluate_pairs,
 )
-from distlbp.evaluation.distinct import Pairs
-from distlbp.evaluation.summary import Results
+from distlbp.evaluation.samples import Pairs
+from distlbp.evaluation.tiles import LazyTiles
 from distlbp.fingerprints import text_digests
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.rules import Rule
 from distlbp.formats.score_files import ScoreList, read_scores
 from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike
+from distlbp.stages.match import SEEN
 from distlbp.stages.templates import Templates
-from distlbp.stages.tiles import stored_matrix
-from distlbp.stores.samples import Stored
+from distlbp.stages.tiles import named_samples, stored_matrix
+from distlbp.stores.samples import Stored, open_store
+from distlbp.stores.tables import from_coordinates
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
 _PAIRS_PER_BLOCK = 256
 _CORNER = slice(0, 64)
 
 
-def evaluate(
-    scores: Stored,
-    masks: Mapping[str, str] | None = None,
-    *,
-    by: Sequence[str] = (),
-    intervals: bool = False,
-    allow_overlap: bool = False,
-    query_list: PathLike | None = None,
-    target_list: PathLike | None = None,
-    seed: int = 0,
-) -> dict[str, Any]:
-    """Count errors under each mask, without ever holding the matrix.
+@dataclass(frozen=True, eq=False)
+class PairScores:
+    """Listed pairs, each with a row in both tables."""
 
-    Parameters
-    ----------
-    scores : a scores store, a BEE matrix or a bob score file
-    masks : by name, a rule or the path of a BEE mask file. The mask ``all`` is added.
-    by : metadata columns for whose groups errors are counted
-    intervals, seed : add confidence intervals, from resampling subjects
-    allow_overlap : accept subjects and images that the model was trained on
-    query_list, target_list : a BEE matrix's signature sets, which give it subjects
-
-    Returns
-    -------
-    One method's object of ``results.json``. That of a score file also has ``failures_to_acquire``
-    and ``failures_to_enrol``: the probes and the models that have only ``nan`` for scores.
-    """
-    options: dict[str, Any] = {"by": by, "intervals": intervals, "seed": seed}
-    opened = _open_scores(scores, query_list, target_list)
-    if isinstance(opened, ScoreList):
-        scored, failures = _without_failures(opened)
-        return Results(_evaluate_file(scored, masks or {}, **options).to_json() | failures)
-    if not allow_overlap:
-        check_unseen(opened)
-    return Results(evaluate_matrix(opened, masks or {}, **options).to_json())
+    scores: Array
+    query: pd.DataFrame
+    target: pd.DataFrame
 
 
 def evaluate_listed(
@@ -94,26 +68,32 @@ def select_pairs(rule: str, query: pd.DataFrame, target: pd.DataFrame) -> Array:
     return np.concatenate([bound.tile(block, block).diagonal().copy() for block in blocks])
 
 
-def check_unseen(matrix: ScoreMatrix) -> None:
+def check_unseen(matrix: ScoreMatrix | PairScores, scores: "Stored | xr.DataArray") -> None:
     """Refuse scores of people or pictures that the model was trained on: they are too good."""
     for column, named, kind in (
         ("seen_subject", "subject", "subjects"),
         ("seen_image", "path", "images"),
     ):
         tables = [t for t in (matrix.query, matrix.target) if t is not None and column in t]
-        if seen := sorted({name for table in tables for name in table.loc[table[column], named]}):
+        if seen := sorted({name for t in tables for name in t.loc[t[column].astype(bool), named]}):
             raise DistlbpError(
                 f"The model was trained on {len(seen):,} of these {kind} ({some_of(seen)}), so the "
                 'figures would be too good. Encode the test faces alone (--where "split == '
                 "'test'\"), or pass --allow-overlap."
             )
+    names = scores.coords if isinstance(scores, xr.Dataset | xr.DataArray) else ()
+    if any(f"any_{name}" in names and name not in names for name in SEEN):
+        raise DistlbpError(
+            "Some of these scores come from a model that was trained on their subjects or images, "
+            "so the figures would be too good. Use test faces alone, or pass --allow-overlap."
+        )
 
 
-def _open_scores(
-    scores: Stored, query_list: PathLike | None, target_list: PathLike | None
-) -> ScoreMatrix | ScoreList:
+def open_scores(
+    scores: "Stored | xr.DataArray", query_list: PathLike | None, target_list: PathLike | None
+) -> ScoreMatrix | ScoreList | PairScores:
     is_file = False
-    if not isinstance(scores, xr.Dataset):
+    if not isinstance(scores, xr.Dataset | xr.DataArray):
         location = Location.of(scores)
         if is_file := location.exists() and not location.is_folder():
             with location.open() as stream:
@@ -121,7 +101,64 @@ def _open_scores(
                     return _bee_matrix(BeeMatrix.open(location), query_list, target_list)
     if query_list or target_list:
         raise DistlbpError("Signature sets go with a BEE matrix; other scores name their samples.")
+    if isinstance(scores, xr.DataArray):
+        return _labelled(scores)
+    if isinstance(scores, xr.Dataset) and not _is_whole_store(scores):
+        labelled = scores.set_coords(
+            [n for n in scores if str(n).startswith(("query_", "target_"))]
+        )
+        names = ["score"] if "score" in labelled else list(labelled)
+        if len(names) != 1:
+            raise DistlbpError(f"Pick the variable that holds the scores: {some_of(names)}.")
+        return _labelled(labelled[names[0]])
     return read_scores(location) if is_file else stored_matrix(scores)
+
+
+def _is_whole_store(scores: xr.Dataset) -> bool:
+    is_lazy = "score" in scores and scores["score"].chunks is not None
+    name = scores["score"].data.name if is_lazy else ""
+    is_ours = name.startswith("read-") and "source" in scores.encoding
+    return is_ours and name == open_store(scores, "scores").dask_name
+
+
+def _labelled(scores: xr.DataArray) -> ScoreMatrix | PairScores:
+    """The dimensions are those of the subjects, whatever their names and order."""
+    sides = ["query", "target"]
+    if not any(f"{side}_subject" in scores.coords for side in sides) and scores.ndim == 2:
+        sides = sides if set(sides) == set(scores.dims) else list(map(str, scores.dims))
+    subjects = [scores.coords.get(f"{side}_subject") for side in sides]
+    dims = [str(each.dims[0]) for each in subjects if each is not None and each.ndim == 1]
+    if len(dims) != 2 or set(dims) != set(scores.dims) or scores.dtype.kind not in "fiub":
+        raise DistlbpError(
+            "Scores are numbers (query, target) with the coordinates query_subject and "
+            f"target_subject; got {scores.dtype} {scores.dims} with {some_of(scores.coords, 30)}. "
+            "Select samples with a list. Arithmetic drops the coordinates on which two arrays "
+            "disagree, so give both the same samples in the same order."
+        )
+    query, target = map(_table, [scores] * 2, dims, sides, reversed(sides))
+    if scores.ndim == 1:
+        return PairScores(scores.to_numpy(), query, target)
+    if scores.chunks is None and "preferred_chunks" in scores.encoding:  # It is still on disk.
+        scores = scores.chunk(scores.encoding["preferred_chunks"])
+    scores = scores.transpose(*dims)
+    shared = query.columns.intersection(target.columns)
+    is_one_set = query[shared].equals(target[shared])
+    if is_one_set and not {"path", "digest"} & set(shared) and query["subject"].is_unique:
+        # One probe and one gallery image of each subject have the same labels too.
+        corner = scores[_CORNER, _CORNER].to_numpy()
+        is_one_set = np.array_equal(corner, corner.T, equal_nan=True)
+    if is_one_set and ("path" in query) != ("path" in target):
+        query, target = (
+            t.assign(path=query.get("path", target.get("path"))) for t in (query, target)
+        )
+    tiles = LazyTiles(scores.data) if scores.chunks else ArrayTiles(scores.to_numpy())
+    return ScoreMatrix(tiles, *named_samples(query, target, is_one_set), not is_one_set)
+
+
+def _table(scores: xr.DataArray, dimension: str, side: str, other_side: str) -> pd.DataFrame:
+    others = [name for name in scores.coords if str(name).startswith(f"{other_side}_")]
+    table = from_coordinates(scores.coords.to_dataset().drop_vars(others), dimension, f"{side}_")
+    return table if "sample" in table else table.rename(columns={dimension: "sample"})
 
 
 def _bee_matrix(
@@ -153,7 +190,7 @@ def _signatures(path: PathLike, length: int) -> pd.DataFrame:
     return images if len(images) == length else Templates.of(images).sample_table(images)
 
 
-def _without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int]]:
+def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int]]:
     """Leave out the probes and the models that have no score but NaN, and count them."""
     scored = ~np.isnan(listed.scores)
     probes = np.bincount(listed.query_rows, scored) > 0
@@ -187,7 +224,7 @@ def _without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int]]:
     return rest, failures
 
 
-def _evaluate_file(listed: ScoreList, masks: Mapping[str, str], **options: Any) -> Evaluation:
+def evaluate_file(listed: ScoreList, masks: Mapping[str, str], **options: Any) -> Evaluation:
     """Every probe against every model is a matrix, which gives ranks too."""
     shape = len(listed.query), len(listed.target)
     if not listed.identifies_probes or len(listed.scores) != shape[0] * shape[1]:
@@ -204,3 +241,11 @@ def _evaluate_file(listed: ScoreList, masks: Mapping[str, str], **options: Any) 
     target = listed.target.assign(digest=[f"t{row}" for row in range(shape[1])])
     matrix = ScoreMatrix(ArrayTiles(scores), query, target, True, Pairs.of_cells(pairs))
     return evaluate_matrix(matrix, masks, **options)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "evaluate":
+        raise AttributeError(name)
+    from distlbp.experiment.evaluate import evaluate
+
+    return evaluate

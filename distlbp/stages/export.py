@@ -8,8 +8,8 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import TileSource
 from distlbp.evaluation.masks import ALL, Masks
+from distlbp.evaluation.tiles import TileSource, layout_of
 from distlbp.formats import bee
 from distlbp.formats.score_files import write_scores
 from distlbp.formats.signature_sets import write_signature_set
@@ -17,7 +17,7 @@ from distlbp.kernels.counting import GENUINE, IMPOSTOR
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import report
 from distlbp.stages.templates import PATH_JOINER
-from distlbp.stages.tiles import stored_matrix
+from distlbp.stages.tiles import StoredTiles, stored_matrix
 from distlbp.stores.samples import Stored
 
 Format = Literal["bee", "csv", "4col", "5col"]
@@ -35,6 +35,7 @@ def export(
     """
     matrix, out, masks = stored_matrix(scores), Location.of(out), masks or {}
     tiles, query, target = matrix.tiles, matrix.query, matrix.target
+    assert isinstance(tiles, StoredTiles)
     assert query is not None
     assert target is not None
     bound = Masks.of(masks, tiles.shape, query, target)
@@ -101,5 +102,5 @@ def _bands(tiles: TileSource, read: Callable[[slice], Array]) -> Iterator[Array]
 def _scores(tiles: TileSource, rows: slice) -> Array:
     row, first = divmod(rows.start, tiles.tile_shape[0])
     within = slice(first, first + rows.stop - rows.start)
-    across = range(-(-tiles.shape[1] // tiles.tile_shape[1]))
+    across = range(layout_of(tiles).grid[1])
     return np.concatenate([tiles.tile(row, column)[within].copy() for column in across], axis=1)

@@ -1,29 +1,79 @@
-"""Match: the similarity matrix, computed and written tile by tile on the workers."""
+"""The similarity matrix: lazy, or computed and written tile by tile on the workers."""
 
 import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import tokenize
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.tiles import layout_of, tile_units
 from distlbp.fingerprints import fingerprint
+from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.tiles import transposed
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, map_tasks
-from distlbp.stages.tiles import FeatureTiles, computed_matrix
+from distlbp.runtime.tasks import batches, map_tasks, task_name
+from distlbp.stages.tiles import MOST_TILE, FeatureTiles, computed_matrix, named_samples
 from distlbp.stores.building import ChunkWriter, building
-from distlbp.stores.chunks import Index, Layout
-from distlbp.stores.features import Features
+from distlbp.stores.chunks import Index
+from distlbp.stores.features import COMPARATORS, METRICS, Features
 from distlbp.stores.samples import Stored
-from distlbp.stores.tables import as_coordinates
+from distlbp.stores.tables import as_coordinates, from_coordinates
 
 REVISION = 1
 SCORE_BYTES = 4
+SEEN = ("query_seen_subject", "query_seen_image", "target_seen_subject", "target_seen_image")
+_NO_SCORES = np.empty((0, 0), np.float32)
+
+
+def similarity(
+    query: "Stored | xr.DataArray",
+    target: "Stored | xr.DataArray",
+    *,
+    metric: str | None = None,
+    tile: int | None = None,
+) -> xr.DataArray:
+    """The scores of `match` as a lazy array. Nothing is scored or stored until it is computed.
+
+    Parameters
+    ----------
+    query, target : features stores of one model, or arrays of embeddings (sample, element) with
+        coordinates such as `subject`. Each row of an array is one sample.
+    metric : for arrays: ``cosine``, which is the default, ``euclidean`` (minus half the squared
+        distance), ``inner-product`` or the name of a function in `distlbp.comparators`
+    tile : the longest side of a chunk
+
+    Returns
+    -------
+    float32 (query, target), with coordinates such as `query_path` and `target_subject`.
+
+    Examples
+    --------
+    >>> rows = xr.DataArray([[3, 4], [0, 2]], {"subject": ("sample", ["Ann", "Bob"])},
+    ...                     ("sample", "element"))
+    >>> similarity(rows, rows).values
+    array([[1. , 0.8],
+           [0.8, 1. ]], dtype=float32)
+    """
+    if isinstance(query, xr.DataArray) and isinstance(target, xr.DataArray):
+        return _of_embeddings(query, target, metric or "cosine", tile)
+    if isinstance(query, xr.DataArray) or isinstance(target, xr.DataArray) or metric:
+        raise DistlbpError(
+            "Give two arrays of embeddings, or two features stores, which carry their own metric."
+        )
+    tiles, labels = _of_features(query, target, tile)
+    chunks = da.core.normalize_chunks(tiles.tile_shape, tiles.shape)
+    lazy = da.map_blocks(tiles.block, chunks=chunks, meta=_NO_SCORES, name=task_name("similarity"))
+    del labels.attrs["symmetric"]  # It would outlive any change to the scores.
+    return xr.DataArray(lazy, labels.coords, ("query", "target"), "score", labels.attrs)
 
 
 def match(
@@ -49,39 +99,80 @@ def match(
     The store: float32 `score` (query, target), higher meaning more alike, with each side's
     metadata as coordinates such as `query_path` and `target_subject`.
     """
-    queries = Features.open(query)
-    matrix = computed_matrix(queries, Features.open(target), tile)
-    tiles, attrs = matrix.tiles, queries.samples.attrs
-    assert isinstance(tiles, FeatureTiles)
-    assert matrix.query is not None
-    assert matrix.target is not None
-    layout = Layout(("query", "target"), tiles.shape, tiles.tile_shape, "float32")
+    tiles, labels = _of_features(query, target, tile)
     stamp = fingerprint(
         REVISION, tiles.query.fingerprint, tiles.target.fingerprint, tiles.symmetric
     )
-
-    with building(scores, "scores", stamp, layout) as build:
+    with building(scores, "scores", stamp, layout_of(tiles)) as build:
         layout = build.writer.array.layout
         tiles = replace(tiles, tile_shape=(layout.chunks[0], layout.chunks[1]))
-        stage = f"match {attrs['method']}"
-        units = build.unfinished(stage, tile_units(layout, tiles.symmetric))
+        stage = f"match {labels.attrs['method']}"
+        every = map(tuple, tile_units(layout, tiles.symmetric).tolist())
+        units = build.unfinished(stage, list(every))
         chunks = sum(1 + (tiles.symmetric and row != column) for row, column in units)
         check_disk(build.folder, chunks * math.prod(layout.chunks) * SCORE_BYTES)
         map_tasks(stage, write_tiles, batches(units), build.writer, tiles)
-        small = xr.Dataset(
-            coords=as_coordinates(matrix.query, "query", "query_")
-            | as_coordinates(matrix.target, "target", "target_"),
-            attrs={
-                "method": attrs["method"],
-                "model": attrs["model"],
-                "symmetric": tiles.symmetric,
-            },
+        return build.publish(labels).to_xarray()
+
+
+def _of_features(
+    query: "Stored | Features", target: "Stored | Features", tile: int | None
+) -> tuple[FeatureTiles, xr.Dataset]:
+    """The tiles, and the coordinates and attributes of their matrix."""
+    queries = Features.open(query)
+    matrix = computed_matrix(queries, Features.open(target), tile)
+    assert isinstance(matrix.tiles, FeatureTiles)
+    attrs = {key: queries.samples.attrs[key] for key in ("method", "model")}
+    attrs["symmetric"] = matrix.tiles.symmetric
+    return matrix.tiles, xr.Dataset(coords=_coordinates(matrix.query, matrix.target), attrs=attrs)
+
+
+def _coordinates(query: Any, target: Any) -> dict[str, Any]:
+    named = as_coordinates(query, "query", "query_") | as_coordinates(target, "target", "target_")
+    # A sum drops the coordinates on which its terms disagree, so a leak leaves a mark that stays.
+    return named | {f"any_{name}": True for name in SEEN if name in named and named[name][1].any()}
+
+
+def _of_embeddings(
+    query: xr.DataArray, target: xr.DataArray, metric: str, tile: int | None
+) -> xr.DataArray:
+    if metric not in METRICS and metric in COMPARATORS.built_in:
+        raise DistlbpError(f"{metric} needs a model. Choose from {', '.join(METRICS)}.")
+    comparator = RealRows(METRICS.index(metric)) if metric in METRICS else COMPARATORS[metric]()
+    sides = [a.transpose("sample", ...) if "sample" in a.dims else a for a in (query, target)]
+    if any(a.ndim != 2 or a.dtype.kind not in "fiu" or not a.size for a in sides) or (
+        sides[0].shape[1] != sides[1].shape[1]
+    ):
+        raise DistlbpError(
+            "Embeddings are numbers of shape (sample, element), equally long on both sides; got "
+            f"{query.dtype} {dict(query.sizes)} and {target.dtype} {dict(target.sizes)}."
         )
-        return build.publish(small).to_xarray()
+    if tile is not None and tile < 1:
+        raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")
+    side = tile or max(1, min(MOST_TILE, MOST_TILE**2 // sides[0].shape[1]))
+    first, second = (a.chunk(dict(zip(a.dims, (side, -1), strict=True))).data for a in sides)
+    name = task_name("similarity")
+    lazy = da.blockwise(
+        _compare, "qt", first, "qe", second, "te", comparator, None,
+        concatenate=True, meta=_NO_SCORES, name=name,
+    )  # fmt: skip
+    tables = [from_coordinates(a.coords.to_dataset(), str(a.dims[0])) for a in sides]
+    tables = [t.reindex(range(len(a))) for t, a in zip(tables, sides, strict=True)]
+    is_one_set = tokenize(first) == tokenize(second)
+    coordinates = _coordinates(*named_samples(tables[0], tables[1], is_one_set))
+    return xr.DataArray(lazy, coordinates, ("query", "target"), "score", {"method": metric})
 
 
-def tile_units(layout: Layout, symmetric: bool) -> list[Index]:
-    return [index for index in np.ndindex(layout.grid) if not symmetric or index[0] <= index[1]]
+def _compare(queries: Array, targets: Array, comparator: Comparator) -> Array:
+    if not all(np.isfinite(rows).all() and rows.any(axis=1).all() for rows in (queries, targets)):
+        raise DistlbpError(
+            "An embedding holds NaN or infinity, or is all zeros, as missing ones are. "
+            "Leave those samples out."
+        )
+    queries, targets = (
+        rows if rows.dtype == np.float32 else rows.astype(np.float64) for rows in (queries, targets)
+    )
+    return comparator.compare(queries, comparator.prepare(targets))
 
 
 def write_tiles(units: Sequence[Index], writer: ChunkWriter, tiles: FeatureTiles) -> None:

@@ -1,15 +1,17 @@
 """Tiles of the similarity matrix, computed from features or read from a scores store."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.tiles import ScoreMatrix
+from distlbp.evaluation.tiles import ScoreMatrix, layout_of
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
@@ -17,7 +19,7 @@ from distlbp.kernels.tiles import add_by_owner
 from distlbp.runtime.tasks import memory_per_task, thread_count
 from distlbp.stages.precision import suited
 from distlbp.stages.templates import Templates
-from distlbp.stores.chunks import ChunkedArray, even_chunk
+from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
 from distlbp.stores.features import Features
 from distlbp.stores.integer_imports import in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
@@ -25,9 +27,7 @@ from distlbp.stores.tables import from_coordinates
 
 MOST_TILE = 2048
 _LEAST_SPREAD_TILE = 512
-# A task holds both blocks of features, their chunks and a transposed or widened copy of each,
-# and leaves most of the worker's memory to everything else.
-_FEATURE_COPIES = 24
+_LEAST_BLOCK_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,15 @@ class FeatureTiles:
         return len(self.query.templates), len(self.target.templates)
 
     def tile(self, row: int, column: int) -> Array:
-        rows, columns = (
-            slice(index * side, min((index + 1) * side, length))
-            for index, side, length in zip((row, column), self.tile_shape, self.shape, strict=True)
-        )
+        rows, columns = layout_of(self).region((row, column))
         if self.query.templates.are_single_images and self.target.templates.are_single_images:
             prepared = self._prepare(self.target.templates.members[columns])
             return self._compare(self.query.templates.members[rows], prepared)
         return self._template_means(rows, columns)
+
+    def block(self, block_id: tuple[int, int]) -> Array:
+        """`tile`, as Dask's `map_blocks` calls it."""
+        return self.tile(*block_id)
 
     def _prepare(self, rows: Array) -> Any:
         return self.comparator.prepare(self.target.features.take(rows))
@@ -113,6 +114,17 @@ class StoredTiles:
         return self.scores.read((row, column))
 
 
+def tile_bytes(rows: int, features: Layout, are_pooled: bool = False) -> int:
+    """The most memory that it takes to score so many rows against as many, and write the tile."""
+    # Rows of floats are compared as float64, and rows of integers as float32 at most.
+    working = 8 if np.dtype(features.dtype).kind == "f" else 4
+    chunks = 2 * features.chunks[0] * features.row_bytes  # One is read while the last is held.
+    # Both sides as stored and as widened, and two temporary copies of one side.
+    blocks = rows * (2 * features.row_bytes + 4 * working * features.shape[1])
+    # The scores, then as float32: whole, mirrored and padded. Templates add sums, sizes and means.
+    return chunks + blocks + rows**2 * (working + 3 * 4 + 3 * 8 * are_pooled)
+
+
 def computed_matrix(query: Features, target: Features, tile: int | None = None) -> ScoreMatrix:
     """The matrix between two sets of features. Nothing is computed until a tile is asked for."""
     if isinstance(query.comparator, RealRows):
@@ -129,8 +141,14 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
     if tile is not None and tile < 1:
         raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")
     templates = [Templates.of(samples.table) for samples in sets]
-    row_bytes = max(samples.array.layout.row_bytes for samples in sets)
-    block_rows = min(MOST_TILE, max(1, memory_per_task() // (_FEATURE_COPIES * row_bytes)))
+    layouts = [samples.array.layout for samples in sets]
+    are_pooled = not all(each.are_single_images for each in templates)
+    # Half of a worker's memory is left to everything else.
+    block_rows = _LEAST_BLOCK_ROWS + bisect_right(
+        range(_LEAST_BLOCK_ROWS + 1, MOST_TILE + 1),
+        memory_per_task() // 2,
+        key=lambda rows: max(tile_bytes(rows, each, are_pooled) for each in layouts),
+    )
     # Several tiles for each worker, so that none stands idle at the end.
     spread = math.isqrt(len(sets[0]) * len(sets[1]) // (12 * thread_count()))
     images = min(block_rows, max(spread, _LEAST_SPREAD_TILE))
@@ -160,3 +178,20 @@ def stored_matrix(scores: Stored) -> ScoreMatrix:
     query, target = (from_coordinates(dataset, side, f"{side}_") for side in ("query", "target"))
     tiles = StoredTiles(store.bulk, symmetric and query.equals(target))
     return ScoreMatrix(tiles, query, target, identification=not symmetric)
+
+
+def named_samples(
+    query: pd.DataFrame, target: pd.DataFrame, is_one_set: bool
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Both tables with a `path`, by which evaluation knows a sample that is on both sides."""
+
+    def named(table: pd.DataFrame, side: str) -> pd.DataFrame:
+        if "path" in table:
+            return table
+        if "sample" in table and table["sample"].dtype == "str":
+            subjects = table.get("subject", pd.Series())
+            if table["sample"].is_unique and not table["sample"].equals(subjects):
+                return table.assign(path=table["sample"])
+        return table.assign(path=("sample" if is_one_set else side) + " " + table.index.astype(str))
+
+    return named(query, "query"), named(target, "target")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from evaluation.reference import draw_scores, same_subject, table
 
-from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix, sweep
+from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.formats import bee
 from distlbp.locations import Location
@@ -14,7 +14,7 @@ from distlbp.stores.scratch import Scratch
 FACES = table(np.repeat(np.arange(20), 3), session=np.tile(np.arange(3), 20))
 PROBES = table(np.repeat(np.arange(30), 2), "probe", session=np.tile(np.arange(2), 30))
 MASKS = {"later": "query.session > target.session", "none": "query.session > 9"}
-OPTIONS = {"by": ["session"], "intervals": True}
+OPTIONS = {"by": ["session"], "intervals": True, "cells_per_task": 400}
 
 
 class Killed(Exception):
@@ -38,10 +38,8 @@ class Mortal(ArrayTiles):
 @pytest.fixture
 def checkpoints(tmp_path, monkeypatch):
     """Each tile of 20 × 20 is a task that is worth saving, and tasks run one at a time."""
-    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 400)
-    monkeypatch.setattr(sweep, "_SECONDS_WORTH_SAVING", 0)
     monkeypatch.setitem(dask.config.config, "num_workers", 1)
-    return Checkpoints(Scratch(Location.of(tmp_path / "saved")), "scores")
+    return Checkpoints(Scratch(Location.of(tmp_path / "saved")), "scores", seconds_worth_saving=0)
 
 
 @pytest.fixture(params=["symmetric", "probes"])
@@ -75,16 +73,15 @@ def test_another_tiling_keeps_the_whole_passes(matrix, checkpoints):
     assert evaluate(matrix, checkpoints, tile_shape=(60, 60)) == (expected, 2)
 
 
-def test_damaged_and_overlapping_parts_are_counted_once(matrix, checkpoints, monkeypatch):
+def test_damaged_and_overlapping_parts_are_counted_once(matrix, checkpoints):
     expected, _ = evaluate(matrix)
     folder = checkpoints.scratch.location
     with pytest.raises(Killed):
         evaluate(matrix, checkpoints, life=4)
     single = {name: (folder / name).read() for name in folder.names()}
     folder.remove()
-    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 1200)
     with pytest.raises(Killed):
-        evaluate(matrix, checkpoints, life=4)
+        evaluate(matrix, checkpoints, options=OPTIONS | {"cells_per_task": 1200}, life=4)
     assert len(folder.names()) == 1
     for number, (name, data) in enumerate(single.items()):
         (folder / name).write(data[:-1] if number == 1 else data)

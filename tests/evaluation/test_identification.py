@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from evaluation.reference import draw_scores, evaluate, same_subject, table
 
-from distlbp.evaluation import sweep
 from distlbp.evaluation.identification import MOST_RANKS
 
 
@@ -20,13 +19,14 @@ def searches(scores, kept, query, target):
 
 
 @pytest.mark.parametrize("tile", [(400, 450), (90, 70)])
-def test_equals_brute_force(rng, monkeypatch, tile):
-    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 20_000)
+def test_equals_brute_force(rng, tile):
     gallery = table(rng.permutation(450) % 150, "g", camera=rng.integers(3, size=450))
     probes = table(rng.integers(250, size=400), "p", camera=rng.integers(3, size=400))
     scores = np.round(4 * draw_scores(rng, probes, gallery, gap=1.5))
     masks = {"across": "query.camera != target.camera"}
-    found = evaluate(scores, probes, gallery, masks, tile=tile, identification=True)
+    found = evaluate(
+        scores, probes, gallery, masks, tile=tile, identification=True, cells_per_task=20_000
+    )
     across = probes["camera"].to_numpy()[:, None] != gallery["camera"].to_numpy()
     for mask, kept in {"all": np.ones_like(across), "across": across}.items():
         result = found[mask]["identification"]

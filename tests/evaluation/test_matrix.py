@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix, sweep
+from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
 from distlbp.evaluation.binning import Counts
 from distlbp.evaluation.curve import Curve
 
@@ -37,9 +37,7 @@ SHAPES = {
 }
 
 
-@pytest.fixture
-def many_tasks(monkeypatch):
-    monkeypatch.setattr(sweep, "_CELLS_PER_TASK", 4000)
+MANY_TASKS = {"cells_per_task": 4000}
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -88,17 +86,19 @@ def test_any_floats_and_tiling(scores, tile):
 
 @pytest.mark.parametrize("shape", ["around zero", "few ties"])
 @pytest.mark.parametrize("identification", [False, True])
-def test_nothing_depends_on_tiles_or_symmetry(rng, many_tasks, shape, identification):
+def test_nothing_depends_on_tiles_or_symmetry(rng, shape, identification):
     scores = SHAPES[shape](draw_scores(rng, FACES, FACES, symmetric=True))
     options = {"by": ["session"], "intervals": True, "identification": identification}
+    options |= MANY_TASKS
     whole = evaluate(scores, FACES, FACES, LATER, tile=(200, 200), **options)
     assert evaluate(scores, FACES, FACES, LATER, tile=(37, 90), **options) == whole
     assert evaluate(scores, FACES, FACES, LATER, tile=(61, 61), symmetric=True, **options) == whole
 
 
-def test_a_dask_client_changes_nothing(rng, many_tasks):
+def test_a_dask_client_changes_nothing(rng):
     scores = draw_scores(rng, FACES, FACES, symmetric=True)
     options = {"by": ["session"], "intervals": True, "identification": True, "symmetric": True}
+    options |= MANY_TASKS
     alone = evaluate(scores, FACES, FACES, LATER, **options)
     loopback = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
     with Client(processes=False, n_workers=2, protocol="tcp://", host="127.0.0.1", **loopback):

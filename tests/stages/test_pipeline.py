@@ -199,7 +199,7 @@ def test_wrong_stores_and_changed_datasets_are_refused(model, faces, scores, tmp
     with pytest.raises(DistlbpError, match="differs from"):
         distlbp.encode(model, dataset.assign(image=dataset["image"] // 2), tmp_path / "f.zarr")
     with pytest.raises(DistlbpError, match="partial view"):
-        distlbp.evaluate(scores.isel(query=slice(5)))
+        distlbp.export(scores.isel(query=slice(5)), tmp_path / "part.mtx")
 
 
 def test_scores_that_the_disk_cannot_hold_are_refused(features, tmp_path, monkeypatch):

@@ -1,0 +1,155 @@
+"""Evaluate scores of any kind, and write their results and report as a run does."""
+
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from distlbp.errors import DistlbpError
+from distlbp.evaluation import ArrayTiles, BeeTiles, ScoreMatrix, evaluate_matrix
+from distlbp.evaluation.checkpoints import Checkpoints, file_digest
+from distlbp.evaluation.tiles import LazyTiles
+from distlbp.experiment.folder import claimed_folder, publish
+from distlbp.fingerprints import fingerprint
+from distlbp.formats.score_files import ScoreList
+from distlbp.locations import Location, PathLike
+from distlbp.results import Results
+from distlbp.stages.evaluate import (
+    PairScores,
+    check_unseen,
+    evaluate_file,
+    evaluate_listed,
+    open_scores,
+    without_failures,
+)
+from distlbp.stages.tiles import StoredTiles
+from distlbp.stores.runs import CHECKPOINTS, FACES
+from distlbp.stores.samples import Stored
+from distlbp.stores.scratch import Scratch
+from distlbp.stores.store import Store, is_store
+
+
+def evaluate(
+    scores: "Stored | xr.DataArray",
+    masks: Mapping[str, str] | None = None,
+    *,
+    out: PathLike | None = None,
+    by: Sequence[str] = (),
+    intervals: bool = False,
+    allow_overlap: bool = False,
+    query_list: PathLike | None = None,
+    target_list: PathLike | None = None,
+    seed: int = 0,
+) -> Results:
+    """Count errors under each mask, without ever holding the matrix.
+
+    Parameters
+    ----------
+    scores : a scores store, a BEE matrix, a bob score file, or any array or dataset with the
+        coordinates `query_subject` and `target_subject`, lazy or not
+    masks : by name, a rule or the path of a BEE mask file. The mask ``all`` is added.
+    out : a folder for ``results.json`` and the report. An interrupted call resumes from it.
+    by : metadata columns for whose groups errors are counted
+    intervals, seed : add confidence intervals, from resampling subjects
+    allow_overlap : accept subjects and images that the model was trained on
+    query_list, target_list : a BEE matrix's signature sets, which give it subjects
+
+    Returns
+    -------
+    One method's object of ``results.json``. That of a score file also has ``failures_to_acquire``
+    and ``failures_to_enrol``: the probes and the models that have only ``nan`` for scores.
+
+    Examples
+    --------
+    >>> subjects = {"query_subject": ("query", [1, 2]), "target_subject": ("target", [1, 2, 3])}
+    >>> scores = xr.DataArray([[9, 2, 1], [3, 8, 4]], subjects, ("query", "target"))
+    >>> evaluate(scores)["masks"]["all"]["identification"]["rank_1"]
+    1.0
+    """
+    start, masks = time.perf_counter(), {n: os.fspath(mask) for n, mask in (masks or {}).items()}
+    folder = None if out is None else Location.of(out)
+    if folder is not None and is_store(folder / FACES):
+        raise DistlbpError(f"{folder} holds the results of a run. Choose another --out.")
+    opened = open_scores(scores, query_list, target_list)
+    options: dict[str, Any] = {"by": by, "intervals": intervals, "seed": seed}
+    if not allow_overlap and not isinstance(opened, ScoreList):
+        check_unseen(opened, scores)
+    with nullcontext() if folder is None else claimed_folder(folder):
+        if isinstance(opened, ScoreList):
+            scored, failures = without_failures(opened)
+            figures = evaluate_file(scored, masks, **options).to_json() | failures
+        elif isinstance(opened, PairScores):
+            listed = opened.scores, opened.query, opened.target
+            figures = evaluate_listed(*listed, masks, **options).to_json()
+        else:
+            if folder is not None:
+                scratch = Scratch(folder / CHECKPOINTS)
+                options["checkpoints"] = Checkpoints(scratch, _content(opened))
+            figures = evaluate_matrix(opened, masks, **options).to_json()
+        if folder is None:
+            return Results(figures)
+
+        label, source = _names(scores, opened)
+        flags = [("--mask", f"{name}={mask}") for name, mask in masks.items()]
+        flags += [("--by", column) for column in by]
+        given = {"--query-list": query_list, "--target-list": target_list, "--seed": seed}
+        flags += [(flag, str(value)) for flag, value in given.items() if value]
+        words = ["distlbp", "evaluate", source, "--out", str(folder), *chain(*flags)]
+        words += ["--intervals"] * intervals + ["--allow-overlap"] * allow_overlap
+        seconds = {"evaluate": time.perf_counter() - start}
+        results: dict[str, Any] = {
+            "methods": {label: figures},
+            "comparisons": [],
+            "protocol": _protocol([opened.query, opened.target], masks),
+            "skipped": [],
+            "failures_to_enrol": figures.get("failures_to_enrol", 0),
+            "audit": {},
+            "run": {"command": shlex.join(words), "seed": int(seed), "seconds": seconds},
+        }
+        publish(results, folder)
+        (folder / CHECKPOINTS).remove()
+    return Results(figures)
+
+
+def _content(matrix: ScoreMatrix) -> str:
+    """A fingerprint of the scores. Dask's names do not follow files, so a lazy array is read."""
+    tiles = matrix.tiles
+    if isinstance(tiles, LazyTiles):
+        digests = tiles.reduce(
+            "evaluate fingerprint",
+            lambda tile: [fingerprint(str(tile[:2]), tile[2])],
+            lambda parts: sorted(chain(*parts)),
+        )
+        return fingerprint(digests)
+    if isinstance(tiles, ArrayTiles):
+        return fingerprint(list(tiles.scores))  # By rows, which copies no more than one.
+    if isinstance(tiles, BeeTiles):
+        return file_digest(tiles.matrix)
+    assert isinstance(tiles, StoredTiles)
+    return Store.open(tiles.scores.location.parent).fingerprint
+
+
+def _names(scores: "Stored | xr.DataArray", opened: Any) -> tuple[str, str]:
+    """The scores' label, and what stands for them in a command."""
+    if isinstance(opened, ScoreMatrix) and isinstance(opened.tiles, StoredTiles):
+        store = Store.open(opened.tiles.scores.location.parent)
+        return store.attrs["method"], str(store.location)
+    if not isinstance(scores, xr.Dataset | xr.DataArray):
+        return Location.of(scores).name, str(Location.of(scores))
+    name = scores.name if isinstance(scores, xr.DataArray) and scores.name != "score" else None
+    return str(name or scores.attrs.get("method", "scores")), "SCORES"
+
+
+def _protocol(tables: list[pd.DataFrame | None], masks: Mapping[str, str]) -> dict[str, Any]:
+    protocol = {"name": "scores", "folds": [], "masks": masks, "notes": []}
+    if not (known := [table for table in tables if table is not None]):
+        return protocol
+    samples = pd.concat(known)
+    images = samples["path"].nunique() if "path" in samples else len(samples)
+    return protocol | {"images": images, "subjects": samples["subject"].nunique()}
