@@ -11,6 +11,7 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.fingerprints import fingerprint
+from distlbp.formats.columns import standard_names
 from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_source
 from distlbp.gallery.state import State
@@ -23,6 +24,7 @@ from distlbp.stages.encode import Encoded, Encoder, Faces, PhotoOptions, pieces,
 from distlbp.stages.ingest import hash_files
 from distlbp.stages.model import Model
 from distlbp.stages.photos import Preparation, check_failures
+from distlbp.stages.pictures import Pictures
 from distlbp.stores.chunks import ChunkedArray, Index, even_chunk
 from distlbp.stores.claims import Permit
 from distlbp.stores.faces import content_fingerprint, source_boxes, source_landmarks
@@ -55,7 +57,9 @@ class Source:
     def open(cls, given: Given, pattern: str | None, where: str | None, labelled: bool) -> Self:
         if isinstance(given, xr.Dataset):
             opened = cls._of(given, open_store(given, given.attrs.get("kind", "faces")), pattern)
-        elif not isinstance(given, pd.DataFrame) and is_store(Location.of(given)):
+        elif isinstance(given, pd.DataFrame):
+            opened = cls(_photos(given, pattern, labelled))
+        elif is_store(Location.of(given)):
             opened = cls._of(given, Store.open(given), pattern)
         else:
             opened = cls(read_source(given, pattern=pattern, require_subject=labelled))
@@ -178,6 +182,12 @@ class Source:
         written = blocks.map_blocks(_write, array, permit, dtype=object, name=name)
         table = encoder.table(source, compute_blocks(encoder.stage, written))
         return Samples(array, np.arange(len(source)), table, {})
+
+
+def _photos(frame: pd.DataFrame, pattern: str | None, labelled: bool) -> pd.DataFrame:
+    if labelled or "subject" in standard_names([str(name) for name in frame]):
+        return Pictures.of(frame, pattern).table
+    return Pictures.of(frame.assign(subject="unknown"), pattern).table.assign(subject="")
 
 
 def _task_faces(faces: Faces) -> int:

@@ -13,17 +13,19 @@ from dask.delayed import delayed
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import LANDMARK_COLUMNS, FaceBlock
+from distlbp.faces import LANDMARK_COLUMNS, FaceBlock, unknown_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.learning.shares import BLOCK_ROWS
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import task_name, thread_count
-from distlbp.stages.copies import open_with_originals
+from distlbp.stages.copies import Crops, open_with_originals
 from distlbp.stages.detection import Detector, chosen_detector
+from distlbp.stages.ingest import inspect, stored_faces
 from distlbp.stages.model import Model
-from distlbp.stages.photos import Preparation
+from distlbp.stages.photos import Preparation, check_failures, require_a_face
+from distlbp.stages.pictures import Source
 from distlbp.stores.building import building
-from distlbp.stores.chunks import Layout
+from distlbp.stores.chunks import ChunkedArray, Layout
 from distlbp.stores.faces import INSPECTION_COLUMNS, content_fingerprint, landmarks_in_box, usable
 from distlbp.stores.features import MOST_CHUNK_ROWS, feature_layout, with_comparator
 from distlbp.stores.samples import Samples, Stored, sample_dataset
@@ -43,10 +45,11 @@ class _BlockEncoder:
     encode: Callable[[FaceBlock], Array]
     preparation: Preparation | None
 
-    def __call__(self, faces: Faces) -> Encoded:
+    def __call__(self, faces: Faces, crops: Array | None = None) -> Encoded:
         notes: list[Any] = []
         if isinstance(faces, Samples):
-            block = FaceBlock(faces.array.take(faces.rows), landmarks_in_box(faces))
+            crops = faces.array.take(faces.rows) if crops is None else crops
+            block = FaceBlock(crops, landmarks_in_box(faces))
         else:
             assert self.preparation is not None
             block, notes = self.preparation.faces(faces)
@@ -62,10 +65,14 @@ class _BlockEncoder:
 
 @dataclass(frozen=True)
 class Encoder:
-    """A model at work on blocks of faces. Crops of photos exist only in a task's memory."""
+    """A model at work on blocks of faces. Crops of photos exist only in a task's memory.
+
+    `preparation` is for photos, and `crops` for samples whose crops are made when they are needed.
+    """
 
     model: Model
     preparation: Preparation | None = None
+    crops: Crops | None = None
 
     @property
     def block(self) -> _BlockEncoder:
@@ -79,12 +86,17 @@ class Encoder:
         parts = np.fromiter(pieces(faces, block_rows), object)
         # As a node of its own, a large model travels to each worker once.
         shared = delayed(self.block, name=task_name(f"{stage} inputs"), traverse=False)
-        lazy = da.from_array(parts, 1, task_name("faces"))
-        blocks: da.Array = da.map_blocks(_call, shared, lazy, meta=parts[:0], name=task_name(stage))
+        lazy = [da.from_array(parts, 1, task_name("faces"))]
+        lazy += [self.crops([part.rows for part in parts])] if self.crops else []
+        blocks: da.Array = da.map_blocks(
+            _call, shared, *lazy, meta=parts[:0], name=task_name(stage)
+        )
         return blocks
 
     def layout(self, faces: Faces, most_rows: int) -> Layout:
-        example, _ = self.block(faces.take(np.arange(1)))
+        preparation = self.preparation or Preparation(faces.attrs["alignment"])
+        blank = np.zeros((1, *preparation.crop_shape), np.uint8)
+        example = self.model.encode(FaceBlock(blank, unknown_landmarks(1)))
         return feature_layout(len(faces), example.shape[1], example.dtype, most_rows)
 
     def lazy(self, faces: Faces, layout: Layout) -> da.Array:
@@ -143,7 +155,7 @@ class PhotoOptions:
 
 def encode(
     model: "Stored | Model",
-    faces: "Stored | Samples",
+    faces: "Source | Samples",
     features: PathLike | None = None,
     *,
     where: str | None = None,
@@ -154,8 +166,10 @@ def encode(
 
     Parameters
     ----------
-    model, faces : the stores to read
-    features : where to write the store. Without it nothing is written, or computed yet.
+    model : a model store
+    faces : a faces store, or anything that `ingest` takes. That is read once now, for the images'
+        digests, and again for the features, so that no crop is stored.
+    features : where to write the store. Without it the features are lazy, and nothing is written.
     where : a rule that selects the faces; by default all
     assume_aligned : accept faces that were aligned otherwise than the model's
     chunk_rows : the most rows in a chunk; by default set by the length of a row
@@ -172,8 +186,11 @@ def encode(
     >>> encode(model, faces)["feature"].data.chunks
     ((4,), (236,))
     """
-    model, chosen = Model.open(model), usable(open_with_originals(faces)).where(where)
+    model = Model.open(model)
+    samples, crops = _samples(faces, model.alignment == "detected" and not assume_aligned)
+    chosen = usable(samples).where(where)
     encoder = PhotoOptions(assume_aligned=assume_aligned).encoder(model, chosen)
+    encoder = replace(encoder, crops=crops)
     # Enough chunks to keep every worker busy, but none so small that reading dominates.
     spread = max(_LEAST_CHUNK_FACES, len(chosen) // (4 * thread_count()))
     layout = encoder.layout(chosen, min(chunk_rows or spread, MOST_CHUNK_ROWS))
@@ -240,5 +257,19 @@ def pieces(faces: Faces, rows: int) -> list[Faces]:
     return [faces.take(part) for part in np.split(np.arange(len(faces)), starts)]
 
 
-def _call(work: _BlockEncoder, block: Array) -> Encoded:
-    return work(block[0])
+def _samples(faces: "Source | Samples", detect: bool) -> tuple[Samples, Crops | None]:
+    """The rows of a faces store, or those that `ingest` would store and a way to their crops."""
+    if isinstance(faces, Samples):
+        return open_with_originals(faces), None
+    if (stored := stored_faces(faces)) is not None:
+        return stored, None
+    table, crops = inspect(faces, None, detect, None)
+    check_failures(table, skip_unreadable=False)
+    require_a_face(table)
+    aligned = "detected" if "found_faces" in table else Preparation.of(table, None).alignment
+    nowhere = ChunkedArray(Location("The source/image"), Layout((), (), (), "uint8"))
+    return Samples(nowhere, np.arange(len(table)), table, Preparation(aligned).attrs), crops
+
+
+def _call(work: _BlockEncoder, faces: Array, *crops: Array) -> Encoded:
+    return work(faces[0], *crops)

@@ -106,6 +106,26 @@ def test_lazy_features_equal_stored_ones_and_write_nothing(faces, model, tmp_pat
     xr.testing.assert_equal(lazy, stored)
 
 
+def test_a_users_array_gives_the_features_of_its_faces_store(model, rng, tmp_path):
+    labels = {"subject": ("sample", list("aabbc")), "camera": ("sample", [1, 2, 1, 1, 1])}
+    stack = xr.DataArray(rng.random((5, 40, 30)), labels, ("sample", "y", "x")).chunk(sample=2)
+    options = {"where": "camera == 1", "assume_aligned": True, "chunk_rows": 3}
+    expected = distlbp.encode(model, distlbp.ingest(stack, tmp_path / "faces"), **options)
+    for place in (None, tmp_path / "features"):
+        xr.testing.assert_equal(distlbp.encode(model, stack, place, **options), expected)
+    with pytest.raises(DistlbpError, match="taken as already cropped"):
+        distlbp.encode(model, stack)
+
+
+def test_a_table_of_paths_is_a_source(gallery, drawn, model):
+    table = read_manifest(drawn)[3:9]
+    assert gallery.enroll(table, model=model)["added"] == 6
+    found = gallery.search(table.drop(columns="subject"))
+    assert [probe.hits[0][:2] for probe in found.probes] == list(
+        zip(table["subject"], table["path"], strict=True)
+    )
+
+
 def test_embeddings_with_a_large_offset_find_their_mates(gallery, imported, rng):
     rows, names = 10_000 + rng.normal(size=(100, 64)), [f"s{k}" for k in range(100)]
     gallery.enroll(imported(rows, names))
