@@ -14,7 +14,7 @@ from distlbp.kernels.comparator import Comparator
 from distlbp.methods import SCORINGS, Method, Scoring
 from distlbp.stores.features import COMPARATORS
 
-__all__ = ["ChiSquare", "Comparator", "register"]
+__all__ = ["ChiSquare", "Comparator", "named", "register"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,6 +60,11 @@ class _ByComparator(Scoring):
 
     def comparator(self, method: Method, learnt: xr.Dataset) -> Comparator:
         return self.compares()
+
+
+def named(name: str) -> Comparator:
+    """The comparator that a function was registered as, for a `Scoring` of your own."""
+    return COMPARATORS[name]()
 
 
 def register(name: str, *, revision: int | None = None) -> Callable[[Function], Function]:

@@ -8,8 +8,9 @@ import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
@@ -66,7 +67,7 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
     path = os.path.expanduser(plugin)
     try:
         if os.path.isfile(path) or path.endswith(".py"):
-            _run_file(path)
+            _run_file(os.path.abspath(path), Path(path).read_bytes())
         else:
             importlib.import_module(path)
     except (ImportError, OSError, SyntaxError) as error:
@@ -78,11 +79,11 @@ def revision_of(part: Any) -> int | str:
     return part.revision or fingerprint(list(_definition(part, part.__module__, set())))
 
 
-def _run_file(path: str) -> None:
-    module = ModuleType("distlbp_plugin")
-    module.__file__ = os.path.abspath(path)
-    with open(path, "rb") as stream:
-        program = compile(stream.read(), module.__file__, "exec")
+@lru_cache(maxsize=1)
+def _run_file(path: str, source: bytes) -> None:
+    """Not twice in a row, though a command names its plug-ins at several steps."""
+    module, program = ModuleType("distlbp_plugin"), compile(source, path, "exec")
+    module.__file__ = path
     # Classes look their module up while they are made. Without it later, they pickle by value.
     sys.modules[module.__name__] = module
     try:

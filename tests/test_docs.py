@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import joblib
@@ -48,6 +49,18 @@ def test_every_parameter_is_documented():
         ] == []
 
 
+def test_the_listed_api_is_what_the_modules_export():
+    page = (
+        (ROOT / "docs/extending.md").read_text(encoding="utf-8").partition("## The public API")[2]
+    )
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| (`.*`) \|$", page, re.MULTILINE))
+    assert len(listed) == 4
+    for module, names in listed.items():
+        exported = {name for name in import_module(module).__all__ if not name.isupper()}
+        exported -= {"codes", "comparators", "methods", "plots"}
+        assert set(re.findall(r"\w+", names)) == exported
+
+
 @pytest.fixture(scope="module")
 def examples_folder(drawn, tmp_path_factory):
     """The files that the pages speak of."""
@@ -75,6 +88,9 @@ def examples_folder(drawn, tmp_path_factory):
     distlbp.export(scores, folder / "scores.mtx")
     shutil.copy(folder / "scores.all.mask", folder / "maskIII.mtx")
     shutil.copytree(folder / "distlbp-demo", folder / "results")
+    faces = distlbp.open_dataset(folder / "results/faces.zarr")["image"][:, 32:-32, 32:-32]
+    stack = faces.drop_vars(set(faces.coords) - {"subject", "split"}).to_dataset()
+    stack.to_zarr(folder / "stack.zarr", consolidated=False)
     # Drawn faces stand in for the Olivetti faces in scikit-learn's cache.
     drawn_faces = [draw_face(k // 10, k % 10).image[24:152:2, 16:144:2].T for k in range(400)]
     (folder / "cache").mkdir()

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import distlbp
 from distlbp.cli import options as o
 from distlbp.cli.console import printable, showing_progress
 from distlbp.cli.session import Cluster
@@ -18,7 +19,6 @@ def demo(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where to write.")] = "distlbp-demo",
 ) -> None:
     """Run the real pipeline on synthetic faces."""
-    import distlbp
     from distlbp.locations import Location
 
     print("The demo's faces are synthetic: distlbp draws them.", file=sys.stderr)
@@ -41,17 +41,25 @@ def run(
         list[str] | None,
         o.option(
             "--method",
-            "NAME",
+            "[LABEL=]METHOD",
             "mblbp-boost, lbp-chi2 (the two by default), highdim-lbp, cbp-lpp, lbp-boost or "
             "gabor. Repeatable.",
         ),
     ] = None,
+    models: Annotated[
+        list[str] | None,
+        o.option("--model", "LABEL=MODEL", "Test a model that was trained elsewhere. Repeatable."),
+    ] = None,
     embeddings: Annotated[
         list[str] | None,
-        o.option("--embeddings", "NAME=FILE", "Also evaluate another model's rows. Repeatable."),
+        o.option("--embeddings", "LABEL=FILE", "Also evaluate another model's rows. Repeatable."),
     ] = None,
     masks: o.Masks = None,
     settings: o.Settings = None,
+    sweeps: Annotated[
+        list[str] | None,
+        o.option("--sweep", "'LABEL.KEY=A;B;C'", "Run each of these values. Repeatable."),
+    ] = None,
     protocol: Annotated[
         str | None,
         o.option(
@@ -77,9 +85,13 @@ def run(
     ] = None,
     by: o.By = None,
     noise: Annotated[float | None, o.NOISE] = None,
-    seed: Annotated[int | None, o.SEED] = None,
+    seed: Annotated[
+        list[int] | None,
+        o.option("--seed", "N", "By default 0. Repeat it for means and deviations."),
+    ] = None,
     skip_unreadable: o.SkipUnreadable = False,
     allow_overlap: o.AllowOverlap = False,
+    assume_aligned: o.AssumeAligned = False,
     show_faces: o.ShowFaces = False,
     store_scores: Annotated[
         bool | None,
@@ -90,35 +102,18 @@ def run(
     ] = None,
 ) -> None:
     """From faces to verification rates and a report."""
-    import distlbp
-    from distlbp.experiment.settings import Experiment, read_config
+    given = dict(locals(), plugins=cluster.plugins)
+    from distlbp.experiment.contenders import contenders_of
+    from distlbp.experiment.settings import REPEATED, Experiment, read_config
+    from distlbp.parts import validated
 
     options = read_config(config) if config else {}
-    given = {
-        "methods": methods or None,
-        "embeddings": options.get("embeddings", {}) | o.named_values("--embeddings", embeddings),
-        "masks": options.get("masks", {}) | o.named_values("--mask", masks),
-        "settings": options.get("settings", {}) | o.named_values("--set", settings),
-        "protocol": protocol,
-        "pairs": pairs,
-        "folds": folds,
-        "pattern": pattern,
-        "detect": detect or None,
-        "detector": detector,
-        "where": where,
-        "min_images": min_images,
-        "template_size": template_size,
-        "by": by or None,
-        "noise": noise,
-        "seed": seed,
-        "skip_unreadable": skip_unreadable or None,
-        "allow_overlap": allow_overlap or None,
-        "show_faces": show_faces or None,
-        "store_scores": store_scores,
-        "intervals": intervals,
-    }
-    options |= {name: value for name, value in given.items() if value is not None}
-    Experiment(**options)  # Refuse a slip before a cluster starts.
+    for name, field in Experiment.model_fields.items():
+        if name in ("models", "embeddings", "settings", "sweeps", "masks"):
+            options[name] = options.get(name, {}) | o.named_values(REPEATED[name], given[name])
+        elif given[name] not in (None, []) and (given[name] is not False or field.default):
+            options[name] = given[name]  # A flag that is absent leaves the file's choice.
+    contenders_of(validated(Experiment, options))  # Refuse a slip before a cluster starts.
     with cluster.session([source, *options["embeddings"].values()], [out]):
         results = distlbp.run(source, out, **options)
     _print_outcome(results, out)
@@ -127,10 +122,11 @@ def run(
 def report(
     folder: Annotated[str, o.argument("DIR", "The --out of a run.")],
     show_faces: o.ShowFaces = False,
+    plugins: o.Plugins = None,
 ) -> None:
     """Write a run's report, tables and plots again."""
-    import distlbp
 
+    o.load_plugins(plugins)
     with showing_progress():
         written = distlbp.write_report(folder, show_faces=show_faces)
     print(printable(str(written)))
@@ -141,7 +137,6 @@ def clean(
     dry_run: Annotated[bool, o.flag("--dry-run", "Only list what would be deleted.")] = False,
 ) -> None:
     """Delete what earlier runs left in a run's folder."""
-    import distlbp
 
     with showing_progress():
         paths = distlbp.clean(folder, dry_run=dry_run)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+import distlbp
 from distlbp.cli import options as o
 from distlbp.cli.console import printable
 from distlbp.cli.session import Cluster, with_cluster_options
@@ -37,7 +38,6 @@ def enroll(
     as_json: o.Json = False,
 ) -> None:
     """Add images to a gallery, all or nothing."""
-    import distlbp
 
     with cluster.session([source], [gallery]):
         done = distlbp.Gallery(gallery).enroll(
@@ -81,7 +81,6 @@ def search(
     as_csv: Annotated[bool, o.flag("--csv", "Print CSV instead of a table.")] = False,
 ) -> None:
     """Rank the enrolled subjects for each image, and name one or say "unknown"."""
-    import distlbp
 
     if as_json and as_csv:
         raise DistlbpError("Choose either --json or --csv.")
@@ -114,7 +113,6 @@ def remove(
     subjects: Annotated[list[str], o.option("--subject", "ID", "Whom to erase. Repeatable.")],
 ) -> None:
     """Erase a subject's features and metadata."""
-    import distlbp
 
     with cluster.session([gallery], [gallery]):
         removed = distlbp.Gallery(gallery).remove(subjects)
@@ -123,7 +121,6 @@ def remove(
 
 def info(gallery: GalleryPath, as_json: o.Json = False) -> None:
     """Describe a gallery."""
-    import distlbp
 
     described = distlbp.Gallery(gallery).info()
     if as_json:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+import distlbp
 from distlbp.errors import DistlbpError
 
 
@@ -19,7 +20,9 @@ def flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help, show_default=False)
 
 
-Source = Annotated[str, argument("SOURCE", "A folder of faces, a CSV manifest or a faces store.")]
+Source = Annotated[
+    str, argument("SOURCE", "A folder of faces, a manifest, a Zarr stack or a faces store.")
+]
 Pattern = Annotated[
     str | None, option("--pattern", "PATTERN", "A folder's layout: '{subject}/{session}/*'.")
 ]
@@ -27,7 +30,7 @@ Where = Annotated[
     str | None, option("--where", "RULE", "Use only these faces: \"split == 'test'\".")
 ]
 Settings = Annotated[
-    list[str] | None, option("--set", "METHOD.KEY=VALUE", "Set a parameter. Repeatable.")
+    list[str] | None, option("--set", "LABEL.KEY=VALUE", "Set a parameter. Repeatable.")
 ]
 Masks = Annotated[
     list[str] | None,
@@ -51,6 +54,15 @@ AssumeAligned = Annotated[
 ]
 ShowFaces = Annotated[bool, flag("--show-faces", "Put pictures of faces into the report.")]
 Json = Annotated[bool, flag("--json", "Print JSON instead of a table.")]
+Plugins = Annotated[
+    list[str] | None,
+    option("--plugin", "FILE_OR_MODULE", "Python that registers codes or methods. Repeatable."),
+]
+
+
+def load_plugins(plugins: list[str] | None) -> None:
+    for plugin in plugins or ():
+        distlbp.load_plugin(plugin)
 
 
 def named_values(option_name: str, given: list[str] | None) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from distlbp.cli.console import showing_progress
-from distlbp.cli.options import option
+from distlbp.cli.options import Plugins, load_plugins, option
 from distlbp.errors import DistlbpError
 
 
@@ -41,6 +41,7 @@ class Cluster:
     tls_key: Annotated[
         str | None, option("--tls-key", "FILE", "For --scheduler: the client's key.")
     ] = None
+    plugins: Plugins = None
 
     @contextmanager
     def session(self, reads: Sequence[str | None], writes: Sequence[str] = ()) -> Iterator[None]:
@@ -56,8 +57,9 @@ class Cluster:
         writable = [Location.of(path) for path in writes]
         for place in writable:
             check_outside_stores(place)
+        options = {name: value for name, value in vars(self).items() if name != "plugins"}
         try:
-            with stop_on_signals(), showing_progress(), connect(**vars(self)) as client:
+            with stop_on_signals(), showing_progress(), connect(**options) as client:
                 check_workers(client, readable, writable)
                 yield
         except Interrupted as interruption:
@@ -74,6 +76,7 @@ def with_cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def gather(**arguments: Any) -> None:
         cluster = Cluster(**{field.name: arguments.pop(field.name) for field in fields(Cluster)})
+        load_plugins(cluster.plugins)
         command(cluster=cluster, **arguments)
 
     own = [parameter for parameter in signature.parameters.values() if parameter.name != "cluster"]

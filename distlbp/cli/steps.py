@@ -3,6 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
+import distlbp
 from distlbp.cli import options as o
 from distlbp.cli.console import printable, showing_progress
 from distlbp.cli.session import Cluster
@@ -24,7 +25,6 @@ def ingest(
     seed: Annotated[int, o.SEED] = 0,
 ) -> None:
     """Decode and align images into a faces store."""
-    import distlbp
 
     with cluster.session([source], [faces]):
         stored = distlbp.ingest(
@@ -50,10 +50,10 @@ def train(
     seed: Annotated[int, o.SEED] = 0,
 ) -> None:
     """Fit a method; by default to the faces whose split is `train`."""
-    import distlbp
-    from distlbp.experiment.settings import configure_methods
+    from distlbp.experiment.contenders import by_label
 
-    (configured,) = configure_methods([method], o.named_values("--set", settings))
+    own = by_label([method], o.named_values("--set", settings))[method]
+    configured = distlbp.methods.make_method(method, own)
     with cluster.session([faces], [model]):
         stored = distlbp.train(faces, model, configured, where=where, seed=seed)
     _print_stored(stored, f"{configured.name} model")
@@ -68,7 +68,6 @@ def encode(
     assume_aligned: o.AssumeAligned = False,
 ) -> None:
     """Turn faces into features."""
-    import distlbp
 
     with cluster.session([model, faces], [features]):
         stored = distlbp.encode(model, faces, features, where=where, assume_aligned=assume_aligned)
@@ -82,7 +81,6 @@ def match(
     scores: Annotated[str, o.argument("SCORES", "The scores store to write.")],
 ) -> None:
     """Score every query against every target."""
-    import distlbp
 
     with cluster.session([query, target], [scores]):
         stored = distlbp.match(query, target, scores)
@@ -92,6 +90,9 @@ def match(
 def evaluate(
     cluster: Cluster,
     scores: Annotated[str, o.argument("SCORES", "A scores store, BEE matrix or bob score file.")],
+    out: Annotated[
+        str | None, o.option("--out", "DIR", "Write results and a report here, and resume.")
+    ] = None,
     masks: o.Masks = None,
     by: o.By = None,
     intervals: Annotated[bool, o.flag("--intervals", "Add confidence intervals.")] = False,
@@ -106,13 +107,13 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Exact error rates under any number of masks."""
-    import distlbp
 
     named = o.named_values("--mask", masks)
-    with cluster.session([scores]):
+    with cluster.session([scores], [out] if out else []):
         described = distlbp.evaluate(
             scores,
             named,
+            out=out,
             by=by or (),
             intervals=intervals,
             allow_overlap=allow_overlap,
@@ -136,7 +137,6 @@ def export(
     masks: o.Masks = None,
 ) -> None:
     """Write scores as a BEE matrix with its lists and masks, or as a bob score file."""
-    import distlbp
 
     with showing_progress():
         files = distlbp.export(scores, out, format, o.named_values("--mask", masks))
@@ -155,7 +155,6 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Score two photos; higher means more alike. This needs no workers, and starts none."""
-    import distlbp
 
     with showing_progress():
         score = distlbp.verify(
@@ -180,7 +179,6 @@ def import_embeddings(
     ] = None,
 ) -> None:
     """Turn another model's embeddings into features."""
-    import distlbp
 
     with cluster.session([embeddings, manifest], [features]):
         stored = distlbp.import_embeddings(

@@ -24,7 +24,7 @@ from distlbp.stores.runs import (
 )
 from distlbp.stores.store import CONTENTS, ROOT_METADATA, is_store, stored_kind
 
-_FOLD = re.compile(r"fold-[0-9]+")
+_FOLD = re.compile(r"(fold|seed)-[0-9]+")
 _PREVIOUS = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-(.+)")
 _FOLD_STORES = (MODEL, FEATURES, SCORES)
 
@@ -89,12 +89,17 @@ def _superseded(out: Location, results: dict[str, Any]) -> list[Location]:
 
 def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
     """The run's stores, and every input that its command names. The folder may have moved since."""
-    for label in results["methods"]:
-        for folder in fold_folders(out, label, len(results["protocol"]["folds"])):
+    for label, method in results["methods"].items():
+        listed = [out / name for name in method.get("folders", ())]
+        for folder in listed or fold_folders(out, label, len(results["protocol"]["folds"])):
             yield from (folder / name for name in _FOLD_STORES)
     words = shlex.split(results["run"]["command"])
     written_to = words[words.index("--out") + 1] + "/"
-    for path in (results["run"]["faces"], *words, *(word.partition("=")[2] for word in words)):
+    for path in (
+        results["run"].get("faces", ""),
+        *words,
+        *(word.partition("=")[2] for word in words),
+    ):
         if path.startswith(written_to):
             yield out / path.removeprefix(written_to)
         if os.path.isabs(path) or not Location(path).is_local:
@@ -103,13 +108,12 @@ def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
 
 def _made_by_runs(out: Location) -> Iterator[Location]:
     yield from _made_in(out, (FACES,))
-    for method in (out / name for name in out.names()):
-        if _is_for_folds(method):
-            folds = (method / name for name in method.names() if _FOLD.fullmatch(name))
-            for folder in (method, *filter(_is_for_folds, folds)):
-                yield from _made_in(folder, _FOLD_STORES)
-                if (folder / CHECKPOINTS).is_folder():
-                    yield folder / CHECKPOINTS
+    folders = list(filter(_is_for_folds, (out / name for name in out.names())))
+    for folder in folders:
+        folders += filter(_is_for_folds, (folder / n for n in folder.names() if _FOLD.fullmatch(n)))
+        yield from _made_in(folder, _FOLD_STORES)
+        if (folder / CHECKPOINTS).is_folder():
+            yield folder / CHECKPOINTS
 
 
 def _is_for_folds(folder: Location) -> bool:

@@ -1,8 +1,8 @@
-"""One method through every fold of a protocol."""
+"""A contender on one fold, and its figures over all folds."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,158 +14,167 @@ from distlbp.arrays import Array
 from distlbp.evaluation import Evaluation, best_threshold, evaluate_matrix
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds
+from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Prepared
-from distlbp.experiment.probe_time import seconds_per_probe
 from distlbp.experiment.protocols import Fold
-from distlbp.experiment.settings import Experiment
+from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
-from distlbp.methods.base import Method
 from distlbp.runtime.progress import as_part
-from distlbp.stages.embeddings import Embeddings
-from distlbp.stages.encode import encode
+from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.evaluate import evaluate_listed
 from distlbp.stages.match import REVISION, match
 from distlbp.stages.match_pairs import match_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.tiles import computed_matrix, stored_matrix
-from distlbp.stages.train import trained_model
 from distlbp.stores.building import retire
-from distlbp.stores.faces import INSPECTION_COLUMNS
+from distlbp.stores.faces import landmarks_in_box
 from distlbp.stores.features import Features
-from distlbp.stores.runs import CHECKPOINTS, FEATURES, MODEL, SCORES, fold_folders
+from distlbp.stores.runs import CHECKPOINTS, FEATURES, MODEL, SCORES
+from distlbp.stores.samples import Samples
 from distlbp.stores.scratch import Scratch
 
+_TIMED_PROBES, _TIMED_GALLERY_BYTES = 16, 2**26
 
-@dataclass
-class MethodRun:
-    method: Method | Embeddings
+
+@dataclass(eq=False)
+class Job:
+    """`run` leaves the model's path and fingerprint, and an evaluation or listed pairs' scores."""
+
+    contender: Contender
     prepared: Prepared
-    experiment: Experiment
-    out: Location
+    fold: Fold
+    folder: Location
+    #: What tells it from the other jobs of its method, beside its progress.
+    title: str
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    #: The fingerprint of each fold's model, by which the report knows it again.
-    models: list[str] = field(default_factory=list)
+    model: tuple[str, str] | None = None
+    evaluation: Evaluation = field(init=False)
+    scores: Array = field(init=False)
+    seconds_per_probe: float | None = None
 
-    def results(self) -> tuple[dict[str, Any], Evaluation | None]:
-        """The method's object of ``results.json``, and what a paired comparison needs."""
-        protocol = self.prepared.protocol
-        if protocol.name == "pairs":
-            described, evaluation = self._listed_pairs()
-        elif protocol.name == "kfold":
-            described, evaluation = self._cross_validation(), None
+    def run(self, like: Model | None) -> Model | None:
+        faces, fold, protocol = self.prepared.faces, self.fold, self.prepared.protocol
+        with as_part(self.title):
+            with self.timed("train"):
+                training = faces.take(fold.train)
+                model = self.contender.model(
+                    training, self.folder / MODEL, self.prepared.seed, like
+                )
+            with self.timed("encode"):
+                stored = self.contender.features(
+                    model, faces.take(fold.tested), self.folder / FEATURES
+                )
+                features = Features.open(stored)
+            query, target = (fold.tested.searchsorted(rows) for rows in (fold.query, fold.target))
+            if fold.pairs is None:
+                self._evaluate(features.take(query), features.take(target))
+            else:
+                retire(self.folder / SCORES, keep_kind="pair scores")
+                with self.timed("match"):
+                    pairs = fold.pairs.assign(query=query, target=target)
+                    self.scores = match_pairs(features, pairs, self.folder / SCORES)
+            if model and protocol.searches_training and fold is protocol.folds[-1]:
+                probes, gallery = faces.take(fold.query), features.take(target).samples
+                self.seconds_per_probe = _seconds_per_probe(model, probes, gallery)
+        if model:
+            path = self.contender.model_path(self.folder / MODEL)
+            self.model = path.url, model.dataset.attrs["fingerprint"]
+        return model
+
+    def _evaluate(self, query: Features, target: Features) -> None:
+        prepared, place = self.prepared, self.folder / SCORES
+        if prepared.experiment.store_scores:
+            retire(place, keep_kind="scores")
+            with self.timed("match"):
+                matrix = stored_matrix(match(query, target, place))
         else:
-            ((fold, folder, _),) = self._folds()
-            _, features = self._features(fold, folder)
-            evaluation = self._matrix(fold, features, folder, self.experiment.intervals)
-            described = evaluation.to_json()
-        seconds = {stage: round(spent, 2) for stage, spent in self.seconds.items()}
-        facts = {"parameters": self.method.parameters, "models": self.models, "seconds": seconds}
-        return described | facts, evaluation
-
-    def _folds(self) -> Iterator[tuple[Fold, Location, str]]:
-        folds = self.prepared.protocol.folds
-        folders = fold_folders(self.out, self.method.name, len(folds))
-        for number, (fold, folder) in enumerate(zip(folds, folders, strict=True), 1):
-            yield fold, folder, f"fold {number}/{len(folds)}"
-
-    def _features(self, fold: Fold, folder: Location) -> tuple[Model | None, Features]:
-        """Train, and encode the faces of `fold.tested`."""
-        faces, seed = self.prepared.faces, self.experiment.seed
-        if isinstance(self.method, Embeddings):
-            tested = faces.take(fold.tested)
-            table = tested.table.drop(columns=INSPECTION_COLUMNS)
-            with self._timed("encode"):
-                stored = self.method.store(tested.rows, table, folder / FEATURES)
-                return None, Features.open(stored)
-        with self._timed("train"):
-            model = trained_model(faces.take(fold.train), folder / MODEL, self.method, seed)
-        self.models.append(model.dataset.attrs["fingerprint"])
-        with self._timed("encode"):
-            return model, Features.open(encode(model, faces.take(fold.tested), folder / FEATURES))
-
-    def _matrix(
-        self, fold: Fold, features: Features, folder: Location, intervals: bool
-    ) -> Evaluation:
-        query, target = (
-            features.take(fold.tested.searchsorted(r)) for r in (fold.query, fold.target)
-        )
-        if self.experiment.store_scores:
-            retire(folder / SCORES, keep_kind="scores")
-            with self._timed("match"):
-                matrix = stored_matrix(match(query, target, folder / SCORES))
-        else:
-            retire(folder / SCORES)  # Or an earlier run's scores would pass for this one's.
+            retire(place)  # Or an earlier run's scores would pass for this one's.
             matrix = computed_matrix(query, target)
         rows = query.samples.rows, target.samples.rows
-        scores = fingerprint(REVISION, features.samples.attrs["fingerprint"], rows)
-        with self._timed("evaluate"):
-            return evaluate_matrix(
+        scores = fingerprint(REVISION, query.samples.attrs["fingerprint"], rows)
+        with self.timed("evaluate"):
+            self.evaluation = evaluate_matrix(
                 matrix,
-                self.prepared.masks,
-                by=self.experiment.by,
-                intervals=intervals,
-                seed=self.experiment.seed,
-                stage=f"evaluate {self.method.name}",
-                checkpoints=Checkpoints(Scratch(folder / CHECKPOINTS), scores),
+                prepared.masks,
+                by=prepared.experiment.by,
+                intervals=prepared.experiment.intervals and len(prepared.protocol.folds) == 1,
+                seed=prepared.seed,
+                stage=f"evaluate {query.samples.attrs['method']}",
+                checkpoints=Checkpoints(Scratch(self.folder / CHECKPOINTS), scores),
             )
-
-    def _cross_validation(self) -> dict[str, Any]:
-        evaluations = []
-        for fold, folder, part in self._folds():
-            with as_part(part):
-                model, features = self._features(fold, folder)
-                evaluations.append(self._matrix(fold, features, folder, intervals=False).to_json())
-        gallery = features.take(fold.tested.searchsorted(fold.target))
-        probe_time = model and seconds_per_probe(
-            model, self.prepared.faces.take(fold.query), gallery
-        )
-        ranks = [each["masks"]["all"]["identification"]["rank_1"] for each in evaluations]
-        return {
-            **accuracy_of_folds([rank for rank in ranks if rank is not None]),
-            "seconds_per_probe": probe_time,
-            "masks": mean_of_folds([each["masks"] for each in evaluations]),
-            "folds": evaluations,
-        }
-
-    def _listed_pairs(self) -> tuple[dict[str, Any], Evaluation]:
-        table = self.prepared.faces.table.drop(columns=INSPECTION_COLUMNS)
-        accuracies, pooled, tested = [], [], []
-        for fold, folder, part in self._folds():
-            assert fold.pairs is not None
-            with as_part(part):
-                scores = self._pair_scores(fold, fold.pairs, folder)
-            query, target = table.iloc[fold.query], table.iloc[fold.target]
-            genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
-            test = fold.pairs["is_test"].to_numpy()
-            calibration = ~test
-            threshold = best_threshold(scores[calibration], genuine[calibration])
-            accuracies.append(float(np.mean((scores[test] >= threshold) == genuine[test])))
-            # Each fold's model has its own scale, so scores are pooled relative to the threshold.
-            pooled.append((scores[test] - threshold) / (scores[calibration].std() or 1))
-            tested.append(fold.pairs[test])
-        pairs = pd.concat(tested)
-        with self._timed("evaluate"):
-            evaluation = evaluate_listed(
-                np.concatenate(pooled),
-                table.iloc[pairs["query"]].reset_index(drop=True),
-                table.iloc[pairs["target"]].reset_index(drop=True),
-                self.prepared.masks,
-                by=self.experiment.by,
-                intervals=self.experiment.intervals,
-                seed=self.experiment.seed,
-            )
-        return accuracy_of_folds(accuracies) | evaluation.to_json(), evaluation
-
-    def _pair_scores(self, fold: Fold, pairs: pd.DataFrame, folder: Location) -> Array:
-        _, features = self._features(fold, folder)
-        positions = {side: fold.tested.searchsorted(pairs[side]) for side in ("query", "target")}
-        retire(folder / SCORES, keep_kind="pair scores")
-        with self._timed("match"):
-            return match_pairs(features, pairs.assign(**positions), folder / SCORES)
 
     @contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
+    def timed(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self.seconds[stage] += time.perf_counter() - start
+
+
+def over_folds(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation | None]:
+    """The figures of one contender and seed, and what a paired comparison needs."""
+    if jobs[0].fold.pairs is not None:
+        return _pooled(jobs)
+    folds: list[Any] = [job.evaluation.to_json() for job in jobs]
+    if len(jobs) == 1:
+        return folds[0], jobs[0].evaluation
+    figures: dict[str, Any] = {
+        "masks": mean_of_folds([fold["masks"] for fold in folds]),
+        "folds": folds,
+    }
+    if jobs[0].prepared.protocol.searches_training:
+        ranks = [fold["masks"]["all"]["identification"]["rank_1"] for fold in folds]
+        figures |= accuracy_of_folds([rank for rank in ranks if rank is not None])
+        figures["seconds_per_probe"] = jobs[-1].seconds_per_probe
+    return figures, None
+
+
+def _pooled(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation]:
+    """Each fold's model has its own scale, so scores are pooled relative to its threshold."""
+    accuracies, pooled, queries, targets = [], [], [], []
+    for job in jobs:
+        assert job.fold.pairs is not None
+        (query, target), scores = job.prepared.tables(job.fold), job.scores
+        genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
+        test = job.fold.pairs["is_test"].to_numpy()
+        threshold = best_threshold(scores[~test], genuine[~test])
+        accuracies.append(float(np.mean((scores[test] >= threshold) == genuine[test])))
+        pooled.append((scores[test] - threshold) / (scores[~test].std() or 1))
+        queries.append(query[test])
+        targets.append(target[test])
+    prepared = jobs[0].prepared
+    with jobs[0].timed("evaluate"):
+        evaluation = evaluate_listed(
+            np.concatenate(pooled),
+            pd.concat(queries, ignore_index=True),
+            pd.concat(targets, ignore_index=True),
+            prepared.masks,
+            by=prepared.experiment.by,
+            intervals=prepared.experiment.intervals,
+            seed=prepared.seed,
+        )
+    return {**accuracy_of_folds(accuracies), **evaluation.to_json()}, evaluation
+
+
+def _seconds_per_probe(model: Model, probes: Samples, gallery: Samples) -> float:
+    """Median processor time to encode one aligned face and search a gallery held in memory.
+
+    Of a very large gallery a part is searched, and the time scaled up.
+    """
+    held = gallery.take(
+        np.arange(len(gallery))[: _TIMED_GALLERY_BYTES // gallery.array.layout.row_bytes]
+    )
+    few = probes.take(np.arange(len(probes))[:_TIMED_PROBES])
+    ((encoding, searching),) = map_tasks(f"time {model.method.name}", _time, [few], model, held)
+    return float(encoding + searching * len(gallery) / len(held))
+
+
+def _time(probes: Samples, model: Model, gallery: Samples) -> Array:
+    prepared, times = model.comparator.prepare(gallery.array[gallery.rows]), []
+    for image, landmarks in zip(probes.array[probes.rows], landmarks_in_box(probes), strict=True):
+        start = time.thread_time()
+        features = model.encode(FaceBlock(image[None], landmarks[None]))
+        encoded = time.thread_time()
+        model.comparator.compare(features, prepared).argmax()
+        times.append((encoded - start, time.thread_time() - encoded))
+    return np.asarray(np.median(times, axis=0))

@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import check_groups, check_masks
 from distlbp.experiment import protocols
+from distlbp.experiment.contenders import Contender, Imported
 from distlbp.experiment.protocols import Fold, Protocol
-from distlbp.experiment.settings import Experiment
+from distlbp.experiment.settings import Experiment, path_of
 from distlbp.formats.cas_peal import read_cas_peal
 from distlbp.formats.distribution import Distribution
 from distlbp.formats.feret import read_feret
@@ -20,15 +23,14 @@ from distlbp.formats.lfw_pairs import read_pairs
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.audit import FINDINGS, audit_table, overlap
-from distlbp.stages.copies import open_with_originals, stored_crops
+from distlbp.stages.copies import stored_crops
 from distlbp.stages.embeddings import require_listed_order
 from distlbp.stages.evaluate import select_pairs
-from distlbp.stages.ingest import ingest
+from distlbp.stages.ingest import Source, ingest, stored_faces
 from distlbp.stages.templates import Templates
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
 from distlbp.stores.runs import FACES
 from distlbp.stores.samples import Samples
-from distlbp.stores.store import is_store
 
 _DISTRIBUTIONS: dict[str, Callable[[Location], Distribution]] = {
     "frgc-1": partial(read_frgc, experiment=1),
@@ -37,6 +39,8 @@ _DISTRIBUTIONS: dict[str, Callable[[Location], Distribution]] = {
     "feret": read_feret,
     "cas-peal": read_cas_peal,
 }
+_SYNTHETIC = "These faces are synthetic: the figures say nothing about real people."
+_SEEDS = "The figures are means over the seeds {}. Sizes and notes are those of seed {}."
 _UNCROPPED = (
     "These photos seem uncropped, so the figures compare whole scenes and say little about faces. "
     "Pass --detect, or give the eyes or a box in a manifest."
@@ -45,11 +49,18 @@ _UNCROPPED = (
 
 @dataclass(frozen=True)
 class Prepared:
+    """The audited faces, and their protocol under one seed."""
+
+    experiment: Experiment
+    seed: int
     faces: Samples
     protocol: Protocol
-    masks: dict[str, str]
     skipped: list[dict[str, Any]]
     findings: dict[str, list[dict[str, Any]]]
+
+    @property
+    def masks(self) -> dict[str, str]:
+        return self.protocol.masks | (self.experiment.masks or {})
 
     def tables(self, fold: Fold) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The samples that will be the rows and the columns of a fold's scores."""
@@ -61,58 +72,77 @@ class Prepared:
             return query, target
         return Templates.of(query).sample_table(query), Templates.of(target).sample_table(target)
 
+    def description(self) -> dict[str, Any]:
+        """The protocol, for the results."""
+        subjects = self.faces.table["subject"]
 
-def prepare(source: Location, out: Location, experiment: Experiment) -> Prepared:
+        def size(rows: Array | slice) -> dict[str, int]:
+            return {"images": len(subjects.iloc[rows]), "subjects": subjects.iloc[rows].nunique()}
+
+        folds = [
+            {"train": size(fold.train), "query": size(fold.query), "target": size(fold.target)}
+            for fold in self.protocol.folds
+        ]
+        facts = {"folds": folds, "masks": self.masks, "notes": list(self.protocol.notes)}
+        return {"name": self.protocol.name, **size(slice(None)), **facts}
+
+
+def prepare(
+    source: Source, out: Location, experiment: Experiment, contenders: list[Contender]
+) -> list[Prepared]:
+    """Ingest and audit once, and lay out the folds of each seed."""
     read_lists = _DISTRIBUTIONS.get(experiment.protocol_name)
-    if experiment.embeddings and not (read_lists or is_store(source)):
-        require_listed_order(source)
-    lists = read_lists(source) if read_lists else None
-    every = _faces(source, lists, out / FACES, experiment)
-    faces = _chosen(usable(every), experiment)
-    for embeddings in experiment.imported():
-        embeddings.check_count(every.array.layout.shape[0])
-        embeddings.survey(faces.rows, faces.table["path"])
-    protocol = _protocol(every, faces, lists, experiment)
-    faces = replace(faces, table=protocol.table)
-    protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
-    # Overlap is by the folds, not by `split`.
-    findings = audit_table(every.table, stored_crops(every)) | shared
-    if findings["uncropped"] and experiment.configured_methods():
-        protocol = replace(protocol, notes=(_UNCROPPED, *protocol.notes))
-    if clashing := set(protocol.masks) & set(experiment.masks):
-        raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
-    masks = {**protocol.masks, **experiment.masks}
-    prepared = Prepared(faces, protocol, masks, failures(every.table), findings)
-    _check_evaluation(prepared, experiment)
-    for note in protocol.notes:
+    if read_lists and not (root := path_of(source)):
+        raise DistlbpError(f"The protocol {experiment.protocol} takes the data set's root folder.")
+    lists = read_lists(root) if read_lists and root else None
+    every = _faces(lists.table if lists else source, out / FACES, experiment)
+    faces, findings = (
+        _chosen(usable(every), experiment),
+        audit_table(every.table, stored_crops(every)),
+    )
+    uses_pixels = not all(isinstance(each, Imported) for each in contenders)
+    seeds = list(dict.fromkeys(experiment.seed))
+    notes = [
+        *[_SYNTHETIC] * (set(faces.table.get("synthetic", ())) == {"yes"}),
+        *[_UNCROPPED] * (bool(findings["uncropped"]) and uses_pixels),
+        *[_SEEDS.format(some_of(seeds, 20), seeds[0])] * (len(seeds) > 1),
+    ]
+    trials = []
+    for seed in seeds:
+        protocol = _protocol(every, faces, lists, experiment, seed)
+        # Overlap is by the folds, not by `split`.
+        protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
+        protocol = replace(protocol, notes=(*notes, *protocol.notes))
+        chosen = replace(faces, table=protocol.table)
+        trials.append(
+            Prepared(experiment, seed, chosen, protocol, failures(every.table), findings | shared)
+        )
+    _check(trials, contenders)
+    for note in trials[0].protocol.notes:
         log.info("%s", note)
     if counts := [
-        f"{FINDINGS[k]}: {len(found):,}" for k, found in prepared.findings.items() if found
+        f"{FINDINGS[k]}: {len(found):,}" for k, found in trials[0].findings.items() if found
     ]:
         log.info("The audit found %s. The report lists them.", "; ".join(counts))
-    return prepared
+    return trials
 
 
-def _faces(
-    source: Location, lists: Distribution | None, place: Location, experiment: Experiment
-) -> Samples:
-    if lists or not is_store(source):
-        stored = ingest(
-            lists.table if lists else source,
-            place,
-            pattern=experiment.pattern,
-            detect=experiment.detect,
-            detector=experiment.detector,
-            skip_unreadable=experiment.skip_unreadable,
-            noise=experiment.noise,
-            seed=experiment.seed,
-        )
-        return Samples.open(stored, "faces")
+def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
+    faces = stored_faces(source)
+    if faces is None:
+        if experiment.embeddings and (path := path_of(source)):
+            require_listed_order(path)
+        names = "pattern", "detect", "detector", "skip_unreadable", "noise"
+        options = {name: getattr(experiment, name) for name in names}
+        return Samples.open(ingest(source, place, seed=experiment.seed[0], **options), "faces")
     if experiment.noise or experiment.pattern:
-        raise DistlbpError(f"{source} is ingested already. Give --noise and --pattern to ingest.")
-    faces = open_with_originals(source)
+        raise DistlbpError(
+            f"{faces.location} is ingested already. Give --noise and --pattern to ingest."
+        )
     if (experiment.detect or experiment.detector) and faces.attrs["alignment"] != "detected":
-        raise DistlbpError(f"{source} was ingested without --detect. Give the photos instead.")
+        raise DistlbpError(
+            f"{faces.location} was ingested without --detect. Give the photos instead."
+        )
     return faces
 
 
@@ -127,9 +157,9 @@ def _chosen(faces: Samples, experiment: Experiment) -> Samples:
 
 
 def _protocol(
-    every: Samples, faces: Samples, lists: Distribution | None, experiment: Experiment
+    every: Samples, faces: Samples, lists: Distribution | None, experiment: Experiment, seed: int
 ) -> Protocol:
-    name, seed = experiment.protocol_name, experiment.seed
+    name = experiment.protocol_name
     if lists:
         return protocols.distribution_protocol(name, faces.table, faces.rows, lists)
     if name == "kfold":
@@ -158,8 +188,7 @@ def _without_overlap(
     table, folds = protocol.table, []
     found: dict[str, dict[str, dict[str, Any]]] = {"shared_subjects": {}, "shared_images": {}}
     for fold in protocol.folds:
-        # Under `kfold` the gallery is the training set, and only the probes are held out.
-        tested = fold.query if fold.target is fold.train else fold.tested
+        tested = fold.query if protocol.searches_training else fold.tested
         training, test = table.iloc[fold.train], table.iloc[tested]
         shared = overlap(training, test)
         if shared["shared_subjects"] and not (protocol.shares_subjects or allowed):
@@ -168,7 +197,7 @@ def _without_overlap(
                 f"{len(names):,} subjects are in both training and test ({some_of(names)}), so the "
                 "figures would be too good. Give each subject one split, or pass --allow-overlap."
             )
-        for kind in () if protocol.name == "kfold" else found:
+        for kind in () if protocol.searches_training else found:
             found[kind] |= {entry["paths"][0]: entry for entry in shared[kind]}
         is_copy = training["original"].isin(test["original"]).to_numpy()
         folds.append(fold if protocol.shares_images else replace(fold, train=fold.train[~is_copy]))
@@ -182,18 +211,23 @@ def _without_overlap(
     return replace(protocol, folds=folds, notes=notes), findings
 
 
-def _check_evaluation(prepared: Prepared, experiment: Experiment) -> None:
-    """A slip in a mask should not come to light after an hour of training."""
-    fold = prepared.protocol.folds[0]
-    query, target = prepared.tables(fold)
-    check_groups(experiment.by, query, target)
-    if fold.pairs is None:
-        check_masks(prepared.masks, query, target)
+def _check(trials: list[Prepared], contenders: list[Contender]) -> None:
+    """A slip should not come to light after an hour of training."""
+    first, folds = trials[0], [fold for trial in trials for fold in trial.protocol.folds]
+    if clashing := set(first.protocol.masks) & set(first.experiment.masks or ()):
+        raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
+    query, target = first.tables(folds[0])
+    check_groups(first.experiment.by, query, target)
+    if folds[0].pairs is None:
+        check_masks(first.masks, query, target)
     else:
-        for rule in prepared.masks.values():
+        for rule in first.masks.values():
             select_pairs(rule, query, target)
-    learning = [method.name for method in experiment.configured_methods() if method.learns]
-    if learning and not min(len(fold.train) for fold in prepared.protocol.folds):
+    tested = first.faces.take(np.unique(np.concatenate([fold.tested for fold in folds])))
+    for contender in contenders:
+        contender.check(tested, first.experiment)
+    learning = [each.label for each in contenders if each.learns]
+    if learning and not min(len(fold.train) for fold in folds):
         raise DistlbpError(
             f"No face is left to train {some_of(learning)} on. Give some subjects the split "
             "`train`, or use a method that learns nothing: --method lbp-chi2."

@@ -7,6 +7,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.distribution import Distribution
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
 
@@ -43,6 +44,7 @@ class Protocol:
     table : the usable faces, with any column that the protocol adds or drops
     shares_subjects : training subjects are meant to recur in the test
     shares_images : so are training images, which are otherwise left out of training
+    searches_training : the training faces are the gallery, and the figure is the rank-1 rate
     """
 
     name: str
@@ -52,6 +54,12 @@ class Protocol:
     notes: tuple[str, ...] = ()
     shares_subjects: bool = False
     shares_images: bool = False
+    searches_training: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two seeds that test the same faces against each other."""
+        return fingerprint([[fold.query, fold.target] for fold in self.folds])
 
 
 def split_protocol(table: pd.DataFrame, seed: int) -> Protocol:
@@ -134,7 +142,14 @@ def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:
         made.append(Fold(others, probes, others))
     alone = np.count_nonzero(~has_mate)
     notes = (f"{alone:,} images have no mate, and are in every gallery but are never probes.",)
-    return Protocol("kfold", table, made, notes=notes if alone else (), shares_subjects=True)
+    return Protocol(
+        "kfold",
+        table,
+        made,
+        notes=notes if alone else (),
+        shares_subjects=True,
+        searches_training=True,
+    )
 
 
 def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Protocol:

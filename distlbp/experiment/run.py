@@ -1,169 +1,212 @@
-"""Run: every stage for every method, from one source into one folder."""
+"""Run: every stage for every contender, from one source into one folder."""
 
-import json
-import platform
+import os
 import time
-from importlib.metadata import version
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
-from distlbp.errors import DistlbpError
-from distlbp.evaluation import compare
-from distlbp.evaluation.summary import Results
+from threadpoolctl import threadpool_limits
+
+from distlbp.evaluation import Evaluation, compare
+from distlbp.experiment.averages import mean_of_seeds
 from distlbp.experiment.cleaning import mention_superseded
-from distlbp.experiment.folds import MethodRun
+from distlbp.experiment.contenders import Contender, contenders_of
+from distlbp.experiment.folder import claimed_folder, publish
+from distlbp.experiment.folds import Job, over_folds
 from distlbp.experiment.preparation import Prepared, prepare
-from distlbp.experiment.settings import Experiment
+from distlbp.experiment.settings import Experiment, path_of
 from distlbp.locations import Location, PathLike
-from distlbp.report import write_report
+from distlbp.parts import validated
+from distlbp.results import Results
+from distlbp.runtime.progress import side_by_side
 from distlbp.runtime.tasks import thread_count
+from distlbp.stages.ingest import Source
 from distlbp.stages.match import SCORE_BYTES, check_disk
-from distlbp.stores.building import previous_place
-from distlbp.stores.claims import claiming
-from distlbp.stores.runs import CHECKPOINTS, FACES, REPORT, RESULTS, SCORES, fold_folders
+from distlbp.stores.runs import CHECKPOINTS, SCORES, fold_folders
+from distlbp.stores.samples import Stored
 from distlbp.stores.store import is_store
 
-_LIBRARIES = ("distlbp", "dask", "zarr", "xarray", "numpy", "numba", "pillow")
-#: A method's keys that differ between two runs with the same outcome.
-_TIMES = ("seconds", "seconds_per_probe")
+#: A job keeps about one worker thread busy for each so many faces; the other threads take more.
+_FACES_FOR_A_THREAD, _MOST_JOBS_AT_ONCE = 1024, 8
+#: Of more contenders than this, each is compared with the first alone.
+_MOST_COMPARED = 12
 
 
-def run(source: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
+def run(
+    source: Source,
+    out: PathLike,
+    *,
+    methods: Sequence[str] | None = None,
+    models: Mapping[str, Stored] | None = None,
+    embeddings: Mapping[str, PathLike] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    sweeps: Mapping[str, Sequence[Any]] | None = None,
+    seed: int | Sequence[int] = 0,
+    plugins: Sequence[str | os.PathLike[str]] = (),
+    masks: Mapping[str, str] | None = None,
+    by: Sequence[str] = (),
+    protocol: str | None = None,
+    pairs: PathLike | None = None,
+    folds: int = 10,
+    pattern: str | None = None,
+    detect: bool = False,
+    detector: PathLike | None = None,
+    where: str | None = None,
+    min_images: int = 1,
+    template_size: int = 1,
+    noise: float = 0.0,
+    skip_unreadable: bool = False,
+    allow_overlap: bool = False,
+    assume_aligned: bool = False,
+    store_scores: bool = True,
+    intervals: bool = True,
+    show_faces: bool = False,
+) -> Results:
     """Ingest, audit, train, encode, match and evaluate; then write the results and the report.
 
     The same call again resumes, and recomputes only what its changes affect.
 
     Parameters
     ----------
-    source : a folder of faces, a CSV manifest, a faces store, or a data set's root folder
+    source : anything that `ingest` takes, a faces store, or a licensed data set's root folder
     out : the folder for ``results.json``, ``report.html`` and the stores
-    **options : the fields of `Experiment`, such as ``methods=["lbp-chi2"]``
+    methods : each ``METHOD`` or ``LABEL=METHOD``; without these and `models`, the two defaults
+    models : by label, a model that was trained elsewhere
+    embeddings : by label, another model's rows, one for each image of the source
+    settings : parameters by ``"LABEL.KEY"``; a bare ``"KEY"`` is for every method
+    sweeps : likewise, lists of values, of which every combination is run
+    seed : fixes the split, folds, noise, training and intervals. Several give means.
+    plugins : files or modules that register parts
+    masks, by : by name, a rule or a BEE mask file; columns for whose groups errors are counted
+    protocol, pairs, folds : by default ``split``; a list of pairs; the folds of ``kfold``
+    pattern, detect, detector, noise, skip_unreadable : as for `ingest`
+    where, min_images : use only the faces that a rule selects, or subjects with so many
+    template_size : under ``split``, test on templates of so many images of a subject
+    allow_overlap : let subjects be in both training and test
+    assume_aligned : accept `models` whose faces were aligned otherwise
+    store_scores : if false, evaluate straight from the features
+    intervals : give confidence intervals, and compare the contenders
+    show_faces : put pictures of the worst errors into the report
 
     Returns
     -------
     The contents of ``results.json``.
     """
-    experiment, source, out = Experiment(**options), Location.of(source), Location.of(out)
-    _check_out(out)
-    with claiming(out / RESULTS):
-        for name in (REPORT, "plots", "tables"):
-            (out / name).remove_unfinished()
-        start = time.perf_counter()
-        prepared = prepare(source, out, experiment)
+    options = {name: value for name, value in locals().items() if name in Experiment.model_fields}
+    experiment, out = validated(Experiment, options), Location.of(out)
+    contenders, start = contenders_of(experiment), time.perf_counter()
+    with claimed_folder(out):
+        trials = prepare(source, out, experiment, contenders)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
-        _check_room(prepared, experiment, out)
-        outcomes = {
-            method.name: MethodRun(method, prepared, experiment, out).results()
-            for method in experiment.contenders()
-        }
+        plan = {contender: _jobs(contender, trials, out) for contender in contenders}
+        jobs = list(
+            dict.fromkeys(job for seeds in plan.values() for own in seeds.values() for job in own)
+        )
+        _check_room(jobs, out)
+        _run_all(jobs)
+        outcomes = {each.label: _outcome(each, plan[each], out) for each in contenders}
         seconds["total"] = round(time.perf_counter() - start, 2)
-        resampled = {name: e for name, (_, e) in outcomes.items() if e and e.resampling}
+        first = trials[0]
         results = {
-            "methods": {name: described for name, (described, _) in outcomes.items()},
-            "comparisons": [
-                {"methods": [a, b], **compare(resampled[a], resampled[b])}
-                for a, b in combinations(resampled, 2)
-            ],
-            "protocol": _describe_protocol(prepared),
-            "skipped": prepared.skipped,
-            "failures_to_enrol": len(prepared.skipped),
-            "audit": prepared.findings,
+            "methods": {label: figures for label, (figures, _) in outcomes.items()},
+            "comparisons": _comparisons({label: found for label, (_, found) in outcomes.items()}),
+            "protocol": first.description(),
+            "skipped": first.skipped,
+            "failures_to_enrol": len(first.skipped),
+            "audit": first.findings,
             "run": {
-                "command": experiment.command(source, out),
-                "faces": str(prepared.faces.location),
-                "seed": experiment.seed,
-                "threads": thread_count(),
+                "command": experiment.command(path_of(source) or first.faces.location, out),
+                "faces": str(first.faces.location),
+                "seed": first.seed,
+                "seeds": [trial.seed for trial in trials],
                 "seconds": seconds,
-                "versions": {"python": platform.python_version()}
-                | {name: version(name) for name in _LIBRARIES},
             },
         }
-        saved = _save(results, out)
-        write_report(out, show_faces=experiment.show_faces)
-        for method in outcomes:
-            for folder in fold_folders(out, method, len(prepared.protocol.folds)):
-                (folder / CHECKPOINTS).remove()
+        saved = publish(results, out, experiment.show_faces)
+        for job in jobs:
+            (job.folder / CHECKPOINTS).remove()
         mention_superseded(out, saved)
     return Results(saved)
 
 
-def _check_out(out: Location) -> None:
-    if is_store(out) or (out.exists() and not out.is_folder()):
-        raise DistlbpError(f"{out} is a file or a store. Give --out a folder.")
-    present = [name for name in (RESULTS, REPORT) if (out / name).exists()]
-    if present and _earlier_results(out) is None and not is_store(out / FACES):
-        raise DistlbpError(
-            f"{out / present[0]} was not written by distlbp, so it is left alone. "
-            "Choose another --out."
-        )
+def _jobs(contender: Contender, trials: list[Prepared], out: Location) -> dict[int, list[Job]]:
+    """For each seed, a job for each fold. Seeds that would change nothing share their jobs."""
+    made: dict[object, list[Job]] = {}
+    by_seed = {}
+    for trial in trials:
+        folds, seed = trial.protocol.folds, f"seed-{trial.seed}" * (len(trials) > 1)
+        folders = fold_folders(out, f"{contender.label}/{seed}".rstrip("/"), len(folds))
+        own = []
+        for number, (fold, folder) in enumerate(zip(folds, folders, strict=True), 1):
+            label = contender.label * (contender.label != contender.facts["method"])
+            titles = label, seed.replace("-", " "), f"fold {number}/{len(folds)}" * (len(folds) > 1)
+            own.append(Job(contender, trial, fold, folder, ", ".join(filter(None, titles))))
+        key = trial.seed if contender.learns else trial.protocol.fingerprint
+        by_seed[trial.seed] = made.setdefault(key, own)
+    return by_seed
 
 
-def _earlier_results(out: Location) -> dict[str, Any] | None:
-    try:
-        results = json.loads((out / RESULTS).read())
-        is_ours = "distlbp" in results["run"]["versions"] and "methods" in results
-        return dict(results) if is_ours else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _check_room(prepared: Prepared, experiment: Experiment, out: Location) -> None:
+def _check_room(jobs: list[Job], out: Location) -> None:
     """Refuse now, not after training. `match` checks again, counting what it has written."""
-    folds, needed = prepared.protocol.folds, 0
-    if not experiment.store_scores or prepared.protocol.name == "pairs":
-        return
-    for number, fold in enumerate(folds):
-        query, target = prepared.tables(fold)
-        for method in experiment.contenders():
-            if not is_store(fold_folders(out, method.name, len(folds))[number] / SCORES):
-                needed += len(query) * len(target) * SCORE_BYTES
-    check_disk(out, needed)
-
-
-def _describe_protocol(prepared: Prepared) -> dict[str, Any]:
-    protocol, subjects = prepared.protocol, prepared.faces.table["subject"]
-    folds = [
-        {
-            role: {"images": len(rows), "subjects": subjects.iloc[rows].nunique()}
-            for role, rows in (
-                ("train", fold.train),
-                ("query", fold.query),
-                ("target", fold.target),
-            )
-        }
-        for fold in protocol.folds
+    cells = [
+        len(query) * len(target)
+        for job in jobs
+        if job.prepared.experiment.store_scores and job.fold.pairs is None
+        if not is_store(job.folder / SCORES)
+        for query, target in [job.prepared.tables(job.fold)]
     ]
-    notes = list(protocol.notes)
-    if set(prepared.faces.table.get("synthetic", ())) == {"yes"}:
-        notes.insert(0, "These faces are synthetic: the figures say nothing about real people.")
-    return {
-        "name": protocol.name,
-        "images": len(subjects),
-        "subjects": subjects.nunique(),
-        "folds": folds,
-        "masks": {name: str(mask) for name, mask in prepared.masks.items()},
-        "notes": notes,
+    check_disk(out, sum(cells) * SCORE_BYTES)
+
+
+def _run_all(jobs: list[Job]) -> None:
+    """Jobs that learn alike follow each other and learn once. The others may run side by side."""
+    chains: dict[object, list[Job]] = defaultdict(list)
+    contenders = list(dict.fromkeys(job.contender for job in jobs))
+    leaders = {each: next(filter(each.learns_like, contenders)) for each in contenders}
+    for job in jobs:
+        chains[leaders[job.contender], id(job.fold)].append(job)
+
+    def run_chain(chain: list[Job]) -> None:
+        model = None
+        for job in chain:
+            model = job.run(like=model)
+
+    threads = thread_count()
+    at_once = min(
+        threads * _FACES_FOR_A_THREAD // len(jobs[0].prepared.faces), threads, _MOST_JOBS_AT_ONCE
+    )
+    # Training sets this limit too, and one thread would lift it while another relies on it.
+    with threadpool_limits(1, "blas"):
+        side_by_side([partial(run_chain, chain) for chain in chains.values()], at_once)
+
+
+def _outcome(
+    contender: Contender, by_seed: dict[int, list[Job]], out: Location
+) -> tuple[dict[str, Any], Evaluation | None]:
+    outcomes = {seed: over_folds(jobs) for seed, jobs in by_seed.items()}
+    figures, evaluation = next(iter(outcomes.values()))
+    if len(outcomes) > 1:
+        seeds: list[Any] = [own | {"seed": seed} for seed, (own, _) in outcomes.items()]
+        figures, evaluation = {**mean_of_seeds(seeds), "seeds": seeds}, None
+    jobs = list(dict.fromkeys(job for own in by_seed.values() for job in own))
+    models = dict(job.model for job in jobs if job.model)
+    stages = dict.fromkeys(stage for job in jobs for stage in job.seconds)
+    facts = {
+        "models": list(models.values()),
+        "model_paths": [path.removeprefix(f"{out}/") for path in models],
+        "folders": [job.folder.url.removeprefix(f"{out}/") for job in jobs],
+        "seconds": {stage: round(sum(job.seconds[stage] for job in jobs), 2) for stage in stages},
     }
+    return figures | contender.facts | facts, evaluation
 
 
-def _save(results: dict[str, Any], out: Location) -> dict[str, Any]:
-    """Write ``results.json``. Earlier results that differ move to ``previous/``."""
-    text = json.dumps(results, allow_nan=False, ensure_ascii=False)
-    saved: dict[str, Any] = json.loads(text)
-    earlier = _earlier_results(out)
-    if earlier is None or _outcome(earlier) != _outcome(saved):
-        for name in (REPORT, RESULTS):
-            if (out / name).exists():
-                (out / name).move(previous_place(out / name))
-    # The bytes of a folder's name that are not UTF-8 become JSON escapes.
-    (out / RESULTS).write(text.encode(errors="backslashreplace"))
-    return saved
-
-
-def _outcome(results: dict[str, Any]) -> dict[str, Any]:
-    """The results without what changes from one repeat to the next."""
-    methods = {
-        name: {key: value for key, value in method.items() if key not in _TIMES}
-        for name, method in results["methods"].items()
-    }
-    return results | {"methods": methods, "run": None}
+def _comparisons(evaluations: dict[str, Evaluation | None]) -> list[dict[str, Any]]:
+    resampled = {label: each for label, each in evaluations.items() if each and each.resampling}
+    pairs = list(combinations(resampled, 2))
+    return [
+        {"methods": [a, b], **compare(resampled[a], resampled[b])}
+        for a, b in (pairs if len(resampled) <= _MOST_COMPARED else pairs[: len(resampled) - 1])
+    ]

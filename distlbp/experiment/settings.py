@@ -3,202 +3,179 @@
 import os
 import shlex
 import tomllib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from distlbp.errors import DistlbpError, check_seed
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from distlbp.errors import DistlbpError
 from distlbp.formats.files import text_lines
 from distlbp.locations import Location, PathLike
-from distlbp.methods import make_method
-from distlbp.methods.base import Method
-from distlbp.stages.embeddings import Embeddings
+from distlbp.parts import validated
 
-DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
-PROTOCOLS = (
-    "split",
-    "holdout",
-    "kfold",
-    "pairs",
-    "frgc-1",
-    "frgc-2",
-    "frgc-4",
-    "feret",
-    "cas-peal",
-)
-_FILES = ("pairs", "detector")
+#: The option of `distlbp run` for each field that takes several values.
+REPEATED = {
+    "plugins": "--plugin",
+    "methods": "--method",
+    "models": "--model",
+    "embeddings": "--embeddings",
+    "settings": "--set",
+    "sweeps": "--sweep",
+    "masks": "--mask",
+    "by": "--by",
+    "seed": "--seed",
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Experiment:
-    """
-    Parameters
-    ----------
-    methods : names of the methods to compare
-    embeddings : by name, another model's ``.npy`` file or Zarr array, with a row for each image of
-        the manifest; compared by cosine
-    settings : parameters by ``"METHOD.KEY"``; a bare ``"KEY"`` is for every method
-    masks : by name, a rule or the path of a BEE mask file
-    protocol : one of `PROTOCOLS`; by default ``pairs`` if there are pairs, and else ``split``
-    pairs : a list of pairs in LFW's format
-    folds : the number of folds of ``kfold``
-    pattern : takes columns from a folder's paths, as in ``'{subject}/{session}/*'``
-    detect, detector : find the faces in plain photos, as `ingest` does
-    where : a rule; only the faces that it selects take part
-    min_images : leave out subjects with fewer images
-    template_size : under ``split``, make templates of so many images of each test subject
-    by : metadata columns for whose groups errors are counted
-    noise : the deviation, in grey levels, of Gaussian noise added to every face
-    seed : fixes the split, the folds, the noise, training and the confidence intervals
-    skip_unreadable : go on without images that cannot be used, and list them
-    allow_overlap : let subjects be in both training and test
-    store_scores : if false, evaluate straight from the features
-    intervals : give confidence intervals and compare the methods
-    show_faces : put pictures of the worst errors into the report
-    """
+def _several(value: Any) -> Any:
+    return [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)
 
-    methods: Sequence[str] = DEFAULT_METHODS
-    embeddings: Mapping[str, PathLike] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    masks: Mapping[str, str] = field(default_factory=dict)
-    protocol: str | None = None
-    pairs: PathLike | None = None
-    folds: int = 10
+
+def _swept(value: Any) -> Any:
+    return (
+        [each.strip() for each in value.split(";")] if isinstance(value, str) else _several(value)
+    )
+
+
+def _path(value: Any) -> Location:
+    """A dataset that a stage returned stands for its store."""
+    path = getattr(value, "encoding", {}).get("source", value)
+    if not isinstance(path, str | os.PathLike | Location):
+        raise ValueError(f"a path is needed; got {path!r}")
+    return Location.of(path)
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Several = BeforeValidator(_several)
+Text = Annotated[str, BeforeValidator(_text)]
+Path = Annotated[Location, PlainValidator(_path)]
+ProtocolName = Annotated[
+    Literal[
+        "split", "holdout", "kfold", "pairs", "frgc-1", "frgc-2", "frgc-4", "feret", "cas-peal"
+    ],
+    BeforeValidator(lambda name: str(name).strip().lower()),
+]
+
+
+class Experiment(BaseModel):
+    """The arguments of `run`, which describes them."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    plugins: Annotated[tuple[Text, ...], Several] = ()
+    methods: Annotated[tuple[str, ...], Several] | None = None
+    models: dict[str, Path] | None = None
+    embeddings: dict[str, Path] | None = None
+    settings: dict[str, Any] | None = None
+    sweeps: dict[str, Annotated[list[Any], BeforeValidator(_swept), Field(min_length=1)]] | None = (
+        None
+    )
+    masks: dict[str, Text] | None = None
+    by: Annotated[tuple[str, ...], Several] = ()
+    seed: Annotated[
+        tuple[Annotated[int, Field(ge=0, lt=2**32)], ...], Several, Field(min_length=1)
+    ] = (0,)
+    protocol: ProtocolName | None = None
+    pairs: Path | None = None
+    folds: Annotated[int, Field(ge=2)] = 10
     pattern: str | None = None
     detect: bool = False
-    detector: PathLike | None = None
+    detector: Path | None = None
     where: str | None = None
     min_images: int = 1
-    template_size: int = 1
-    by: Sequence[str] = ()
+    template_size: Annotated[int, Field(ge=1)] = 1
     noise: float = 0.0
-    seed: int = 0
     skip_unreadable: bool = False
     allow_overlap: bool = False
+    assume_aligned: bool = False
     store_scores: bool = True
     intervals: bool = True
     show_faces: bool = False
 
-    def __post_init__(self) -> None:
-        for name in ("methods", "by"):
-            if isinstance(value := getattr(self, name), str):
-                object.__setattr__(self, name, (value,))
-        if self.protocol_name not in PROTOCOLS:
-            raise DistlbpError(
-                f"There is no protocol {self.protocol!r}. Choose from {', '.join(PROTOCOLS)}."
-            )
-        if (self.protocol_name == "pairs") != (self.pairs is not None):
+    def model_post_init(self, _: Any) -> None:
+        name = self.protocol_name
+        if (name == "pairs") != (self.pairs is not None):
             raise DistlbpError("The protocol `pairs` and --pairs FILE go together.")
-        if self.protocol_name not in ("split", "holdout", "kfold") and (
-            self.where or self.min_images > 1
-        ):
+        if name not in ("split", "holdout", "kfold") and (self.where or self.min_images > 1):
             raise DistlbpError(
-                f"The protocol {self.protocol_name} lists its own images, so --where and "
+                f"The protocol {name} lists its own images, so --where and "
                 "--min-images do not apply. Select cells with --mask."
             )
-        if self.template_size < 1 or (self.template_size > 1 and self.protocol_name != "split"):
-            raise DistlbpError("--template-size takes a positive number, under the protocol split.")
-        if self.folds < 2:
-            raise DistlbpError(f"Cross-validation needs at least 2 folds; got {self.folds}.")
-        check_seed(self.seed)
-        self.contenders()
+        if self.template_size > 1 and name != "split":
+            raise DistlbpError("--template-size goes with the protocol split.")
 
     @property
     def protocol_name(self) -> str:
-        return (self.protocol or ("split" if self.pairs is None else "pairs")).strip().lower()
-
-    def configured_methods(self) -> list[Method]:
-        return configure_methods(self.methods, self.settings)
-
-    def imported(self) -> list[Embeddings]:
-        return [Embeddings(Location.of(file), name) for name, file in self.embeddings.items()]
-
-    def contenders(self) -> list[Method | Embeddings]:
-        return [*self.configured_methods(), *self.imported()]
+        return self.protocol or ("split" if self.pairs is None else "pairs")
 
     def command(self, source: PathLike, out: PathLike) -> str:
         """The command line that repeats this experiment."""
         words = ["distlbp", "run", str(Location.of(source)), "--out", str(Location.of(out))]
-        repeated = {
-            "--method": self.methods,
-            "--embeddings": [f"{each.name}={each.location}" for each in self.imported()],
-            "--set": [f"{key}={_as_text(value)}" for key, value in self.settings.items()],
-            "--mask": [f"{name}={os.fspath(mask)}" for name, mask in self.masks.items()],
-            "--by": self.by,
-        }
-        words += [word for flag, values in repeated.items() for v in values for word in (flag, v)]
-        for option in fields(self):
-            value, flag = getattr(self, option.name), option.name.replace("_", "-")
-            if (
-                option.name in ("methods", "embeddings", "settings", "masks", "by")
-                or value == option.default
-            ):
+        for name, value in self:
+            flag = REPEATED.get(name, f"--{name.replace('_', '-')}")
+            if value == type(self).model_fields[name].default:
                 continue
             if isinstance(value, bool):
-                words.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                words += [f"--{flag}", str(Location.of(value) if flag in _FILES else value)]
+                words.append(flag if value else f"--no-{flag[2:]}")
+                continue
+            if name == "sweeps":
+                value = {key: ";".join(map(as_text, each)) for key, each in value.items()}
+            elif name == "plugins":
+                value = [os.path.abspath(each) if os.path.isfile(each) else each for each in value]
+            if isinstance(value, Mapping):
+                value = [f"{key}={as_text(each)}" for key, each in value.items()]
+            words += [word for each in _several(value) for word in (flag, str(each))]
         return shlex.join(words)
 
 
-def configure_methods(names: Sequence[str], settings: Mapping[str, Any]) -> list[Method]:
-    by_method: dict[str, dict[str, Any]] = {make_method(name).name: {} for name in names}
-    if not by_method:
-        raise DistlbpError("Name at least one method.")
-    # A setting for one method overrides a bare one, in whatever order they came.
-    for key in sorted(settings, key=lambda key: "." in key):
-        method, _, parameter = key.rpartition(".")
-        for name in [make_method(method).name] if method else by_method:
-            if name not in by_method:
-                raise DistlbpError(f"{key} is set, but {name} is not run. Add --method {name}.")
-            by_method[name][parameter] = settings[key]
-    return [make_method(name, chosen) for name, chosen in by_method.items()]
-
-
 def read_config(path: PathLike) -> dict[str, Any]:
-    """The fields of `Experiment` that a TOML file gives. Paths in it are relative to it."""
+    """The arguments of `run` that a TOML file gives. Paths in it are relative to it."""
     location = Location.of(path)
     try:
         given = tomllib.loads("".join(text_lines(location)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise DistlbpError(f"{location} is not valid TOML: {error}") from None
     config = {key.lower().replace("-", "_"): value for key, value in given.items()}
-    defaults = vars(Experiment())
+
+    def beside(value: Any, must_exist: bool) -> Any:
+        if not isinstance(value, str):
+            return value
+        is_absolute = "://" in value or os.path.isabs(os.path.expanduser(value))
+        place = Location.of(value) if is_absolute else location.parent / value
+        return value if must_exist and not place.exists() else str(place)
+
     for key, value in config.items():
-        if key not in defaults:
-            raise DistlbpError(
-                f"{location}: there is no {key!r}. Choose from {', '.join(defaults)}."
-            )
-        if not _fits(key, value, defaults[key]):
-            raise DistlbpError(f"{location}: {key} cannot be {value!r}.")
-    settings: dict[str, Any] = {}
-    for key, value in config.get("settings", {}).items():
-        is_method = isinstance(value, dict)
-        settings |= {f"{key}.{k}": v for k, v in value.items()} if is_method else {key: value}
-    masks = config.get("masks", {})
-    masks |= {
-        k: str(_beside(location, v)) for k, v in masks.items() if _beside(location, v).exists()
-    }
-    config |= {key: _beside(location, config[key]) for key in _FILES if key in config}
-    if "embeddings" in config:
-        config["embeddings"] = {k: _beside(location, v) for k, v in config["embeddings"].items()}
-    return config | {"settings": settings, "masks": masks}
+        if key in ("pairs", "detector"):
+            config[key] = beside(value, False)
+        elif key == "plugins":
+            config[key] = [beside(each, True) for each in _several(value)]
+        elif key in ("masks", "models", "embeddings") and isinstance(value, dict):
+            config[key] = {name: beside(each, key == "masks") for name, each in value.items()}
+        elif key in ("settings", "sweeps") and isinstance(value, dict):
+            config[key] = _flat(value)
+    # The command line may yet add the pairs that a protocol needs.
+    validated(Experiment, config | {"protocol": None}, f"{location}: ")
+    return config
 
 
-def _fits(key: str, value: Any, default: Any) -> bool:
-    if key in ("masks", "embeddings"):
-        return isinstance(value, dict) and all(isinstance(mask, str) for mask in value.values())
-    if isinstance(default, tuple):
-        return isinstance(value, list | str) and all(isinstance(item, str) for item in value)
-    if isinstance(default, float):
-        return type(value) in (int, float)
-    return type(value) is (str if default is None else type(default))
+def path_of(source: object) -> Location | None:
+    """None for a source that is an array or a table."""
+    return Location.of(source) if isinstance(source, str | os.PathLike | Location) else None
 
 
-def _beside(config: Location, path: str) -> Location:
-    is_absolute = "://" in path or os.path.isabs(os.path.expanduser(path))
-    return Location.of(path) if is_absolute else config.parent / path
+def as_text(value: Any) -> str:
+    is_list = hasattr(value, "__iter__") and not isinstance(value, str)
+    return ",".join(map(str, value)) if is_list else str(value)
 
 
-def _as_text(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+def _flat(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads ``lbp-chi2.grid = 8`` as a table within the table."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= (
+            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        )
+    return flat

@@ -12,12 +12,13 @@ from distlbp.methods.grids import CbpLpp, Gabor, LbpChi2
 from distlbp.methods.highdim_lbp import HighdimLbp
 from distlbp.methods.scorings import ChiSquareScoring, JointBayes, Lpp
 from distlbp.methods.training import Training
-from distlbp.parts import Part, validated
+from distlbp.parts import Exhibit, Part, validated
 from distlbp.plugins import Registry, plain_name, revision_of
 
 __all__ = [
     "METHODS",
     "SCORINGS",
+    "Exhibit",
     "FaceBlock",
     "Method",
     "Scoring",

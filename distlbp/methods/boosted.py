@@ -79,6 +79,7 @@ class Stumps(Scoring):
 
 class Boosted(Coded):
     presets: ClassVar[dict[str, dict[str, Any]]] = {"paper": _PLAIN}
+    part_defaults: ClassVar[dict[str, dict[str, Any]]] = {"joint-bayes": {"ridge": 0.3}}
     unfit_scorings = ()
     distance: ClassVar[Distance]
 

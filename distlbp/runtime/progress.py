@@ -1,9 +1,12 @@
 """Progress events. Library code reports them; the command line and notebooks show them."""
 
 import logging
-from collections.abc import Callable, Iterator
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +14,8 @@ from distlbp.runtime.notebook import notebook_listeners
 
 #: Choices made for the user, such as a seeded split, are logged here at INFO level.
 log = logging.getLogger("distlbp")
+#: How long to wait for the other jobs to end their tasks, once one has failed.
+_SECONDS_TO_STOP = 20
 
 
 @dataclass(frozen=True)
@@ -69,3 +74,36 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 def report(stage: str, done: int, total: int) -> None:
     for listener in _listeners.get():
         listener(Progress(staged(stage), done, total, _part.get()))
+
+
+def side_by_side(jobs: Sequence[Callable[[], None]], at_once: int) -> None:
+    """Run jobs in threads, whose events reach the listeners on this one. A failure stops all."""
+    if min(at_once, len(jobs)) <= 1:
+        for job in jobs:
+            job()
+        return
+    news: queue.SimpleQueue[Progress | Future[None]] = queue.SimpleQueue()
+    stopped = threading.Event()
+
+    def pass_on(event: Progress) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        news.put(event)
+
+    pool = ThreadPoolExecutor(at_once)
+    with _setting(_listeners, (pass_on,)):
+        running = {pool.submit(copy_context().run, job) for job in jobs}
+    try:
+        for future in running:
+            future.add_done_callback(news.put)
+        while running:
+            if isinstance(item := news.get(), Future):
+                running.remove(item)
+                item.result()
+            else:
+                for listener in _listeners.get():
+                    listener(item)
+    finally:
+        stopped.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+        wait([future for future in running if not future.cancelled()], _SECONDS_TO_STOP)

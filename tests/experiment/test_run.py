@@ -12,6 +12,7 @@ from helpers import QUICK_RUN, counting_tasks, read_manifest, save_manifest
 
 import distlbp
 from distlbp import DistlbpError
+from distlbp.experiment.contenders import contenders_of
 from distlbp.experiment.settings import Experiment, read_config
 from distlbp.stores.faces import INSPECTION_COLUMNS
 
@@ -179,7 +180,7 @@ def test_skipped_images_are_listed_in_the_results(drawn, tmp_path):
         ({"where": "split == 'test'"}, "No face is left to train mblbp-boost"),
         ({"where": "split == 'train'"}, "0 test, 0 gallery"),
         ({"min_images": 7}, "the most is 6"),
-        ({"protocol": "loo"}, "no protocol 'loo'"),
+        ({"protocol": "loo"}, "protocol must be 'split', .*; got 'loo'"),
         ({"protocol": "pairs"}, "--pairs FILE"),
         ({"settings": {"gabor.size": 32}}, "Add --method gabor"),
         ({"noise": 3}, "ingested already"),
@@ -213,16 +214,16 @@ def test_a_config_file_gives_the_experiment_and_its_command(tmp_path):
         "[masks]\nI = 'I.mtx'\nlit = \"query.lighting == 'a b'\"\n"
     )
     experiment = Experiment(**read_config(tmp_path / "e.toml"))
-    assert experiment.configured_methods()[0].grid == (8, 8)
+    assert contenders_of(experiment)[0].method.grid == (8, 8)
     assert shlex.split(experiment.command("/faces", "/out"))[5:] == [
         *("--method", "lbp-chi2", "--set", "lbp-chi2.grid=8,8", "--mask", f"I={tmp_path}/I.mtx"),
-        *("--mask", "lit=query.lighting == 'a b'", "--noise", "2", "--no-store-scores"),
+        *("--mask", "lit=query.lighting == 'a b'", "--noise", "2.0", "--no-store-scores"),
     ]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("sed = 1", "no 'sed'"), ("seed = '1'", "seed cannot be"), ("seed", "not valid TOML")],
+    [("sed = 1", "sed is unknown"), ("seed = 'a'", "seed must be"), ("seed", "not valid TOML")],
 )
 def test_a_faulty_config_file_is_explained(text, message, tmp_path):
     (tmp_path / "e.toml").write_text(text)

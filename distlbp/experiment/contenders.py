@@ -1,0 +1,197 @@
+"""A contender is a label and a way to get features: a method, a trained model or embeddings."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from math import prod
+from typing import Any
+
+from distlbp.errors import DistlbpError, check_label, some_of
+from distlbp.experiment.settings import Experiment, as_text
+from distlbp.fingerprints import fingerprint
+from distlbp.locations import Location
+from distlbp.methods import Method, make_method
+from distlbp.plugins import load_plugin, plain_name
+from distlbp.stages.embeddings import Embeddings
+from distlbp.stages.encode import encode
+from distlbp.stages.model import Model
+from distlbp.stages.train import trained_model
+from distlbp.stores.faces import INSPECTION_COLUMNS
+from distlbp.stores.samples import Samples, Stored
+
+DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
+MOST_VARIANTS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Contender(ABC):
+    label: str
+
+    @property
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What the results say of it."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether its features depend on the training faces and the seed."""
+        return False
+
+    def learns_like(self, other: "Contender") -> bool:
+        """Whether the other's model spares it most of its training."""
+        return other is self
+
+    def check(self, tested: Samples, experiment: Experiment) -> None:  # noqa: B027
+        """Refuse faces that it cannot be tested on, before anything is trained."""
+
+    def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model | None:
+        return None
+
+    def model_path(self, place: Location) -> Location:
+        return place
+
+    def features(self, model: Model | None, faces: Samples, place: Location) -> Stored:
+        assert model is not None
+        return encode(model, faces, place, assume_aligned=True)
+
+
+@dataclass(frozen=True, eq=False)
+class ToTrain(Contender):
+    method: Method
+    sweep: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        facts = {"method": self.method.name, "parameters": self.method.parameters}
+        return facts | ({"sweep": self.sweep} if self.sweep else {})
+
+    @property
+    def learns(self) -> bool:
+        return self.method.learns
+
+    def learns_like(self, other: Contender) -> bool:
+        is_alike = isinstance(other, ToTrain) and self.method.learns_like(other.method)
+        return is_alike and self.learns == other.learns
+
+    def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model:
+        return trained_model(faces, place, self.method, seed, like)
+
+
+@dataclass(frozen=True, eq=False)
+class Trained(Contender):
+    given: Model
+    path: Location
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"method": self.given.method.name, "parameters": self.given.method.parameters}
+
+    def check(self, tested: Samples, experiment: Experiment) -> None:
+        if not experiment.assume_aligned:
+            self.given.check_alignment(tested.attrs["alignment"])
+        marked = self.given.mark_seen(tested.table)
+        seen = marked["subject"][marked["seen_subject"] | marked["seen_image"]].unique()
+        if len(seen) and not experiment.allow_overlap:
+            raise DistlbpError(
+                f"{self.label} was trained on the names or images of {len(seen):,} test subjects "
+                f"({some_of(seen)}), so its figures would be too good. If they are other people "
+                "with the same names, pass --allow-overlap."
+            )
+
+    def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model:
+        return self.given
+
+    def model_path(self, place: Location) -> Location:
+        return self.path
+
+
+@dataclass(frozen=True, eq=False)
+class Imported(Contender):
+    embeddings: Embeddings
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"method": "embeddings", "parameters": self.embeddings.parameters}
+
+    def check(self, tested: Samples, experiment: Experiment) -> None:
+        self.embeddings.check_count(len(tested.array))
+        self.embeddings.survey(tested.rows, tested.table["path"])
+
+    def features(self, model: Model | None, faces: Samples, place: Location) -> Stored:
+        table = faces.table.drop(columns=INSPECTION_COLUMNS)
+        return self.embeddings.store(faces.rows, table, place)
+
+
+def contenders_of(experiment: Experiment) -> list[Contender]:
+    for plugin in experiment.plugins:
+        load_plugin(plugin)
+    models, names = experiment.models or {}, experiment.methods
+    if names is None:
+        names = () if models else DEFAULT_METHODS
+    labelled = list(dict.fromkeys(map(_labelled, names)))
+    labels = [*(label for label, _ in labelled), *models, *(experiment.embeddings or {})]
+    if not labels:
+        raise DistlbpError("Name at least one method.")
+    for label in labels:
+        check_label(label)
+    settings, sweeps = (
+        by_label([label for label, _ in labelled], each or {})
+        for each in (experiment.settings, experiment.sweeps)
+    )
+    contenders: list[Contender] = [
+        *(
+            v
+            for label, name in labelled
+            for v in _variants(label, name, settings[label], sweeps[label])
+        ),
+        *(Trained(label, Model.open(path), path) for label, path in models.items()),
+        *(Imported(k, Embeddings(path, k)) for k, path in (experiment.embeddings or {}).items()),
+    ]
+    # Labels name folders, and some disks ignore letter case.
+    for given in (labels, [each.label for each in contenders]):
+        if twice := [label for label, n in Counter(map(plain_name, given)).items() if n > 1]:
+            raise DistlbpError(f"Two contenders are labelled {twice[0]}. Give each its own label.")
+    return contenders
+
+
+def by_label(labels: list[str], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Deal out ``LABEL.KEY`` to its method, and a bare ``KEY`` to every method."""
+    dealt: dict[str, dict[str, Any]] = {label: {} for label in labels}
+    # A setting for one method overrides a bare one, in whatever order they came.
+    for key in sorted(settings, key=lambda key: "." in key):
+        named, _, parameter = key.rpartition(".")
+        owners = [label for label in labels if plain_name(named) in ("", plain_name(label))]
+        if not owners:
+            raise DistlbpError(
+                f"{key} is set, but the methods to train are {some_of(labels) or 'none'}. "
+                f"Add --method {named or 'NAME'}."
+            )
+        for label in owners:
+            dealt[label][plain_name(parameter).replace("-", "_")] = settings[key]
+    return dealt
+
+
+def _labelled(text: str) -> tuple[str, str]:
+    label, _, name = text.rpartition("=")
+    return label.strip() or plain_name(name), plain_name(name)
+
+
+def _variants(
+    label: str, name: str, settings: dict[str, Any], sweep: dict[str, list[Any]]
+) -> Iterator[ToTrain]:
+    if (count := prod(map(len, sweep.values()))) > MOST_VARIANTS:
+        raise DistlbpError(
+            f"A sweep has at most {MOST_VARIANTS:,} variants; {label} has {count:,}."
+        )
+    for values in product(*sweep.values()):
+        chosen = dict(zip(sweep, values, strict=True))
+        method = make_method(name, settings | chosen)
+        suffix = ",".join(f"{key}={as_text(value)}" for key, value in chosen.items())
+        typed = {key: method.parameters.get(key, value) for key, value in chosen.items()}
+        if len(suffix := re.sub(r"[^\w.,=+-]", "_", suffix)) > 128:  # It names a folder.
+            suffix = f"{suffix[:119]}-{fingerprint(suffix)[:8]}"
+        sweep_facts = {"label": label, "values": typed} if sweep else {}
+        yield ToTrain(f"{label}@{suffix}" if sweep else label, method, sweep_facts)
