@@ -196,8 +196,12 @@ def test_wrong_stores_and_changed_datasets_are_refused(model, faces, scores, tmp
     with pytest.raises(DistlbpError, match="no usable sample with session > 99"):
         distlbp.encode(model, faces, tmp_path / "features.zarr", where="session > 99")
     dataset = distlbp.open_dataset(faces)
+    darker = dataset.assign(image=dataset["image"] // 8)
     with pytest.raises(DistlbpError, match="differs from"):
-        distlbp.encode(model, dataset.assign(image=dataset["image"] // 2), tmp_path / "f.zarr")
+        distlbp.train(darker, tmp_path / "model.zarr", "lbp-chi2")
+    encoded = distlbp.encode(model, darker)["feature"]
+    assert encoded.equals(distlbp.encode(model, distlbp.ingest(darker, tmp_path / "f"))["feature"])
+    assert (encoded.values != distlbp.encode(model, dataset)["feature"].values).any()
     with pytest.raises(DistlbpError, match="partial view"):
         distlbp.export(scores.isel(query=slice(5)), tmp_path / "part.mtx")
 
