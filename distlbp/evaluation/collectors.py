@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.evaluation.scales import Scale
 from distlbp.kernels.counting import row_extremes
 
 
@@ -30,7 +29,6 @@ class Block:
     bits: Array
     labels: Array
     mirrored: bool
-    scale: Scale
 
     @property
     def weight(self) -> int:

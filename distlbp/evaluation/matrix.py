@@ -10,11 +10,11 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation.binning import CoarseBins, Counts, FineBins
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.collectors import Collectors
-from distlbp.evaluation.doubles import keyed, refined
 from distlbp.evaluation.identification import BestScores, Identification, Rivals
 from distlbp.evaluation.masks import Masks
 from distlbp.evaluation.results import Analysis, Evaluation, MaskResult
 from distlbp.evaluation.samples import DistinctImpostors, Pairs, Subjects, sample_codes
+from distlbp.evaluation.scales import keyed, refined
 from distlbp.evaluation.sweep import CELLS_PER_TASK, Sweep
 from distlbp.evaluation.tiles import LazyTiles, ScoreMatrix
 from distlbp.evaluation.worst import WorstCells
@@ -117,7 +117,7 @@ def _passes(
         return _passes(replace(sweep, scale=finer), masks, analysis, searched, pairs, is_exact)
 
     tallies: Collectors = {
-        (mask, name): tally
+        (mask, name): tally.on(scale)
         for mask in masks
         for name, tally in analysis.tallies(curves[mask]).items()
     }

@@ -1,11 +1,25 @@
-"""Scores as the int32 keys that are counted, with no loss of order."""
+"""Scores as the int32 keys that are counted, with no loss of order.
 
-from dataclasses import dataclass
+Scores that float32 would round are ranked. A lazy matrix is ranked among a sample of its scores,
+to which those around each figure are added until the figures are exact.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.kernels.counting import NAN_KEY, keys_of, scores_of
+from distlbp.errors import DistlbpError
+from distlbp.evaluation.collectors import sorted_distinct
+from distlbp.evaluation.tiles import ArrayTiles, LazyTiles, Tile, TileSource
+from distlbp.kernels.counting import INFINITE_KEY, NAN_KEY, keys_of, scores_of
+
+_CELLS_PER_BAND = 1 << 22
+_SAMPLE, _SAMPLE_PER_KEY = 1 << 18, 64
+#: An odd factor shuffles 64-bit integers, and its inverse restores them.
+_SHUFFLE = 0x9E3779B97F4A7C15
+_RESTORE = pow(_SHUFFLE, -1, 2**64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +69,59 @@ class Scale:
         return bits.reshape(scores.shape)
 
 
-def fits_float32(scores: Array) -> bool:
+def _fits_float32(scores: Array) -> bool:
     if np.can_cast(scores.dtype, np.float32):
         return True
     with np.errstate(over="ignore"):
         return all(np.array_equal(row, row.astype(np.float32), equal_nan=True) for row in scores)
+
+
+def keyed(tiles: TileSource | LazyTiles, stage: str) -> tuple[TileSource | LazyTiles, Scale]:
+    """Tiles to count, and their scale."""
+    if isinstance(tiles, LazyTiles) and not np.can_cast(tiles.scores.dtype, np.float32):
+        values = _sample(tiles, stage, _SAMPLE)
+        if _fits_float32(values[None]) and tiles.reduce(stage, lambda t: _fits_float32(t[2]), all):
+            return tiles, Scale()
+        is_sample = len(values) == _SAMPLE
+        return tiles, Scale(np.union1d(values, [-np.inf]) if is_sample else values, is_sample)
+    if not isinstance(tiles, ArrayTiles) or _fits_float32(tiles.scores):
+        return tiles, Scale()
+    scores = np.asarray(tiles.scores, np.float64)
+    values = np.unique(scores)
+    if len(values) > INFINITE_KEY:
+        raise DistlbpError(f"More than {INFINITE_KEY:,} distinct scores must be given as float32.")
+    scale = Scale(values[~np.isnan(values)] + 0)  # Adding 0 turns -0.0 into 0.0.
+    ranks, height = np.empty(scores.shape, np.int32), max(1, _CELLS_PER_BAND // scores.shape[1])
+    for top in range(0, len(scores), height):
+        ranks[top : top + height] = scale.bits(scores[top : top + height])
+    return replace(tiles, scores=ranks.view(np.float32)), scale
+
+
+def refined(tiles: LazyTiles, stage: str, scale: Scale, scores: Array) -> tuple[Scale, bool]:
+    """A scale with more values in the keys of these scores, and whether it has them all."""
+    assert scale.values is not None
+    wanted = np.zeros(len(scale.values), bool)
+    wanted[[0, -1]] = wanted[scale.bits(scores)] = True
+    most = max(_SAMPLE, _SAMPLE_PER_KEY * int(wanted.sum()))
+    values = _sample(tiles, stage, most, (scale, wanted))
+    return Scale(np.union1d(scale.values, values), True), len(values) < most
+
+
+def _sample(
+    tiles: LazyTiles, stage: str, most: int, within: tuple[Scale, Array] | None = None
+) -> Array:
+    """The `most` distinct scores that come first once shuffled, so that chunks do not matter."""
+
+    def shuffled(tile: Tile) -> Array:
+        scores = tile[2][~np.isnan(tile[2])].astype(np.float64) + 0
+        if within:
+            scale, wanted = within
+            scores = scores[wanted[scale.bits(scores)]]
+        return _first(most, [scores.view(np.uint64) * np.uint64(_SHUFFLE)])
+
+    first = tiles.reduce(f"{stage} sample", shuffled, partial(_first, most))
+    return np.sort((first * np.uint64(_RESTORE)).view(np.float64))
+
+
+def _first(most: int, parts: list[Array]) -> Array:
+    return sorted_distinct(np.concatenate(parts))[:most].copy()

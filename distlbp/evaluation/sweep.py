@@ -41,14 +41,17 @@ class Sweep:
 
         What the pass of this `name` has saved in an earlier run is not counted again.
         """
-        key = f"{name}-{fingerprint(list(collectors), self.scale.values)[:16]}"
+        sample = self.scale.values if self.scale.is_sample else None
+        key = f"{name}-{fingerprint(list(collectors), sample)[:16]}"
         whole = self.checkpoints.within(key) if self.checkpoints else None
         if whole and (saved := whole.load(collectors)):
             return saved
-        stage, feed = f"{self.stage} {name}", _Feed(collectors, self.masks, self.scale)
+        stage, feed = f"{self.stage} {name}", _Feed(collectors, self.masks)
         merge = partial(_merge, {key: collector.merge for key, collector in collectors.items()})
         if isinstance(self.tiles, LazyTiles):
-            results: Collected = self.tiles.reduce(stage, feed.of_scores, merge)
+            results: Collected = self.tiles.reduce(
+                stage, partial(feed.of_scores, self.scale), merge
+            )
         else:
             results = self._reduce(stage, self.tiles, feed, merge, whole)
         if whole:
@@ -99,11 +102,10 @@ class _Feed:
 
     collectors: Collectors
     masks: Masks
-    scale: Scale
 
-    def of_scores(self, tile: Tile) -> Collected:
+    def of_scores(self, scale: Scale, tile: Tile) -> Collected:
         rows, columns, scores = tile
-        return self.of_bits([(rows, columns, self.scale.bits(scores))])
+        return self.of_bits([(rows, columns, scale.bits(scores))])
 
     def of_bits(
         self, tiles: Iterable[Tile], symmetric: bool = False, may_mirror: bool = False
@@ -124,11 +126,11 @@ class _Feed:
         # Only `all` is known to be symmetric; the other masks see the mirror image itself.
         doubled = {ALL} if has_mirror and may_mirror and self.masks.samples else set()
         for mask, labels in self._labels(rows, columns, masks):
-            yield Block(mask, rows, columns, bits, labels, mask in doubled, self.scale)
+            yield Block(mask, rows, columns, bits, labels, mask in doubled)
         if has_mirror and (mirrored := self._labels(columns, rows, masks - doubled)):
             bits = frozen(transposed(bits.view(np.float32)).view(np.int32), np.int32)
             for mask, labels in mirrored:
-                yield Block(mask, columns, rows, bits, labels, False, self.scale)
+                yield Block(mask, columns, rows, bits, labels, mirrored=False)
 
     def _labels(
         self, rows: slice, columns: slice, masks: Collection[str]

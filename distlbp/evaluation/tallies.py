@@ -1,7 +1,7 @@
 """Errors at a few thresholds, summed by subject or by the groups of a metadata column."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation.collectors import Block, Collector
+from distlbp.evaluation.scales import Scale
 from distlbp.formats.columns import metadata_name
 from distlbp.kernels.counting import count_accepted
 
@@ -40,6 +41,11 @@ class Tally(Collector):
     thresholds: Sequence[float]
     parts: Partition
     within: bool = False
+    keys: tuple[int, ...] = ()
+
+    def on(self, scale: Scale) -> "Tally":
+        """The collector for a matrix of this scale, with the levels as `keys`."""
+        return replace(self, keys=tuple(scale.keys(self._levels).tolist()))
 
     @property
     def _levels(self) -> Array:
@@ -53,7 +59,7 @@ class Tally(Collector):
         labels = block.labels
         if self.within:
             labels = labels * (query[:, None] == target).view(np.uint8)
-        ascending, place = np.unique(block.scale.keys(self._levels), return_inverse=True)
+        ascending, place = np.unique(np.array(self.keys, np.int32), return_inverse=True)
         by_row, by_column = (np.zeros((2, len(ascending), n), np.int32) for n in labels.shape)
         count_accepted(block.bits, labels, ascending, by_row, by_column)
         sums = np.stack([self._sum(by_row, query), self._sum(by_column, target)])[:, :, place]

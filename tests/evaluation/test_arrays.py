@@ -99,7 +99,9 @@ def test_any_form_of_an_array(rng):
 def test_lazy_doubles_beyond_the_sample_are_exact(rng):
     query, target = np.arange(900) % 600, np.arange(900) % 300
     scores = labelled(rng.normal(size=(900, 900)), query, target)
-    expected, found = (figures(s) for s in (scores, scores.chunk(300)))
+    expected, found = (figures(s, intervals=True) for s in (scores, scores.chunk(300)))
+    interval = found["intervals"]["eer"]
+    assert interval == pytest.approx(expected["intervals"]["eer"], abs=1e-3)
     for key in "eer", "vr_at_far", "thresholds", "worst", "operating_point", "identification":
         assert found[key] == expected[key]
     impostors = scores.data[query[:, None] != target]
