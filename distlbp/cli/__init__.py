@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from distlbp.cli import data, experiments, gallery, steps
+from distlbp.cli import experiments, gallery, steps
 from distlbp.cli.console import printable
-from distlbp.cli.session import with_cluster_options
+from distlbp.cli.options import with_flags
 from distlbp.errors import DistlbpError
 
 app = typer.Typer(
@@ -21,24 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    experiments.demo,
-    experiments.run,
-    experiments.report,
-    experiments.clean,
-    experiments.submit,
-    data.audit,
-    data.fetch,
-    steps.ingest,
-    steps.train,
-    steps.encode,
-    steps.match,
-    steps.evaluate,
-    steps.export,
-    steps.verify,
-):
-    app.command()(with_cluster_options(command))
-app.command("import")(with_cluster_options(steps.import_embeddings))
+app.add_typer(experiments.app)
+app.add_typer(steps.app)
 app.add_typer(gallery.app, name="gallery")
 
 
@@ -81,5 +65,5 @@ def main() -> None:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         sys.exit(1)
     except (DistlbpError, OSError) as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(with_flags(str(error)))}", file=sys.stderr)
         sys.exit(2)

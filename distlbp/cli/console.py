@@ -1,14 +1,18 @@
-"""Progress and messages on standard error: bars on a terminal, plain lines in a log."""
+"""The terminal: tables on standard output, and progress on standard error as bars or lines."""
 
 import logging
 import math
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from distlbp.runtime.progress import Listener, Progress, listening, log
+
+if TYPE_CHECKING:
+    from distlbp.results import Results
 
 _SECONDS_BETWEEN_LINES = 10
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -77,3 +81,30 @@ def _bars(stack: ExitStack) -> Listener:
         )
 
     return show
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
+    """The first `names` columns are text, and the others numbers."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for position, title in enumerate(header):
+        table.add_column(Text(title), justify="left" if position < names else "right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # Never narrowed to the terminal, which would cut figures short.
+    Console(width=10_000).print(table)
+
+
+def print_results(results: "Results", out: str | None = None) -> None:
+    from distlbp.locations import Location
+    from distlbp.stores.runs import REPORT
+
+    header, *rows = results.table()
+    print_table(header, rows, names=1 + ("Method" in header))
+    print(*map(printable, results.notes()), sep="\n")
+    if out:
+        print(f"Report: {printable(str(Location.of(out) / REPORT))}")

@@ -7,50 +7,29 @@ from typing import Annotated, Any
 import typer
 
 import distlbp
-from distlbp.cli import options as o
-from distlbp.cli.console import printable
-from distlbp.cli.session import Cluster, with_cluster_options
-from distlbp.cli.tables import print_table
+from distlbp.cli.console import print_table, printable
+from distlbp.cli.options import argument, command, required, with_flags
+from distlbp.cli.session import Cluster
 from distlbp.errors import DistlbpError
 
-GalleryPath = Annotated[str, o.argument("GALLERY", "The gallery's folder.")]
+Gallery = Annotated[str, argument("GALLERY", "The gallery's folder.")]
 Images = Annotated[
-    str, o.argument("SOURCE", "A folder, a manifest, a photo, a faces store or a features store.")
+    str, argument("SOURCE", "A folder, a manifest, a photo, a faces store or a features store.")
 ]
+_PHOTOS = "pattern where detect detector assume_aligned skip_unreadable as_json"
 #: Rich takes a millisecond for a row, and nobody reads so many on a screen.
 _MOST_TABLE_ROWS = 2000
 
+app = typer.Typer(help="Enrol, search and remove.", no_args_is_help=True, rich_markup_mode=None)
 
+
+@command(app, f"model subject {_PHOTOS}")
 def enroll(
-    cluster: Cluster,
-    gallery: GalleryPath,
-    source: Images,
-    model: Annotated[str | None, o.option("--model", "MODEL", "A new gallery's model.")] = None,
-    subject: Annotated[
-        str | None, o.option("--subject", "ID", "Who is in the images, if SOURCE does not say.")
-    ] = None,
-    pattern: o.Pattern = None,
-    where: o.Where = None,
-    detect: o.Detect = False,
-    detector: o.Detector = None,
-    assume_aligned: o.AssumeAligned = False,
-    skip_unreadable: o.SkipUnreadable = False,
-    as_json: o.Json = False,
+    cluster: Cluster, gallery: Gallery, source: Images, as_json: bool = False, **options: Any
 ) -> None:
     """Add images to a gallery, all or nothing."""
-
     with cluster.session([source], [gallery]):
-        done = distlbp.Gallery(gallery).enroll(
-            source,
-            model=model,
-            subject=subject,
-            pattern=pattern,
-            where=where,
-            detect=detect,
-            detector=detector,
-            assume_aligned=assume_aligned,
-            skip_unreadable=skip_unreadable,
-        )
+        done = distlbp.Gallery(gallery).enroll(source, **options)
     summary = (
         f"Added: {done['added']:,}. Replaced: {done['replaced']:,}. "
         f"Enrolled already: {done['already_enrolled']:,}. "
@@ -59,46 +38,16 @@ def enroll(
     print(json.dumps(done) if as_json else summary)
 
 
-def search(
-    cluster: Cluster,
-    gallery: GalleryPath,
-    source: Images,
-    top: Annotated[int, o.option("--top", "K", "Subjects to list; by default 5.")] = 5,
-    fpir: Annotated[
-        float, o.option("--fpir", "RATE", "The share of strangers to get a name; by default 0.01.")
-    ] = 0.01,
-    strangers: Annotated[
-        str | None, o.option("--strangers", "SOURCE", "Calibrate on these people, not enrolled.")
-    ] = None,
-    all_faces: Annotated[bool, o.flag("--all-faces", "Search for every face in a photo.")] = False,
-    pattern: o.Pattern = None,
-    where: o.Where = None,
-    detect: o.Detect = False,
-    detector: o.Detector = None,
-    assume_aligned: o.AssumeAligned = False,
-    skip_unreadable: o.SkipUnreadable = False,
-    as_json: o.Json = False,
-    as_csv: Annotated[bool, o.flag("--csv", "Print CSV instead of a table.")] = False,
-) -> None:
+@command(app, f"top fpir strangers all_faces {_PHOTOS} as_csv")
+def search(cluster: Cluster, gallery: Gallery, source: Images, **options: Any) -> None:
     """Rank the enrolled subjects for each image, and name one or say "unknown"."""
-
+    as_json, as_csv = options.pop("as_json", False), options.pop("as_csv", False)
     if as_json and as_csv:
         raise DistlbpError("Choose either --json or --csv.")
-    with cluster.session([gallery, source, strangers]), distlbp.Gallery(gallery) as opened:
-        found = opened.search(
-            source,
-            top=top,
-            fpir=fpir,
-            strangers=strangers,
-            all_faces=all_faces,
-            pattern=pattern,
-            where=where,
-            detect=detect,
-            detector=detector,
-            assume_aligned=assume_aligned,
-            skip_unreadable=skip_unreadable,
-        )
-    print(found.note, file=sys.stderr)
+    reads = [gallery, source, options.get("strangers")]
+    with cluster.session(reads), distlbp.Gallery(gallery) as opened:
+        found = opened.search(source, **options)
+    print(with_flags(found.note), file=sys.stderr)
     if as_json:
         print(json.dumps(found.to_json()))
     elif as_csv:
@@ -107,21 +56,21 @@ def search(
         _print_hits(found)
 
 
+@command(app)
 def remove(
     cluster: Cluster,
-    gallery: GalleryPath,
-    subjects: Annotated[list[str], o.option("--subject", "ID", "Whom to erase. Repeatable.")],
+    gallery: Gallery,
+    subjects: Annotated[list[str], required("--subject", "ID", "Whom to erase. Repeatable.")],
 ) -> None:
     """Erase a subject's features and metadata."""
-
     with cluster.session([gallery], [gallery]):
         removed = distlbp.Gallery(gallery).remove(subjects)
     print(f"Images removed: {removed:,}.")
 
 
-def info(gallery: GalleryPath, as_json: o.Json = False) -> None:
+@command(app, "as_json")
+def info(gallery: Gallery, as_json: bool = False) -> None:
     """Describe a gallery."""
-
     described = distlbp.Gallery(gallery).info()
     if as_json:
         print(json.dumps(described))
@@ -150,8 +99,3 @@ def _print_hits(found: Any) -> None:
     print_table(header, rows[:_MOST_TABLE_ROWS], names=4)
     if len(rows) > _MOST_TABLE_ROWS:
         print(f"and {len(rows) - _MOST_TABLE_ROWS:,} more rows, which --csv and --json list")
-
-
-app = typer.Typer(help="Enrol, search and remove.", no_args_is_help=True, rich_markup_mode=None)
-for command in (enroll, search, remove, info):
-    app.command()(with_cluster_options(command))
