@@ -449,9 +449,8 @@ class Location:
         with destination._writing() as filesystem:
 
             def copy(key: str) -> None:
-                filesystem.cp_file(
-                    *(f"{end.path}/{key}".rstrip("/") for end in (self, destination))
-                )
+                ends = (f"{end.path}/{key}".rstrip("/") for end in (self, destination))
+                filesystem.cp_file(*ends)
 
             for_each(copy, sorted(keys))
 
