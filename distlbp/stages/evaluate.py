@@ -240,3 +240,4 @@ def evaluate_file(listed: ScoreList, masks: Mapping[str, str], **options: Any) -
     query = listed.query.assign(digest=[f"q{row}" for row in range(shape[0])])
     target = listed.target.assign(digest=[f"t{row}" for row in range(shape[1])])
     matrix = ScoreMatrix(ArrayTiles(scores), query, target, True, Pairs.of_cells(pairs))
+    return evaluate_matrix(matrix, masks, **options)
