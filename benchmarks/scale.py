@@ -16,7 +16,7 @@ from distlbp.evaluation import evaluate_matrix
 from distlbp.fingerprints import text_digests
 from distlbp.formats.sources import read_source
 from distlbp.runtime import tasks
-from distlbp.stages.encode import lazy_features
+from distlbp.stages.encode import Encoder
 from distlbp.stages.match import tile_units, write_tiles
 from distlbp.stages.model import Model
 from distlbp.stages.tiles import computed_matrix
@@ -75,7 +75,12 @@ def graph_sizes(model, faces, features):
 
     million = faces.take(np.arange(10**6) % len(faces))
     show(
-        "Encode", lambda: dict(tasks.block_graph(lazy_features("e", model, million, 1024), None)[0])
+        "Encode",
+        lambda: dict(
+            tasks.block_graph(
+                Encoder(model).lazy(million, Encoder(model).layout(million, 1024)), None
+            )[0]
+        ),
     )
     many = features.take(np.arange(10**6) % len(faces))
     matrix = computed_matrix(many, many)

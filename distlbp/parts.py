@@ -72,12 +72,13 @@ def validated(kind: type[Settings], values: Mapping[str, Any], prefix: str = "")
     except ValidationError as error:
         fault = error.errors()[0]
     key = ".".join(part for part in fault["loc"] if isinstance(part, str))
-    if fault["type"] == "value_error":
-        problem = f"{key}: " * bool(key) + str(fault["ctx"]["error"])
-    elif fault["type"] == "extra_forbidden":
-        problem = f"{key} is unknown. Choose from {', '.join(kind.model_fields)}"
-    else:
-        needed = re.sub(r"^\w+ should", "must", fault["msg"])
-        needed = re.sub(r", (unable|got) .*| after validation.*", "", needed)
-        problem = f"{key} {needed}; got {fault['input']!r}"
+    needed = re.sub(r"^\w+ should", "must", fault["msg"].removeprefix("Value error, "))
+    needed = re.sub(r", (unable|got) .*| after validation.*| or instance of .*", "", needed)
+    if fault["type"] == "extra_forbidden":
+        needed = f"is unknown. Choose from {', '.join(kind.model_fields)}"
+    elif fault["type"] == "missing":
+        needed = "is missing"
+    elif not isinstance(fault["input"], Mapping):
+        needed += f"; got {fault['input']!r}"
+    problem = f"{key} {needed}".strip()
     raise DistlbpError(f"{prefix}{problem}.")

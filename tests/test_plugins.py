@@ -109,6 +109,7 @@ def test_parts_that_only_the_driver_has_work_in_galleries(drawn, faces, tmp_path
         "slopes": ("lbp-chi2", {"code": "slopes", "step": 3, "grid": "3x2"}),
         "city-block": ("lbp-chi2", {"scoring": "city-block", "grid": "2x2"}),
         "thumbnail": ("thumbnail", {"side": 8, "scoring": "city-block"}),
+        "learnt": ("thumbnail", {"side": 8, "scoring": "lpp"}),
     }
     # Apart from the script and the working folder, from both of which workers could import.
     (tmp_path / "elsewhere").mkdir()
@@ -124,7 +125,7 @@ def test_parts_that_only_the_driver_has_work_in_galleries(drawn, faces, tmp_path
         features = distlbp.open_dataset(tmp_path / name / "features.zarr")
         rows, subjects = features["feature"].values.astype(float), features["subject"].values
         assert [probe["hits"][0]["path"] for probe in probes] == features["path"].values.tolist()
-        if name != "slopes":
+        if name not in ("slopes", "learnt"):
             distances = abs(rows[:, None] - rows).sum(axis=-1)
             others = np.where(subjects[:, None] == subjects, np.inf, distances).min(axis=1)
             assert [-probe["hits"][1]["score"] for probe in probes] == others.tolist()

@@ -10,10 +10,11 @@ from typing import Annotated, Any, Self
 
 import yaml
 from dask.utils import parse_bytes
-from pydantic import BaseModel, BeforeValidator, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, PositiveInt, model_validator
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
+from distlbp.parts import validated
 
 #: A worker's libraries alone take about this much.
 LEAST_MEMORY = 250 * 10**6
@@ -33,37 +34,25 @@ class ClusterFile:
     driver: dict[str, Any]
 
 
-def plain_error(error: ValidationError, source: str) -> DistlbpError:
-    """One line on the first fault that pydantic found in `source`, such as "the file x.toml"."""
-    fault = error.errors()[0]
-    key = ".".join(part for part in fault["loc"] if isinstance(part, str)) or "it"
-    cause = re.sub("^(Value error,|Input) |, unable to .*| or instance of .*", "", fault["msg"])
-    if fault["type"] == "missing":
-        cause = "is missing"
-    elif isinstance(fault["input"], str | int | float):
-        cause += f", but is {fault['input']!r}"
-    return DistlbpError(f"In {source}: {key} {cause}.")
-
-
 def memory_bytes(size: object) -> int:
     """The bytes in a size that is enough for a worker."""
     with suppress(ValueError):
         if (count := parse_bytes(_line(size))) >= LEAST_MEMORY:
             return int(count)
-    raise ValueError("should be a size of at least 250MB with its unit, such as '4GB'")
+    raise ValueError("must be a size of at least 250MB with its unit, such as '4GB'")
 
 
 def _line(value: Any) -> str:
     # TOML reads an unquoted 04:00:00 as a time of day.
     if type(value) not in (str, int, datetime.time) or not str(value).isprintable():
-        raise ValueError("should be one line of text")
+        raise ValueError("must be one line of text")
     return str(value)
 
 
 def _word(value: Any) -> str:
     """Text that can stand unquoted in the header of any queue system's job script."""
     if not re.fullmatch(r"[\w.,:=@+*/\[\]-]+", word := _line(value)):
-        raise ValueError("should be one word, without spaces, quotes or shell characters")
+        raise ValueError("must be one word, without spaces, quotes or shell characters")
     return word
 
 
@@ -82,7 +71,7 @@ class _Table(BaseModel, defer_build=True):
     @classmethod
     def _spell_keys(cls, table: Any) -> dict[str, Any]:
         if not isinstance(table, dict):
-            raise ValueError("should be a table of keys and values")
+            raise ValueError("must be a table of keys and values")
         entries, known = {}, sorted(cls.model_fields)
         for written, value in table.items():
             key = written.lower().replace("-", "_")
@@ -202,11 +191,9 @@ def read_cluster_file(path: PathLike) -> ClusterFile:
         is_yaml = location.name.lower().endswith((".yaml", ".yml"))
         # Every value stays text: YAML's own types would turn 12:00:00 into 43200.
         document = yaml.load(text, yaml.BaseLoader) if is_yaml else tomllib.loads(text)
-        tables = _Tables.model_validate(document).model_dump(exclude_unset=True)
+        tables = validated(_Tables, document, f"In {source}: ").model_dump(exclude_unset=True)
     except OSError as error:
         raise DistlbpError(f"Cannot read {source}: {error.strerror or error}.") from error
-    except ValidationError as error:
-        raise plain_error(error, source) from error
     except (ValueError, yaml.YAMLError) as error:
         raise DistlbpError(f"In {source}: {error}") from error
     tables |= tables.pop("jobqueue", {})

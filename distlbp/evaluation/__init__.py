@@ -1,9 +1,9 @@
 """Exact verification and identification metrics, from tiles of scores or lists of pairs."""
 
+from distlbp.evaluation.analysis import Evaluation, compare
 from distlbp.evaluation.masks import check_masks
 from distlbp.evaluation.matrix import evaluate_matrix
 from distlbp.evaluation.pairs import best_threshold, evaluate_pairs
-from distlbp.evaluation.results import Evaluation, compare
 from distlbp.evaluation.tallies import check_groups
 from distlbp.evaluation.tiles import ArrayTiles, BeeTiles, ScoreMatrix, TileSource
 

@@ -7,12 +7,12 @@ from types import MappingProxyType
 import numpy as np
 
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.analysis import Analysis, Evaluation, MaskResult
 from distlbp.evaluation.binning import CoarseBins, Counts, FineBins
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.collectors import Collectors
 from distlbp.evaluation.identification import BestScores, Identification, Rivals
 from distlbp.evaluation.masks import Masks
-from distlbp.evaluation.results import Analysis, Evaluation, MaskResult
 from distlbp.evaluation.samples import DistinctImpostors, Pairs, Subjects, sample_codes
 from distlbp.evaluation.scales import keyed, refined
 from distlbp.evaluation.sweep import CELLS_PER_TASK, Sweep

@@ -9,9 +9,9 @@ from pandas import DataFrame
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.analysis import Analysis, Evaluation
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
-from distlbp.evaluation.results import Analysis, Evaluation
 from distlbp.evaluation.samples import pair_numbers, sample_codes
 from distlbp.evaluation.worst import worst_pairs
 

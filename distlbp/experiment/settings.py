@@ -41,7 +41,7 @@ def _path(value: Any) -> Location:
     """A dataset that a stage returned stands for its store."""
     path = getattr(value, "encoding", {}).get("source", value)
     if not isinstance(path, str | os.PathLike | Location):
-        raise ValueError(f"a path is needed; got {path!r}")
+        raise ValueError("must be a path")
     return Location.of(path)
 
 

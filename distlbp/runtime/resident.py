@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -15,6 +14,7 @@ from distributed.system import MEMORY_LIMIT
 from distlbp.runtime.progress import unreported
 from distlbp.runtime.tasks import (
     current_client,
+    large_graph,
     map_tasks,
     task_name,
     worker_descriptions,
@@ -102,8 +102,7 @@ class Resident:
         work: Sequence[tuple[int, Any]],
     ) -> list[Result]:
         name, groups = task_name(stage), self._groups([number for number, _ in work])
-        with warnings.catch_warnings():  # Only while the tasks are handed over.
-            warnings.filterwarnings("ignore", "Sending large graph")
+        with large_graph():
             futures = client.map(
                 _call_each,
                 [[self._shards[work[index][0]] for index in group] for group in groups],

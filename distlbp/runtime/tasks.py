@@ -3,13 +3,16 @@
 Every task is named after its stage, which is what the dashboard shows.
 """
 
+import threading
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, TypeVar
 
 import dask.threaded
+from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, KilledWorker, as_completed, default_client
@@ -25,6 +28,7 @@ Key = tuple[Any, ...]
 #: The scheduler spends about a millisecond on a task, so larger jobs get larger tasks.
 MOST_TASKS = 2048
 _FAN_IN = 4
+_warning_filters = threading.Lock()
 
 
 def current_client() -> Client | None:
@@ -185,9 +189,10 @@ def _execute_on(
     finished: Callable[[Key], None],
 ) -> list[Any]:
     watched = list(dict.fromkeys([*counted, *keys]))
-    with warnings.catch_warnings():
-        # Scattered inputs would die with their worker; inputs in the graph are sent again.
-        warnings.filterwarnings("ignore", "Sending large graph")
+    if isinstance(graph, dict):
+        # Dask names a bare graph by pickling it until two results agree, which a plug-in's never do.
+        graph = HighLevelGraph.from_collections(task_name(stage), graph)
+    with large_graph():
         futures = dict(zip(watched, client.get(graph, watched, sync=False), strict=True))
     kept = set(keys)
     results: dict[Key, Any] = {}
@@ -209,6 +214,17 @@ def _execute_on(
         # A traceback keeps this frame alive, and with it the tasks that are still queued.
         for future in futures.values():
             future.release()
+
+
+@contextmanager
+def large_graph() -> Iterator[None]:
+    """Hand inputs over in the graph without a warning. Scattered, they would die with their worker.
+
+    One thread at a time, since threads share the warning filters and would undo each other's.
+    """
+    with _warning_filters, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        yield
 
 
 def workers_died(stage: str) -> DistlbpError:

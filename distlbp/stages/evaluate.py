@@ -33,8 +33,6 @@ from distlbp.stores.samples import Stored, open_store
 from distlbp.stores.tables import from_coordinates
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
-_PAIRS_PER_BLOCK = 256
-_CORNER = slice(0, 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +58,8 @@ def evaluate_listed(
 
 
 def select_pairs(rule: str, query: pd.DataFrame, target: pd.DataFrame) -> Array:
-    bound = Rule.parse(rule).bind(query, target)
-    blocks = [
-        slice(start, min(start + _PAIRS_PER_BLOCK, len(query)))
-        for start in range(0, len(query), _PAIRS_PER_BLOCK)
-    ]
-    return np.concatenate([bound.tile(block, block).diagonal().copy() for block in blocks])
+    rows = np.arange(len(query))
+    return Rule.parse(rule).bind(query, target).pairs(rows, rows)
 
 
 def check_unseen(matrix: ScoreMatrix | PairScores, scores: "Stored | xr.DataArray") -> None:

@@ -20,8 +20,7 @@ from distlbp.runtime.tasks import memory_per_task, thread_count
 from distlbp.stages.precision import suited
 from distlbp.stages.templates import Templates
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
-from distlbp.stores.features import Features
-from distlbp.stores.integer_imports import in_form_of
+from distlbp.stores.features import Features, in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
 from distlbp.stores.tables import from_coordinates
 

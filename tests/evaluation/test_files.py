@@ -8,7 +8,7 @@ import pytest
 from evaluation.reference import assert_equals_scikit_learn, draw_scores, same_subject, table
 
 import distlbp
-from distlbp.cli.tables import print_results
+from distlbp.cli.console import print_results
 from distlbp.errors import DistlbpError
 from distlbp.formats.bee import GENUINE, IMPOSTOR, write_mask, write_matrix
 from distlbp.formats.score_files import write_scores
@@ -98,7 +98,7 @@ def test_failures_are_counted_beside_the_rates(evaluate_text, capsys):
     assert figures(results) == (2, 2, 0)
     assert (results["failures_to_acquire"], results["failures_to_enrol"]) == (2, 1)
     assert results["masks"]["all"]["identification"]["rank_1"] == 1
-    print_results({"": results})
+    print_results(results)
     for shown in capsys.readouterr().out, repr(results):
         assert "Failures to acquire (probes with no score, which the rates leave out): 2." in shown
 

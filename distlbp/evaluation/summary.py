@@ -1,3 +1,0 @@
-from distlbp.results import Results
-
-__all__ = ["Results"]

@@ -1,1 +1,0 @@
-from distlbp.stages.encode import verify as verify
