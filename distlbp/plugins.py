@@ -41,7 +41,7 @@ class Registry(Generic[Kind]):
         if key not in self.parts:
             raise DistlbpError(
                 f"There is no {self.noun} {name!r}. Choose from {', '.join(self.parts)}, or "
-                "install the plug-in that adds it, or name it with `plugin`."
+                "install the plug-in that adds it, or name it with `plugins`."
             )
         return self.parts[key]
 

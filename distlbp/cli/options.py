@@ -106,6 +106,7 @@ OPTIONS |= CLUSTER_OPTIONS
 
 def with_flags(message: str) -> str:
     """The library's messages name its arguments, as in `allow_overlap`."""
+    message = message.replace("without `store_scores`", "with --no-store-scores")
     return re.sub(r"`(\w+)`", lambda m: OPTIONS[m[1]].flag if m[1] in OPTIONS else m[0], message)
 
 

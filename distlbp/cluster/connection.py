@@ -124,11 +124,11 @@ def connect(
     is_local = workers is not None or memory is not None
     if is_local + (scheduler is not None) + (cluster_file is not None) > 1:
         raise DistlbpError(
-            "Choose one of local workers (--workers, --memory), a running scheduler (--scheduler) "
-            "and a cluster file (--cluster). The last two set their own workers and memory."
+            "Choose one of local workers (`workers`, `memory`), a running scheduler (`scheduler`) "
+            "and a cluster file (`cluster_file`). The last two set their own workers and memory."
         )
     if scheduler is None and (tls_ca_file or tls_cert or tls_key):
-        raise DistlbpError("TLS files are for --scheduler. Other clusters make their own.")
+        raise DistlbpError("TLS files are for `scheduler`. Other clusters make their own.")
     if wait is None:
         wait = _DEFAULT_WAIT if cluster_file is None else _DEFAULT_WAIT_IN_A_QUEUE
     if not 0 < wait < math.inf:
@@ -176,7 +176,7 @@ def _join(
     if address.startswith("tls://") and not has_credentials:
         raise DistlbpError(
             f"The scheduler {address} needs TLS credentials: a CA file, a certificate and its "
-            "key. Give --tls-ca-file, --tls-cert and --tls-key, or set distributed.comm.tls in "
+            "key. Give `tls_ca_file`, `tls_cert` and `tls_key`, or set distributed.comm.tls in "
             "Dask's configuration."
         )
     try:
@@ -234,6 +234,6 @@ def _wait_for_workers(
             break
         time.sleep(0.1)
     if not present:
-        raise DistlbpError(f"No worker came within {wait:g} seconds. {advice}, or raise --wait.")
+        raise DistlbpError(f"No worker came within {wait:g} seconds. {advice}, or raise `wait`.")
     report("waiting for workers", present, present)
     log.info("Starting with %d of %d workers; the others join as they come.", present, expected)

@@ -53,7 +53,7 @@ class Masks:
         if not named:
             raise DistlbpError(
                 "These scores come without subjects, so nothing says which of them are genuine. "
-                "Give a BEE mask file: --mask NAME=FILE."
+                "Give a BEE mask file in `masks`."
             )
         return cls(None, named)
 

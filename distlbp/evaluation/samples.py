@@ -10,6 +10,7 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation.collectors import Block, Collector, sorted_distinct
 from distlbp.evaluation.curve import FARS
 from distlbp.kernels.counting import IMPOSTOR, ignore_cells, label_by_subject
+from distlbp.variables import ONE_OF_SEVERAL
 
 #: More distinct impostor pairs than these support no further figure.
 _ENOUGH = max(FARS.values())
@@ -70,6 +71,9 @@ class Samples:
         subjects = Subjects.of(query, target)
         by_content = "digest" in query and "digest" in target
         names = [_image_names(table, by_content) for table in (query, target)]
+        if by_content:  # The faces of one photo share its digest, so only `original` tells.
+            photos = _group_photos(query) & _group_photos(target)
+            names = [side[~side.isin(photos)] for side in names]
         codes, _ = pd.factorize(pd.concat(names))
         sides = np.split(codes.astype(np.int64), [len(names[0])])
         shared = np.intersect1d(sides[0], sides[1])
@@ -111,6 +115,12 @@ def _contents(table: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[str]"]:
     originals = table.get("original", digests).fillna("").astype(str)
     # A store from before copies were looked for may have a user's own column of this name.
     return digests, originals.where(originals.str.len() == digests.str.len(), digests)
+
+
+def _group_photos(table: pd.DataFrame) -> set[str]:
+    """The digests of the photos from which several faces were taken."""
+    digests, originals = (" ".join(each).split() for each in _contents(table))
+    return {d for d, o in zip(digests, originals, strict=False) if o.startswith(ONE_OF_SEVERAL)}
 
 
 def _image_names(table: pd.DataFrame, by_content: bool) -> "pd.Series[str]":

@@ -105,7 +105,7 @@ class BeeTiles:
         if self.matrix.is_mask:
             raise DistlbpError(
                 f"{self.matrix.location} is a BEE mask. Give the matrix of scores (type MF), "
-                "and this file as --mask NAME=FILE."
+                "and this file as one of the `masks`."
             )
 
     @property

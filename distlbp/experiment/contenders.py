@@ -98,7 +98,7 @@ class Trained(Contender):
             raise DistlbpError(
                 f"{self.label} was trained on the names or images of {len(seen):,} test subjects "
                 f"({some_of(seen)}), so its figures would be too good. If they are other people "
-                "with the same names, pass --allow-overlap."
+                "with the same names, pass `allow_overlap`."
             )
 
     def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model:
@@ -167,7 +167,7 @@ def by_label(labels: list[str], settings: Mapping[str, Any]) -> dict[str, dict[s
         if not owners:
             raise DistlbpError(
                 f"{key} is set, but the methods to train are {some_of(labels) or 'none'}. "
-                f"Add --method {named or 'NAME'}."
+                f"Add {named or 'one'} to `methods`."
             )
         for label in owners:
             dealt[label][plain_name(parameter).replace("-", "_")] = settings[key]

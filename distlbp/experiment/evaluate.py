@@ -75,7 +75,7 @@ def evaluate(
     start, masks = time.perf_counter(), {n: os.fspath(mask) for n, mask in (masks or {}).items()}
     folder = None if out is None else Location.of(out)
     if folder is not None and is_store(folder / FACES):
-        raise DistlbpError(f"{folder} holds the results of a run. Choose another --out.")
+        raise DistlbpError(f"{folder} holds the results of a run. Choose another `out`.")
     opened = open_scores(scores, query_list, target_list)
     options: dict[str, Any] = {"by": by, "intervals": intervals, "seed": seed}
     if not allow_overlap and not isinstance(opened, ScoreList):

@@ -25,12 +25,12 @@ _TIMES = ("seconds", "seconds_per_probe")
 def claimed_folder(out: Location) -> Iterator[None]:
     """Be the folder's only writer. Refuses one whose results somebody else wrote."""
     if is_store(out) or (out.exists() and not out.is_folder()):
-        raise DistlbpError(f"{out} is a file or a store. Give --out a folder.")
+        raise DistlbpError(f"{out} is a file or a store. Give `out` a folder.")
     present = [name for name in (RESULTS, REPORT) if (out / name).exists()]
     if present and _earlier_results(out) is None and not is_store(out / FACES):
         raise DistlbpError(
             f"{out / present[0]} was not written by distlbp, so it is left alone. "
-            "Choose another --out."
+            "Choose another `out`."
         )
     with claiming(out / RESULTS):
         for name in (REPORT, "plots", "tables"):

@@ -15,10 +15,7 @@ from distlbp.experiment import protocols
 from distlbp.experiment.contenders import Contender, Imported
 from distlbp.experiment.protocols import Fold, Protocol
 from distlbp.experiment.settings import Experiment, path_of
-from distlbp.formats.cas_peal import read_cas_peal
-from distlbp.formats.distribution import Distribution
-from distlbp.formats.feret import read_feret
-from distlbp.formats.frgc import read_frgc
+from distlbp.formats.distribution import Distribution, read_cas_peal, read_feret, read_frgc
 from distlbp.formats.lfw_pairs import read_pairs
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
@@ -137,11 +134,11 @@ def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
         return Samples.open(ingest(source, place, seed=experiment.seed[0], **options), "faces")
     if experiment.noise or experiment.pattern:
         raise DistlbpError(
-            f"{faces.location} is ingested already. Give --noise and --pattern to ingest."
+            f"{faces.location} is ingested already. Give `noise` and `pattern` to ingest."
         )
     if (experiment.detect or experiment.detector) and faces.attrs["alignment"] != "detected":
         raise DistlbpError(
-            f"{faces.location} was ingested without --detect. Give the photos instead."
+            f"{faces.location} was ingested without `detect`. Give the photos instead."
         )
     return faces
 
@@ -195,7 +192,7 @@ def _without_overlap(
             names = sorted(set(training["subject"]) & set(test["subject"]))
             raise DistlbpError(
                 f"{len(names):,} subjects are in both training and test ({some_of(names)}), so the "
-                "figures would be too good. Give each subject one split, or pass --allow-overlap."
+                "figures would be too good. Give each subject one split, or pass `allow_overlap`."
             )
         for kind in () if protocol.searches_training else found:
             found[kind] |= {entry["paths"][0]: entry for entry in shared[kind]}
@@ -230,5 +227,5 @@ def _check(trials: list[Prepared], contenders: list[Contender]) -> None:
     if learning and not min(len(fold.train) for fold in folds):
         raise DistlbpError(
             f"No face is left to train {some_of(learning)} on. Give some subjects the split "
-            "`train`, or use a method that learns nothing: --method lbp-chi2."
+            "`train`, or use a method that learns nothing, such as lbp-chi2."
         )

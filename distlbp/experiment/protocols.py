@@ -89,7 +89,7 @@ def with_templates(protocol: Protocol, size: int) -> Protocol:
     """Group each tested subject's images `size` at a time, in order, and drop those left over."""
     (fold,), table = protocol.folds, protocol.table
     if "template" in table:
-        raise DistlbpError("The source has a template column, so --template-size does not apply.")
+        raise DistlbpError("The source has a template column, so `template_size` does not apply.")
     groups = table.groupby(["split", "subject"])
     number = groups.cumcount().to_numpy() // size
     is_whole = (number + 1) * size <= groups["path"].transform("size").to_numpy()

@@ -98,14 +98,14 @@ class Experiment(BaseModel):
     def model_post_init(self, _: Any) -> None:
         name = self.protocol_name
         if (name == "pairs") != (self.pairs is not None):
-            raise DistlbpError("The protocol `pairs` and --pairs FILE go together.")
+            raise DistlbpError("The protocol 'pairs' needs `pairs`, and no other takes them.")
         if name not in ("split", "holdout", "kfold") and (self.where or self.min_images > 1):
             raise DistlbpError(
-                f"The protocol {name} lists its own images, so --where and "
-                "--min-images do not apply. Select cells with --mask."
+                f"The protocol {name} lists its own images, so `where` and "
+                "`min_images` do not apply. Select cells with `masks`."
             )
         if self.template_size > 1 and name != "split":
-            raise DistlbpError("--template-size goes with the protocol split.")
+            raise DistlbpError("`template_size` goes with the protocol split.")
 
     @property
     def protocol_name(self) -> str:

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from distlbp.variables import RESERVED_NAMES
+
 EYES = ("eye1_x", "eye1_y", "eye2_x", "eye2_y")
 NOSE = ("nose_x", "nose_y")
 MOUTH = ("mouth1_x", "mouth1_y", "mouth2_x", "mouth2_y")
@@ -12,10 +14,7 @@ BOX = ("face_x", "face_y", "face_width", "face_height")
 SPLITS = ("train", "test", "gallery", "probe")
 
 #: Names that the stores use for themselves.
-_RESERVED = re.compile(
-    "location|digest|row|sample|image|feature|record|failure|source_height|source_width"
-    "|grey_deviation|seen_subject|seen_image|comparator_.*|original|found_faces|rival_faces"
-)
+_RESERVED = re.compile("|".join(RESERVED_NAMES))
 
 _OTHER_POINTS = {
     "eye1": ("reye", "righteye"),

@@ -148,13 +148,13 @@ def _match_all(folder: Location, paths: list[str], pattern: "Pattern") -> dict[s
 
 def _layout_error(folder: Location, paths: list[str]) -> DistlbpError:
     misplaced = [path for path in paths if path.count("/") != 1]
-    advice = "Say where the subject's name is with --pattern"
+    advice = "Say where the subject's name is with `pattern`"
     if len(misplaced) < len(paths):
         advice += ", or move those images"
     manifests = [name for name in folder.names() if name.lower().endswith(".csv")]
     advice += ", or give a manifest" + (f" such as {folder / manifests[0]}" if manifests else "")
     proposals = "".join(
-        f"\n  --pattern '{text}' gives {len(subjects):,} subjects: {some_of(subjects, 3)}"
+        f"\n  `pattern` '{text}' gives {len(subjects):,} subjects: {some_of(subjects, 3)}"
         for text, subjects in fitting_patterns(paths)
     )
     return DistlbpError(

@@ -81,17 +81,18 @@ def write_manifest(table: pd.DataFrame, path: PathLike) -> None:
 
 def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
     """The absolute, normalised form of paths that are absolute or relative to `folder`."""
-    scheme, separator, base = folder.url.rpartition("://")
     # Above a linked folder lies the parent of its target, not of the link.
-    real_base = os.path.realpath(base) if folder.is_local else base
+    real_base = os.path.realpath(folder.url)
 
     def absolute(path: str) -> str:
         if path.startswith("/"):
             return posixpath.normpath(path)
         if _ABSOLUTE.match(path):
             return Location.of(path).url
-        start = real_base if path.startswith("../") else base
-        return scheme + separator + posixpath.normpath(f"{start.rstrip('/')}/{path}")
+        if not folder.is_local:
+            return Location.of((folder / path).url).url
+        start = real_base if path.startswith("../") else folder.url
+        return posixpath.normpath(f"{start.rstrip('/')}/{path}")
 
     return pd.Series([absolute(path) for path in paths], dtype=str)
 

@@ -56,7 +56,7 @@ def read_source(
     if not location.exists():
         raise DistlbpError(f"There is no folder or file {location}.")
     if pattern is not None:
-        raise DistlbpError(f"--pattern describes a folder, but {location} is a file.")
+        raise DistlbpError(f"`pattern` describes a folder, but {location} is a file.")
     if location.name.lower().endswith(_WORKBOOKS):
         raise DistlbpError(f'{location} is a workbook. Save the sheet as "CSV UTF-8" and use that.')
     if not is_image(location):

@@ -43,8 +43,8 @@ class Calibration:
             return None, (
                 f"No identities are given: calibrating an FPIR of {fpir:g} takes {needed:,} "
                 f"people, however many images each has, and there are {people:,} {kind} that can "
-                "serve (the model's training subjects cannot). Pass --strangers with more "
-                "people, or a higher --fpir."
+                "serve (the model's training subjects cannot). Pass `strangers` with more "
+                "people, or a higher `fpir`."
             )
         # Of n + 1 people, the next stranger is as likely as any to be among the highest. Enrolled
         # subjects are scored with each other, so their highest scores come in twos.

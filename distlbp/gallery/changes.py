@@ -149,7 +149,7 @@ def _gallery_for(
         own = state.model
         if given and (given.identity, given.alignment) != (state.identity, own and own.alignment):
             raise DistlbpError(
-                f"{location} was made with another model. Leave out --model to use the "
+                f"{location} was made with another model. Leave out `model` to use the "
                 "gallery's own, or enrol into a new gallery."
             )
         return state, own
@@ -159,7 +159,7 @@ def _gallery_for(
         return State(location, source.stored.attrs["method"], source.stored.attrs["model"]), None
     if state is not None and state.model:
         return state, state.model
-    raise DistlbpError("A new gallery needs a model, which it then carries. Pass --model.")
+    raise DistlbpError("A new gallery needs a model, which it then carries. Pass `model`.")
 
 
 def _offered(

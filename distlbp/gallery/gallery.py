@@ -137,9 +137,9 @@ class Gallery:
         all_faces : make a probe of each face that is detected in a photo, not only the main one
         """
         if not 1 <= top <= MOST_TOP:
-            raise DistlbpError(f"--top is a number of subjects from 1 to {MOST_TOP:,}; got {top}.")
+            raise DistlbpError(f"`top` is a number of subjects from 1 to {MOST_TOP:,}; got {top}.")
         if not 1e-9 <= fpir < 1:
-            raise DistlbpError(f"--fpir is a fraction between 0 and 1, such as 0.01; got {fpir}.")
+            raise DistlbpError(f"`fpir` is a fraction between 0 and 1, such as 0.01; got {fpir}.")
         probes = Source.open(source, pattern, where, labelled=False)
         others = None if strangers is None else Source.open(strangers, None, None, labelled=False)
         options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
@@ -228,10 +228,10 @@ def _labelled(source: Source, subject: str | None) -> Source:
     if subject is not None and plain_subject(subject):
         if others := sorted(set(table["subject"]) - {"", plain_subject(subject)}):
             raise DistlbpError(
-                f"--subject names who is in unlabelled images, but these have the subjects "
-                f"{some_of(others)}. To enrol some of them, use --where."
+                f"`subject` names who is in unlabelled images, but these have the subjects "
+                f"{some_of(others)}. To enrol some of them, use `where`."
             )
         return source.assign(subject=plain_subject(subject))
     if unnamed := table["path"][table["subject"] == ""].tolist():
-        raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass --subject.")
+        raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass `subject`.")
     return source

@@ -75,7 +75,7 @@ class Source:
         if kind not in ("faces", "features"):
             raise DistlbpError(f"Expected faces or features, but {store.location} holds {kind}.")
         if pattern is not None:
-            raise DistlbpError(f"--pattern describes a folder, but {store.location} is a store.")
+            raise DistlbpError(f"`pattern` describes a folder, but {store.location} is a store.")
         samples = Samples.selected(given, store)
         if kind == "faces":
             return cls(samples)
@@ -115,7 +115,7 @@ class Source:
         if features.samples.attrs["model"] != state.identity:
             raise DistlbpError(
                 f"{self.stored.location} comes from another model than the gallery's. Encode with "
-                "the gallery's model, or import embeddings with the same --name and options."
+                "the gallery's model, or import embeddings with the same `name` and options."
             )
         return Source(features.samples, features.comparator)
 
@@ -137,7 +137,7 @@ class Source:
 
     def every_face(self) -> Self:
         if self.preparation is None:
-            raise DistlbpError("--all-faces takes photos. A store holds one face on each row.")
+            raise DistlbpError("`all_faces` takes photos. A store holds one face on each row.")
         return replace(self, images=self.preparation.every_face(self.table))
 
     def in_batches(

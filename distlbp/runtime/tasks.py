@@ -190,7 +190,7 @@ def _execute_on(
 ) -> list[Any]:
     watched = list(dict.fromkeys([*counted, *keys]))
     if isinstance(graph, dict):
-        # Dask names a bare graph by pickling it until two results agree, which a plug-in's never do.
+        # Dask names a bare graph by pickles that agree, and a plug-in's never do.
         graph = HighLevelGraph.from_collections(task_name(stage), graph)
     with large_graph():
         futures = dict(zip(watched, client.get(graph, watched, sync=False), strict=True))

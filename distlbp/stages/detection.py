@@ -73,7 +73,7 @@ class Detector:
         if file is None and hashlib.sha256(detector.weights).hexdigest() != HUB_SHA256:
             raise DistlbpError(
                 f"{location} is not the published {HUB_FILE}, whose SHA-256 is {HUB_SHA256}. "
-                "Delete it and try again, or name weights that you trust with --detector FILE."
+                "Delete it and try again, or name weights that you trust with `detector`."
             )
         try:
             detector._candidates(np.zeros((64, 64), np.uint8))
@@ -286,12 +286,12 @@ def _network(weights: bytes) -> Any:
 
 
 def _download() -> str:
-    otherwise = f"Or get {HUB_FILE} of {HUB_MODEL} yourself, and pass --detector FILE."
+    otherwise = f"Or get {HUB_FILE} of {HUB_MODEL} yourself, and pass it as `detector`."
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise DistlbpError(
-            f"To fetch the face detector, install distlbp's extra `detect`. {otherwise}"
+            f"To fetch the face detector, install distlbp's extra 'detect'. {otherwise}"
         ) from None
     try:
         return str(hf_hub_download(HUB_MODEL, HUB_FILE))

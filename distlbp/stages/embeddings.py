@@ -109,7 +109,7 @@ class Embeddings:
             (norms == 0, "are all zeros, as missing ones are. Leave those images out"),
             (
                 norms > (self.largest_norm or np.inf) * (1 + 1e-12),
-                f"have norms up to {norms.max():g}, above --largest-norm",
+                f"have norms up to {norms.max():g}, above `largest_norm`",
             ),
         ):
             if is_bad.any():

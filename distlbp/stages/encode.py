@@ -144,7 +144,7 @@ class PhotoOptions:
             elif model.alignment == "eyes" and "eye1_x" not in faces:
                 raise DistlbpError(
                     "The model's faces were aligned by given eyes, and these photos come without. "
-                    "Give their eyes in a manifest, or pass --detect --assume-aligned to find them."
+                    "Give their eyes in a manifest, or pass `detect` and `assume_aligned`."
                 )
             else:
                 model.check_alignment(Preparation.of(faces, None).alignment)

@@ -33,6 +33,7 @@ from distlbp.stores.samples import Stored, open_store
 from distlbp.stores.tables import from_coordinates
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
+_CORNER = slice(0, 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,14 +73,14 @@ def check_unseen(matrix: ScoreMatrix | PairScores, scores: "Stored | xr.DataArra
         if seen := sorted({name for t in tables for name in t.loc[t[column].astype(bool), named]}):
             raise DistlbpError(
                 f"The model was trained on {len(seen):,} of these {kind} ({some_of(seen)}), so the "
-                'figures would be too good. Encode the test faces alone (--where "split == '
-                "'test'\"), or pass --allow-overlap."
+                "figures would be too good. Encode the test faces alone (see `where`), "
+                "or pass `allow_overlap`."
             )
     names = scores.coords if isinstance(scores, xr.Dataset | xr.DataArray) else ()
     if any(f"any_{name}" in names and name not in names for name in SEEN):
         raise DistlbpError(
             "Some of these scores come from a model that was trained on their subjects or images, "
-            "so the figures would be too good. Use test faces alone, or pass --allow-overlap."
+            "so the figures would be too good. Use test faces alone, or pass `allow_overlap`."
         )
 
 
@@ -162,7 +163,7 @@ def _bee_matrix(
     if not query_list and not target_list:
         return ScoreMatrix(tiles, None, None, pairs=_pairs_if_against_itself(matrix))
     if not query_list or not target_list:
-        raise DistlbpError("Give both --query-list and --target-list, even if they are the same.")
+        raise DistlbpError("Give both `query_list` and `target_list`, even if they are the same.")
     query, target = map(_signatures, (query_list, target_list), matrix.shape)
     return ScoreMatrix(tiles, query, target, identification=not query.equals(target))
 

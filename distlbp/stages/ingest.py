@@ -164,7 +164,7 @@ class _Cropper:
         table, cropped = pictures.table, pictures.crop_attrs
         if cropped and (detect or detector) and cropped["alignment"] != "detected":
             raise DistlbpError(
-                "These faces were ingested without --detect. Give the photos instead."
+                "These faces were ingested without `detect`. Give the photos instead."
             )
         finder = None if cropped else chosen_detector(detect, detector)
         preparation = Preparation.of(table, finder, noise, seed)

@@ -193,7 +193,7 @@ def check_disk(folder: Location, needed: int) -> None:
     if needed > free:
         raise DistlbpError(
             f"The scores need {_size(needed)}, and the disk of {folder} has "
-            f"{_size(free)} free. Make room, or use `distlbp run --no-store-scores`, which "
+            f"{_size(free)} free. Make room, or run without `store_scores`, which "
             "gives the same figures straight from the features."
         )
 

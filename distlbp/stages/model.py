@@ -18,6 +18,7 @@ from distlbp.methods import stored_method
 from distlbp.methods.base import Method
 from distlbp.parts import Exhibit
 from distlbp.stores.samples import Stored, open_store
+from distlbp.variables import ONE_OF_SEVERAL
 
 #: Hashes of whom and what the model was trained on.
 PROVENANCE = ["training_subject", "training_image"]
@@ -95,16 +96,19 @@ class Model:
         if alignment != (trained := self.alignment):
             raise DistlbpError(
                 f"The model's faces were {_ALIGNMENTS[trained]}, but these were "
-                f"{_ALIGNMENTS[alignment]}. Prepare them the same way, or pass --assume-aligned "
+                f"{_ALIGNMENTS[alignment]}. Prepare them the same way, or pass `assume_aligned` "
                 "if they do show the same part of the face."
             )
 
     def mark_seen(self, table: pd.DataFrame) -> pd.DataFrame:
         """Add `seen_subject` and `seen_image`: whether training met each sample's."""
         subjects, images = (set(self.dataset[name].to_numpy().tolist()) for name in PROVENANCE)
+        originals = table.get("original", table["digest"]).astype(str)
+        # The faces of one photo share its digest.
+        digests = table["digest"].mask(originals.str.startswith(ONE_OF_SEVERAL))
         return table.assign(
             seen_subject=[each in subjects for each in text_digests(table["subject"])],
-            seen_image=table.filter(["digest", "original"]).isin(images).any(axis=1),
+            seen_image=digests.isin(images) | originals.isin(images),
         )
 
 

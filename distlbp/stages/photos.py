@@ -75,7 +75,7 @@ class Preparation:
     def every_face(self, table: pd.DataFrame) -> pd.DataFrame:
         """A row, with its box, for each face. A photo with a box or no face keeps its one row."""
         if self.detector is None:
-            raise DistlbpError("To take every face of a photo, pass --detect.")
+            raise DistlbpError("To take every face of a photo, pass `detect`.")
         photos = list(zip(table["location"], source_boxes(table), strict=True))
         if len(photos) <= _FEW_PHOTOS:
             parts = [_find_boxes(photos, self.detector)]
@@ -167,7 +167,7 @@ def check_failures(table: pd.DataFrame, skip_unreadable: bool) -> None:
         if len(unreadable) == len(table):
             raise DistlbpError(summary)
         if not skip_unreadable:
-            raise DistlbpError(f"{summary}\nMend them, or pass --skip-unreadable to go on without.")
+            raise DistlbpError(f"{summary}\nMend them, or pass `skip_unreadable` to go on without.")
         log.info("%s\nGoing on without them.", summary)
     if faceless.any():
         listing = "".join("\n  " + failed["path"][faceless])

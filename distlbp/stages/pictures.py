@@ -150,7 +150,7 @@ def _dimensions(dataset: xr.Dataset) -> list[Hashable]:
     """The names of the axes of samples, rows, columns and any colours."""
     if IMAGE not in dataset or "subject" not in dataset:
         raise DistlbpError(
-            f"A stack needs `{IMAGE}` (sample, y, x) and a coordinate `subject`, but this one has "
+            f"A stack needs `{IMAGE}` (sample, y, x) and a coordinate 'subject', but this one has "
             f"{some_of(map(str, dataset.variables), 20)}."
         )
     image, samples = dataset[IMAGE], dataset["subject"].dims
@@ -159,8 +159,8 @@ def _dimensions(dataset: xr.Dataset) -> list[Hashable]:
     plane = [name for name in plane if name not in colours]
     if len(samples) != 1 or samples[0] not in image.dims or len(plane) != 2 or not image.size:
         raise DistlbpError(
-            "A stack needs some images (sample, y, x), perhaps with 3 colours, and `subject` along "
-            f"the samples. Got images of {dict(image.sizes)} and `subject` along {samples}."
+            "A stack needs some images (sample, y, x), perhaps with 3 colours, and 'subject' along "
+            f"the samples. Got images of {dict(image.sizes)} and 'subject' along {samples}."
         )
     if image.dtype.kind not in "biuf":
         raise DistlbpError(f"Pixels must be numbers; got {image.dtype}.")

@@ -135,7 +135,7 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
         raise DistlbpError(
             f"{sets[0].location} and {sets[1].location} come from different models, so their "
             "features cannot be compared. Encode both with one model, or import both with the "
-            "same --name and --metric."
+            "same `name` and `metric`."
         )
     if tile is not None and tile < 1:
         raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")

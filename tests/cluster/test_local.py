@@ -82,7 +82,7 @@ def test_default_workers_fit_the_cores_and_the_memory(monkeypatch, gigabytes, me
         ({"memory": "4"}, "with its unit"),
         ({"memory": "lots"}, "with its unit"),
         ({"workers": 2, "cluster_file": "c.toml"}, "Choose one"),
-        ({"tls_key": "key.pem"}, "are for --scheduler"),
+        ({"tls_key": "key.pem"}, "are for `scheduler`"),
         ({"wait": 0}, "positive"),
     ],
 )

@@ -181,8 +181,8 @@ def test_skipped_images_are_listed_in_the_results(drawn, tmp_path):
         ({"where": "split == 'train'"}, "0 test, 0 gallery"),
         ({"min_images": 7}, "the most is 6"),
         ({"protocol": "loo"}, "protocol must be 'split', .*; got 'loo'"),
-        ({"protocol": "pairs"}, "--pairs FILE"),
-        ({"settings": {"gabor.size": 32}}, "Add --method gabor"),
+        ({"protocol": "pairs"}, "needs `pairs`"),
+        ({"settings": {"gabor.size": 32}}, "Add gabor to `methods`"),
         ({"noise": 3}, "ingested already"),
     ],
 )
@@ -194,7 +194,7 @@ def test_slips_are_refused_before_any_training(options, message, faces, tmp_path
 
 def test_a_run_too_large_for_the_disk_is_refused_before_any_training(faces, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(9000))
-    with pytest.raises(DistlbpError, match=r"need 10.37 kB.* 9.00 kB free.*--no-store-scores"):
+    with pytest.raises(DistlbpError, match=r"need 10.37 kB.* 9.00 kB free.*`store_scores`"):
         distlbp.run(faces, tmp_path)
     assert not list(tmp_path.iterdir())
 

@@ -49,7 +49,7 @@ def test_stray_files_go_and_corrupt_images_stay(make):
 )
 def test_other_layouts_need_a_pattern_or_no_subjects(make, names):
     root = make(*names)
-    with pytest.raises(DistlbpError, match=f"{names[-1]}.*--pattern"):
+    with pytest.raises(DistlbpError, match=f"{names[-1]}.*`pattern`"):
         read_source(root)
     assert read_source(root, require_subject=False)["subject"].tolist() == [""] * len(names)
 

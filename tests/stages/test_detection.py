@@ -256,7 +256,7 @@ def test_missing_and_wrong_weights_are_explained(drawn, monkeypatch):
     with pytest.raises(DistlbpError, match=r"cannot run .* as a YuNet"):
         Detector.load(drawn)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(DistlbpError, match=r"extra `detect`.*--detector FILE"):
+    with pytest.raises(DistlbpError, match=r"extra .detect.*`detector`"):
         Detector.load()
 
 
@@ -265,5 +265,5 @@ def test_a_failing_hub_is_explained(monkeypatch):
         raise OSError("No connection.\nMore detail.")
 
     monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", fail)
-    with pytest.raises(DistlbpError, match=r"model hub \(No connection\).*--detector FILE"):
+    with pytest.raises(DistlbpError, match=r"model hub \(No connection\).*`detector`"):
         Detector.load()

@@ -54,7 +54,7 @@ def test_only_a_name_joins_two_files(vectors, file, drawn, tmp_path):
         return distlbp.match(a, b, tmp_path / "scores")
 
     for names in ((None, None), ("one", "two")):
-        with pytest.raises(DistlbpError, match=r"different models.*--name"):
+        with pytest.raises(DistlbpError, match=r"different models.*`name`"):
             match(*names)
     assert match("one", "one").attrs["method"] == "one"
 
@@ -81,7 +81,7 @@ def test_bad_options_are_refused(file, drawn, tmp_path):
         ({"name": "../up"}, "need a name"),
         ({"name": "lbp-chi2"}, "need a name"),
         ({"metric": "l1"}, "no metric"),
-        ({"metric": "euclidean", "largest_norm": 1}, "above --largest-norm"),
+        ({"metric": "euclidean", "largest_norm": 1}, "above `largest_norm`"),
     ):
         with pytest.raises(DistlbpError, match=message):
             distlbp.import_embeddings(file, drawn, tmp_path / "features", **options)

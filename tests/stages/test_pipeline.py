@@ -167,7 +167,7 @@ def test_only_what_a_model_depends_on_retrains_it(drawn, model, tmp_path):
 def test_training_faces_are_not_evaluated_unless_allowed(model, faces, tmp_path):
     every = distlbp.encode(model, faces, tmp_path / "features.zarr")
     scores = distlbp.match(every, every, tmp_path / "scores.zarr")
-    with pytest.raises(DistlbpError, match=r"trained on 6 of these subjects .*--allow-overlap"):
+    with pytest.raises(DistlbpError, match=r"trained on 6 of these subjects .*`allow_overlap`"):
         distlbp.evaluate(scores)
     assert distlbp.evaluate(scores, allow_overlap=True)["masks"]["all"]["genuine"] == 360
     renamed = distlbp.open_dataset(faces).assign_coords(
@@ -182,7 +182,7 @@ def test_faces_aligned_otherwise_and_other_models_features_are_refused(
     drawn, model, features, tmp_path
 ):
     cropped = distlbp.ingest(drawn.parent / "images", tmp_path / "faces.zarr")
-    with pytest.raises(DistlbpError, match="--assume-aligned"):
+    with pytest.raises(DistlbpError, match="`assume_aligned`"):
         distlbp.encode(model, cropped, tmp_path / "features.zarr")
     distlbp.encode(model, cropped, tmp_path / "features.zarr", assume_aligned=True)
     other = distlbp.train(cropped, tmp_path / "model.zarr", settings=QUICK_BOOST)
@@ -208,7 +208,7 @@ def test_wrong_stores_and_changed_datasets_are_refused(model, faces, scores, tmp
 
 def test_scores_that_the_disk_cannot_hold_are_refused(features, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
-    with pytest.raises(DistlbpError, match=r"need 5.18 kB.* 1.00 kB free.*--no-store-scores"):
+    with pytest.raises(DistlbpError, match=r"need 5.18 kB.* 1.00 kB free.*`store_scores`"):
         distlbp.match(features, features, tmp_path / "scores.zarr")
 
 

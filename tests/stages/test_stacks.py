@@ -12,8 +12,10 @@ from PIL import Image
 import distlbp
 from distlbp import DistlbpError
 from distlbp.datasets import draw_face
+from distlbp.evaluation import samples as evaluated
 from distlbp.formats.images import decode_image, grey_image
 from distlbp.stages.ingest import stored_faces
+from distlbp.stores.samples import Samples
 
 EYES = ["eye1_x", "eye1_y", "eye2_x", "eye2_y"]
 
@@ -131,3 +133,9 @@ def test_two_people_in_one_photo_are_two_images(tmp_path, given):
         1,
         1,
     ]
+    model = distlbp.train(faces.isel(sample=[0]), tmp_path / "model.zarr", "lbp-chi2")
+    features = distlbp.encode(model, faces, tmp_path / "features.zarr")
+    rows = Samples.open(features, "features").table
+    ignored = evaluated.Samples.of(rows, rows).labels(slice(0, 4), slice(0, 4)) == 0
+    assert ignored.tolist() == [[(i - j) % 2 == 0 for j in range(4)] for i in range(4)]
+    assert not rows["seen_image"][1]

@@ -1,1 +1,0 @@
-from distlbp.formats.distribution import read_feret as read_feret
