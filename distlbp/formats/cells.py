@@ -99,12 +99,15 @@ class Cells:
         """The column as text, with "" for whatever stands for a blank."""
         return self.text(lambda value: "" if value.lower() in _MISSING else plain_text(value))
 
+    def first_other_than_number(self) -> str:
+        fitting = max(m.end() for p in _NUMBERS.values() if (m := p.match(self._lines)))
+        return self.filled[self._lines.count("\n", 0, fitting)]
+
     def numbers(self, usual_marks: Collection[str]) -> Array:
         """The column as float64, NaN for blanks. `usual_marks` settles the likes of 1,234."""
         marks = self.decimal_marks
         if not marks:
-            fitting = max(m.end() for p in _NUMBERS.values() if (m := p.match(self._lines)))
-            value = self.filled[self._lines.count("\n", 0, fitting)]
+            value = self.first_other_than_number()
             raise self.error(value, "which is not a number written like the others")
         if len(marks) > 1 and (value := next(filter(re.compile("[.,]").search, self.filled), "")):
             marks = list(usual_marks)

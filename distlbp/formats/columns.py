@@ -11,7 +11,9 @@ NOSE = ("nose_x", "nose_y")
 MOUTH = ("mouth1_x", "mouth1_y", "mouth2_x", "mouth2_y")
 LANDMARKS = (*EYES, *NOSE, *MOUTH)
 BOX = ("face_x", "face_y", "face_width", "face_height")
-SPLITS = ("train", "test", "gallery", "probe")
+SPLITS = ("train", "dev", "test", "gallery", "probe")
+#: The name of a column that gives the splits of one of several folds.
+FOLD_COLUMN = re.compile(r"split_[0-9]+")
 
 #: Names that the stores use for themselves.
 _RESERVED = re.compile("|".join(RESERVED_NAMES))
@@ -59,6 +61,7 @@ def standard_names(names: Sequence[str]) -> list[str]:
     Another tool's name for one of our columns counts only where ours is absent.
     """
     result = [metadata_name(name) for name in names]
+    result = [re.sub(r"^split([0-9]+)$", r"split_\1", name) for name in result]
     keys = [plain_name(name).replace("_", "") for name in names]
     for standard, others in _OTHER_NAMES.items():
         spellings = (standard.replace("_", ""), *others)

@@ -12,14 +12,23 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells, usual_marks
-from distlbp.formats.columns import BOX, EYES, LANDMARKS, MOUTH, NOSE, SPLITS, standard_names
+from distlbp.formats.columns import (
+    BOX,
+    EYES,
+    FOLD_COLUMN,
+    LANDMARKS,
+    MOUTH,
+    NOSE,
+    SPLITS,
+    standard_names,
+)
 from distlbp.formats.delimited import read_table
 from distlbp.formats.files import packing
 from distlbp.formats.spreadsheet import as_text
 from distlbp.locations import Location, PathLike
 
 _ABSOLUTE = re.compile(r"[A-Za-z][\w+.-]*://|[A-Za-z]:/|~/")
-_LABELS = ("path", "subject", "split", "template")
+_LABELS = ("path", "subject", "split", "template", "media")
 #: A box's columns, without underscores, and whether the last two are a corner and not a size.
 _BOX_SPELLINGS = [
     ([prefix + name for name in names.split()], is_corner)
@@ -126,11 +135,14 @@ def face_table(
         table["subject"] = columns["subject"].text()
     if "split" in columns and columns["split"].filled:
         table["split"] = _splits(columns["split"])
-    if "template" in columns:
-        table["template"] = columns["template"].labels()
+    folds = [name for name in columns if FOLD_COLUMN.fullmatch(name)]
+    table |= {name: _splits(columns[name], may_be_blank=True) for name in folds}
+    table |= {name: columns[name].labels() for name in ("template", "media") if name in columns}
 
-    others = {name: cells for name, cells in columns.items() if name not in _LABELS}
+    others = {name: cells for name, cells in columns.items() if name not in (*_LABELS, *folds)}
     marks = usual_marks(others.values(), may_use_commas)
+    if "weight" in others and others["weight"].filled:
+        table["weight"] = _weights(others.pop("weight"), marks)
     for name in _landmark_names(source, others):
         others[name].require_filled("but other rows have it. Give landmarks on all rows or none")
         table[name] = others[name].numbers(marks)
@@ -140,11 +152,21 @@ def face_table(
     return result
 
 
-def _splits(cells: Cells) -> "pd.Series[str]":
-    for value in cells.distinct:
+def _splits(cells: Cells, may_be_blank: bool = False) -> "pd.Series[str]":
+    for value in cells.filled if may_be_blank else cells.distinct:
         if value.lower() not in SPLITS:
-            raise cells.error(value, "but must be train, test, gallery or probe")
-    return cells.text(str.lower)
+            raise cells.error(value, "but must be train, dev, test, gallery or probe")
+    return cells.labels().str.lower()
+
+
+def _weights(cells: Cells, marks: Collection[str]) -> Array:
+    cause = "but a weight in pooling is a finite number, 0 or more. Rename any other weight"
+    if not cells.decimal_marks:
+        raise cells.error(cells.first_other_than_number(), cause)
+    weights = cells.numbers(marks)
+    if (is_faulty := ~(np.isfinite(weights) & (weights >= 0))).any():
+        raise cells.error_at(is_faulty, cause)
+    return weights
 
 
 def _box(

@@ -8,7 +8,7 @@ import pandas as pd
 
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells
-from distlbp.formats.columns import BOX, LANDMARKS, standard_names
+from distlbp.formats.columns import BOX, FOLD_COLUMN, LANDMARKS, standard_names
 from distlbp.formats.folders import is_image, read_folder
 from distlbp.formats.manifest import face_table, locate, read_manifest, write_manifest
 from distlbp.locations import Location, PathLike
@@ -17,11 +17,15 @@ __all__ = ["read_source", "write_manifest"]
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 #: Columns that get the type of a manifest's, whatever a table gave them.
-_CHECKED = ["path", "subject", "split", "template", *LANDMARKS, *BOX]
+_CHECKED = ["path", "subject", "split", "template", "media", "weight", *LANDMARKS, *BOX]
 
 
 def read_source(
-    source: PathLike, *, pattern: str | None = None, require_subject: bool = True
+    source: PathLike,
+    *,
+    pattern: str | None = None,
+    require_subject: bool = True,
+    needs_images: bool = True,
 ) -> pd.DataFrame:
     """List the images of a folder or a CSV manifest, without checking that they exist.
 
@@ -102,7 +106,7 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     for name in table.columns.intersection(names).difference(_CHECKED):
         # Only text has a type to be found, and `read_source` has found it already.
         is_typed = isinstance(frame[name].dtype, np.dtype) and frame[name].dtype.kind in "biufM"
-        if is_typed or is_listed:
+        if (is_typed or is_listed) and not FOLD_COLUMN.fullmatch(name):
             table[name] = frame[name]
     return table if has_files else table.drop(columns="location")
 
