@@ -20,5 +20,6 @@ from .stages.export import export as export
 from .stages.ingest import ingest as ingest
 from .stages.match import match as match
 from .stages.match import similarity as similarity
+from .stages.normalize import normalize as normalize
 from .stages.train import train as train
 from .stores.store import open_dataset as open_dataset

@@ -44,7 +44,7 @@ def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
     app,
     """methods models embeddings settings sweeps seeds masks by protocol pairs folds config pattern
     detect detector where min_images template_size noise skip_unreadable allow_overlap
-    assume_aligned show_faces store_scores intervals""",
+    assume_aligned frontalize mesh show_faces store_scores intervals""",
 )
 def run(
     cluster: Cluster,

@@ -30,7 +30,7 @@ def ingest(
     _print_stored(stored, f"{int((stored['failure'] == '').sum()):,} faces")
 
 
-@command(app, "method settings where seed")
+@command(app, "method settings where seed frontalize mesh")
 def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     """Fit a method; by default to the faces whose split is `train`."""
     from distlbp.experiment.contenders import by_label
@@ -50,6 +50,20 @@ def encode(
     with cluster.session([model, faces], [features]):
         stored = distlbp.encode(model, faces, features, **options)
     _print_stored(stored, "{:,} × {:,} features".format(*stored["feature"].shape))
+
+
+@command(app, "kind")
+def normalize(
+    cluster: Cluster,
+    features: Annotated[str, argument("FEATURES", "A features store, as of embeddings.")],
+    cohort: Annotated[str, argument("COHORT", "Features of the same model and other people.")],
+    normalized: Annotated[str, argument("NORMALIZED", "The features store to write.")],
+    **options: Any,
+) -> None:
+    """Write features whose scores are normalised by a cohort."""
+    with cluster.session([features, cohort], [normalized]):
+        stored = distlbp.normalize(features, cohort, normalized, **options)
+    _print_stored(stored, f"{stored.sizes['sample']:,} normalised rows")
 
 
 @command(app)

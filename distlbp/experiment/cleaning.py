@@ -15,6 +15,8 @@ from distlbp.stores.runs import (
     CHECKPOINTS,
     FACES,
     FEATURES,
+    IMPORTED,
+    MESH,
     MODEL,
     REPORT,
     RESULTS,
@@ -26,7 +28,7 @@ from distlbp.stores.store import CONTENTS, ROOT_METADATA, is_store, stored_kind
 
 _FOLD = re.compile(r"(fold|seed)-[0-9]+")
 _PREVIOUS = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-(.+)")
-_FOLD_STORES = (MODEL, FEATURES, SCORES)
+_FOLD_STORES = (MODEL, IMPORTED, FEATURES, SCORES)
 
 
 def clean(folder: PathLike, *, dry_run: bool = False) -> list[str]:
@@ -54,7 +56,7 @@ def clean(folder: PathLike, *, dry_run: bool = False) -> list[str]:
         places = _superseded(out, read_results(out))
         # A single step, such as `encode`, claims only its store.
         for store in {place.url.removesuffix(".next") for place in places}:
-            if Location(store).name in (FACES, *_FOLD_STORES):
+            if Location(store).name in (FACES, MESH, *_FOLD_STORES):
                 claims.enter_context(claiming(Location(store)))
         (out / REPORT).remove_unfinished()
         for place in places:
@@ -94,6 +96,7 @@ def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
         for folder in listed or fold_folders(out, label, len(results["protocol"]["folds"])):
             yield from (folder / name for name in _FOLD_STORES)
     words = shlex.split(results["run"]["command"])
+    yield from [out / MESH] * bool({"--frontalize", "--mesh"} & set(words))
     written_to = words[words.index("--out") + 1] + "/"
     for path in (
         results["run"].get("faces", ""),
@@ -107,7 +110,7 @@ def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
 
 
 def _made_by_runs(out: Location) -> Iterator[Location]:
-    yield from _made_in(out, (FACES,))
+    yield from _made_in(out, (FACES, MESH))
     folders = list(filter(_is_for_folds, (out / name for name in out.names())))
     for folder in folders:
         folders += filter(_is_for_folds, (folder / n for n in folder.names() if _FOLD.fullmatch(n)))

@@ -7,19 +7,27 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, get_args
+
+import numpy as np
 
 from distlbp.errors import DistlbpError, check_label, some_of
+from distlbp.experiment.protocols import Fold
 from distlbp.experiment.settings import Experiment, as_text
 from distlbp.fingerprints import fingerprint
+from distlbp.kernels.normalized import Normalization
 from distlbp.locations import Location
 from distlbp.methods import Method, make_method
+from distlbp.methods.base import cohort_rows
 from distlbp.plugins import load_plugin, plain_name
 from distlbp.stages.embeddings import Embeddings
 from distlbp.stages.encode import encode
 from distlbp.stages.model import Model
+from distlbp.stages.normalize import normalize
 from distlbp.stages.train import trained_model
 from distlbp.stores.faces import INSPECTION_COLUMNS
+from distlbp.stores.features import Features
+from distlbp.stores.runs import IMPORTED
 from distlbp.stores.samples import Samples, Stored
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
@@ -53,9 +61,10 @@ class Contender(ABC):
     def model_path(self, place: Location) -> Location:
         return place
 
-    def features(self, model: Model | None, faces: Samples, place: Location) -> Stored:
+    def features(self, model: Model | None, faces: Samples, fold: Fold, place: Location) -> Stored:
+        """Those of the fold's tested faces."""
         assert model is not None
-        return encode(model, faces, place, assume_aligned=True)
+        return encode(model, faces.take(fold.tested), place, assume_aligned=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,16 +120,31 @@ class Trained(Contender):
 @dataclass(frozen=True, eq=False)
 class Imported(Contender):
     embeddings: Embeddings
+    normalize: Normalization | None = None
+
+    @property
+    def learns(self) -> bool:
+        return self.normalize is not None
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"method": "embeddings", "parameters": self.embeddings.parameters}
+        normalization = {"normalize": self.normalize} if self.normalize else {}
+        return {"method": "embeddings", "parameters": self.embeddings.parameters | normalization}
 
     def check(self, tested: Samples, experiment: Experiment) -> None:
         self.embeddings.check_count(len(tested.array))
         self.embeddings.survey(tested.rows, tested.table["path"])
 
-    def features(self, model: Model | None, faces: Samples, place: Location) -> Stored:
+    def features(self, model: Model | None, faces: Samples, fold: Fold, place: Location) -> Stored:
+        if self.normalize is None:
+            return self._stored(faces.take(fold.tested), place)
+        cohort = fold.train[cohort_rows(faces.table["subject"].to_numpy()[fold.train])]
+        rows = np.r_[fold.tested, cohort]
+        both = Features.open(self._stored(faces.take(rows), place.parent / IMPORTED))
+        tested, others = map(both.take, np.split(np.arange(len(rows)), [len(fold.tested)]))
+        return normalize(tested, others, place, self.normalize)
+
+    def _stored(self, faces: Samples, place: Location) -> Stored:
         table = faces.table.drop(columns=INSPECTION_COLUMNS)
         return self.embeddings.store(faces.rows, table, place)
 
@@ -137,9 +161,13 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
         raise DistlbpError("Name at least one method.")
     for label in labels:
         check_label(label)
+    embeddings, given = experiment.embeddings or {}, dict(experiment.settings or {})
+    imported = [_imported(label, path, given) for label, path in embeddings.items()]
+    if not labelled:
+        given.pop("normalize", None)
     settings, sweeps = (
-        by_label([label for label, _ in labelled], each or {})
-        for each in (experiment.settings, experiment.sweeps)
+        by_label([label for label, _ in labelled], each)
+        for each in (given, experiment.sweeps or {})
     )
     contenders: list[Contender] = [
         *(
@@ -148,11 +176,11 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
             for v in _variants(label, name, settings[label], sweeps[label])
         ),
         *(Trained(label, Model.open(path), path) for label, path in models.items()),
-        *(Imported(k, Embeddings(path, k)) for k, path in (experiment.embeddings or {}).items()),
+        *imported,
     ]
     # Labels name folders, and some disks ignore letter case.
-    for given in (labels, [each.label for each in contenders]):
-        if twice := [label for label, n in Counter(map(plain_name, given)).items() if n > 1]:
+    for group in (labels, [each.label for each in contenders]):
+        if twice := [label for label, n in Counter(map(plain_name, group)).items() if n > 1]:
             raise DistlbpError(f"Two contenders are labelled {twice[0]}. Give each its own label.")
     return contenders
 
@@ -172,6 +200,14 @@ def by_label(labels: list[str], settings: Mapping[str, Any]) -> dict[str, dict[s
         for label in owners:
             dealt[label][plain_name(parameter).replace("-", "_")] = settings[key]
     return dealt
+
+
+def _imported(label: str, path: Location, settings: dict[str, Any]) -> Imported:
+    """Takes its one parameter out of `settings`."""
+    kind: Any = plain_name(settings.pop(f"{label}.normalize", settings.get("normalize", "none")))
+    if kind not in (choices := ("auto", "none", *get_args(Normalization))):
+        raise DistlbpError(f"{label}.normalize must be one of {', '.join(choices)}; got {kind!r}.")
+    return Imported(label, Embeddings(path, label), None if kind in choices[:2] else kind)
 
 
 def _labelled(text: str) -> tuple[str, str]:

@@ -62,9 +62,7 @@ class Job:
                     training, self.folder / MODEL, self.prepared.seed, like
                 )
             with self.timed("encode"):
-                stored = self.contender.features(
-                    model, faces.take(fold.tested), self.folder / FEATURES
-                )
+                stored = self.contender.features(model, faces, fold, self.folder / FEATURES)
                 features = Features.open(stored)
             query, target = (fold.tested.searchsorted(rows) for rows in (fold.query, fold.target))
             if fold.pairs is None:

@@ -26,7 +26,7 @@ from distlbp.stages.evaluate import select_pairs
 from distlbp.stages.ingest import Source, ingest, stored_faces
 from distlbp.stages.templates import Templates
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
-from distlbp.stores.runs import FACES
+from distlbp.stores.runs import FACES, MESH
 from distlbp.stores.samples import Samples
 
 _DISTRIBUTIONS: dict[str, Callable[[Location], Distribution]] = {
@@ -97,6 +97,11 @@ def prepare(
         _chosen(usable(every), experiment),
         audit_table(every.table, stored_crops(every)),
     )
+    if experiment.frontalize or experiment.mesh:
+        from distlbp.stages.frontal import unmeshed, with_meshes
+
+        faces = with_meshes(faces, out / MESH, experiment.mesh)
+        findings["not_frontalized"] = unmeshed(faces)
     uses_pixels = not all(isinstance(each, Imported) for each in contenders)
     seeds = list(dict.fromkeys(experiment.seed))
     notes = [

@@ -54,6 +54,8 @@ def run(
     pattern: str | None = None,
     detect: bool = False,
     detector: PathLike | None = None,
+    frontalize: bool = False,
+    mesh: PathLike | None = None,
     where: str | None = None,
     min_images: int = 1,
     template_size: int = 1,
@@ -83,6 +85,7 @@ def run(
     masks, by : by name, a rule or a BEE mask file; columns for whose groups errors are counted
     protocol, pairs, folds : by default ``split``; a list of pairs; the folds of ``kfold``
     pattern, detect, detector, noise, skip_unreadable : as for `ingest`
+    frontalize, mesh : as for `train`
     where, min_images : use only the faces that a rule selects, or subjects with so many
     template_size : under ``split``, test on templates of so many images of a subject
     allow_overlap : let subjects be in both training and test

@@ -84,6 +84,8 @@ class Experiment(BaseModel):
     pattern: str | None = None
     detect: bool = False
     detector: Path | None = None
+    frontalize: bool = False
+    mesh: Path | None = None
     where: str | None = None
     min_images: int = 1
     template_size: Annotated[int, Field(ge=1)] = 1
@@ -148,7 +150,7 @@ def read_config(path: PathLike) -> dict[str, Any]:
         return value if must_exist and not place.exists() else str(place)
 
     for key, value in config.items():
-        if key in ("pairs", "detector"):
+        if key in ("pairs", "detector", "mesh"):
             config[key] = beside(value, False)
         elif key == "plugins":
             config[key] = [beside(each, True) for each in _several(value)]

@@ -12,12 +12,16 @@ from distlbp.errors import DistlbpError
 class Comparator(ABC):
     """Turns two blocks of feature rows into similarities. Its dataclass fields are stored.
 
-    A score depends on its two rows alone, bit for bit: not on their order, the rest of the
-    block or the CPU.
+    A score depends on its two rows alone, bit for bit: not on the rest of the block, or the CPU.
     """
 
     name: ClassVar[str]
     revision: ClassVar[int | None] = 1
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether two rows score the same in either order."""
+        return True
 
     def prepare(self, targets: Array) -> Any:
         """Lay out target rows for `compare`; worth keeping when they are used again."""

@@ -78,6 +78,8 @@ class RealRows(Comparator):
 class RoundedRows(RealRows):
     """The same scores, several times sooner, from cosines that are off by about 0.00001."""
 
+    name = "rounded-rows"
+
     def prepare(self, targets: Array) -> Any:
         rows, norms = self._rounded(targets)
         return InnerProduct(LONGEST_INTEGER_ROW).prepare(rows), norms

@@ -1,7 +1,8 @@
 """What a method is, and how it hands its rows to a scoring."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import xarray as xr
@@ -12,12 +13,27 @@ from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock, Preprocessing
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import InnerProduct, cosine, unit_rows
+from distlbp.kernels.normalized import Normalization, Normalized, with_statistics
 from distlbp.methods.training import Training
 from distlbp.parts import Part
 from distlbp.plugins import revision_of
 
 #: Vectors are rounded to integers of norm 4,096. Up to this length a typical element is still 7.
 MOST_VECTOR_LENGTH = 2**18
+_LEAST_COHORT, _MOST_COHORT, _COHORT_BYTES = 5, 4096, 2**26
+
+
+def cohort_rows(subjects: Array, row_bytes: int = 1) -> Array:
+    """The first image of each subject, or of as many as a model should carry, evenly spread."""
+    firsts = np.sort(np.unique(subjects, return_index=True)[1])
+    if len(firsts) < _LEAST_COHORT:
+        raise DistlbpError(
+            f"Normalising needs a cohort of at least {_LEAST_COHORT} training subjects, and "
+            f"should have hundreds; got {len(firsts)}."
+        )
+    kept = min(len(firsts), _MOST_COHORT, max(_LEAST_COHORT, _COHORT_BYTES // row_bytes))
+    chosen: Array = firsts[np.arange(kept) * len(firsts) // kept]
+    return chosen
 
 
 class Scoring(Part):
@@ -25,6 +41,8 @@ class Scoring(Part):
 
     #: Whether `fit` looks at the training faces.
     learns: ClassVar[bool] = False
+    #: From so many training subjects on, ``normalize=auto`` is adaptive S-norm.
+    normalizes_from: ClassVar[float] = np.inf
 
     def check(self, method: "Method", subjects: Array) -> None:
         """Refuse training subjects from which nothing could be learnt, before any work."""
@@ -61,6 +79,7 @@ class Method(Part):
 
     preprocess: Preprocessing = "none"
     scoring: Scoring = Cosine()
+    normalize: Literal["auto", "none", "z", "t", "s", "adaptive-s"] = "auto"
 
     def model_post_init(self, _: Any) -> None:
         if self.scoring.name in self.unfit_scorings:
@@ -77,7 +96,12 @@ class Method(Part):
     @property
     def learns(self) -> bool:
         """Whether the training faces matter at all."""
-        return type(self).learn is not Method.learn or self.scoring.learns
+        return self.learns_rows or self.scoring.learns or self.normalize not in ("auto", "none")
+
+    @property
+    def learns_rows(self) -> bool:
+        """Whether `learn` looks at them."""
+        return type(self).learn is not Method.learn
 
     def training_set(self, training: Training) -> Training:
         """The faces to learn from, where those are not just the training faces."""
@@ -118,20 +142,44 @@ class Method(Part):
         return int(self.rows(learnt, FaceBlock.blank()).shape[1])
 
     def fit(self, training: Training, learnt: xr.Dataset | None = None) -> xr.Dataset:
-        """Learn, unless `learnt` is given, and then fit the scoring."""
+        """Learn, unless `learnt` is given; then fit the scoring, and take any cohort."""
         self.scoring.check(self, training.subjects)
-        training = self.training_set(training)
+        is_wanted = (
+            self.normalize != "auto" or len(set(training.subjects)) >= self.scoring.normalizes_from
+        )
+        if has_cohort := is_wanted and self.normalize != "none":
+            cohort_rows(training.subjects)  # Refuse too few now.
+        faces = self.training_set(training)
         # Threaded BLAS adds in another order, and workers have one thread each.
         with threadpool_limits(1, "blas"):
-            learnt = self.learn(training) if learnt is None else learnt
-            added = self.scoring.fit(self, learnt, training)
+            learnt = self.learn(faces) if learnt is None else learnt
+            added = self.scoring.fit(self, learnt, faces)
+        if has_cohort:
+            encode = partial(self.encode, learnt.merge(added))
+            members = training.take(
+                cohort_rows(training.subjects, encode(FaceBlock.blank()).nbytes)
+            )
+            rows = members.compute("cohort", members.map_blocks(encode))
+            added = added.assign(cohort=(("cohort_face", "cohort_element"), rows))
         return learnt.merge(added).assign_attrs(scoring_variables=list(added))
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        return self.scoring.encode(self, learnt, self.rows(learnt, faces))
+        rows = self.scoring.encode(self, learnt, self.rows(learnt, faces))
+        if "cohort" not in learnt:
+            return rows
+        inner = self.scoring.comparator(self, learnt)
+        return with_statistics(rows, learnt["cohort"].to_numpy(), inner, self.normalization)
 
     def comparator(self, learnt: xr.Dataset) -> Comparator:
-        return self.scoring.comparator(self, learnt)
+        inner = self.scoring.comparator(self, learnt)
+        return Normalized.of(inner, self.normalization) if "cohort" in learnt else inner
+
+    @property
+    def normalization(self) -> Normalization:
+        """That of a model which has a cohort."""
+        return (
+            "adaptive-s" if self.normalize == "auto" or self.normalize == "none" else self.normalize
+        )
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -139,8 +187,10 @@ class Method(Part):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Its own and its parts'. A part is named only if it is not the method's usual one."""
-        parameters = self.model_dump(exclude=set(self.parts))
+        """Its own and its parts'. Parts and `normalize` are named only if they are not the usual."""
+        parameters = self.model_dump(
+            exclude={*self.parts, *["normalize"] * (self.normalize == "auto")}
+        )
         for slot, part in self.parts.items():
             if part.name != type(self).model_fields[slot].default.name:
                 parameters[slot] = part.name
@@ -148,8 +198,10 @@ class Method(Part):
         return parameters
 
     def learns_like(self, other: "Method") -> bool:
-        """Whether the two differ at most in their scoring."""
-        return self == other.model_copy(update={"scoring": self.scoring})
+        """Whether the two differ at most in their scoring and its normalisation."""
+        return self == other.model_copy(
+            update={"scoring": self.scoring, "normalize": self.normalize}
+        )
 
     @property
     def spec(self) -> dict[str, Any]:

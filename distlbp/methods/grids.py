@@ -78,8 +78,8 @@ class LbpChi2(_Regions):
     radius: Scale = 2
 
     @property
-    def learns(self) -> bool:
-        return self.scoring.learns
+    def learns_rows(self) -> bool:
+        return False
 
     @property
     def code_scales(self) -> tuple[int, ...]:
@@ -122,8 +122,8 @@ class CbpLpp(_Regions):
         self.require("learn_weights", is_clear, "false if weights are given")
 
     @property
-    def learns(self) -> bool:
-        return self.learn_weights or self.scoring.learns
+    def learns_rows(self) -> bool:
+        return self.learn_weights
 
     @property
     def code_scales(self) -> tuple[int, ...]:

@@ -80,6 +80,7 @@ class JointBayes(Scoring):
 
     name = "joint-bayes"
     learns = True
+    normalizes_from = 500  # With a smaller cohort it did harm on held-out subjects.
 
     components: Annotated[int, Field(ge=2, le=1024 - OFFSET_COLUMNS)] = 900
     ridge: Annotated[float, Field(ge=0.001, le=100)] = 0.15

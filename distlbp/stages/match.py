@@ -124,6 +124,8 @@ def _of_features(
     assert isinstance(matrix.tiles, FeatureTiles)
     attrs = {key: queries.samples.attrs[key] for key in ("method", "model")}
     attrs["symmetric"] = matrix.tiles.symmetric
+    if not (matrix.identification or matrix.tiles.symmetric):
+        attrs["one_set"] = True  # Under Z-norm or T-norm.
     return matrix.tiles, xr.Dataset(coords=_coordinates(matrix.query, matrix.target), attrs=attrs)
 
 

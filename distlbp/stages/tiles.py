@@ -157,10 +157,11 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
     )
     queries, targets = map(Side.of, sets, templates)
     query_table, target_table = map(Templates.sample_table, templates, (s.table for s in sets))
-    symmetric = queries.fingerprint == targets.fingerprint and query_table.equals(target_table)
+    is_one_set = queries.fingerprint == targets.fingerprint and query_table.equals(target_table)
     comparator = suited(query.comparator, [samples.array for samples in sets])
+    symmetric = is_one_set and comparator.is_symmetric
     tiles = FeatureTiles(queries, targets, comparator, (rows, columns), block_rows, symmetric)
-    return ScoreMatrix(tiles, query_table, target_table, identification=not symmetric)
+    return ScoreMatrix(tiles, query_table, target_table, identification=not is_one_set)
 
 
 def stored_matrix(scores: Stored) -> ScoreMatrix:
@@ -176,7 +177,8 @@ def stored_matrix(scores: Stored) -> ScoreMatrix:
     symmetric = bool(store.attrs["symmetric"])
     query, target = (from_coordinates(dataset, side, f"{side}_") for side in ("query", "target"))
     tiles = StoredTiles(store.bulk, symmetric and query.equals(target))
-    return ScoreMatrix(tiles, query, target, identification=not symmetric)
+    is_one_set = store.attrs.get("one_set", symmetric)
+    return ScoreMatrix(tiles, query, target, identification=not is_one_set)
 
 
 def named_samples(

@@ -12,7 +12,15 @@ from distlbp.fingerprints import fingerprint
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
-from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, LONGEST_INTEGER_ROW, RealRows, directions
+from distlbp.kernels.normalized import Normalized
+from distlbp.kernels.real_rows import (
+    COSINE,
+    EUCLIDEAN,
+    LONGEST_INTEGER_ROW,
+    RealRows,
+    RoundedRows,
+    directions,
+)
 from distlbp.kernels.stump_sum import StumpSum
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.plugins import Registry, revision_of
@@ -21,7 +29,14 @@ from distlbp.stores.samples import Samples, Stored, open_store
 from distlbp.stores.store import Store
 
 COMPARATORS: Registry[Comparator] = Registry(
-    "comparator", ChiSquare, InnerProduct, RealRows, StumpSum, WindowStumpSum
+    "comparator",
+    ChiSquare,
+    InnerProduct,
+    Normalized,
+    RealRows,
+    RoundedRows,
+    StumpSum,
+    WindowStumpSum,
 )
 #: In the order in which `RealRows` numbers them.
 METRICS = ("cosine", "euclidean", "inner-product")
@@ -40,25 +55,34 @@ def feature_layout(
     return Layout(("sample", "element"), (rows, length), (chunk, length), str(np.dtype(dtype)))
 
 
-def with_comparator(dataset: xr.Dataset, comparator: Any) -> xr.Dataset:
-    variables, attrs = {}, {"comparator": comparator.name}
-    for field in fields(comparator):
-        name, value = f"comparator_{field.name}", np.asarray(getattr(comparator, field.name))
-        variables[name] = ([f"{name}_index"] * value.ndim, value)
+def with_comparator(dataset: xr.Dataset, comparator: Any, key: str = "comparator") -> xr.Dataset:
+    """Its name as the attribute `key`, and its fields as variables, or as comparators in turn."""
+    dataset = dataset.assign_attrs({key: comparator.name})
     if (revision := revision_of(type(comparator))) != 1:
-        attrs["comparator_revision"] = revision
-    return dataset.assign(variables).assign_attrs(attrs)
+        dataset.attrs[f"{key}_revision"] = revision
+    for field in fields(comparator):
+        name, value = f"{key}_{field.name}", getattr(comparator, field.name)
+        if isinstance(value, Comparator):
+            dataset = with_comparator(dataset, value, name)
+        else:
+            dataset[name] = ([f"{name}_index"] * np.ndim(value), value)
+    return dataset
 
 
-def stored_comparator(dataset: xr.Dataset) -> Comparator:
-    kind: Any = COMPARATORS[dataset.attrs["comparator"]]
-    if dataset.attrs.get("comparator_revision", 1) != revision_of(kind):
+def stored_comparator(dataset: xr.Dataset, key: str = "comparator") -> Comparator:
+    kind: Any = COMPARATORS[dataset.attrs[key]]
+    if dataset.attrs.get(f"{key}_revision", 1) != revision_of(kind):
         raise DistlbpError(
             f"The comparator {kind.name} has changed since these features were made. "
             "Go back to that version, or train and encode again."
         )
-    values = [dataset[f"comparator_{field.name}"].to_numpy() for field in fields(kind)]
-    comparator: Comparator = kind(*(value if value.ndim else value.item() for value in values))
+
+    def value(name: str) -> Any:
+        if name in dataset.attrs:
+            return stored_comparator(dataset, name)
+        return dataset[name].to_numpy() if dataset[name].ndim else dataset[name].item()
+
+    comparator: Comparator = kind(*(value(f"{key}_{field.name}") for field in fields(kind)))
     return comparator
 
 

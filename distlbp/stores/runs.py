@@ -10,7 +10,9 @@ from distlbp.results import Record, Results
 
 RESULTS = "results.json"
 REPORT = "report.html"
-FACES = "faces.zarr"
+FACES, MESH = "faces.zarr", "mesh.zarr"
+#: In a fold's folder: embeddings as they came, where `FEATURES` holds them normalised.
+IMPORTED = "imported.zarr"
 
 #: In each fold's folder. The counts of an evaluation stay until the run's results are written.
 MODEL, FEATURES, SCORES, CHECKPOINTS = "model.zarr", "features.zarr", "scores.zarr", ".evaluation"
