@@ -110,10 +110,13 @@ class FaceBlock:
     images : uint8 array (faces, height, width), the box with any margin around it
     landmarks : float64 array (faces, 5, 2), x and y in the box; NaN where unknown. The eyes lie
         at `BOX_EYES`, unless a model has refined them.
+    mesh : float32 array (faces, points, 2) if the faces are frontalised: where each point of the
+        mesh lay in the box before, which tells how the head was turned. NaN if it was not trusted.
     """
 
     images: Array
     landmarks: Array
+    mesh: Array | None = None
 
     @classmethod
     def blank(cls) -> "FaceBlock":
@@ -122,11 +125,16 @@ class FaceBlock:
     def __len__(self) -> int:
         return len(self.images)
 
+    def __getitem__(self, rows: slice) -> "FaceBlock":
+        mesh = None if self.mesh is None else self.mesh[rows]
+        return FaceBlock(self.images[rows], self.landmarks[rows], mesh)
+
     @property
     def margin(self) -> int:
         return int(self.images.shape[1] - FACE_BOX[0]) // 2
 
     def mirrored(self) -> "FaceBlock":
+        """The mirror images with their landmarks, and without a mesh."""
         landmarks = self.landmarks[:, MIRRORED_LANDMARKS] * [-1, 1] + [FACE_BOX[1] - 1, 0]
         return FaceBlock(np.ascontiguousarray(self.images[:, :, ::-1]), landmarks)
 

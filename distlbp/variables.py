@@ -1,7 +1,7 @@
 """The names that stores keep for themselves. docs/stores.md says what each holds."""
 
 #: The large array of each kind of store that has one.
-BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score"}
+BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score", "mesh": "mesh"}
 IMAGE = BULK_NAMES["faces"]
 #: What ingest adds for the audit. Later stores do not carry them.
 INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]

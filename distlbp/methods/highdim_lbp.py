@@ -1,11 +1,11 @@
 """High-dimensional LBP (after Chen, Cao, Wen and Sun 2013): patches that follow the landmarks.
 
-Histograms at several scales make 75,520 numbers a face, and PCA of each patch a few thousand.
+Histograms at several scales make 166,144 numbers a face, and PCA of each patch a few thousand.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import xarray as xr
@@ -21,6 +21,7 @@ from distlbp.faces import (
     eye_alignment,
     moved_landmarks,
 )
+from distlbp.frontal import half_weights
 from distlbp.kernels.histograms import patch_histograms
 from distlbp.kernels.warp import similarity_transform
 from distlbp.learning.pca import principal_axes
@@ -47,6 +48,18 @@ PATCHES = {
     "mouth corner": (0, 0, 0, 1, 0, 0, 0),
     "lips": (0, 0, 0, 0.5, 0.5, 0, 0),
     "chin": (0, 0, 0, 0.5, 0.5, 0, 22),
+    "outer brow": (1, 0, 0, 0, 0, -20, -10),
+    "inner brow": (1, 0, 0, 0, 0, 14, -15),
+    "outer eye": (1, 0, 0, 0, 0, -11, 2),
+    "inner eye": (1, 0, 0, 0, 0, 12, 3),
+    "nose ridge": (0.25, 0.25, 0.5, 0, 0, 0, 0),
+    "cheekbone": (0.75, 0, 0, 0.25, 0, -17, 0),
+    "upper lip": (0, 0, 0.3, 0.35, 0.35, 0, 0),
+    "jaw": (0, 0, 0, 1, 0, -2, 14),
+    "hairline": (0.5, 0.5, 0, 0, 0, 0, -52),
+    "temple": (1, 0, 0, 0, 0, -16, -38),
+    "ear": (0.75, 0, 0, 0.25, 0, -36, 0),
+    "jawline": (0, 0, 0, 1, 0, -28, -4),
 }
 _CELLS, _KEPT_CODES = 4, 63
 #: The few components of a patch are learnt from a sample of at most this many faces.
@@ -62,6 +75,8 @@ _PATCH_DIMS = {
 
 class HighdimLbp(Coded):
     name = "highdim-lbp"
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"patches": 10}}
     unfit_scorings = ("stumps", "chi-square")
 
     code: Code = Lbp()
@@ -79,8 +94,9 @@ class HighdimLbp(Coded):
     )
     landmarks: bool = True
     mirror: bool = True
-    jitter: Annotated[float, Field(ge=0, le=16)] = 4.0
-    patch_components: Annotated[int, Field(ge=2, le=256)] = 64
+    jitter: Annotated[float, Field(ge=0, le=16)] = 2.0
+    patches: Annotated[int, Field(ge=1, le=len(PATCHES))] = len(PATCHES)
+    patch_components: Annotated[int, Field(ge=2, le=256)] = 32
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -113,7 +129,7 @@ class HighdimLbp(Coded):
 
         def fit_patches() -> dict[str, Array]:
             views = sample.store("align", sample.map_blocks(self.view))
-            shared = views, _patch_centres(sample.landmarks), self.label_tables(labels)
+            shared = views, _patch_centres(sample.landmarks), sample.mesh, self.label_tables(labels)
             scales = map_tasks("", self._fit_scale, range(len(self.radii)), *shared)
             return {
                 part: np.array([[getattr(patch, part) for patch in scale] for scale in scales])
@@ -133,8 +149,10 @@ class HighdimLbp(Coded):
         views, centres = self.view(faces), _patch_centres(faces.landmarks)
         arrays = [learnt[f"patch_{part}"].to_numpy() for part in _PATCH_DIMS]
         described = np.empty((len(faces), *arrays[-1].shape), np.float32)
+        codes = {radius: self._codes(views, radius) for radius in set(self.radii)}
         for scale, table in enumerate(self.label_tables(learnt)):
-            for patch, rows in enumerate(self._patches(views, centres, scale, table)):
+            patches = self._patches(codes[self.radii[scale]], centres, faces.mesh, scale, table)
+            for patch, rows in enumerate(patches):
                 reduced = Projection(*(array[scale, patch] for array in arrays))(rows)
                 norms = row_norms(reduced)[:, None]
                 described[:, scale, patch] = reduced / np.where(norms > 0, norms, 1)
@@ -156,31 +174,40 @@ class HighdimLbp(Coded):
             return complete_landmarks(given)
         return moved_landmarks(MEAN_LANDMARKS, eye_alignment(given))
 
-    def _patches(self, views: Array, centres: Array, scale: int, table: Array) -> Iterator[Array]:
+    def _codes(self, views: Array, radius: int) -> list[Array]:
+        return [self.code(side, radius) for side in (views, views[:, :, ::-1])]
+
+    def _patches(
+        self, codes: list[Array], centres: Array, mesh: Array | None, scale: int, table: Array
+    ) -> Iterator[Array]:
         """Each patch's root histograms, as float32 (faces, cells² × bins).
 
-        With `mirror` a patch is added to its counterpart in the mirror image; otherwise they come
-        one after the other.
+        With `mirror` a patch is added to its counterpart in the mirror image, and a mesh gives the
+        half that faces the camera more weight. Otherwise they come one after the other.
         """
-        codes = [self.code(side, self.radii[scale]) for side in (views, views[:, :, ::-1])]
-        for patch in range(len(PATCHES)):
+        weights = half_weights(mesh)[..., None] if self.mirror and mesh is not None else None
+        for patch in range(self.patches):
             counts = (
                 patch_histograms(side, at[:, [patch]], _CELLS, self.cell_sides[scale], table)
                 for side, at in zip(codes, centres, strict=True)
             )
             left, right = (
-                np.sqrt(side.reshape(len(views), -1), dtype=np.float32) for side in counts
+                np.sqrt(side.reshape(len(side), -1), dtype=np.float32) for side in counts
             )
+            if weights is not None:
+                left *= weights[0]
+                right *= weights[1]
             yield from [left + right] if self.mirror else [left, right]
 
     def _fit_scale(
-        self, scale: int, views: Rows, centres: Array, tables: list[Array]
+        self, scale: int, views: Rows, centres: Array, mesh: Array | None, tables: list[Array]
     ) -> list[Projection]:
-        """The projections of one scale's patches. The sample's rows take 150 MB."""
-        blocks = [
-            list(self._patches(views[block], centres[:, block], scale, tables[scale]))
-            for block in row_blocks(len(views))
-        ]
+        """The projections of one scale's patches. The sample's rows take 340 MB."""
+        blocks = []
+        for block in row_blocks(len(views)):
+            codes = self._codes(views[block], self.radii[scale])
+            points = None if mesh is None else mesh[block]
+            blocks += [list(self._patches(codes, centres[:, block], points, scale, tables[scale]))]
         return [self._fit_patch(np.concatenate(rows)) for rows in zip(*blocks, strict=True)]
 
     def _fit_patch(self, rows: Array) -> Projection:

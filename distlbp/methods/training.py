@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -11,27 +11,21 @@ from dask.delayed import delayed
 
 from distlbp.arrays import Array
 from distlbp.faces import FaceBlock
-from distlbp.learning.shares import BLOCK_ROWS
+from distlbp.learning.shares import BLOCK_ROWS, row_blocks
 from distlbp.runtime.progress import as_stage
 from distlbp.runtime.tasks import compute_blocks, task_name
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.scratch import Scratch
 
 
-def map_faces(
-    stage: str, function: Callable[[FaceBlock], Array], images: da.Array, landmarks: Array
+def map_rows(
+    stage: str, function: Callable[..., Array], example: Array, *arrays: da.Array
 ) -> da.Array:
-    """Apply `function`, which gives one row for each face, to every block of a lazy stack."""
-    example = function(FaceBlock(np.zeros((1, *images.shape[1:]), np.uint8), landmarks[:1]))
-    lazy_landmarks = da.from_array(landmarks, (images.chunks[0], -1, -1), task_name("landmarks"))
-    return _map_rows(stage, _apply, function, example, images, lazy_landmarks)
-
-
-def _map_rows(stage: str, call: Any, function: Any, example: Array, *arrays: da.Array) -> da.Array:
+    """Apply `function`, which gives rows like those of `example`, to the arrays' blocks of rows."""
     # As a node of its own, a large model travels to each worker once.
     shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
     rows: da.Array = da.map_blocks(
-        call,
+        operator.call,
         shared,
         *arrays,
         drop_axis=range(1, arrays[0].ndim),
@@ -43,10 +37,13 @@ def _map_rows(stage: str, call: Any, function: Any, example: Array, *arrays: da.
     return rows
 
 
-def _apply(function: Any, images: Array, landmarks: Array) -> Array:
+def in_parts(function: Callable[[FaceBlock], Array], faces: FaceBlock) -> Array:
     """A few faces at a time, since a method's working arrays may be far larger than its rows."""
-    parts = [slice(start, start + BLOCK_ROWS) for start in range(0, len(images), BLOCK_ROWS)]
-    return np.concatenate([function(FaceBlock(images[part], landmarks[part])) for part in parts])
+    return np.concatenate([function(faces[part]) for part in row_blocks(len(faces))])
+
+
+def _apply(function: Callable[[FaceBlock], Array], *arrays: Array) -> Array:
+    return in_parts(function, FaceBlock(*arrays))
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,7 @@ class Training:
     images : lazy uint8 (faces, height, width), in blocks of `BLOCK_ROWS` whatever their store's
     landmarks : float64 (faces, 5, 2), as in `FaceBlock`
     subjects : integers (faces,), numbered from 0 in order of first appearance
+    mesh : as in `FaceBlock`
     """
 
     images: da.Array
@@ -65,15 +63,21 @@ class Training:
     subjects: Array
     seed: int
     scratch: Scratch
+    mesh: Array | None = None
 
     def map_blocks(self, function: Callable[[FaceBlock], Array]) -> da.Array:
         """A lazy array with the row that `function` gives for each face."""
-        return map_faces("faces", function, self.images, self.landmarks)
+        points = [self.landmarks] if self.mesh is None else [self.landmarks, self.mesh]
+        blank = np.zeros((1, *self.images.shape[1:]), np.uint8)
+        example = function(FaceBlock(blank, *(each[:1] for each in points)))
+        chunks = self.images.chunks[0], -1, -1
+        lazy = (da.from_array(each, chunks, task_name("landmarks")) for each in points)
+        return map_rows("faces", partial(_apply, function), example, self.images, *lazy)
 
     def map_rows(self, function: Callable[[Array], Array], rows: ChunkedArray) -> da.Array:
         """The same for rows that were stored."""
         lazy = rows.lazy(task_name("read"))
-        return _map_rows("rows", operator.call, function, function(rows[:1]), lazy)
+        return map_rows("rows", function, function(rows[:1]), lazy)
 
     def compute(self, name: str, lazy: da.Array) -> Array:
         """Bring lazy rows to this process."""
@@ -92,9 +96,9 @@ class Training:
 
     def take(self, rows: Array) -> "Training":
         images = self.images[rows].rechunk({0: BLOCK_ROWS})
-        return replace(
-            self, images=images, landmarks=self.landmarks[rows], subjects=self.subjects[rows]
-        )
+        landmarks, subjects = self.landmarks[rows], self.subjects[rows]
+        mesh = None if self.mesh is None else self.mesh[rows]
+        return replace(self, images=images, landmarks=landmarks, subjects=subjects, mesh=mesh)
 
     def sample(self, most: int) -> "Training":
         """At most so many faces, drawn by the seed, in their order."""

@@ -26,6 +26,7 @@ FINDINGS = {
     "odd_sizes": "faces of an odd size or shape",
     "blank": "blank images",
     "odd_landmarks": "faces with implausible landmarks",
+    "not_frontalized": "faces that could not be frontalised",
     "shared_subjects": "subjects in both training and test",
     "shared_images": "training images that are also test images",
 }
@@ -81,6 +82,7 @@ def audit_table(every: pd.DataFrame, crops: Crops) -> dict[str, list[dict[str, A
             table, {"nearly one grey level": table["grey_deviation"] < _BLANK_DEVIATION}
         ),
         "odd_landmarks": _odd_landmarks(table),
+        "not_frontalized": [],  # Only a run that frontalises knows.
         **overlap(table[training], table[~training]),
     }
 

@@ -15,8 +15,8 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import LANDMARK_COLUMNS, FaceBlock, unknown_landmarks
 from distlbp.fingerprints import fingerprint
-from distlbp.learning.shares import BLOCK_ROWS
 from distlbp.locations import Location, PathLike
+from distlbp.methods.training import in_parts
 from distlbp.runtime.tasks import task_name, thread_count
 from distlbp.stages.copies import Crops, open_with_originals
 from distlbp.stages.detection import Detector, chosen_detector
@@ -49,14 +49,12 @@ class _BlockEncoder:
         notes: list[Any] = []
         if isinstance(faces, Samples):
             crops = faces.array.take(faces.rows) if crops is None else crops
-            block = FaceBlock(crops, landmarks_in_box(faces))
+            mesh = faces.meshes.read() if faces.meshes else None
+            block = FaceBlock(crops, landmarks_in_box(faces), mesh)
         else:
             assert self.preparation is not None
             block, notes = self.preparation.faces(faces)
-        # A few faces at a time, since a method's working arrays may be far larger than its rows.
-        parts = [slice(start, start + BLOCK_ROWS) for start in range(0, len(block), BLOCK_ROWS)]
-        rows = [self.encode(FaceBlock(block.images[part], block.landmarks[part])) for part in parts]
-        return np.concatenate(rows), notes
+        return in_parts(self.encode, block), notes
 
     def __dask_tokenize__(self) -> int:
         """Dask would pickle the model until two results agree, which a plug-in's never do."""
@@ -82,7 +80,8 @@ class Encoder:
     def blocks(self, stage: str, faces: Faces, block_rows: int) -> da.Array:
         """A lazy array in which each block is the `Encoded` of so many faces."""
         if isinstance(faces, Samples):  # Other metadata would only weigh the tasks down.
-            faces = replace(faces, table=faces.table.filter(LANDMARK_COLUMNS))
+            meshes = faces.meshes and replace(faces.meshes, weights=b"")
+            faces = replace(faces, table=faces.table.filter(LANDMARK_COLUMNS), meshes=meshes)
         parts = np.fromiter(pieces(faces, block_rows), object)
         # As a node of its own, a large model travels to each worker once.
         shared = delayed(self.block, name=task_name(f"{stage} inputs"), traverse=False)

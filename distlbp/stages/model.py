@@ -1,7 +1,7 @@
 """A trained model, as the stages after training use it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,11 +12,13 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
+from distlbp.frontal import frontalized
 from distlbp.kernels.comparator import Comparator
 from distlbp.learning.refiner import Refiner
 from distlbp.methods import stored_method
 from distlbp.methods.base import Method
 from distlbp.parts import Exhibit
+from distlbp.stages import mesh
 from distlbp.stores.samples import Stored, open_store
 from distlbp.variables import ONE_OF_SEVERAL
 
@@ -62,7 +64,7 @@ class Model:
     def identity(self) -> str:
         """Equal for two models just when their features may be compared. It never changes."""
         arrays = {name: array.to_numpy() for name, array in self.learnt.variables.items()}
-        keys = "method", "revision", "parameters", "part_revisions", "alignment"
+        keys = "method", "revision", "parameters", "part_revisions", "alignment", "mesh_revision"
         return fingerprint(
             *(self.dataset.attrs[k] for k in keys if k in self.dataset.attrs), arrays
         )
@@ -74,7 +76,20 @@ class Model:
     @cached_property
     def encode(self) -> Callable[[FaceBlock], Array]:
         """From faces to their rows. It travels to workers without the model's provenance."""
-        return partial(_encode, self.method, self.learnt, Refiner.from_dataset(self.learnt))
+        learnt = self.learnt.drop_vars("mesh_weights", errors="ignore")
+        return partial(_encode, self.method, learnt, Refiner.from_dataset(learnt), self.mesher)
+
+    @property
+    def mesher(self) -> mesh.Mesher | None:
+        """The network that frontalises the model's faces, if they are frontalised."""
+        if (revision := self.dataset.attrs.get("mesh_revision")) is None:
+            return None
+        if revision != mesh.REVISION:
+            raise DistlbpError(
+                f"This model was made by revision {revision} of the frontal view, which has "
+                "changed since. Go back to that version, or train again."
+            )
+        return mesh.Mesher(self.dataset["mesh_weights"].to_numpy().tobytes())
 
     def describe(self) -> Iterator[str | Exhibit]:
         """Sentences, figures and tables for the report, from each part."""
@@ -83,6 +98,8 @@ class Model:
             yield f"The model was trained on {images:,} images of {subjects:,} subjects."
         else:
             yield "This method learns nothing from the training faces."
+        if self.mesher:
+            yield "It frontalises faces with a mesh, a neural model trained on other data."
         if Refiner.from_dataset(self.learnt):
             yield "It refines the detector's landmarks, as learnt from those images."
         for part in (self.method, *self.method.parts.values()):
@@ -112,7 +129,17 @@ class Model:
         )
 
 
-def _encode(method: Method, learnt: xr.Dataset, refiner: Refiner | None, faces: FaceBlock) -> Array:
-    if refiner:
-        faces = FaceBlock(faces.images, refiner.landmarks(faces))
+def _encode(
+    method: Method,
+    learnt: xr.Dataset,
+    refiner: Refiner | None,
+    mesher: mesh.Mesher | None,
+    faces: FaceBlock,
+) -> Array:
+    """A mesh that comes with the faces spares a frontal model its work, and no other sees it."""
+    if mesher:
+        points = mesher.meshes(faces.images) if faces.mesh is None else faces.mesh
+        faces = frontalized(replace(faces, mesh=points))
+    else:
+        faces = FaceBlock(faces.images, refiner.landmarks(faces) if refiner else faces.landmarks)
     return method.encode(learnt, faces)

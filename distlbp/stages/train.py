@@ -9,9 +9,11 @@ import pandas as pd
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
+from distlbp.arrays import Array
 from distlbp.errors import check_seed
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
+from distlbp.frontal import frontal_landmarks, frontalized
 from distlbp.learning import refiner
 from distlbp.learning.shares import BLOCK_ROWS
 from distlbp.locations import PathLike
@@ -20,10 +22,13 @@ from distlbp.methods.base import Method
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import as_stage
 from distlbp.stages.copies import open_with_originals
+from distlbp.stages.mesh import REVISION as MESH_REVISION
+from distlbp.stages.mesh import Mesher
+from distlbp.stages.mesh_weights import mesh_weights
 from distlbp.stages.model import PROVENANCE, Model
 from distlbp.stores.building import building
 from distlbp.stores.faces import content_fingerprint, landmarks_in_box, usable
-from distlbp.stores.samples import Samples, Stored
+from distlbp.stores.samples import Meshes, Samples, Stored
 
 
 def train(
@@ -34,6 +39,8 @@ def train(
     *,
     where: str | None = None,
     seed: int = 0,
+    frontalize: bool = False,
+    mesh: PathLike | None = None,
 ) -> xr.Dataset:
     """Fit a method and write its model store. An unchanged model is not trained again.
 
@@ -45,6 +52,8 @@ def train(
     where : a rule that selects the training faces; by default ``split == 'train'`` if there is
         such a column, and otherwise all faces
     seed : fixes every random choice
+    frontalize : warp every face to a frontal view first, here and wherever the model is used
+    mesh : the face mesh's weights or their wheel, instead of fetching them; implies `frontalize`
 
     Returns
     -------
@@ -55,18 +64,32 @@ def train(
     chosen = usable(open_with_originals(faces))
     if where is None and method.learns and "split" in chosen.table:
         where = "split == 'train'"
-    return trained_model(chosen.where(where), model, method, seed).dataset
+    chosen = chosen.where(where)
+    weights = mesh_weights(mesh) if frontalize or mesh is not None else None
+    return trained_model(chosen, model, method, seed, weights=weights).dataset
 
 
 def trained_model(
-    faces: Samples, place: PathLike, method: Method, seed: int, like: Model | None = None
+    faces: Samples,
+    place: PathLike,
+    method: Method,
+    seed: int,
+    like: Model | None = None,
+    *,
+    weights: bytes | None = None,
 ) -> Model:
-    """`like` was trained on the same faces with the same seed, and differs at most in scoring."""
+    """`like` was trained on the same faces with the same seed, and differs at most in scoring.
+
+    The model is frontal if the faces carry meshes, or if the mesh's `weights` are given.
+    """
+    weights = faces.meshes.weights if faces.meshes else weights
     if not method.learns:
         faces, seed = faces.take(np.arange(0)), 0
     subjects = pd.factorize(faces.table["subject"])[0]
     attrs = method.spec | {"seed": seed, "alignment": faces.attrs["alignment"]}
-    if attrs["alignment"] == "detected" and len(faces) >= refiner.LEAST_FACES:
+    if weights:
+        attrs["mesh_revision"] = MESH_REVISION
+    elif attrs["alignment"] == "detected" and len(faces) >= refiner.LEAST_FACES:
         attrs["refiner_revision"] = refiner.REVISION
     stamp = fingerprint(attrs, content_fingerprint(faces), subjects)
 
@@ -78,7 +101,11 @@ def trained_model(
         else:
             images = faces.array.lazy_rows(faces.rows, BLOCK_ROWS)
             training = Training(images, landmarks_in_box(faces), subjects, seed, build.scratch)
+            if weights and len(faces):
+                training = _frontal(training, faces.meshes, Mesher(weights))
             learnt = _fit(method, training, "refiner_revision" in attrs, like)
+            if weights:
+                learnt = learnt.assign(mesh_weights=("mesh_byte", np.frombuffer(weights, np.uint8)))
         # A group of copies goes by its original, so that a copy of a training image counts as seen.
         pictures = faces.table.filter(["digest", "original"]).to_numpy().ravel().tolist()
         hashes = text_digests(faces.table["subject"]), pictures
@@ -87,6 +114,17 @@ def trained_model(
             for name, values in zip(PROVENANCE, hashes, strict=True)
         }
         return Model(build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray())
+
+
+def _frontal(training: Training, stored: Meshes | None, mesher: Mesher) -> Training:
+    mesh = stored.read() if stored else training.store("mesh", mesher.lazy(training.images))[:]
+    images = replace(training, mesh=mesh).map_blocks(_frontal_images)
+    landmarks = frontal_landmarks(training.landmarks, mesh)
+    return replace(training, images=images, landmarks=landmarks, mesh=mesh)
+
+
+def _frontal_images(faces: FaceBlock) -> Array:
+    return frontalized(faces).images
 
 
 def _fit(method: Method, training: Training, refines: bool, like: Model | None) -> xr.Dataset:

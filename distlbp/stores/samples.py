@@ -1,6 +1,6 @@
 """Rows of a faces or features store, with their metadata."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -39,6 +39,21 @@ def sample_dataset(table: pd.DataFrame, **attrs: Any) -> xr.Dataset:
     return xr.Dataset(coords=as_coordinates(numbered, "sample"), attrs=attrs)
 
 
+@dataclass(frozen=True, repr=False)
+class Meshes:
+    """Rows of a mesh store, and the weights of the network that filled it."""
+
+    array: ChunkedArray
+    rows: Array
+    weights: bytes
+
+    def take(self, positions: Array | slice) -> Self:
+        return replace(self, rows=self.rows[positions])
+
+    def read(self) -> Array:
+        return self.array.take(self.rows)
+
+
 @dataclass(frozen=True)
 class Samples:
     """Row `i` of `table` describes row `rows[i]` of `array`."""
@@ -47,6 +62,7 @@ class Samples:
     rows: Array
     table: pd.DataFrame
     attrs: dict[str, Any]
+    meshes: Meshes | None = field(default=None, kw_only=True)
 
     @classmethod
     def open(cls, stored: "Stored | Samples", kind: str) -> "Samples":
@@ -84,7 +100,8 @@ class Samples:
     def take(self, positions: Array) -> Self:
         """Select by position or by a boolean for each sample."""
         table = self.table.iloc[positions].reset_index(drop=True)
-        return replace(self, rows=self.rows[positions], table=table)
+        meshes = self.meshes and self.meshes.take(positions)
+        return replace(self, rows=self.rows[positions], table=table, meshes=meshes)
 
     def where(self, rule: str | None) -> Self:
         selected = self if rule is None else self.take(Rule.parse(rule).select(self.table))
