@@ -17,12 +17,13 @@ from distlbp.evaluation.checkpoints import Checkpoints, file_digest
 from distlbp.evaluation.tiles import LazyTiles
 from distlbp.experiment.folder import claimed_folder, publish
 from distlbp.fingerprints import fingerprint
-from distlbp.formats.score_files import ScoreList
+from distlbp.formats.score_files import BareScores, ScoreList
 from distlbp.locations import Location, PathLike
 from distlbp.results import Results
 from distlbp.stages.evaluate import (
     PairScores,
     check_unseen,
+    evaluate_bare,
     evaluate_file,
     evaluate_listed,
     open_scores,
@@ -45,13 +46,16 @@ def evaluate(
     allow_overlap: bool = False,
     query_list: PathLike | None = None,
     target_list: PathLike | None = None,
+    impostors: PathLike | None = None,
+    score_column: str | None = None,
+    distances: bool = False,
     seed: int = 0,
 ) -> Results:
     """Count errors under each mask, without ever holding the matrix.
 
     Parameters
     ----------
-    scores : a scores store, a BEE matrix, a bob score file, or any array or dataset with the
+    scores : a scores store, a BEE matrix, a table of scores, or any array or dataset with the
         coordinates `query_subject` and `target_subject`, lazy or not
     masks : by name, a rule or the path of a BEE mask file. The mask ``all`` is added.
     out : a folder for ``results.json`` and the report. An interrupted call resumes from it.
@@ -59,6 +63,9 @@ def evaluate(
     intervals, seed : add confidence intervals, from resampling subjects
     allow_overlap : accept subjects and images that the model was trained on
     query_list, target_list : a BEE matrix's signature sets, which give it subjects
+    impostors : a file of impostor scores; `scores` is then a file of genuine ones
+    score_column : the name of a table's column of scores, or its number from 1
+    distances : a table's values are distances. They are negated, and so are the thresholds.
 
     Returns
     -------
@@ -76,14 +83,17 @@ def evaluate(
     folder = None if out is None else Location.of(out)
     if folder is not None and is_store(folder / FACES):
         raise DistlbpError(f"{folder} holds the results of a run. Choose another `out`.")
-    opened = open_scores(scores, query_list, target_list)
+    layout = {"impostors": impostors, "score_column": score_column, "distances": distances}
+    opened = open_scores(scores, query_list, target_list, **layout)
     options: dict[str, Any] = {"by": by, "intervals": intervals, "seed": seed}
-    if not allow_overlap and not isinstance(opened, ScoreList):
+    if not allow_overlap and not isinstance(opened, ScoreList | BareScores):
         check_unseen(opened, scores)
     with nullcontext() if folder is None else claimed_folder(folder):
         if isinstance(opened, ScoreList):
             scored, failures = without_failures(opened)
             figures = evaluate_file(scored, masks, **options).to_json() | failures
+        elif isinstance(opened, BareScores):
+            figures = evaluate_bare(opened, masks, **options).to_json()
         elif isinstance(opened, PairScores):
             listed = opened.scores, opened.query, opened.target
             figures = evaluate_listed(*listed, masks, **options).to_json()
@@ -99,14 +109,20 @@ def evaluate(
         flags = [("--mask", f"{name}={mask}") for name, mask in masks.items()]
         flags += [("--by", column) for column in by]
         given = {"--query-list": query_list, "--target-list": target_list, "--seed": seed}
+        given |= {
+            "--impostors": impostors and Location.of(impostors),
+            "--score-column": score_column,
+        }
         flags += [(flag, str(value)) for flag, value in given.items() if value]
         words = ["distlbp", "evaluate", source, "--out", str(folder), *chain(*flags)]
         words += ["--intervals"] * intervals + ["--allow-overlap"] * allow_overlap
+        words += ["--distances"] * distances
+        tables = [] if isinstance(opened, BareScores) else [opened.query, opened.target]
         seconds = {"evaluate": time.perf_counter() - start}
         results: dict[str, Any] = {
             "methods": {label: figures},
             "comparisons": [],
-            "protocol": _protocol([opened.query, opened.target], masks),
+            "protocol": _protocol(tables, masks),
             "skipped": [],
             "failures_to_enrol": figures.get("failures_to_enrol", 0),
             "audit": {},
@@ -148,7 +164,7 @@ def _names(scores: "Stored | xr.DataArray", opened: Any) -> tuple[str, str]:
 
 def _protocol(tables: list[pd.DataFrame | None], masks: Mapping[str, str]) -> dict[str, Any]:
     protocol = {"name": "scores", "folds": [], "masks": masks, "notes": []}
-    if not (known := [table for table in tables if table is not None]):
+    if not (known := [table for table in tables if table is not None and "subject" in table]):
         return protocol
     samples = pd.concat(known)
     images = samples["path"].nunique() if "path" in samples else len(samples)

@@ -1,1 +1,5 @@
-"""Readers and writers of the files that users bring."""
+"""The files that users bring, and those that other tools read."""
+
+import fsspec
+
+fsspec.register_implementation("packed", "distlbp.formats.archives.PackedFiles")

@@ -1,15 +1,20 @@
 """Columns of text to numbers and dates. What can be read in two ways is refused."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
+from copy import copy
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.columns import plain_text
+from distlbp.formats.spreadsheet import from_text
 
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
 _MISSING = {"", "na", "<na>", "n/a", "#n/a", "nan", "nat", "null", "\\n", "none", "-", "."}
@@ -25,6 +30,13 @@ _NUMBERS = {
 }
 #: Leading zeros and very long integers mark identifiers, which a number would change.
 _IDENTIFIER = re.compile(r"^(?:0\d+|[-+]?\d{16,})$", re.MULTILINE)
+_FLAGS = {
+    **dict.fromkeys(
+        ("1", "+1", "true", "yes", "same", "genuine", "match", "mated", "target"), True
+    ),
+    **dict.fromkeys(("0", "-1", "false", "no", "different", "diff", "impostor", "imposter"), False),
+    **dict.fromkeys(("mismatch", "nonmatch", "nomatch", "nonmated", "nontarget"), False),
+}
 _DATE_SAMPLE = 50
 #: What looks like a date. 1.2.10 and 01-02-03 are more often codes, so these need a longer form.
 _DATE = re.compile(
@@ -51,31 +63,119 @@ _DATE_FORMATS += [
 ]
 
 
+def _flag_key(text: str) -> str:
+    return re.sub(r"(?<=[a-z])[-_ ]|[.,]0+(?:e\+0+)?$", "", text.lower())
+
+
+def is_flag(text: str) -> bool:
+    return _flag_key(text) in _FLAGS
+
+
+def is_number(text: str) -> bool:
+    return bool(
+        re.fullmatch(r"[-+\u2212]?(?:[.,]?\d[\d.,]*(?:e[-+]?\d+)?|nan|inf(?:inity)?)", text.lower())
+    )
+
+
 class Cells:
-    """One column as text. Each distinct value is converted once.
+    """One column, as text or as any Arrow array. Each distinct value is converted once.
 
     Parameters
     ----------
     place
         Names a row for an error message, given its position.
+    is_csv
+        Whether an apostrophe may have been put before a formula.
     """
 
-    def __init__(self, name: str, cells: Sequence[str], place: Callable[[int], str]) -> None:
-        self.name = name
-        self._place = place
-        self._codes, distinct = pd.factorize(np.array(cells, object))
-        self.distinct: list[str] = distinct.tolist()
+    def __init__(
+        self, name: str, cells: Any, place: Callable[[int], str], is_csv: bool = False
+    ) -> None:
+        self.name, self.place, self._is_csv = name, place, is_csv
+        is_arrow = isinstance(cells, pa.ChunkedArray)
+        self.values = cells if is_arrow else pa.chunked_array([pa.array(cells, pa.large_string())])
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def renamed(self, name: str) -> "Cells":
+        other = copy(self)
+        other.name = name
+        return other
+
+    @property
+    def is_scalar(self) -> bool:
+        """Parquet also has columns of lists, records and bytes."""
+        kind = self.values.type
+        return not (pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))
+
+    def _spelt(self, values: Any) -> list[str]:
+        if not self.is_scalar:
+            raise DistlbpError(f"{self.place(0)}: {self.name} holds {self.values.type}, not text.")
+        texts = (text.strip() for text in values.cast(pa.large_string()).fill_null("").to_pylist())
+        return [from_text(text) for text in texts] if self._is_csv else list(texts)
+
+    def at(self, row: int) -> str:
+        return self._spelt(self.values.slice(row, 1))[0]
+
+    @cached_property
+    def _encoded(self) -> tuple[Array, list[str]]:
+        if not len(self):
+            return np.empty(0, np.int32), []
+        self.at(0)
+        values = self.values
+        if pa.types.is_dictionary(values.type) or values.null_count:
+            values = values.cast(pa.large_string()).fill_null("")
+        chunks = values.dictionary_encode().chunks
+        codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+        spelt = self._spelt(chunks[-1].dictionary)
+        if len(set(spelt)) == len(spelt):
+            return codes, spelt
+        merged, distinct = pd.factorize(np.array(spelt, object))
+        return merged[codes], distinct.tolist()
+
+    @property
+    def codes(self) -> Array:
+        """Each row's position in `distinct`."""
+        return self._encoded[0]
+
+    @property
+    def distinct(self) -> list[str]:
+        return self._encoded[1]
+
+    def blanks(self) -> Array:
+        """Which rows of a column of text are empty."""
+        return np.asarray(pc.equal(self.values, "").to_numpy())
+
+    def flags(self) -> Array:
+        """Which rows say that a pair is genuine."""
+        if other := [value for value in self.distinct if not is_flag(value)]:
+            raise self.error(other[0], "but must be 1 for a genuine pair and 0 for an impostor")
+        return np.array([_FLAGS[_flag_key(value)] for value in self.distinct], bool)[self.codes]
+
+    def floats(self) -> Array:
+        """Like `numbers`, with ``inf`` too, and fast for millions of distinct values."""
+        try:
+            return np.asarray(self.values.cast(pa.float64(), safe=False).to_numpy())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            return self.numbers(".,")
+
+    @property
+    def are_numbers(self) -> bool:
+        return is_number(self.at(0)) or (
+            not self.at(0) and bool(self.filled and self.decimal_marks)
+        )
 
     def error(self, value: str, cause: str) -> DistlbpError:
         """An error about the first row that holds `value`."""
-        return self.error_at(self._codes == self.distinct.index(value), cause)
+        return self.error_at(self.codes == self.distinct.index(value), cause)
 
     def error_at(self, is_faulty: Array, cause: str) -> DistlbpError:
         """An error about the first faulty row."""
         row = int(np.argmax(is_faulty))
-        value = self.distinct[self._codes[row]]
+        value = self.at(row)
         shown = repr(value[:60]) if value else "blank"
-        return DistlbpError(f"{self._place(row)}: {self.name} is {shown}, {cause}.")
+        return DistlbpError(f"{self.place(row)}: {self.name} is {shown}, {cause}.")
 
     @cached_property
     def filled(self) -> list[str]:
@@ -93,7 +193,7 @@ class Cells:
 
     def text(self, change: Callable[[str], str] = plain_text) -> "pd.Series[str]":
         values = [change(value) for value in self.distinct]
-        return pd.Series(np.array(values, object)[self._codes], dtype=str)
+        return pd.Series(np.array(values, object)[self.codes], dtype=str)
 
     def labels(self) -> "pd.Series[str]":
         """The column as text, with "" for whatever stands for a blank."""
@@ -159,7 +259,7 @@ class Cells:
         """One value for each of `filled`, to one for each row."""
         distinct = np.full(len(self.distinct), blank, values.dtype)
         distinct[[value.lower() not in _MISSING for value in self.distinct]] = values
-        return distinct[self._codes]
+        return distinct[self.codes]
 
 
 def usual_marks(columns: Iterable[Cells], may_use_commas: bool) -> Collection[str]:

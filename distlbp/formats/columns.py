@@ -15,6 +15,18 @@ SPLITS = ("train", "dev", "test", "gallery", "probe")
 #: The name of a column that gives the splits of one of several folds.
 FOLD_COLUMN = re.compile(r"split_[0-9]+")
 
+#: A file with one of these is an image even if it cannot be decoded, so it is never skipped.
+IMAGE_EXTENSION = re.compile(
+    r"\.(?:jpe?g|jpe|jfif|png|p[bgpn]m|gif|bmp|tiff?|webp|jp2|j2k|avif|hei[cf]|jxl)\Z",
+    re.IGNORECASE,
+)
+
+#: The keys of a column that says whether a pair is genuine.
+LABEL_NAMES = (
+    *("label", "labels", "genuine", "isgenuine", "same", "issame", "sameperson", "match"),
+    *("ismatch", "mated", "decision", "target", "truth", "groundtruth", "actual", "ytrue"),
+)
+
 #: Names that the stores use for themselves.
 _RESERVED = re.compile("|".join(RESERVED_NAMES))
 
@@ -30,11 +42,26 @@ _OTHER_NAMES = {
     "path": ("filepath", "imagepath", "filename", "file"),
     "subject": ("subjectid",),
     "template": ("templateid",),
+    "media": ("mediaid",),
     **{
         f"{point}_{axis}": tuple(other + axis for other in others)
         for point, others in _OTHER_POINTS.items()
         for axis in "xy"
     },
+}
+#: These may mean other things too, so one counts only where it is the only candidate.
+_VAGUE_NAMES = {
+    "path": ("image", "img", "imgpath", "imagename", "imagefile", "photo"),
+    "subject": (
+        "label",
+        "identity",
+        "identityid",
+        "person",
+        "personid",
+        "name",
+        "class",
+        "classid",
+    ),
 }
 _FIVE_POINTS = {f"p{n // 2 + 1}{name[-1]}": name for n, name in enumerate(LANDMARKS)}
 
@@ -47,6 +74,11 @@ def plain_text(text: str) -> str:
 def plain_name(name: str) -> str:
     """Lower-case letters and digits joined by single underscores: a safe name for an array."""
     return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower()))
+
+
+def column_key(name: str) -> str:
+    """What is left of a column's name however it is spelt."""
+    return plain_name(name).replace("_", "")
 
 
 def metadata_name(name: str) -> str:
@@ -62,7 +94,7 @@ def standard_names(names: Sequence[str]) -> list[str]:
     """
     result = [metadata_name(name) for name in names]
     result = [re.sub(r"^split([0-9]+)$", r"split_\1", name) for name in result]
-    keys = [plain_name(name).replace("_", "") for name in names]
+    keys = list(map(column_key, names))
     for standard, others in _OTHER_NAMES.items():
         spellings = (standard.replace("_", ""), *others)
         found = next((spelling for spelling in spellings if spelling in keys), None)
@@ -71,4 +103,14 @@ def standard_names(names: Sequence[str]) -> list[str]:
     if {key for key in keys if re.fullmatch(r"p\d+[xy]", key)} == set(_FIVE_POINTS):
         points = {} if set(result) & set(LANDMARKS) else _FIVE_POINTS
         result = [points.get(key, name) for key, name in zip(keys, result, strict=True)]
+    return result
+
+
+def manifest_names(names: Sequence[str]) -> list[str]:
+    """`standard_names` for a whole table, which may have vaguer names for path and subject."""
+    result, keys = standard_names(names), list(map(column_key, names))
+    for standard, others in _VAGUE_NAMES.items():
+        found = [index for index, key in enumerate(keys) if key in others]
+        if standard not in result and len(found) == 1:
+            result[found[0]] = standard
     return result

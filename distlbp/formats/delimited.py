@@ -1,84 +1,134 @@
-"""The one reader of tables in text: any usual separator, and perhaps a title above the header."""
+"""Delimited text to columns. Arrow parses regular blocks, and Python's csv what people typed."""
 
 import csv
-import math
+import io
+import re
 from array import array
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from typing import Any, NamedTuple, TextIO
 
-from distlbp.errors import DistlbpError, some_of
-from distlbp.formats.cells import Cells
-from distlbp.formats.files import text_lines
-from distlbp.formats.spreadsheet import from_text
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from distlbp.errors import DistlbpError
+from distlbp.formats.files import check_line, checked_lines
 from distlbp.locations import Location
 
-MAX_TITLE_LINES = 100
-MAX_COLUMNS = 1_000
-MAX_NAME_BYTES = 200
+#: Any run of spaces and tabs.
+SPACES = " "
+DELIMITERS = "\t;|," + SPACES
 
-_DELIMITERS = ",;\t|"
-_BATCH_CELLS = 1 << 16
-_DITTO_MARKS = {'"', "''", "\u3003", "\u201c", "\u201d", "\u201e", "\u2033"}
-
-
-def read_table(
-    location: Location, wanted: Sequence[str], naming: Callable[[list[str]], list[str]]
-) -> tuple[dict[str, Cells], str]:
-    """A table's columns by name, and its delimiter.
-
-    Parameters
-    ----------
-    wanted
-        The header is the first line with all these names, or else the widest with the first.
-    naming
-        Gives the columns' names for a line's cells.
-    """
-    with closing(text_lines(location)) as lines:
-        start = list(islice(lines, MAX_TITLE_LINES + 1))
-        headers = [
-            (math.inf if set(wanted) <= set(names) else len(names), index, delimiter)
-            for index, delimiter, cells in possible_headers(start)
-            if wanted[0] in (names := naming(cells))
-        ]
-        if not headers:
-            first = next((line.strip() for line in start if line.strip()), "")
-            found = f"It starts with {first[:80]!r}" if first else "It is empty"
-            raise DistlbpError(
-                f"{location} has no header with the columns {' and '.join(wanted)}, separated by "
-                f"commas, semicolons or tabs, in its first {MAX_TITLE_LINES} lines. {found}."
-            )
-        _, titles, delimiter = max(headers, key=lambda header: header[0])
-        rows = csv_rows(location, chain(start[titles:], lines), delimiter, titles)
-        _, header = next(rows)
-        names = _column_names(location, header, naming(header))
-        line_numbers, cells = _columns(location, rows, header)
-    if not line_numbers:
-        raise DistlbpError(f"{location} has a header but no rows.")
-    columns = {
-        name: Cells(name, column, lambda row: f"{location}, line {line_numbers[row]}")
-        for name, title, column in zip(names, header, cells, strict=True)
-        if title or any(column)
-    }
-    for column in columns.values():
-        for mark in _DITTO_MARKS.intersection(column.distinct):
-            raise column.error(mark, "a ditto mark. Write the value that it stands for")
-    return columns, delimiter
+_BLOCK_CHARACTERS = 2**23
+_BATCH_CELLS = 2**18
+_WORD = re.compile(r'"([^"]*)"(?!\S)|([^ \t\r\n]+)')
 
 
-def possible_headers(lines: list[str]) -> Iterator[tuple[int, str, list[str]]]:
-    """Each line's position, with each delimiter and the cells that it gives."""
-    for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            yield index, delimiter, cells
+class Batch(NamedTuple):
+    """Rows, as the line on which each starts and an Arrow array of text for each column."""
+
+    lines: Sequence[int]
+    columns: list[Any]
 
 
-def csv_rows(
-    location: Location, lines: Iterator[str], delimiter: str, skipped: int
+def split_line(line: str, delimiter: str) -> list[str]:
+    """The cells of one line, without its trailing blanks."""
+    if delimiter == SPACES:
+        words = [quoted or word for quoted, word in _WORD.findall(line)]
+        return [] if line.lstrip().startswith("#") else _trimmed(words)
+    try:
+        return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+    except csv.Error:  # A cell is too long, so this is not the delimiter.
+        return []
+
+
+def batches(
+    location: Location,
+    start: list[str],
+    text: TextIO,
+    skipped: int,
+    delimiter: str,
+    header: list[str],
+    longest: int,
+) -> Iterator[Batch]:
+    """The rows of the lines `start` and of the rest of `text`, which follow `skipped` lines."""
+    block = "".join(start)
+    while block := block + text.read(_BLOCK_CHARACTERS):
+        block += check_line(location, text.readline(longest), longest)
+        if batch := _regular(block, skipped, delimiter, header):
+            yield batch
+            skipped += len(batch.lines)
+        else:
+            lines = list(checked_lines(location, io.StringIO(block, newline=""), longest))
+            # A quoted cell may run on into the next block.
+            rest = checked_lines(location, text, longest) if '"' in block else ()
+            rows = _rows(location, chain(lines, rest), delimiter, skipped)
+            yield from _irregular(location, rows, header)
+            skipped += len(lines)
+        block = ""
+
+
+def _regular(block: str, skipped: int, delimiter: str, header: list[str]) -> Batch | None:
+    """None unless each line is a row of the same width, without quotes."""
+    first = re.match(r"[^\r\n]*", block)
+    width = first[0].count(delimiter) + 1 if first else 0
+    marks = '"\0\ufeff' + "\t" * (delimiter == SPACES)
+    if any(mark in block for mark in marks) or width != (len(header) or width):
+        return None
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(data := block.encode()),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data), use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter, quote_char=False, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(False, dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [column.combine_chunks() for column in table.columns]
+    if delimiter != SPACES and (" " in block or "\t" in block):
+        columns = list(map(pc.ascii_trim_whitespace, columns))
+    # Blanks may be an empty row, a run of spaces, or without a header no column at all.
+    filled = (
+        columns if delimiter == SPACES else columns[:1] if header else columns[:1] + columns[-1:]
+    )
+    if any(not pc.min(pc.binary_length(column)).as_py() for column in filled):
+        return None
+    if header and pc.any(pc.equal(columns[0], header[0])).as_py():
+        return None
+    if "#" in block and pc.any(pc.starts_with(columns[0], "#")).as_py():
+        return None
+    return Batch(range(skipped + 1, skipped + 1 + len(table)), columns)
+
+
+def _irregular(
+    location: Location, rows: Iterator[tuple[int, list[str]]], header: list[str]
+) -> Iterator[Batch]:
+    # Tables joined end to end repeat the header. Without one, there may be comments.
+    kept = ((n, row) for n, row in rows if (row != header if header else row[0][:1] != "#"))
+    for first in kept:
+        batch = [first, *islice(kept, _BATCH_CELLS // len(first[1]))]
+        for line, row in batch:
+            if header and len(row) > len(header):
+                raise DistlbpError(
+                    f"{location}, line {line}: there are {len(row)} cells, but the header has "
+                    f"{len(header)}. Name every column, and put quotes around a cell that holds "
+                    "the separator."
+                )
+        columns = zip_longest(*(row for _, row in batch), fillvalue="")
+        lines = array("q", (line for line, _ in batch))
+        yield Batch(lines, [pa.array(column, pa.string()) for column in columns])
+
+
+def _rows(
+    location: Location, lines: Iterable[str], delimiter: str, skipped: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, without its trailing blanks, and the line it starts on."""
+    if delimiter == SPACES:
+        rows = enumerate((split_line(line, SPACES) for line in lines), skipped + 1)
+        yield from ((line, row) for line, row in rows if row)
+        return
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
@@ -89,10 +139,7 @@ def csv_rows(
                     f"to line {skipped + reader.line_num}. Write the value in place of a ditto "
                     'mark, and a quote inside a cell as "".'
                 )
-            row = list(map(str.strip, raw))
-            while row and not row[-1]:
-                row.pop()
-            if row:
+            if row := _trimmed(raw):
                 yield line, row
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -102,50 +149,14 @@ def csv_rows(
         ) from error
 
 
+def _trimmed(cells: list[str]) -> list[str]:
+    row = list(map(str.strip, cells))
+    while row and not row[-1]:
+        row.pop()
+    return row
+
+
 def _is_several_rows(cells: list[str], delimiter: str) -> bool:
     """Whether each line of a row has cells enough to be a row of its own."""
     lines = filter(None, delimiter.join(cells).splitlines())
     return all(line.count(delimiter) >= len(cells) - 1 for line in lines)
-
-
-def _column_names(location: Location, header: list[str], names: list[str]) -> list[str]:
-    if len(header) > MAX_COLUMNS:
-        raise DistlbpError(f"{location} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-    names = [name or f"column_{n}" for n, name in enumerate(names, 1)]
-    for name, count in Counter(names).items():
-        if count > 1:
-            titles = [repr(t) for t, n in zip(header, names, strict=True) if n == name]
-            raise DistlbpError(
-                f"{location}: the columns {some_of(titles)} all mean {name}. Rename all but one."
-            )
-        if len(name.encode()) > MAX_NAME_BYTES:
-            raise DistlbpError(
-                f"{location}: the name of the column {name[:40]}... is over {MAX_NAME_BYTES} "
-                "bytes long. Shorten it."
-            )
-    return names
-
-
-def _columns(
-    location: Location, rows: Iterator[tuple[int, list[str]]], header: list[str]
-) -> tuple["array[int]", list[list[str]]]:
-    width = len(header)
-    line_numbers = array("q")
-    columns: list[list[str]] = [[] for _ in header]
-    while batch := list(islice(rows, _BATCH_CELLS // width)):
-        cells: list[str] = []
-        for line, row in batch:
-            if len(row) > width:
-                raise DistlbpError(
-                    f"{location}, line {line}: there are {len(row)} cells, but the header has "
-                    f"{width}. Name every column, and put quotes around a cell that holds the "
-                    "separator."
-                )
-            if row != header:  # Manifests joined end to end repeat it.
-                line_numbers.append(line)
-                cells += row + [""] * (width - len(row))
-        # Equal cells become one object, which is most of a large manifest's memory.
-        cleaned = {cell: from_text(cell) for cell in set(cells)}
-        for index, column in enumerate(columns):
-            column += map(cleaned.__getitem__, cells[index::width])
-    return line_numbers, columns

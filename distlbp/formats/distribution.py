@@ -14,9 +14,9 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.bee import BeeMatrix
-from distlbp.formats.columns import EYES
+from distlbp.formats.columns import EYES, IMAGE_EXTENSION
 from distlbp.formats.files import word_lines, xml_elements
-from distlbp.formats.folders import IMAGE_EXTENSION, list_files
+from distlbp.formats.folders import list_files
 from distlbp.formats.manifest import locate, order_landmarks
 from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike

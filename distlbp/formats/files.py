@@ -1,11 +1,13 @@
 """Opening the files that users bring, with errors that name them."""
 
+import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple, TextIO, cast
 from xml.etree.ElementTree import ParseError
 
 from defusedxml import DefusedXmlException
@@ -24,6 +26,8 @@ MAX_XML_DEPTH = 32
 MAX_ELEMENT_BYTES = 2**20
 
 _CHUNK_BYTES = 1 << 16
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x19]")
+_OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
 
 
 @contextmanager
@@ -68,22 +72,51 @@ def packing(location: Location) -> Iterator[IO[bytes]]:
             yield stream
 
 
+def version(location: Location) -> str:
+    """Changes when a file does."""
+    with location.reaching() as filesystem:
+        return str(filesystem.info(location.path))
+
+
+@contextmanager
+def text_stream(location: Location) -> Iterator[TextIO]:
+    """Open a UTF-8 file. Its lines end as they do there."""
+    try:
+        with unpacking(location) as stream:
+            yield io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")  # type: ignore[type-var]
+    except UnicodeDecodeError as error:
+        raise _not_text(location, error.object) from None
+
+
+def _not_text(location: Location, sample: bytes) -> DistlbpError:
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not _CONTROL.search(sample):
+        return DistlbpError(
+            f'{location} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
+        )
+    if sample.startswith(_OLD_WORKBOOK):
+        return DistlbpError(f"{location} is an old or encrypted workbook. Save it as plain .xlsx.")
+    return DistlbpError(
+        f"{location} is a binary file of a kind that is not read here. A table is text, .xlsx or "
+        "Parquet, and a compressed file's name ends in .gz."
+    )
+
+
+def check_line(location: Location, line: str, longest: int) -> str:
+    if "\0" in line:
+        raise _not_text(location, b"\0")
+    if len(line) == longest:
+        raise DistlbpError(f"{location} is not text with lines of under {longest:,} characters.")
+    return line
+
+
+def checked_lines(location: Location, text: TextIO, longest: int) -> Iterator[str]:
+    while line := text.readline(longest):
+        yield check_line(location, line, longest)
+
+
 def text_lines(location: Location) -> Generator[str, None, None]:
-    """The lines of a UTF-8 file, each ending as it does there."""
-    with unpacking(location) as stream:
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")  # type: ignore[type-var]
-        try:
-            while line := text.readline(MAX_LINE_LENGTH):
-                if len(line) == MAX_LINE_LENGTH or "\0" in line:
-                    raise DistlbpError(
-                        f"{location} is not UTF-8 text with lines of under "
-                        f"{MAX_LINE_LENGTH:,} characters."
-                    )
-                yield line
-        except UnicodeDecodeError:
-            raise DistlbpError(
-                f'{location} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
-            ) from None
+    with text_stream(location) as text:
+        yield from checked_lines(location, text, MAX_LINE_LENGTH)
 
 
 def word_lines(location: Location) -> Iterator[tuple[int, list[str]]]:

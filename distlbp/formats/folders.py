@@ -1,6 +1,7 @@
 """Folders of images: one subfolder per subject, or any layout that a pattern describes."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pandas as pd
 
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells
-from distlbp.formats.columns import standard_names
+from distlbp.formats.columns import IMAGE_EXTENSION, standard_names
 from distlbp.formats.files import reading
 from distlbp.formats.images import SIGNATURE_BYTES, image_format
 from distlbp.formats.manifest import face_table
@@ -28,12 +29,6 @@ _REMOTE_READERS = 16
 
 MAX_PATTERN_LENGTH = 1_000
 MAX_WILDCARDS = 16
-
-#: A file with one of these is an image even if it cannot be decoded, so it is never skipped.
-IMAGE_EXTENSION = re.compile(
-    r"\.(?:jpe?g|jpe|jfif|png|p[bgpn]m|gif|bmp|tiff?|webp|jp2|j2k|avif|hei[cf]|jxl)\Z",
-    re.IGNORECASE,
-)
 
 _PART = re.compile(
     r"\{(?P<name>[^{}:/]+)(?::(?P<kind>[dw]|[1-9]\d?))?\}|(?:^|(?<=/))"
@@ -70,6 +65,14 @@ def read_folder(
     relative = pd.Series(paths, dtype=str)
     locations = pd.Series([(folder / path).url for path in paths], dtype=str)
     return face_table(folder, relative, locations, columns, require_subject=require_subject)
+
+
+def top_folder(folder: Location, keeps_subfolders: bool) -> Location:
+    """The innermost folder that holds all the images, as an archive often wraps them in one."""
+    parents = {posixpath.dirname(path) for path in _image_paths(folder)}
+    common = posixpath.commonpath(parents)
+    common = posixpath.dirname(common) if keeps_subfolders and common in parents else common
+    return folder / common if common else folder
 
 
 def is_image(location: Location) -> bool:

@@ -1,10 +1,12 @@
 """Manifests, and the face table that every source becomes; `read_source` describes it."""
 
 import io
+import math
 import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,18 +18,21 @@ from distlbp.formats.columns import (
     BOX,
     EYES,
     FOLD_COLUMN,
+    IMAGE_EXTENSION,
     LANDMARKS,
     MOUTH,
     NOSE,
     SPLITS,
-    standard_names,
+    manifest_names,
 )
-from distlbp.formats.delimited import read_table
 from distlbp.formats.files import packing
 from distlbp.formats.spreadsheet import as_text
+from distlbp.formats.tables import MAX_TITLE_LINES, Table, read_table
 from distlbp.locations import Location, PathLike
 
 _ABSOLUTE = re.compile(r"[A-Za-z][\w+.-]*://|[A-Za-z]:/|~/")
+_NOT_PLAIN = r"^[/~.]|:|/[/.]|/$|^$"
+_DITTO_MARKS = {'"', "''", "\u3003", "\u201c", "\u201d", "\u201e", "\u2033"}
 _LABELS = ("path", "subject", "split", "template", "media")
 #: A box's columns, without underscores, and whether the last two are a corner and not a size.
 _BOX_SPELLINGS = [
@@ -46,26 +51,76 @@ _BOX_SPELLINGS = [
 ]
 
 
-def read_manifest(path: PathLike, *, require_subject: bool = True) -> pd.DataFrame:
+def read_manifest(
+    path: PathLike, *, require_subject: bool = True, needs_images: bool = True
+) -> pd.DataFrame:
     """Read a manifest to the table that `read_source` describes."""
     location = Location.of(path)
-    columns, delimiter = read_table(location, ("path", "subject"), standard_names)
-    if require_subject and "subject" not in columns:
+    table = read_table(location, partial(_as_header, needs_images), _as_row)
+    names = manifest_names(table.header) if table.header else _names_by_content(table)
+    if not len(table):
+        raise DistlbpError(f"{location} has a header but no rows.")
+    columns = {name: cells for name, cells in table.named(names).items() if cells.is_scalar}
+    for column in columns.values():
+        for mark in _DITTO_MARKS.intersection(column.distinct):
+            raise column.error(mark, "a ditto mark. Write the value that it stands for")
+    if needs_images and "path" not in columns:
+        raise DistlbpError(f"{location} has no column path, only {some_of(columns, 20)}.")
+    # Spreadsheets use semicolons where the comma is the decimal mark.
+    return listed_faces(location, columns, require_subject, table.delimiter == ";")
+
+
+def listed_faces(
+    location: Location,
+    columns: Mapping[str, Cells],
+    require_subject: bool,
+    may_use_commas: bool = False,
+) -> pd.DataFrame:
+    """The face table of a file's columns. Without `path`, rows are named by their numbers."""
+    if "subject" not in columns and (require_subject or "path" not in columns):
         raise DistlbpError(
-            f"{location} has no column subject, only {some_of(columns, 20)}. "
+            f"{location} has no column subject, only {some_of(columns, 20) or 'numbers'}. "
             "Give that name to the column that says who is in each image."
         )
-    if "" in columns["path"].distinct:
+    if "path" not in columns:
+        paths = "row-" + pd.Series(range(len(columns["subject"]))).astype(str)
+    elif "" in columns["path"].distinct:
         raise columns["path"].error("", "but every row needs the path of an image")
-    paths = columns["path"].text(lambda path: path.replace("\\", "/"))
+    else:
+        paths = columns["path"].text(lambda path: path.replace("\\", "/"))
     return face_table(
         location,
         paths,
         locate(location.parent, paths.tolist()),
         columns,
         require_subject=require_subject,
-        # Spreadsheets use semicolons where the comma is the decimal mark.
-        may_use_commas=delimiter == ";",
+        may_use_commas=may_use_commas,
+    )
+
+
+def _as_header(needs_images: bool, cells: list[str]) -> float:
+    """A line with both path and subject, or else the widest with one that will do."""
+    names = [] if any(map(IMAGE_EXTENSION.search, cells)) else manifest_names(cells)
+    if "path" in names:
+        return math.inf if "subject" in names else len(names)
+    return 0 if needs_images or "subject" not in names else 1 - 1 / (1 + len(names))
+
+
+def _as_row(cells: list[str]) -> float:
+    return (len(cells) == 2) + 2 * any(map(IMAGE_EXTENSION.search, cells))
+
+
+def _names_by_content(table: Table) -> list[str]:
+    """Without a header, there are file names and perhaps subjects."""
+    first = table.row(0) if len(table) else []
+    names = ["path" if IMAGE_EXTENSION.search(cell) else "subject" for cell in first]
+    if sorted(names) in (["path"], ["path", "subject"]) and len(names) == len(table.columns):
+        return names
+    found = f"It starts with {table.delimiter.join(first)[:80]!r}" if first else "It is empty"
+    raise DistlbpError(
+        f"{table.location} has no header with the columns path and subject in its first "
+        f"{MAX_TITLE_LINES} lines, and only a list of nothing but those two can do without. "
+        f"{found}."
     )
 
 
@@ -103,7 +158,11 @@ def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
         start = real_base if path.startswith("../") else folder.url
         return posixpath.normpath(f"{start.rstrip('/')}/{path}")
 
-    return pd.Series([absolute(path) for path in paths], dtype=str)
+    given = pd.Series(list(paths), dtype=str)
+    is_plain = ~given.str.contains(_NOT_PLAIN) & folder.is_local
+    found = f"{folder.url.rstrip('/')}/" + given
+    found[~is_plain] = [absolute(path) for path in given[~is_plain].tolist()]
+    return found
 
 
 def order_landmarks(table: pd.DataFrame) -> None:
@@ -144,7 +203,6 @@ def face_table(
     if "weight" in others and others["weight"].filled:
         table["weight"] = _weights(others.pop("weight"), marks)
     for name in _landmark_names(source, others):
-        others[name].require_filled("but other rows have it. Give landmarks on all rows or none")
         table[name] = others[name].numbers(marks)
     table |= {name: cells.typed(marks) for name, cells in others.items() if name not in LANDMARKS}
     result = pd.DataFrame(table | _box(source, others, marks))

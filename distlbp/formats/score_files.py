@@ -1,11 +1,8 @@
-"""bob's score files: one comparison on each line, as CSV or in four or five columns."""
+"""Score files: bob's, any table with a label and a score, and genuine and impostor files."""
 
 import re
-from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -13,30 +10,24 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.formats.columns import plain_name, plain_text
-from distlbp.formats.delimited import MAX_TITLE_LINES, csv_rows, possible_headers
-from distlbp.formats.files import packing, text_lines, word_lines
-from distlbp.formats.spreadsheet import as_text, from_text
+from distlbp.formats.cells import Cells
+from distlbp.formats.columns import plain_text
+from distlbp.formats.files import packing
+from distlbp.formats.score_columns import CSV_HEADER, Side, listed_scores, score_columns
+from distlbp.formats.spreadsheet import as_text
 from distlbp.locations import Location, PathLike
 
 Layout: TypeAlias = Literal["csv", "4col", "5col"]
 #: A label and a subject.
 _Sample: TypeAlias = tuple[str, str]
-#: A line's number, query, target and score, and its flag of a genuine pair if it has one.
-_Line: TypeAlias = tuple[int, _Sample, _Sample, str, bool | None]
 
-#: The columns that are read, each with the names that it goes by, the preferred one first.
-_CSV_COLUMNS = (
-    ("probe_template_id", "probe_key"),
-    ("probe_subject_id",),
-    # As in four columns, a model without a label goes by its subject.
-    ("bio_ref_template_id", "bio_ref_subject_id"),
-    ("bio_ref_subject_id",),
-    ("score",),
-)
-#: bob 8 names a probe by the first column, and earlier versions by the last.
-_CSV_HEADER = ",".join([*(names[0] for names in _CSV_COLUMNS), "probe_key"])
-_FLAGS = {"1": True, "1.0": True, "true": True} | dict.fromkeys(["0", "0.0", "-1", "false"], False)
+
+@dataclass(frozen=True, eq=False)
+class BareScores:
+    """Similarities of pairs that have no names."""
+
+    scores: Array
+    genuine: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,27 +61,43 @@ class ScoreList:
     identifies_probes: bool
 
 
-def read_scores(path: PathLike) -> ScoreList:
-    """Read a score file of any layout, plain or ``.gz``."""
+def read_scores(
+    path: PathLike,
+    *,
+    impostors: PathLike | None = None,
+    score_column: str | None = None,
+    distances: bool = False,
+) -> ScoreList | BareScores:
+    """Read a score file of any layout. The options are `evaluate`'s. Distances are negated."""
     location = Location.of(path)
-    queries: dict[_Sample, int] = {}
-    targets: dict[_Sample, int] = {}
-    query_rows, target_rows, values, flags = array("i"), array("i"), array("d"), array("b")
-    for number, probe, model, score, flag in _lines(location):
-        try:
-            values.append(float(score))
-        except ValueError:
-            raise DistlbpError(
-                f"{location}, line {number}: the score {score[:40]!r} is not a number like -0.13."
-            ) from None
-        query_rows.append(queries.setdefault(probe, len(queries)))
-        target_rows.append(targets.setdefault(model, len(targets)))
-        if flag is not None:
-            flags.append(flag)
-    if not values:
-        raise DistlbpError(f"{location} holds no scores.")
-    scores = np.asarray(values)
-    (query, rows), (target, columns) = _side(queries, query_rows), _side(targets, target_rows)
+    if impostors is not None:
+        kinds = [listed_scores(Location.of(p), score_column, distances) for p in (path, impostors)]
+        genuine = np.repeat([True, False], [len(each) for each in kinds])
+        bare = BareScores(np.concatenate(kinds), genuine)
+        return _check_direction(location, bare, distances or score_column is not None)
+    found = score_columns(location, score_column, distances)
+    if found.genuine is not None:
+        bare = _check_direction(location, BareScores(found.scores, found.genuine), found.is_clear)
+        if found.sides is None:
+            return bare
+    assert found.sides is not None
+    return _named(found.scores, found.genuine, *found.sides)
+
+
+def _check_direction(location: Location, bare: BareScores, is_clear: bool) -> BareScores:
+    genuine, impostor = bare.scores[bare.genuine], bare.scores[~bare.genuine]
+    if is_clear or not (len(genuine) and len(impostor)):
+        return bare
+    if np.median(genuine) < np.median(impostor):
+        raise DistlbpError(
+            f"The genuine pairs of {location} have the lower values. If these are distances, pass "
+            "`distances`. If they are similarities, give their column as `score_column`."
+        )
+    return bare
+
+
+def _named(scores: Array, flags: Array | None, probes: Side, models: Side) -> ScoreList:
+    (query, rows), (target, columns) = _side(*probes), _side(*models)
     both = pd.concat([query, target])
 
     def codes(*names: str) -> tuple[Array, Array]:
@@ -109,22 +116,25 @@ def read_scores(path: PathLike) -> ScoreList:
         query, rows = _tell_apart(query, rows, repeats)
     elif repeats is not None:
         target, columns = _tell_apart(target, columns, repeats)
-    if flags:
+    if flags is not None:
         query, target = query[["path"]], target[["path"]]
-    genuine = np.asarray(flags, bool) if flags else np.equal(*subjects)
-    identifies = not (shares_labels or flags)
+    genuine = np.equal(*subjects) if flags is None else flags
+    identifies = flags is None and not shares_labels
     return ScoreList(query, target, rows, columns, scores, genuine, pairs.astype("i4"), identifies)
 
 
-def _side(samples: dict[_Sample, int], rows: "array[int]") -> tuple[pd.DataFrame, Array]:
+def _side(labels: Cells, subjects: Cells | None) -> tuple[pd.DataFrame, Array]:
     """A table of the samples and each line's row in it. Names that look the same are the same."""
+    names, codes = (subjects.distinct, subjects.codes) if subjects else ([""], 0)
+    rows, keys = pd.factorize(labels.codes.astype(np.int64) * len(names) + codes)
     plain: dict[tuple[str, ...], int] = {}
+    samples = ((labels.distinct[k // len(names)], names[k % len(names)]) for k in keys.tolist())
     merged = [
         plain.setdefault(tuple(plain_text(name).strip() for name in sample), len(plain))
         for sample in samples
     ]
     table = pd.DataFrame(list(plain), columns=["path", "subject"], dtype=str)
-    return table, np.array(merged, np.int32)[np.asarray(rows)]
+    return table, np.array(merged, np.int32)[rows]
 
 
 def _pairs_by_score(probes: Array, models: Array, scores: Array) -> Array:
@@ -155,99 +165,6 @@ def _tell_apart(table: pd.DataFrame, rows: Array, repeats: Array) -> tuple[pd.Da
     table = table.take(old_rows).reset_index(drop=True)
     table["path"] += pd.Series([f"#{count + 1}" if count else "" for count in counts], dtype=str)
     return table, new_rows.astype(np.int32)
-
-
-def _lines(location: Location) -> Iterator[_Line]:
-    with closing(text_lines(location)) as lines:
-        start = list(islice(lines, MAX_TITLE_LINES + 1))
-        for index, delimiter, cells in possible_headers(start):
-            if len(cells) > 1 and "score" in map(plain_name, cells):
-                rows = csv_rows(location, chain(start[index:], lines), delimiter, index)
-                yield from _csv_lines(location, rows, has_decimal_commas=delimiter != ",")
-                return
-    yield from _column_lines(location)
-
-
-def _csv_lines(
-    location: Location, rows: Iterator[tuple[int, list[str]]], *, has_decimal_commas: bool
-) -> Iterator[_Line]:
-    header = [plain_name(cell) for cell in next(rows)[1]]
-    wanted = [next((n for n in names if n in header), names[0]) for names in _CSV_COLUMNS]
-    if missing := [name for name in wanted if name not in (*header, "bio_ref_template_id")]:
-        raise DistlbpError(f"The scores in {location} need the columns {', '.join(missing)}.")
-    positions = [header.index(name) for name in wanted]
-    for number, row in rows:
-        cells = [from_text(row[position]) for position in positions if position < len(row)]
-        if len(row) > len(header) or len(cells) < len(positions) or not all(cells):
-            raise DistlbpError(
-                f"{location}, line {number}: there must be at most {len(header)} cells, "
-                f"with a value for each of {', '.join(dict.fromkeys(wanted))}."
-            )
-        probe, probe_subject, model, model_subject, score = cells
-        score = score.replace(",", ".") if has_decimal_commas else score
-        yield number, (probe, probe_subject), (model, model_subject), score, None
-
-
-def _column_lines(location: Location) -> Iterator[_Line]:
-    if flag_at := _flag_column(location):
-        for number, words in word_lines(location):
-            flag = _FLAGS[words.pop(flag_at).lower()]
-            yield number, (words[0], ""), (words[1], ""), words[2], flag
-        return
-    widths: tuple[int, ...] = (4, 5)
-    has_genuine, starts_with_twins = False, set()
-    for number, words in word_lines(location):
-        if len(words) not in widths:
-            raise DistlbpError(
-                f"{location}, line {number}: there are {len(words)} columns, not "
-                f"{' or '.join(map(str, widths))}. A line holds the gallery subject, optionally a "
-                "model label, the probe's subject, its label and the score. Names with spaces "
-                f"need a CSV file with the header {_CSV_HEADER}."
-            )
-        widths = (len(words),)
-        has_genuine |= words[0] == words[-3]
-        starts_with_twins.add(words[0] == words[1])
-        yield number, (words[-2], words[-3]), (words[-4], words[0]), words[-1], None
-    if not has_genuine and len(starts_with_twins) == 2:
-        raise DistlbpError(
-            f"{location} seems to have four columns with a space in each probe's label: read as "
-            "five, it has no genuine pair. Take the spaces out of the labels, or write a CSV "
-            f"file with the header {_CSV_HEADER}."
-        )
-
-
-def _flag_column(location: Location) -> int | None:
-    """Where the flag stands, if each line holds two names, a score and a flag of genuine pairs.
-
-    bob's four columns can look like that if probes are labelled by number. They then have genuine
-    lines, which start with one name twice, and whole numbers in the third column.
-    """
-    places, has_twins, are_labels = [3, 2], False, True
-    for _, words in word_lines(location):
-        if len(words) != 4:
-            return None
-        places = [at for at in places if words[at].lower() in _FLAGS and _is_number(words[5 - at])]
-        if not places:
-            return None
-        has_twins |= words[0] == words[1]
-        are_labels &= words[2].isdigit()
-    if not (has_twins and are_labels):
-        return places[0]
-    if places == [3]:
-        raise DistlbpError(
-            f"The last column of {location} has only two values. If they flag genuine pairs, give "
-            "the scores before them a decimal point. If they are the scores, write a CSV file "
-            f"with the header {_CSV_HEADER}."
-        )
-    return None
-
-
-def _is_number(word: str) -> bool:
-    try:
-        float(word)
-    except ValueError:
-        return False
-    return True
 
 
 def write_scores(
@@ -283,7 +200,7 @@ def write_scores(
     shape, model_cells, written = (len(query), len(target)), np.array(models, object), 0
     with packing(location) as stream:
         if layout == "csv":
-            stream.write(f"{_CSV_HEADER}\n".encode())
+            stream.write(f"{CSV_HEADER}\n".encode())
         for block in row_blocks:
             if block.shape[1:] != shape[1:] or written + len(block) > shape[0]:
                 raise ValueError(f"A block of {block.shape} at row {written} is not in {shape}.")
@@ -306,9 +223,9 @@ def _csv_cell(value: str) -> str:
 
 def _words(*values: str) -> str:
     for value in values:
-        if value.split() != [value] or value.startswith("#"):
+        if value.split() != [value] or value.startswith(("#", '"')):
             raise DistlbpError(
                 f"{value!r} cannot be written in four or five columns, which spaces separate "
-                "and where # starts a comment. Write the scores as CSV."
+                "and where # starts a comment and a quote a quotation. Write the scores as CSV."
             )
     return " ".join(values) + " "

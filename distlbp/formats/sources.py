@@ -7,15 +7,17 @@ import numpy as np
 import pandas as pd
 
 from distlbp.errors import DistlbpError, some_of
+from distlbp.formats.archives import inside, is_archive
 from distlbp.formats.cells import Cells
-from distlbp.formats.columns import BOX, FOLD_COLUMN, LANDMARKS, standard_names
-from distlbp.formats.folders import is_image, read_folder
+from distlbp.formats.columns import BOX, FOLD_COLUMN, LANDMARKS, manifest_names, standard_names
+from distlbp.formats.folders import is_image, read_folder, top_folder
 from distlbp.formats.manifest import face_table, locate, read_manifest, write_manifest
+from distlbp.formats.vectors import holds_arrays, read_vectors
+from distlbp.formats.verification_sets import VerificationSet, is_verification_set
 from distlbp.locations import Location, PathLike
 
 __all__ = ["read_source", "write_manifest"]
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 #: Columns that get the type of a manifest's, whatever a table gave them.
 _CHECKED = ["path", "subject", "split", "template", "media", "weight", *LANDMARKS, *BOX]
 
@@ -27,7 +29,7 @@ def read_source(
     require_subject: bool = True,
     needs_images: bool = True,
 ) -> pd.DataFrame:
-    """List the images of a folder or a CSV manifest, without checking that they exist.
+    """List the images of a folder, an archive or a manifest, without checking that they exist.
 
     Parameters
     ----------
@@ -36,6 +38,9 @@ def read_source(
     require_subject
         If false, a folder of any layout, a single image and a manifest without subjects
         are accepted too, and an unknown subject is ``""``.
+    needs_images
+        If false, the rows may lack paths, and are then named ``row-0`` and so on. A file of
+        embeddings that carries its labels or paths is accepted too.
 
     Returns
     -------
@@ -45,7 +50,8 @@ def read_source(
         - `path`: as the manifest has it, with forward slashes, or relative to the folder;
         - `location`: the absolute path or URL;
         - `subject`, and where given `split` and `template`: text;
-        - where given, landmarks: float64, the eye and mouth corner with the smaller x first;
+        - where given, landmarks: float64, the eye and mouth corner with the smaller x first,
+          and NaN for a blank;
         - other metadata: int64, float64, datetime64 or text. A blank is NaN, NaT or ``""``.
 
     Examples
@@ -59,12 +65,20 @@ def read_source(
         return read_folder(location, pattern=pattern, require_subject=require_subject)
     if not location.exists():
         raise DistlbpError(f"There is no folder or file {location}.")
+    if is_archive(location):
+        folder = top_folder(inside(location), keeps_subfolders=pattern is None)
+        return read_folder(folder, pattern=pattern, require_subject=require_subject)
     if pattern is not None:
         raise DistlbpError(f"`pattern` describes a folder, but {location} is a file.")
-    if location.name.lower().endswith(_WORKBOOKS):
-        raise DistlbpError(f'{location} is a workbook. Save the sheet as "CSV UTF-8" and use that.')
+    if is_verification_set(location):
+        packed = VerificationSet.read(location)
+        paths = list(packed.images)
+        locations = [f"{inside(location)}/{path}" for path in paths]
+        return pd.DataFrame({"path": paths, "location": locations, "subject": packed.subjects()})
+    if not needs_images and holds_arrays(location):
+        return read_vectors(location).table(require_subject)
     if not is_image(location):
-        return read_manifest(location, require_subject=require_subject)
+        return read_manifest(location, require_subject=require_subject, needs_images=needs_images)
     if require_subject:
         raise DistlbpError(
             f"{location} is one image, without a subject. Give a folder with one subfolder "
@@ -83,7 +97,7 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     # A table from `read_source` knows where its files are. Any other `location` is metadata.
     is_listed = has_files and "location" in frame and all(map(_is_absolute, frame["location"]))
     locations = frame.pop("location") if is_listed else None
-    names = standard_names([str(name) for name in frame.columns])
+    names = (manifest_names if has_files else standard_names)(list(map(str, frame.columns)))
     needed = {"path", "subject"} if has_files else {"subject"}
     if frame.empty or not needed <= set(names) or "" in names or len(set(names)) < len(names):
         raise DistlbpError(

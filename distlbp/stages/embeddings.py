@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import add
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-import zarr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.fingerprints import digest, fingerprint, text_digests
+from distlbp.formats.archives import is_archive
 from distlbp.formats.sources import read_source
+from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
 from distlbp.methods import METHODS
@@ -26,15 +28,14 @@ from distlbp.stores.features import METRICS, feature_layout, with_comparator
 from distlbp.stores.samples import sample_dataset
 
 REVISION = 2
-MOST_LENGTH = 65_536
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**18
 # A name becomes a folder of a run.
 _NAME = re.compile(r"[^\W_][\w+-]{0,63}")
 
 
 @dataclass(frozen=True)
 class Embeddings:
-    """An array (images, length) in a ``.npy`` file or in Zarr, and how to compare its rows."""
+    """An array (images, length) in a file or in Zarr, and how to compare its rows."""
 
     location: Location
     name: str = ""
@@ -61,30 +62,8 @@ class Embeddings:
         return {"file": str(self.location), "metric": self.metric}
 
     def open(self) -> Any:
-        """The array, of which nothing is read yet."""
-        location = self.location
-        if not location.exists():
-            raise DistlbpError(f"There is no folder or file {location}.")
-        try:
-            if location.is_folder() or not location.is_local:
-                array: Any = zarr.open_array(location.url, mode="r")
-            else:
-                array = np.lib.format.open_memmap(location.url, mode="r")
-        except (ValueError, OSError, EOFError) as error:
-            raise DistlbpError(
-                f"{location} is neither a local .npy file of numbers nor a Zarr array ({error}). "
-                "Save one array with numpy.save, or name an array inside a Zarr group."
-            ) from None
-        if (
-            array.ndim != 2
-            or array.dtype.kind not in "fiu"
-            or not 0 < array.shape[1] <= MOST_LENGTH
-        ):
-            raise DistlbpError(
-                f"{location} holds {array.dtype} of shape {array.shape}. Embeddings are numbers "
-                f"of shape (images, length), with a length of at most {MOST_LENGTH:,}."
-            )
-        return array
+        """The array. Of a local ``.npy`` file or of Zarr, nothing is read yet."""
+        return read_vectors(self.location).array
 
     def check_count(self, images: int) -> None:
         if (rows := self.open().shape[0]) != images:
@@ -98,12 +77,16 @@ class Embeddings:
         is_run = (np.diff(rows) == 1).all()
         return np.asarray(array[rows[0] : rows[-1] + 1] if is_run else array[rows], dtype)
 
-    def survey(self, rows: Array, paths: "pd.Series[str]") -> list[str]:
-        """Each row's digest. Refuses rows that cannot be compared."""
+    def survey(self, rows: Array, paths: "pd.Series[str]") -> None:
+        """Refuse rows that cannot be compared, or that the file gives to other images."""
+        self._inspect(rows, paths, with_digests=False)
+
+    def _inspect(self, rows: Array, paths: "pd.Series[str]", with_digests: bool) -> list[str]:
+        read_vectors(self.location).check_paths(rows, paths)
         step = max(1, _BLOCK_VALUES // self.open().shape[1])
         work = batches(np.split(rows, range(step, len(rows), step)), 8 * thread_count())
-        found = chain(*map_tasks("check embeddings", _survey, work, self))
-        digests, norms = map(np.concatenate, zip(*found, strict=True))
+        found = list(chain(*map_tasks("check embeddings", _survey, work, self, with_digests)))
+        norms = np.concatenate([part for _, part in found])
         for is_bad, fault in (
             (np.isnan(norms), "hold NaN or infinity. Leave those images out"),
             (norms == 0, "are all zeros, as missing ones are. Leave those images out"),
@@ -116,18 +99,19 @@ class Embeddings:
                 raise DistlbpError(
                     f"{self.location}: the rows of {some_of(paths[is_bad])} {fault}."
                 )
-        return list(digests.tolist())
+        return [each for part, _ in found for each in part]
 
     def store(self, rows: Array, table: pd.DataFrame, features: PathLike) -> xr.Dataset:
         """Write the given rows, which `table` describes, as a features store."""
-        array, digests = self.open(), self.survey(rows, table["path"])
+        array, digests = self.open(), self._inspect(rows, table["path"], with_digests=True)
+        read_vectors(self.location).check_subjects(rows, table)
         length, content = array.shape[1], fingerprint(digests)
         # Nothing in the numbers says which model made them, so only a name can join two files.
         origin = self.name or content
         model = fingerprint(REVISION, origin, length, self.metric)
         if "digest" not in table:
             # Two images may well share an embedding, and two folders a path.
-            table = table.assign(digest=text_digests(table["path"] + digests))
+            table = table.assign(digest=text_digests(map(add, table["path"].tolist(), digests)))
         is_narrow = np.can_cast(array.dtype, np.float32)
         layout = feature_layout(len(rows), length, np.float32 if is_narrow else np.float64)
 
@@ -149,7 +133,7 @@ class Embeddings:
 
 def import_embeddings(
     embeddings: PathLike,
-    manifest: PathLike,
+    manifest: PathLike | None,
     features: PathLike,
     *,
     name: str | None = None,
@@ -160,8 +144,9 @@ def import_embeddings(
 
     Parameters
     ----------
-    embeddings : a ``.npy`` file or a Zarr array (images, length)
-    manifest : a CSV manifest that lists the images in the same order; probes need no subject
+    embeddings : an array (images, length), as ``.npy``, ``.npz``, ``.mat``, Zarr or a table
+    manifest : a manifest that lists the images in the same order; probes need no subject.
+        None, or the file itself, if that carries its labels or paths.
     features : where to write the store
     name : the model's name. Only imports with one name can be compared with each other.
     metric : ``cosine``, ``euclidean`` (scored as minus half the squared distance) or
@@ -181,36 +166,50 @@ def import_embeddings(
     (2, 3)
     """
     source = Embeddings(Location.of(embeddings), name or "", metric, largest_norm)
-    require_listed_order(Location.of(manifest))
-    table = read_source(manifest, require_subject=False).drop(columns="location")
+    listing = Location.of(embeddings if manifest is None else manifest)
+    if listing == source.location:
+        table = read_vectors(listing).table()
+    else:
+        require_listed_order(listing)
+        table = read_source(listing, require_subject=False, needs_images=False)
+    table = table.drop(columns="location")
     source.check_count(len(table))
     is_blank = table["subject"] == ""
     if is_blank.any() and not is_blank.all():  # They would be taken for one person.
         raise DistlbpError(
-            f"{manifest} has no subject for {some_of(table['path'][is_blank])}. "
+            f"{listing} has no subject for {some_of(table['path'][is_blank])}. "
             "Give one on every row, or for probes on none."
         )
     return source.store(np.arange(len(table)), table, features)
 
 
 def require_listed_order(source: Location) -> None:
-    if source.is_folder():
+    if source.is_folder() or is_archive(source):
         raise DistlbpError(
-            f"{source} is a folder, which does not say which image each embedding belongs to. "
-            "Give a manifest that lists the images in the order of the rows."
+            f"{source} is a folder or an archive, which does not say which image each embedding "
+            "belongs to. Give a manifest that lists the images in the order of the rows."
         )
 
 
-def _survey(blocks: Sequence[Array], embeddings: Embeddings) -> list[tuple[list[str], Array]]:
-    return [
-        ([digest(row.tobytes()) for row in vectors], _norms(vectors))
-        for vectors in map(embeddings.read, blocks)
-    ]
+def _survey(
+    blocks: Sequence[Array], embeddings: Embeddings, with_digests: bool
+) -> list[tuple[list[str], Array]]:
+    found = []
+    for rows in blocks:
+        # Galleries know their images by the digests of float64 rows.
+        vectors = np.ascontiguousarray(embeddings.read(rows))
+        found.append(
+            ([digest(row.data) for row in vectors] if with_digests else [], _norms(vectors))
+        )
+    return found
 
 
 def _norms(vectors: Array) -> Array:
-    """NaN for a row that is not finite. Squares of the values themselves may overflow or vanish."""
-    largest = abs(vectors).max(axis=1)
+    """NaN for a row that is not finite."""
     with np.errstate(all="ignore"):
-        norms = largest * np.linalg.norm(vectors / largest[:, None], axis=1)
-    return np.where(largest == 0, 0, norms)
+        norms: Array = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+        is_extreme = ~((norms > 1e-140) & (norms < 1e140))  # Its squares may overflow or vanish.
+        largest = abs(vectors[is_extreme]).max(axis=1)
+        scaled = np.linalg.norm(vectors[is_extreme] / largest[:, None], axis=1)
+        norms[is_extreme] = np.where(largest == 0, 0, largest * scaled)
+    return norms

@@ -23,7 +23,7 @@ from distlbp.evaluation.tiles import LazyTiles
 from distlbp.fingerprints import text_digests
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.rules import Rule
-from distlbp.formats.score_files import ScoreList, read_scores
+from distlbp.formats.score_files import BareScores, ScoreList, read_scores
 from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike
 from distlbp.stages.match import SEEN
@@ -85,15 +85,24 @@ def check_unseen(matrix: ScoreMatrix | PairScores, scores: "Stored | xr.DataArra
 
 
 def open_scores(
-    scores: "Stored | xr.DataArray", query_list: PathLike | None, target_list: PathLike | None
-) -> ScoreMatrix | ScoreList | PairScores:
-    is_file = False
+    scores: "Stored | xr.DataArray",
+    query_list: PathLike | None,
+    target_list: PathLike | None,
+    **layout: Any,
+) -> ScoreMatrix | ScoreList | BareScores | PairScores:
+    """`layout` holds the options of `read_scores`."""
+    is_file = is_matrix = False
     if not isinstance(scores, xr.Dataset | xr.DataArray):
         location = Location.of(scores)
         if is_file := location.exists() and not location.is_folder():
             with location.open() as stream:
-                if stream.readline(8).strip() in _BEE_STARTS:
-                    return _bee_matrix(BeeMatrix.open(location), query_list, target_list)
+                is_matrix = stream.readline(8).strip() in _BEE_STARTS
+    if (given := [name for name in layout if layout[name]]) and (is_matrix or not is_file):
+        if not isinstance(scores, xr.Dataset | xr.DataArray) and not location.exists():
+            raise DistlbpError(f"There is no file {location}.")
+        raise DistlbpError(f"`{given[0]}` goes with a table of scores, not a matrix or a store.")
+    if is_matrix:
+        return _bee_matrix(BeeMatrix.open(location), query_list, target_list)
     if query_list or target_list:
         raise DistlbpError("Signature sets go with a BEE matrix; other scores name their samples.")
     if isinstance(scores, xr.DataArray):
@@ -106,7 +115,7 @@ def open_scores(
         if len(names) != 1:
             raise DistlbpError(f"Pick the variable that holds the scores: {some_of(names)}.")
         return _labelled(labelled[names[0]])
-    return read_scores(location) if is_file else stored_matrix(scores)
+    return read_scores(location, **layout) if is_file else stored_matrix(scores)
 
 
 def _is_whole_store(scores: xr.Dataset) -> bool:
@@ -217,6 +226,12 @@ def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int]]:
         pairs=listed.pairs[kept],
     )
     return rest, failures
+
+
+def evaluate_bare(bare: BareScores, masks: Mapping[str, str], **options: Any) -> Evaluation:
+    if masks:
+        raise DistlbpError("These scores name no samples, so no mask can choose among them.")
+    return evaluate_pairs(bare.scores, bare.genuine, **options)
 
 
 def evaluate_file(listed: ScoreList, masks: Mapping[str, str], **options: Any) -> Evaluation:
