@@ -81,8 +81,10 @@ def _regular(block: str, skipped: int, delimiter: str, header: list[str]) -> Bat
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data := block.encode()),
             pyarrow.csv.ReadOptions(column_names=names, block_size=len(data), use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter, quote_char=False, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(False, dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char=False, ignore_empty_lines=False
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
         return None

@@ -161,7 +161,7 @@ def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
     given = pd.Series(list(paths), dtype=str)
     is_plain = ~given.str.contains(_NOT_PLAIN) & folder.is_local
     found = f"{folder.url.rstrip('/')}/" + given
-    found[~is_plain] = [absolute(path) for path in given[~is_plain].tolist()]
+    found[~is_plain] = given[~is_plain].map(absolute).astype(str)
     return found
 
 

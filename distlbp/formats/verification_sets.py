@@ -101,6 +101,7 @@ def _contents(data: bytes) -> tuple[list[bytes], Array]:
     distinct = {id(image): image for image in listed}
     decoded = {key: _bytes(image) for key, image in distinct.items()}
     images = [decoded[id(image)] for image in listed]
+    genuine: Any
     if isinstance(flags, _Call):
         genuine = np.frombuffer(_bytes(flags), np.uint8).reshape(_shape(flags)[0], -1).any(axis=1)
     else:
