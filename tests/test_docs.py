@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -23,8 +24,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 
 
-def examples(page):
-    blocks = BLOCK.findall(page.read_text(encoding="utf-8"))
+RELEASE = "44940fa"
+
+
+def examples(page, text=None):
+    blocks = BLOCK.findall(text or page.read_text(encoding="utf-8"))
     return [
         (kind, code) for skip, kind, code in blocks if not skip and kind in ("sh", "python", "toml")
     ]
@@ -102,11 +106,29 @@ def examples_folder(drawn, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, examples_folder, tmp_path):
-    folder = shutil.copytree(examples_folder, tmp_path / "examples")
+    run_examples(examples(page), shutil.copytree(examples_folder, tmp_path / "examples"))
+
+
+@pytest.mark.slow
+def test_the_released_manuals_examples_run_unchanged(examples_folder, tmp_path):
+    """Those that today's pages still show have just been run."""
+    git = partial(subprocess.run, cwd=ROOT, capture_output=True, text=True)
+    names = git(["git", "ls-tree", "--name-only", RELEASE, "README.md", "docs/"]).stdout.split()
+    if not names:
+        pytest.skip("needs the git history")
+    for page in (ROOT / name for name in names if name.endswith(".md")):
+        released = examples(
+            page, git(["git", "show", f"{RELEASE}:{page.relative_to(ROOT)}"]).stdout
+        )
+        if not page.exists() or not set(released) <= set(examples(page)):
+            run_examples(released, shutil.copytree(examples_folder, tmp_path / page.stem))
+
+
+def run_examples(blocks, folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     environment["SCIKIT_LEARN_DATA"] = str(folder / "cache")
     script = ""
-    for kind, code in examples(page):
+    for kind, code in blocks:
         if kind == "toml":
             (folder / re.match(r"# (\S+\.toml)", code)[1]).write_text(code)
         elif kind == "sh":

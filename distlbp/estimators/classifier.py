@@ -8,7 +8,12 @@ import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
+from sklearn.utils.validation import (
+    assert_all_finite,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+)
 
 from distlbp.arrays import Array
 from distlbp.estimators.common import (
@@ -81,6 +86,7 @@ class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
                 "FaceClassifier requires y to be passed, but the target y is None."
             )
         y = column_or_1d(y, warn=True)
+        assert_all_finite(y, input_name="y")
         check_consistent_length(images, y)
         check_classification_targets(y)
         classes, owners = np.unique(y, return_inverse=True)

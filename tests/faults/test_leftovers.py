@@ -45,7 +45,7 @@ def test_a_task_of_an_ended_run_cannot_write_into_its_successors_store(tmp_path)
     with pytest.raises(DistlbpError, match="took over"):
         writer.write_one((0, 0), np.zeros((1, 1), "float32"))
     with pytest.raises(DistlbpError, match="took over"):
-        scratch.spill("spill", "views", da.zeros(1))
+        scratch.spill("views", da.zeros(1))
     assert store.bulk.read((0, 0)) == 1
     assert not new.scratch.location.exists()
 

@@ -157,7 +157,7 @@ def test_a_real_folder_equals_its_manifest(shared):
 def proposals(root):
     with pytest.raises(DistlbpError) as refusal:
         read_source(root)
-    found = re.findall(r"--pattern '(.*)' gives (\d+) subjects: ([^,]+)", str(refusal.value))
+    found = re.findall(r"`pattern` '(.*)' gives (\d+) subjects: ([^,]+)", str(refusal.value))
     for pattern, count, first in found:
         subjects = read_source(root, pattern=pattern)["subject"]
         assert (subjects.nunique(), subjects[0]) == (int(count), first)

@@ -302,5 +302,5 @@ def test_names_stay_text_in_csv(gallery, imported):
 
 @pytest.mark.parametrize("options", [{"top": 0}, {"fpir": 1}, {"fpir": 0}, {"fpir": float("nan")}])
 def test_impossible_options_are_refused(gallery, options):
-    with pytest.raises(DistlbpError, match=f"--{next(iter(options))} is"):
+    with pytest.raises(DistlbpError, match=f"`{next(iter(options))}` is"):
         gallery.search("probes", **options)

@@ -41,7 +41,7 @@ def test_every_unusable_image_is_named_and_can_be_skipped(folder, tmp_path):
     Image.new("L", (3, 3)).save(folder / "007/01.png")
     with pytest.raises(DistlbpError, match=r"3 of 24 images") as refusal:
         distlbp.ingest(folder, tmp_path / "faces.zarr")
-    for words in ("s2/00.png", "NA/03.png", "007/01.png: only 3×3", "--skip-unreadable"):
+    for words in ("s2/00.png", "NA/03.png", "007/01.png: only 3×3", "`skip_unreadable`"):
         assert words in str(refusal.value)
     with counting_tasks() as tasks:
         faces = distlbp.ingest(folder, tmp_path / "faces.zarr", skip_unreadable=True)

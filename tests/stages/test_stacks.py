@@ -97,7 +97,7 @@ def test_a_stores_crops_are_not_aligned_again(faces, tmp_path):
 
 def test_faulty_sources_are_named(stack, table):
     for source, words in [
-        (stack.drop_vars("subject"), "coordinate `subject`"),
+        (stack.drop_vars("subject"), "coordinate 'subject'"),
         (stack.isel(x=0), "sample, y, x"),
         (stack.drop_vars("eye2_y"), "but not eye2_y"),
         (stack.to_numpy(), "xr.DataArray"),
