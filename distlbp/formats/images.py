@@ -145,7 +145,8 @@ def _decode_heic(data: bytes) -> Array:
     except ImportError:
         raise UnreadableImageError("a HEIC image; install distlbp's extra `heic`") from None
     image = pillow_heif.open_heif(data)  # Upright and 8-bit, and not yet decoded.
-    _check_size(*image.size, MAX_IMAGE_PIXELS)
+    width, height = image.size
+    _check_size(width, height, MAX_IMAGE_PIXELS)
     # An unfinished download, padded. Coded pixels hold no run of zeros, though EXIF data may.
     if data.endswith(bytes(64 + len(image.info.get("exif") or b""))):
         raise UnreadableImageError("truncated HEIC")

@@ -183,7 +183,7 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
 def _execute_on(
     client: Client,
     stage: str,
-    graph: dict[Any, Any],
+    graph: Any,
     keys: list[Key],
     counted: list[Key],
     finished: Callable[[Key], None],

@@ -161,7 +161,7 @@ class Detector:
 
     def _scan(self, shrunk: Array, turns: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """Boxes and rough landmarks, in the image of `shape` that was shrunk and is now turned."""
-        view, to_image = shrunk, resize_transform(shape[:2], shrunk.shape)
+        view, to_image = shrunk, resize_transform((shape[0], shape[1]), shrunk.shape)
         for _ in range(turns):
             to_image = compose(to_image, np.array([[0, -1, view.shape[1] - 1], [1, 0, 0]]))
             view = np.rot90(view)

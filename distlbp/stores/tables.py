@@ -59,7 +59,8 @@ def _joined(parts: list["pd.Series[Any]"], length: int) -> "pd.Series[Any]":
         part.dtype.kind == "f" or _is_integer(part).all() for part in parts
     )
     if kinds == {"M"} or fit_floats or (is_complete and kinds <= set("biu")):
-        return pd.concat(parts).reindex(range(length))
+        numbers: pd.Series[Any] = pd.concat(parts)
+        return numbers.reindex(range(length))
     return pd.concat(map(_text, parts)).reindex(range(length)).fillna("")
 
 
