@@ -17,6 +17,7 @@ Rate: TypeAlias = float | None
 #: The paper's false accept rate, and those to fall back on with too few impostors.
 HEADLINE_FARS = ("0.001", "0.01", "0.1")
 _RATE_TITLES = {"accuracy": "Accuracy", "rank_1": "Rank 1", "eer": "EER"}
+_MISSED = "FNIR@1%"
 
 
 class Rates(TypedDict):
@@ -26,6 +27,7 @@ class Rates(TypedDict):
 
 class Deviations(Rates):
     rank_1: Rate
+    fnir_at_fpir: NotRequired[dict[str, Rate]]
 
 
 class Searches(TypedDict):
@@ -150,8 +152,10 @@ class Results(dict[str, Any]):
     def notes(self) -> list[str]:
         """What belongs beside the table."""
         notes = ["Rates in %. VR is the verification rate at the given false accept rate."]
-        if any("seeds" in method for method in self.methods.values()):
-            notes.append("± gives the standard deviation over the seeds.")
+        if _MISSED in next(iter(self.table()), ()):
+            notes.append("FNIR is the share of mates missed when 1% of strangers get a name.")
+        if over := next(filter(None, map(_repeats, self.methods.values())), None):
+            notes.append(f"± gives the standard deviation over the {over}.")
         notes += self.caveats()
         if skipped := self.get("skipped"):
             notes.append(f"Images left out because they cannot be used: {len(skipped):,}.")
@@ -244,13 +248,29 @@ def as_typed(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def missed_and_deviation(figures: Mask, fpir: str) -> tuple[Rate, Rate]:
+    sides: list[Any] = [figures.get("identification", {}), figures.get("deviations", {})]
+    rate, deviation = (side.get("fnir_at_fpir", {}).get(fpir) for side in sides)
+    return rate, deviation
+
+
+def _repeats(method: Figures) -> str | None:
+    """What the table's deviations are over. Those of kfold are in the report."""
+    if "seeds" in method:
+        return "seeds"
+    return "folds" if "folds" in method and "accuracy" not in method else None
+
+
 def _row(label: str, method: Figures, mask: str) -> dict[str, str]:
     figures, is_whole = method["masks"][mask], mask == "all"
     row = {"Method": label, "Mask": mask}
     row |= {"Genuine": f"{figures['genuine']:,}", "Impostor": f"{figures['impostor']:,}"}
-    for name in rate_names(method):
-        shown = rate_and_deviation(method, mask, name)[: 2 if "seeds" in method else 1]
-        title = rate_title(name).replace(" at FAR ", "@")
+    rates = {
+        rate_title(name).replace(" at FAR ", "@"): rate_and_deviation(method, mask, name)
+        for name in rate_names(method)
+    }
+    for title, both in (rates | {_MISSED: missed_and_deviation(figures, "0.01")}).items():
+        shown = both[: 2 if _repeats(method) else 1]
         row[title] = " ± ".join(f"{100 * each:.2f}" for each in shown if each is not None)
     if row["Accuracy"]:  # Under kfold it is the same figure.
         row["Rank 1"] = ""

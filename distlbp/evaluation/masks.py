@@ -123,7 +123,7 @@ def refuse_reserved_name(masks: Mapping[str, object]) -> None:
 def _read(
     text: str, shape: tuple[int, int], query: DataFrame | None, target: DataFrame | None
 ) -> BoundRule | bee.BeeMatrix:
-    if not _names_a_file(text):
+    if not names_a_file(text):
         rule = Rule.parse(text)
         if query is None or target is None:
             raise DistlbpError(
@@ -141,7 +141,7 @@ def _read(
     return mask
 
 
-def _names_a_file(text: str) -> bool:
+def names_a_file(text: str) -> bool:
     if _URL.match(text) or os.path.isfile(os.path.expanduser(text)):
         return True
     # What is left is a rule or a file that is missing, and the error should say which.

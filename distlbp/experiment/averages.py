@@ -66,11 +66,13 @@ def _mean_mask(masks: list[Mask], total: _Total, where: str = "") -> Mask:
         "roc": _mean_curve([mask["roc"] for mask in masks], "far", "vr", min(impostors)),
     }
     if searches:
-        mean["identification"] = _mean_searches(searches, total, where)
+        mean["identification"] = mean_of_searches(searches, total, where)
+        missed = [search["fnir_at_fpir"] for search in searches]
+        mean["deviations"]["fnir_at_fpir"] = _by_key(_deviation, missed)
     return mean
 
 
-def _mean_searches(searches: list[Searches], total: _Total, where: str) -> Searches:
+def mean_of_searches(searches: list[Searches], total: _Total, where: str) -> Searches:
     strangers = [search["unenrolled"] for search in searches]
     curves = [search["open_set"] for search in searches]
     return {

@@ -13,7 +13,8 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.evaluation import Evaluation, best_threshold, evaluate_matrix
 from distlbp.evaluation.checkpoints import Checkpoints
-from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds
+from distlbp.evaluation.masks import names_a_file
+from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds, mean_of_searches
 from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Prepared
 from distlbp.experiment.protocols import Fold
@@ -51,6 +52,7 @@ class Job:
     model: tuple[str, str] | None = None
     evaluation: Evaluation = field(init=False)
     scores: Array = field(init=False)
+    searches: list[Evaluation] = field(default_factory=list)
     seconds_per_probe: float | None = None
 
     def run(self, like: Model | None) -> Model | None:
@@ -72,6 +74,8 @@ class Job:
                 with self.timed("match"):
                     pairs = fold.pairs.assign(query=query, target=target)
                     self.scores = match_pairs(features, pairs, self.folder / SCORES)
+            for sides in fold.searches:
+                self._search(*(features.take(fold.tested.searchsorted(rows)) for rows in sides))
             if model and protocol.searches_training and fold is protocol.folds[-1]:
                 probes, gallery = faces.take(fold.query), features.take(target).samples
                 self.seconds_per_probe = _seconds_per_probe(model, probes, gallery)
@@ -102,6 +106,24 @@ class Job:
                 checkpoints=Checkpoints(Scratch(self.folder / CHECKPOINTS), scores),
             )
 
+    def _search(self, probes: Features, gallery: Features) -> None:
+        # A mask file has the shape of the verification scores.
+        rules = {name: rule for name, rule in self.prepared.masks.items() if not names_a_file(rule)}
+        with self.timed("evaluate"):
+            stage = f"search {probes.samples.attrs['method']}"
+            self.searches.append(
+                evaluate_matrix(computed_matrix(probes, gallery), rules, stage=stage)
+            )
+
+    def with_searches(self, figures: dict[str, Any]) -> dict[str, Any]:
+        searched = [each.to_json()["masks"] for each in self.searches]
+        for name in searched[0] if searched else ():
+            found = [masks[name]["identification"] for masks in searched]
+            figures["masks"][name]["identification"] = (
+                mean_of_searches(found, sum, "In a gallery: ") if len(found) > 1 else found[0]
+            )
+        return figures
+
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
@@ -113,7 +135,7 @@ def over_folds(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation | None]:
     """The figures of one contender and seed, and what a paired comparison needs."""
     if jobs[0].fold.pairs is not None:
         return _pooled(jobs)
-    folds: list[Any] = [job.evaluation.to_json() for job in jobs]
+    folds: list[Any] = [job.with_searches(job.evaluation.to_json()) for job in jobs]
     if len(jobs) == 1:
         return folds[0], jobs[0].evaluation
     figures: dict[str, Any] = {

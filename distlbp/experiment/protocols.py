@@ -8,6 +8,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.fingerprints import fingerprint
+from distlbp.formats.columns import FOLD_COLUMN
 from distlbp.formats.distribution import Distribution
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
 
@@ -24,12 +25,15 @@ class Fold:
     ----------
     pairs : if only some pairs are scored, their `query` and `target` positions, and `is_test`,
         which is false for the pairs that set the threshold
+    searches : probes and a gallery, whose ranks and open-set rates join the figures; of several,
+        the means
     """
 
     train: Array
     query: Array
     target: Array
     pairs: pd.DataFrame | None = None
+    searches: tuple[tuple[Array, Array], ...] = ()
 
     @property
     def tested(self) -> Array:
@@ -63,7 +67,11 @@ class Protocol:
 
 
 def split_protocol(table: pd.DataFrame, seed: int) -> Protocol:
-    notes: tuple[str, ...] = ()
+    columns = sorted(filter(FOLD_COLUMN.fullmatch, table), key=lambda name: (len(name), name))
+    if columns and "split" not in table:
+        return Protocol("split", table, [_fold_of_column(table, name) for name in columns])
+    unused = f"The column split is used, and not {some_of(columns)}. Remove it to get those folds."
+    notes: tuple[str, ...] = (unused,) if columns else ()
     if "split" not in table:
         subjects = np.random.default_rng(seed).permutation(sorted(set(table["subject"])))
         trained = subjects[: len(subjects) // 2]
@@ -72,22 +80,42 @@ def split_protocol(table: pd.DataFrame, seed: int) -> Protocol:
             f"There is no split column, so {len(trained):,} of the {len(subjects):,} subjects, "
             f"drawn with seed {seed}, train and the others are tested.",
         )
+    return Protocol("split", table, [_marked(table, "split")], notes=notes)
+
+
+def _marked(table: pd.DataFrame, column: str) -> Fold:
     train, test, gallery, probe = (
-        np.flatnonzero(table["split"] == name) for name in ("train", "test", "gallery", "probe")
+        np.flatnonzero(table[column] == name) for name in ("train", "test", "gallery", "probe")
     )
     if len(test) and not len(gallery) and not len(probe):
-        return Protocol("split", table, [Fold(train, test, test)], notes=notes)
+        return Fold(train, test, test)
     if len(gallery) and len(probe) and not len(test):
-        return Protocol("split", table, [Fold(train, probe, gallery)], notes=notes)
+        return Fold(train, probe, gallery)
     raise DistlbpError(
-        "The split column must mark either test faces, or gallery and probe faces; it has "
+        f"The {column} column must mark either test faces, or gallery and probe faces; it has "
         f"{len(test):,} test, {len(gallery):,} gallery and {len(probe):,} probe."
     )
 
 
+def _fold_of_column(table: pd.DataFrame, column: str) -> Fold:
+    """As BLUFR defines it: gallery and probes are verified as one set, and searched too."""
+    if "template" in table:
+        roles = table[table["template"] != ""].groupby(["subject", "template"])[column].nunique()
+        if mixed := [f"{name} of {subject}" for subject, name in roles.index[roles > 1]]:
+            raise DistlbpError(
+                f"{column} gives several roles to the images of the templates {some_of(mixed)}. "
+                "Give each role its own template."
+            )
+    fold = _marked(table, column)
+    searches = () if fold.query is fold.target else ((fold.query, fold.target),)
+    return Fold(fold.train, fold.tested, fold.tested, searches=searches)
+
+
 def with_templates(protocol: Protocol, size: int) -> Protocol:
     """Group each tested subject's images `size` at a time, in order, and drop those left over."""
-    (fold,), table = protocol.folds, protocol.table
+    fold, table = protocol.folds[0], protocol.table
+    if "split" not in table:
+        raise DistlbpError("`template_size` needs one split column, and not split_1, split_2, ….")
     if "template" in table:
         raise DistlbpError("The source has a template column, so `template_size` does not apply.")
     groups = table.groupby(["split", "subject"])

@@ -19,6 +19,7 @@ from distlbp.results import (
     as_typed,
     first_seed,
     headline,
+    missed_and_deviation,
     pick,
     point_name,
     rate_and_deviation,
@@ -108,7 +109,9 @@ def identification(results: Record) -> Table:
     for mask, name, method in _by_mask(results):
         if searches := method["masks"][mask].get("identification"):
             cmc, reasons = searches["cmc"], searches.get("reasons", {})
-            missed = searches.get("fnir_at_fpir", {})
+            missed = {f: missed_and_deviation(method["masks"][mask], f) for f in FPIRS}
+            spreads = {1: rate_and_deviation(method, mask, "rank_1")[1]}
+            ranked = {k: cmc[k - 1] if k <= len(cmc) else None for k in ranks}
             no_rank = reasons.get("rank_1", "")
             # A closed set needs no word on its lack of open-set rates.
             why = reasons if searches["unenrolled"] else {}
@@ -118,8 +121,8 @@ def identification(results: Record) -> Table:
                     name,
                     Number(searches["enrolled"]),
                     Number(searches["unenrolled"]),
-                    *(rate(cmc[k - 1] if k <= len(cmc) else None, reason=no_rank) for k in ranks),
-                    *(rate(missed.get(f), reason=why.get(f, "")) for f in FPIRS),
+                    *(rate(ranked[k], reason=no_rank, deviation=spreads.get(k)) for k in ranks),
+                    *(rate(v, reason=why.get(f, ""), deviation=d) for f, (v, d) in missed.items()),
                 ]
             )
     header = ["Mask", "Method", "Probes with a mate", "Probes without"]
