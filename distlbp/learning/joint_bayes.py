@@ -19,7 +19,7 @@ from distlbp.learning.shares import Rows, add_all, subject_moments, subject_shar
 from distlbp.runtime.tasks import reduce_tasks
 
 #: A subject with more images counts as this many, so that a few people do not set the metric.
-MOST_SUBJECT_WEIGHT = 10
+MOST_SUBJECT_WEIGHT = 50
 #: Less than this share of the variance within subjects is rounding error.
 _LEAST_WITHIN = 1e-9
 

@@ -187,7 +187,7 @@ class Method(Part):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """Its own and its parts'. Parts and `normalize` are named only if they are not the usual."""
+        """Its own and its parts'. Parts and `normalize` are named only where unusual."""
         parameters = self.model_dump(
             exclude={*self.parts, *["normalize"] * (self.normalize == "auto")}
         )

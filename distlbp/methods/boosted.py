@@ -187,10 +187,11 @@ class Boosted(Coded):
 
     def _cut_views(self, views: int, seed: int, faces: FaceBlock) -> Array:
         """uint8 (faces, views, height, width). The first view is the one that `extract` sees."""
-        rng = np.random.default_rng([seed, checksum(np.ascontiguousarray(faces.images))])
+        first = self.view(faces)
+        rng = np.random.default_rng([seed, checksum(np.ascontiguousarray(first))])
         eyes = BOX_EYES + rng.normal(0, self.jitter, (views - 1, len(faces), 2, 2))
-        jitters = [None, *similarity_transform(BOX_EYES, eyes)]
-        return np.stack([self.view(faces, jitter) for jitter in jitters], axis=1)
+        jittered = [self.view(faces, jitter) for jitter in similarity_transform(BOX_EYES, eyes)]
+        return np.stack([first, *jittered], axis=1)
 
     def _boost(
         self, search: CandidateSearch, genuine: Array, impostor: Array, training: Training

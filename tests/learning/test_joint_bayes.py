@@ -16,7 +16,7 @@ from distlbp.learning.shares import TASK_ROWS
 
 
 def test_covariances_of_subjects_scattered_over_tasks(rng):
-    sizes = np.array([1, 1, 2, 3, 40, 1, 7, 12, 2, 2 * TASK_ROWS])
+    sizes = np.array([1, 1, 2, 3, 60, 1, 7, 12, 2, 2 * TASK_ROWS])
     subjects = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     rows = rng.normal(size=(len(sizes), 6))[subjects] + rng.normal(size=(len(subjects), 6))
     found = subject_covariances(rows, subjects)
