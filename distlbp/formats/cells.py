@@ -112,8 +112,10 @@ class Cells:
     def _spelt(self, values: Any) -> list[str]:
         if not self.is_scalar:
             raise DistlbpError(f"{self.place(0)}: {self.name} holds {self.values.type}, not text.")
-        texts = (text.strip() for text in values.cast(pa.large_string()).fill_null("").to_pylist())
-        return [from_text(text) for text in texts] if self._is_csv else list(texts)
+        trimmed = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
+        texts: list[str] = trimmed.to_numpy(zero_copy_only=False).tolist()
+        is_marked = self._is_csv and pc.any(pc.starts_with(trimmed, "'")).as_py()
+        return list(map(from_text, texts)) if is_marked else texts
 
     def at(self, row: int) -> str:
         return self._spelt(self.values.slice(row, 1))[0]

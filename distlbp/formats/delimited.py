@@ -20,7 +20,7 @@ from distlbp.locations import Location
 SPACES = " "
 DELIMITERS = "\t;|," + SPACES
 
-_BLOCK_CHARACTERS = 2**23
+_BLOCK_CHARACTERS = 2**21
 _BATCH_CELLS = 2**18
 _WORD = re.compile(r'"([^"]*)"(?!\S)|([^ \t\r\n]+)')
 

@@ -61,7 +61,7 @@ def template_rows(location: Location, names: Sequence[str], table: pd.DataFrame)
         )
     keys = table.filter(["template", "subject", "split"]).reset_index(drop=True).drop_duplicates()
     found: dict[str, dict[str, int]] = {name: {} for name in names}
-    for row, template, *owner in keys.itertuples():
+    for row, (template, *owner) in zip(keys.index, keys.to_numpy().tolist(), strict=True):
         found.get(str(template), {})[f"that of {' in '.join(map(str, owner))}"] = row
     return _only_rows(location, found, "templates", "Give the manifest that the list goes with")
 

@@ -26,6 +26,7 @@ _BOB_COLUMNS = (
 )
 #: bob 8 names a probe by the first column, and earlier versions by the last.
 CSV_HEADER = ",".join([*(names[0] for names in _BOB_COLUMNS), "score", "probe_key"])
+_WHOLE = re.compile(r"-?[0-9]+")
 _SIMILARITY = re.compile(r"(?:\w+_)?(?:scores?|similarity|similarities|sim)")
 _DISTANCE = re.compile(r"(?:\w+_)?(?:dist|distances?|dissimilarity)(?:_\w+)?")
 
@@ -206,6 +207,11 @@ def _by_position(
 
 def _check_widths(table: Table, width: int) -> None:
     row = 0
+    if width == 1:
+        raise DistlbpError(
+            f"{table.location} has one column, which does not say which pairs are genuine. Give "
+            "the file of genuine scores, and that of impostor scores as `impostors`."
+        )
     if width in (2, 4, 5):
         is_other = np.zeros(len(table), bool)
         for index, cells in enumerate(table.columns):
@@ -227,12 +233,12 @@ def _may_be_bobs(table: Table, is_flag_last: bool) -> bool:
 
     They then have genuine lines, which start with one name twice, and whole numbers third.
     """
-    first, second, third, _ = table.columns
-    if not third.at(0).isdigit() or not all(map(str.isdigit, third.distinct)):
+    first, second, third, last = table.columns
+    if not _WHOLE.fullmatch(third.at(0)) or not all(map(_WHOLE.fullmatch, third.distinct)):
         return False
     if not (first.text() == second.text()).any():
         return False
-    if is_flag_last:
+    if is_flag_last and len(last.distinct) > 1:
         raise DistlbpError(
             f"The last column of {table.location} has only two values. If they flag genuine pairs, "
             "pass 3 as `score_column`. If they are the scores, write a CSV file with the header "

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import TextIO
 
 import numpy as np
@@ -108,30 +108,21 @@ def _layout(
     """The number of lines above the rows, the delimiter and the header."""
     cells = {each: [split_line(line, each) for line in lines] for each in delimiters}
 
-    def may_be_header(delimiter: str, index: int) -> bool:
-        """Spaces part the words of titles and names too."""
-        row, below = cells[delimiter][index], filter(None, cells[delimiter][index + 1 :])
-        return delimiter != SPACES or (
-            not any(mark in lines[index] for mark in ",;|")
-            and 1 < len(row) == len(next(below, row))
-        )
+    def rating(index: int, delimiter: str) -> tuple[float, bool, bool]:
+        """Among equals, the line that is parted as the next one is."""
+        row = cells[delimiter][index]
+        below = next(filter(None, cells[delimiter][index + 1 :]), row)
+        # Spaces part the words of titles too, and a comment may hold anything.
+        is_words = delimiter == SPACES and any(mark in lines[index] for mark in ",;|")
+        is_doubtful = delimiter == SPACES or lines[index].startswith("#")
+        if not row or is_words or (is_doubtful and not 1 < len(row) == len(below)):
+            return 0, False, False
+        return as_header(row), delimiter != SPACES, (len(row) > 1) == (len(below) > 1)
 
-    def follows(delimiter: str, index: int) -> bool:
-        """Whether the next line is parted likewise."""
-        row, below = cells[delimiter][index], filter(None, cells[delimiter][index + 1 :])
-        return (len(row) > 1) == (len(next(below, row)) > 1)
-
-    headers = [
-        ((rating, delimiter != SPACES, follows(delimiter, index)), index, delimiter)
-        for index in range(len(lines))
-        for delimiter in delimiters
-        if (row := cells[delimiter][index])
-        and may_be_header(delimiter, index)
-        and (rating := as_header(row)) > 0
-    ]
-    if headers:
-        _, index, delimiter = max(headers, key=lambda header: header[0])
-        return index + 1, delimiter, cells[delimiter][index]
+    places = list(product(range(len(lines)), delimiters))
+    best = max(places, key=lambda place: rating(*place), default=None)
+    if best and rating(*best)[0] > 0:
+        return best[0] + 1, best[1], cells[best[1]][best[0]]
 
     def fit(delimiter: str) -> tuple[float, int]:
         rows = list(filter(None, cells[delimiter]))

@@ -153,3 +153,67 @@ def test_a_row_may_be_a_presentation_or_a_signature(tmp_path, rows, counts):
     lists = dict.fromkeys(["query_list", "target_list"], tmp_path / "set.xml")
     results = distlbp.evaluate(tmp_path / "m", **lists)
     assert figures(results) == (*counts, 0 if counts[0] else None)
+
+
+GOOD, BAD = [0.9, 0.8, 0.7, 0.3], [0.1, 0.2, 0.25, 0.4]
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "labels", "options"),
+    [
+        ("label,score", "{label},{score}", "1 0", {}),
+        ("", "{score} {label}", "1 -1", {}),
+        ("Score;Is Same", "{comma};{label}", "TRUE FALSE", {}),
+        ("a,b,decision,cosine", "{n}.png,x.png,{label},{far}", "Yes No", {"distances": True}),
+        ("distance genuine", "{far} {label}", "1.0 0.0", {"distances": True}),
+        ("label,ours,theirs", "{label},{far},{score}", "1 0", {"score_column": "Theirs"}),
+    ],
+)
+def test_a_label_and_a_score(tmp_path, header, line, labels, options):
+    lines = [
+        line.format(n=n, label=label, score=s, far=1 - s, comma=str(s).replace(".", ","))
+        for label, scores in zip(labels.split(), (GOOD, BAD), strict=True)
+        for n, s in enumerate(scores, len(label) * 10)
+    ]
+    (tmp_path / "scores").write_text("\n".join([header, *lines]))
+    assert figures(distlbp.evaluate(tmp_path / "scores", **options)) == (4, 4, 0.25)
+
+
+@pytest.mark.parametrize(("header", "line"), [("", "{}"), ("", "a b {}"), ("id,score", "7,{}")])
+def test_genuine_and_impostor_files(tmp_path, header, line):
+    for name, scores in (("good", GOOD), ("bad", BAD)):
+        (tmp_path / name).write_text("\n".join([header, *map(line.format, scores)]))
+    good, bad = tmp_path / "good", tmp_path / "bad"
+    assert figures(distlbp.evaluate(good, impostors=bad)) == (4, 4, 0.25)
+    assert figures(distlbp.evaluate(bad, impostors=good, distances=True)) == (4, 4, 0.25)
+    with pytest.raises(DistlbpError, match="`distances`"):
+        distlbp.evaluate(bad, impostors=good)
+
+
+def test_a_decimal_comma_is_not_taken_for_a_separator(tmp_path):
+    (tmp_path / "scores").write_text("0,9\n0,75\n")
+    with pytest.raises(DistlbpError, match="set off decimals"):
+        distlbp.evaluate(tmp_path / "scores", impostors=tmp_path / "scores")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0.9\n0.8\n", "`impostors`"),
+        ("1 1\n0 0\n", "which of its two columns"),
+        ("label,a,b\n1,0.9,0.8\n0,0.1,0.2\n", "which of a, b is the score.*`score_column`"),
+        ("label,distance\n1,0.1\n0,0.9\n", "Pass `distances`"),
+        ("label,cosine\n1,0.1\n0,0.9\n", "the lower values"),
+        ("label,score\n1,0.9\n2,0.1\n", "line 3: label is '2'"),
+    ],
+)
+def test_an_unclear_table_names_what_settles_it(evaluate_text, text, message):
+    with pytest.raises(DistlbpError, match=message):
+        evaluate_text(text)
+
+
+@pytest.mark.slow
+def test_flagged_pairs_get_a_report(tmp_path):
+    (tmp_path / "scores").write_text("a b 0.1 1\na c 0.9 0\n")
+    distlbp.evaluate(tmp_path / "scores", out=tmp_path / "out", distances=True)
+    assert "--distances" in (tmp_path / "out/results.json").read_text()

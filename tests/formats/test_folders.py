@@ -138,7 +138,7 @@ def test_sources_that_hold_no_faces(make):
     root = make("list.xlsx", content=b"PK")
     for source, message in [
         (root, "no images"),
-        (root / "list.xlsx", "is a workbook"),
+        (root / "list.xlsx", "has no header"),
         (root / "absent", "no folder or file"),
     ]:
         with pytest.raises(DistlbpError, match=message):

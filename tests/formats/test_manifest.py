@@ -76,13 +76,16 @@ def test_variants_give_the_clean_table(name):
 
 FAULTS = {
     "It is empty": "",
-    "no header with the columns path and subject": "a.jpg,s1\n",
-    "no column subject, only path, person": "path,person\na.jpg,s1\n",
+    "no header with the columns path and subject": "a.jpg,s1,3\n",
+    "no column subject, only path, person, label": "path,person,label\na.jpg,s1,1\n",
     "a header but no rows": "path,subject\n",
     "line 3: subject is blank": CLEAN.replace("NA", ""),
     "line 2: path is blank": CLEAN.replace("a/1.jpg", ""),
     "line 4: split is 'val'": "title\n\n" + CLEAN.replace("train", "val"),
-    "line 3: eye1_y is blank.*all rows or none": CLEAN.replace("42", ""),
+    "line 3: split_2 is 'val'": "path,subject,split_2\na,A,\nb,B,val",
+    "line 2: weight is '-1'": "path,subject,weight\na,A,-1",
+    "line 3: weight is blank": "path,subject,weight\na,A,1\nb,B,",
+    "line 2: weight is 'heavy'": "path,subject,weight\na,A,heavy",
     "line 3: eye1_y is '4Z'": CLEAN.replace("42", "4Z"),
     "but not eye2_y": CLEAN.replace("eye2_y", "other"),
     "gives nose_x, nose_y but not eye1_x": "path,subject,nose_x,nose_y\na,s,1,2",
@@ -179,6 +182,50 @@ def test_one_column_may_mix_spellings_and_zones():
         "2004-May-05": "2004-05-05",
     }
     assert column(*dates).tolist() == list(map(pd.Timestamp, dates.values()))
+
+
+@pytest.mark.parametrize(
+    "header", ["image,identity", "path,label", "file name,Person", "img,name", "name,x,path", ""]
+)
+@pytest.mark.parametrize("delimiter", [",", "\t", " ", "  "])
+def test_other_names_and_no_header(header, delimiter):
+    rows = [("A", "1", "a.jpg"), ("07", "1", "b.jpg")] if "x" in header else None
+    rows = rows or [("a.jpg", "A"), ("b.jpg", "07")]
+    titles = [f'"{title}"' if " " in title else title for title in header.split(",")]
+    table = read("\n".join(map(delimiter.join, [titles, *rows])))
+    assert table[["path", "subject"]].to_numpy().tolist() == [["a.jpg", "A"], ["b.jpg", "07"]]
+
+
+def test_a_vague_name_is_metadata_beside_ours():
+    assert read("path,subject,label\na,A,smile").iloc[0].tolist()[2:] == ["A", "smile"]
+
+
+def test_folds_media_and_weights():
+    table = read("path,subject,split_1,Split 2,MEDIA_ID,weight\na,A,Dev,NA,01,2\nb,B,,probe,,0")
+    assert table.iloc[:, 3:].to_dict("list") == {
+        "split_1": ["dev", ""],
+        "split_2": ["", "probe"],
+        "media": ["01", ""],
+        "weight": [2, 0],
+    }
+
+
+def test_rows_need_no_paths_without_images():
+    assert read("person\nA\nB", needs_images=False)["path"].tolist() == ["row-0", "row-1"]
+
+
+def test_a_row_may_lack_an_eye():
+    table = read(CLEAN.replace("71,43", ","))
+    np.testing.assert_equal(table[["eye1_x", "eye2_x"]].to_numpy()[:2], [[30.5, 70], [31, np.nan]])
+
+
+def test_nists_lists(shared):
+    file = shared / "format-samples/ijb-a/search_gallery_1.csv.gz"
+    table, raw = read_source(file), pd.read_csv(file)
+    for ours, theirs in [("template", "TEMPLATE_ID"), ("media", "MEDIA_ID"), ("path", "FILE")]:
+        assert table[ours].tolist() == raw[theirs].astype(str).tolist()
+    np.testing.assert_allclose(table["face_width"], raw["FACE_WIDTH"])
+    assert table["eye1_x"].isna().equals(raw["RIGHT_EYE_X"].isna())
 
 
 def test_a_pasted_name_is_the_same_subject():

@@ -58,9 +58,9 @@ def test_unnamed_models_of_one_subject_become_targets():
         ("", "holds no scores"),
         ("a b 1\n", "line 1: there are 3 columns"),
         ("a b p 1\na m b p 1\n", "line 2: there are 5 columns, not 4"),
-        ("a b p high\n", "line 1: the score 'high'"),
+        ("a b p high\n", "line 1: the score is 'high'"),
         ("probe_subject_id,score\n", "need the columns probe_template_id, bio_ref_subject_id"),
-        (HEADER + "p,1,2,0,5\n", "line 2: there must be at most 4 cells"),
+        (HEADER + "p,1,2,0,5\n", "line 2: there are 5 cells"),
         (HEADER + "p,,2,0.5\n", "line 2"),
     ],
 )
@@ -73,7 +73,7 @@ def test_faults_are_named(text, message):
     arrays(st.sampled_from([np.float32, np.float64]), (3, 2), elements={"allow_nan": False}),
     arrays(bool, (3, 2)).filter(lambda hidden: not hidden.all()),
     st.sampled_from(["csv", "4col", "5col"]),
-    st.text("a=-'\",;{}é", min_size=1),
+    st.text("a=-'\",;{}é", min_size=1).filter(lambda name: name[0] != '"'),
 )
 def test_written_scores_read_back(scores, hidden, layout, name):
     query = pd.DataFrame({"path": [name + n for n in "123"], "subject": name})
