@@ -37,7 +37,7 @@ _POSITIONS = {
 }
 MESH_POINTS = list(_POSITIONS)
 MEAN_MESH = np.array(list(_POSITIONS.values()))
-_TWINS = {row[side]: row[1 - side] for row in _HALF_MESH for side in (0, 1)}
+_TWINS = {a: b for left, right, *_ in _HALF_MESH for a, b in ((left, right), (right, left))}
 #: Which point each becomes in the mirror image.
 MIRRORED_MESH = [MESH_POINTS.index(_TWINS[number]) for number in MESH_POINTS]
 _NOSE_RIDGE, _LEFT_CHEEK, _RIGHT_CHEEK = map(MESH_POINTS.index, (195, 123, 352))

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from distlbp.arrays import Array
 from distlbp.codes import Code, Lbp
+from distlbp.errors import DistlbpError
 from distlbp.faces import (
     MEAN_LANDMARKS,
     MIRRORED_LANDMARKS,
@@ -129,6 +130,9 @@ class HighdimLbp(Coded):
 
         def fit_patches() -> dict[str, Array]:
             views = sample.store("align", sample.map_blocks(self.view))
+            # Jitter alone would tell them apart, where a patch reaches beyond the view.
+            if all((views[block] == views[:1]).all() for block in row_blocks(len(views))):
+                raise DistlbpError("Nothing can be learnt: all training images look the same.")
             shared = views, _patch_centres(sample.landmarks), sample.mesh, self.label_tables(labels)
             scales = map_tasks("", self._fit_scale, range(len(self.radii)), *shared)
             return {

@@ -54,7 +54,8 @@ def audit(
 ) -> dict[str, list[dict[str, Any]]]:
     """List what is wrong or doubtful in a faces store, or in anything that `ingest` takes.
 
-    The keys are those of `FINDINGS`. Each entry has `paths` and a `reason`.
+    The keys are those of `FINDINGS`, but for `not_frontalized`, which only `run` finds.
+    Each entry has `paths` and a `reason`.
     Overlap is judged by the `split` column, if any. `detect` and `detector` are `ingest`'s.
 
     >>> photos = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=2, images=2)
@@ -82,7 +83,6 @@ def audit_table(every: pd.DataFrame, crops: Crops) -> dict[str, list[dict[str, A
             table, {"nearly one grey level": table["grey_deviation"] < _BLANK_DEVIATION}
         ),
         "odd_landmarks": _odd_landmarks(table),
-        "not_frontalized": [],  # Only a run that frontalises knows.
         **overlap(table[training], table[~training]),
     }
 
