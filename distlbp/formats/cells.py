@@ -37,7 +37,7 @@ _FLAGS = {
     **dict.fromkeys(("0", "-1", "false", "no", "different", "diff", "impostor", "imposter"), False),
     **dict.fromkeys(("mismatch", "nonmatch", "nomatch", "nonmated", "nontarget"), False),
 }
-_DATE_SAMPLE = 50
+_SAMPLE = 50
 #: What looks like a date. 1.2.10 and 01-02-03 are more often codes, so these need a longer form.
 _DATE = re.compile(
     r"""^(?:(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,?\ )?
@@ -64,7 +64,7 @@ _DATE_FORMATS += [
 
 
 def _flag_key(text: str) -> str:
-    return re.sub(r"(?<=[a-z])[-_ ]|[.,]0+(?:e\+0+)?$", "", text.lower())
+    return re.sub(r"(?<=[a-z])[-_ ]|(?<=\d)(?:[.,]0+)?(?:e\+0+)?$", "", text.lower())
 
 
 def is_flag(text: str) -> bool:
@@ -164,9 +164,8 @@ class Cells:
 
     @property
     def are_numbers(self) -> bool:
-        return is_number(self.at(0)) or (
-            not self.at(0) and bool(self.filled and self.decimal_marks)
-        )
+        """Whether it is meant to hold numbers, so that one slip does not make it text."""
+        return any(map(is_number, self._spelt(self.values.slice(0, _SAMPLE))))
 
     def error(self, value: str, cause: str) -> DistlbpError:
         """An error about the first row that holds `value`."""
@@ -233,7 +232,7 @@ class Cells:
         if self.decimal_marks and not np.isinf(numbers := self.numbers(usual_marks)).any():
             is_whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
             return numbers.astype(np.int64) if is_whole else numbers
-        sample = self.filled[:_DATE_SAMPLE]
+        sample = self.filled[:_SAMPLE]
         if any(map(_DATE.fullmatch, sample)):
             day_first, month_first = _read_dates(sample)
             if day_first.fillna(month_first).notna().mean() > 0.5:

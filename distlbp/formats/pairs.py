@@ -19,7 +19,7 @@ from distlbp.locations import Location, PathLike
 USUAL_FOLDS = 10
 
 _WHOLE = re.compile(r"[0-9]{1,18}")
-_FOLD_NAMES = ("fold", "foldid", "split")
+_FOLD_NAMES = ("fold", "foldid")
 _SIDE_NAME = re.compile(
     r"(?:im(?:g|age)?|path|file|name|face|photo|template|query|probe|target|gallery|enroll?"
     r"|verif|ref(?:erence)?|left|right|first|second|id|[12abxy])+|[pt][12]"
@@ -184,7 +184,8 @@ def _by_name(table: Table) -> tuple[list[Cells], Cells | None, Cells | None]:
         list(columns.values()),
     ):
         if len(sides) == 2:
-            return sides, label, fold
+            is_reversed = sides[0].name[:-1] + "1" == sides[1].name
+            return sides[:: -1 if is_reversed else 1], label, fold
     raise DistlbpError(
         f"{table.location} does not show which two of the columns {some_of(table.header, 20)} "
         "name a pair. Call them image1 and image2, or template1 and template2."

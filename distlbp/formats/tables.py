@@ -90,7 +90,7 @@ def read_table(
         packed = magic + stream.read() if magic in (b"PAR1", b"PK\3\4") else b""
     if magic == b"PAR1":
         return _parquet(location, packed, most)
-    with _sheet(location, packed) if packed else text_stream(location) as text:
+    with _sheet(location, packed, as_header) if packed else text_stream(location) as text:
         start = list(islice(checked_lines(location, text, longest), MAX_TITLE_LINES + 1))
         delimiters = "\t" if packed else DELIMITERS
         skipped, delimiter, header = _layout(start, delimiters, as_header, as_row)
@@ -171,8 +171,8 @@ def _parquet(location: Location, data: bytes, most: int) -> Table:
 
 
 @contextmanager
-def _sheet(location: Location, data: bytes) -> Iterator[TextIO]:
-    """The one sheet of a workbook, as text with tabs."""
+def _sheet(location: Location, data: bytes, as_header: Judge) -> Iterator[TextIO]:
+    """A workbook's only sheet, or its only one with a header, as text with tabs."""
     import openpyxl
 
     try:
@@ -193,6 +193,11 @@ def _sheet(location: Location, data: bytes) -> Iterator[TextIO]:
             f"{location} is a zip file, but not a readable .xlsx workbook ({error}). "
             "Give the table as .xlsx, Parquet or CSV."
         ) from error
+
+    def has_header(text: str) -> bool:
+        return len(_layout(text.splitlines()[: MAX_TITLE_LINES + 1], "\t", as_header, len)[2]) > 1
+
+    sheets = {title: text for title, text in sheets.items() if has_header(text)} or sheets
     if len(sheets) > 1:
         raise DistlbpError(
             f"{location} has the sheets {some_of(sheets)}. Hide or delete all but the one to read."

@@ -198,8 +198,8 @@ def _series(titles: list[str]) -> list[int]:
         if match := _NUMBERED.fullmatch(title):
             by_stem[match[1]][position] = int(match[2])
     found = max(by_stem.values(), key=len, default={})
-    is_counted = list(found.values()) in (list(range(n, n + len(found))) for n in (0, 1))
-    return list(found) if is_counted and len(found) > 1 else []
+    is_counted = sorted(found.values()) in (list(range(n, n + len(found))) for n in (0, 1))
+    return sorted(found, key=found.__getitem__) if is_counted and len(found) > 1 else []
 
 
 def _as_header(cells: list[str]) -> float:

@@ -46,8 +46,9 @@ def test_one_of_several_sheets_is_not_guessed():
     for sheet in book.active, book.create_sheet("Old"):
         sheet.append(["path", "subject"])
         sheet.append(["a.jpg", sheet.title])
+    book.create_sheet("Notes").append(["Each path is a photo."])
     book.save(data := io.BytesIO())
-    with pytest.raises(DistlbpError, match="has the sheets Sheet, Old"):
+    with pytest.raises(DistlbpError, match="has the sheets Sheet, Old\\."):
         read_source(stored(data.getvalue()))
     book["Old"].sheet_state = "hidden"
     book.save(data := io.BytesIO())

@@ -63,6 +63,7 @@ def test_numbers_read_back_exactly(rows, delimiter):
     [
         ("a.npz", lambda file: np.savez(file, a=ROWS, b=ROWS), "which of a, b"),
         ("a.npz", lambda file: np.savez(file, ROWS.astype(object)), "never loaded"),
+        ("a.csv", lambda file: file.write_text("O.5,0.5,0.5\n0.1,0.2,0.3"), "line 1.*'O.5'"),
         ("a.csv", lambda file: np.savetxt(file, np.c_[ROWS, [1, 1, 2, 3]]), "may be a label"),
         ("a.csv", lambda file: file.write_text("embedding\n[1 2]\n[1 2 3]"), "line 3.*3 numbers"),
     ],
