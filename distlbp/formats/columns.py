@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
 
 from distlbp.variables import RESERVED_NAMES
@@ -26,6 +27,12 @@ LABEL_NAMES = (
     *("label", "labels", "genuine", "isgenuine", "same", "issame", "sameperson", "match"),
     *("ismatch", "mated", "decision", "target", "truth", "groundtruth", "actual", "ytrue"),
 )
+
+#: The key of a column or an array that holds embeddings.
+VECTOR_NAME = re.compile(
+    r"(?:embedding|emb|feature|feat|vector|descriptor|encoding|representation)s?"
+)
+_NUMBERED = re.compile(r"([^\W\d]*[-_ .]?)([0-9]{1,5})")
 
 #: Names that the stores use for themselves.
 _RESERVED = re.compile("|".join(RESERVED_NAMES))
@@ -114,3 +121,14 @@ def manifest_names(names: Sequence[str]) -> list[str]:
         if standard not in result and len(found) == 1:
             result[found[0]] = standard
     return result
+
+
+def numbered_columns(titles: list[str]) -> list[int]:
+    """The positions of the longest run of titles such as f0, f1, f2 or 0, 1, 2."""
+    by_stem: dict[str, dict[int, int]] = defaultdict(dict)
+    for position, title in enumerate(titles):
+        if match := _NUMBERED.fullmatch(title):
+            by_stem[match[1]][position] = int(match[2])
+    found = max(by_stem.values(), key=len, default={})
+    is_counted = sorted(found.values()) in (list(range(n, n + len(found))) for n in (0, 1))
+    return sorted(found, key=found.__getitem__) if is_counted and len(found) > 1 else []

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,7 +24,10 @@ from distlbp.formats.columns import (
     MOUTH,
     NOSE,
     SPLITS,
+    VECTOR_NAME,
+    column_key,
     manifest_names,
+    numbered_columns,
 )
 from distlbp.formats.files import packing
 from distlbp.formats.spreadsheet import as_text
@@ -56,7 +60,10 @@ def read_manifest(
 ) -> pd.DataFrame:
     """Read a manifest to the table that `read_source` describes."""
     location = Location.of(path)
-    table = read_table(location, partial(_as_header, needs_images), _as_row)
+    table = read_table(
+        location, partial(_as_header, needs_images), _as_row, is_wide=not needs_images
+    )
+    table = table if needs_images else _without_vectors(table)
     names = manifest_names(table.header) if table.header else _names_by_content(table)
     if not len(table):
         raise DistlbpError(f"{location} has a header but no rows.")
@@ -96,6 +103,21 @@ def listed_faces(
         require_subject=require_subject,
         may_use_commas=may_use_commas,
     )
+
+
+def _without_vectors(table: Table) -> Table:
+    """A table of embeddings may be its own manifest."""
+    numbered = numbered_columns(table.header)
+    is_vector = len(numbered) > len(table.header) / 2 and not FOLD_COLUMN.fullmatch(
+        manifest_names(table.header)[numbered[0]]
+    )
+    dropped = set(numbered if is_vector else ())
+    for n, title in enumerate(table.header):
+        if VECTOR_NAME.fullmatch(column_key(title)):
+            dropped.add(n)
+    header = [title for n, title in enumerate(table.header) if n not in dropped]
+    columns = [cells for n, cells in enumerate(table.columns) if n not in dropped]
+    return replace(table, header=header, columns=columns)
 
 
 def _as_header(needs_images: bool, cells: list[str]) -> float:

@@ -5,7 +5,6 @@ import re
 import threading
 import zipfile
 import zlib
-from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -19,7 +18,13 @@ import zarr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells, is_number
-from distlbp.formats.columns import IMAGE_EXTENSION, column_key, manifest_names
+from distlbp.formats.columns import (
+    IMAGE_EXTENSION,
+    VECTOR_NAME,
+    column_key,
+    manifest_names,
+    numbered_columns,
+)
 from distlbp.formats.files import reading, version
 from distlbp.formats.manifest import listed_faces
 from distlbp.formats.pair_names import plain_path
@@ -28,8 +33,6 @@ from distlbp.locations import Location
 
 MOST_LENGTH = 65_536
 
-_NAME = re.compile(r"(?:embedding|emb|feature|feat|vector|descriptor|encoding|representation)s?")
-_NUMBERED = re.compile(r"([^\W\d]*[-_ .]?)([0-9]{1,5})")
 _LOCK = threading.Lock()
 
 
@@ -166,7 +169,7 @@ def _of_arrays(location: Location, arrays: dict[str, Array]) -> Vectors:
     if all(map(IMAGE_EXTENSION.search, arrays)) and len({a.shape for a in arrays.values()}) == 1:
         return _checked(location, np.stack([*arrays.values()]), {"path": cells("path", [*arrays])})
     matrices = [name for name, a in arrays.items() if a.ndim > 1 and a.size > len(a)] or [*arrays]
-    matrices = [name for name in matrices if _NAME.fullmatch(column_key(name))] or matrices
+    matrices = [name for name in matrices if VECTOR_NAME.fullmatch(column_key(name))] or matrices
     if len(matrices) != 1:
         raise DistlbpError(
             f"{location} does not show which of {some_of(matrices) or 'its arrays'} holds the "
@@ -191,24 +194,13 @@ def _by_content(cells: Cells) -> str:
     return "name" if cells.name.startswith("name") else "label"
 
 
-def _series(titles: list[str]) -> list[int]:
-    """The positions of the longest run of titles such as f0, f1, f2 or 0, 1, 2."""
-    by_stem: dict[str, dict[int, int]] = defaultdict(dict)
-    for position, title in enumerate(titles):
-        if match := _NUMBERED.fullmatch(title):
-            by_stem[match[1]][position] = int(match[2])
-    found = max(by_stem.values(), key=len, default={})
-    is_counted = sorted(found.values()) in (list(range(n, n + len(found))) for n in (0, 1))
-    return sorted(found, key=found.__getitem__) if is_counted and len(found) > 1 else []
-
-
 def _as_header(cells: list[str]) -> float:
     if is_number(cells[len(cells) // 2]) and not cells[len(cells) // 2].isdigit():
         return 0
-    series = set(_series(cells))
+    series = set(numbered_columns(cells))
     if any(is_number(cell) for position, cell in enumerate(cells) if position not in series):
         return 0
-    return len(series) or any(_NAME.fullmatch(column_key(cell)) for cell in cells)
+    return len(series) or any(VECTOR_NAME.fullmatch(column_key(cell)) for cell in cells)
 
 
 def _as_row(cells: list[str]) -> float:
@@ -220,12 +212,12 @@ def _of_table(table: Table) -> Vectors:
     location, header, columns = table.location, table.header, table.columns
     if not len(table):
         raise DistlbpError(f"{location} holds no embeddings.")
-    whole = [n for n, title in enumerate(header) if _NAME.fullmatch(column_key(title))]
+    whole = [n for n, title in enumerate(header) if VECTOR_NAME.fullmatch(column_key(title))]
     whole = whole or [
         n for n, cells in enumerate(columns) if hasattr(cells.values.type, "value_field")
     ]
     chosen = whole or (
-        _series(header) if header else [n for n, c in enumerate(columns) if c.are_numbers]
+        numbered_columns(header) if header else [n for n, c in enumerate(columns) if c.are_numbers]
     )
     if not chosen or len(whole) > 1:
         raise DistlbpError(

@@ -46,6 +46,10 @@ def test_every_container_gives_the_rows(tmp_path, name):
     np.testing.assert_array_equal(found.array, ROWS, strict=True)
     if name in LABELLED:
         assert found.table()[["path", "subject"]].equals(LABELS)
+    if name in LABELLED and name != "bare.csv":
+        table = read_source(tmp_path / name, needs_images=False)
+        assert table[["path", "subject"]].equals(LABELS)
+        assert set(table) <= {"path", "location", "subject", "column_1"} | set(found.labels)
 
 
 @given(
