@@ -62,6 +62,18 @@ def frontal_landmarks(landmarks: Array, mesh: Array) -> Array:
     return np.where(has_mesh(mesh)[:, None, None], MEAN_LANDMARKS, complete_landmarks(landmarks))
 
 
+def usual_mesh(meshes: Array) -> Array:
+    """The median of a set's meshes, or NaN if most of its faces have none."""
+    trusted = meshes[has_mesh(meshes)]
+    is_usual = 2 * len(trusted) > len(meshes)
+    return np.median(trusted, axis=0) if is_usual else np.full_like(meshes[0], np.nan)
+
+
+def framed_alike(meshes: Array, usual: Array) -> Array:
+    """Meshes that warp all plain crops of a set, or none: the two kinds would hardly match."""
+    return np.where((has_mesh(meshes) & has_mesh(usual[None]))[:, None, None], meshes, usual)
+
+
 def has_mesh(mesh: Array) -> Array:
     trusted: Array = ~np.isnan(mesh[:, 0, 0])
     return trusted

@@ -18,12 +18,6 @@ from distlbp.stores.faces import content_fingerprint
 from distlbp.stores.samples import Meshes, Samples
 
 _UNTRUSTED = "too dark, turned too far or cropped too tightly for the mesh; aligned as usual"
-_MIXED = (
-    ". Plain crops hardly match frontal ones, and these are of both kinds; give eyes, detect "
-    "the faces, or do not frontalise"
-)
-#: Between these shares of plain crops without a mesh, many pairs have a face of each kind.
-_MIXED_SHARES = 0.05, 0.95
 
 
 def with_meshes(faces: Samples, place: Location, weights: PathLike | None) -> Samples:
@@ -46,6 +40,4 @@ def unmeshed(faces: Samples) -> list[dict[str, Any]]:
         return []
     parts = (faces.meshes.take(block).read() for block in row_blocks(len(faces), 2**16))
     paths = faces.table["path"][~np.concatenate([has_mesh(part) for part in parts])]
-    least, most = _MIXED_SHARES
-    is_mixed = faces.attrs["alignment"] == "none" and least < len(paths) / len(faces) < most
-    return [{"paths": [path], "reason": _UNTRUSTED + _MIXED * is_mixed} for path in paths]
+    return [{"paths": [path], "reason": _UNTRUSTED} for path in paths]

@@ -21,7 +21,8 @@ _INPUT_SIDE = 192
 _FIRST_LOOK = np.array([[0.896, 0, -30.07], [0, 0.896, -11.57]])
 _SECOND_LOOK = np.array([[-0.983, 0, 149.38], [0, 0.983, -18.1]])
 #: The network's logit that it sees a face. It is lower for nearly dark faces and for profiles.
-_LEAST_CONFIDENCE = 0.0
+#: A plain crop needs more, since no eyes vouch for it and its frame may be far from the mean's.
+_LEAST_CONFIDENCE, _LEAST_PLAIN_CONFIDENCE = 0.0, 8.0
 #: The network only guesses at an outline that the crop cuts off.
 _MOST_POINTS_OUTSIDE = 2
 
@@ -53,8 +54,9 @@ class Mesher:
         second, second_confidence = self._look(crop, upright)
         points = (first + second[MIRRORED_MESH]) / 2
         is_outside = ((points < 0) | (points > np.array(crop.shape[::-1]) - 1)).any(axis=1)
+        least = _LEAST_CONFIDENCE if margin else _LEAST_PLAIN_CONFIDENCE
         is_trusted = (
-            min(first_confidence, second_confidence) >= _LEAST_CONFIDENCE
+            min(first_confidence, second_confidence) >= least
             and is_outside.sum() <= _MOST_POINTS_OUTSIDE
         )
         return np.where(is_trusted, points - margin, np.nan).astype(np.float32)

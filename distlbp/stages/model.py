@@ -12,7 +12,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
-from distlbp.frontal import frontalized
+from distlbp.frontal import framed_alike, frontalized
 from distlbp.kernels.comparator import Comparator
 from distlbp.learning.refiner import Refiner
 from distlbp.methods import stored_method
@@ -139,6 +139,8 @@ def _encode(
     """A mesh that comes with the faces spares a frontal model its work, and no other sees it."""
     if mesher:
         points = mesher.meshes(faces.images) if faces.mesh is None else faces.mesh
+        if "mesh_usual" in learnt and not faces.margin:
+            points = framed_alike(points, learnt["mesh_usual"].to_numpy())
         faces = frontalized(replace(faces, mesh=points))
     else:
         faces = FaceBlock(faces.images, refiner.landmarks(faces) if refiner else faces.landmarks)

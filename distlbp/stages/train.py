@@ -13,7 +13,7 @@ from distlbp.arrays import Array
 from distlbp.errors import check_seed
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
-from distlbp.frontal import frontal_landmarks, frontalized
+from distlbp.frontal import framed_alike, frontal_landmarks, frontalized, usual_mesh
 from distlbp.learning import refiner
 from distlbp.learning.shares import BLOCK_ROWS
 from distlbp.locations import PathLike
@@ -28,7 +28,10 @@ from distlbp.stages.mesh_weights import mesh_weights
 from distlbp.stages.model import PROVENANCE, Model
 from distlbp.stores.building import building
 from distlbp.stores.faces import content_fingerprint, landmarks_in_box, usable
-from distlbp.stores.samples import Meshes, Samples, Stored
+from distlbp.stores.samples import Samples, Stored
+
+#: So many plain crops tell how their set is framed.
+_FRAMING_SAMPLE = 256
 
 
 def train(
@@ -83,6 +86,7 @@ def trained_model(
     The model is frontal if the faces carry meshes, or if the mesh's `weights` are given.
     """
     weights = faces.meshes.weights if faces.meshes else weights
+    framing = _framing_sample(faces) if weights else None
     if not method.learns:
         faces, seed = faces.take(np.arange(0)), 0
     subjects = pd.factorize(faces.table["subject"])[0]
@@ -91,7 +95,8 @@ def trained_model(
         attrs["mesh_revision"] = MESH_REVISION
     elif attrs["alignment"] == "detected" and len(faces) >= refiner.LEAST_FACES:
         attrs["refiner_revision"] = refiner.REVISION
-    stamp = fingerprint(attrs, content_fingerprint(faces), subjects)
+    seen = [content_fingerprint(framing)] if framing else []
+    stamp = fingerprint(attrs, content_fingerprint(faces), subjects, *seen)
 
     with building(place, "model", stamp) as build, as_stage(f"train {method.name}"):
         if earlier := build.finished():
@@ -101,11 +106,10 @@ def trained_model(
         else:
             images = faces.array.lazy_rows(faces.rows, BLOCK_ROWS)
             training = Training(images, landmarks_in_box(faces), subjects, seed, build.scratch)
-            if weights and len(faces):
-                training = _frontal(training, faces.meshes, Mesher(weights))
-            learnt = _fit(method, training, "refiner_revision" in attrs, like)
+            view = xr.Dataset()
             if weights:
-                learnt = learnt.assign(mesh_weights=("mesh_byte", np.frombuffer(weights, np.uint8)))
+                training, view = _frontal(training, faces, framing, Mesher(weights))
+            learnt = _fit(method, training, "refiner_revision" in attrs, like).assign(view)
         # A group of copies goes by its original, so that a copy of a training image counts as seen.
         pictures = faces.table.filter(["digest", "original"]).to_numpy().ravel().tolist()
         hashes = text_digests(faces.table["subject"]), pictures
@@ -116,11 +120,32 @@ def trained_model(
         return Model(build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray())
 
 
-def _frontal(training: Training, stored: Meshes | None, mesher: Mesher) -> Training:
-    mesh = stored.read() if stored else training.store("mesh", mesher.lazy(training.images))[:]
+def _framing_sample(faces: Samples) -> Samples | None:
+    if faces.attrs["alignment"] != "none" or not len(faces):
+        return None
+    return faces.take(np.arange(0, len(faces), -(-len(faces) // _FRAMING_SAMPLE)))
+
+
+def _frontal(
+    training: Training, faces: Samples, framing: Samples | None, mesher: Mesher
+) -> tuple[Training, xr.Dataset]:
+    """The frontal training faces, and what a model needs to frontalise others alike."""
+
+    def meshes(name: str, of: Samples) -> Array:
+        crops = of.array.lazy_rows(of.rows, BLOCK_ROWS)
+        return of.meshes.read() if of.meshes else training.store(name, mesher.lazy(crops))[:]
+
+    view = xr.Dataset({"mesh_weights": ("mesh_byte", np.frombuffer(mesher.weights, np.uint8))})
+    if framing:
+        view["mesh_usual"] = ("mesh_point", "mesh_axis"), usual_mesh(meshes("framing", framing))
+    if not len(faces):
+        return training, view
+    mesh = meshes("mesh", faces)
+    if framing:
+        mesh = framed_alike(mesh, view["mesh_usual"].to_numpy())
     images = replace(training, mesh=mesh).map_blocks(_frontal_images)
     landmarks = frontal_landmarks(training.landmarks, mesh)
-    return replace(training, images=images, landmarks=landmarks, mesh=mesh)
+    return replace(training, images=images, landmarks=landmarks, mesh=mesh), view
 
 
 def _frontal_images(faces: FaceBlock) -> Array:

@@ -200,16 +200,25 @@ def test_a_model_of_aligned_faces_frontalises_plain_crops_and_arrays(
 
 
 @pytest.mark.slow
-def test_the_audit_warns_of_plain_crops_that_are_frontal_only_in_part(faces, fetched, tmp_path):
-    crops = open_faces(faces).array[:4][:, 16:-16, 20:-20]
-    crops[1] //= 128
-    stack = xr.DataArray(crops, {"subject": ("sample", list("aabb"))}, ("sample", "y", "x"))
+@pytest.mark.parametrize("dark", [1, 3])
+def test_plain_crops_are_all_warped_or_none_is(faces, fetched, tmp_path, dark):
+    crops = open_faces(faces).array[:5][:, 16:-16, 20:-20]
+    crops[:dark] //= 128
+    stack = xr.DataArray(crops, {"subject": ("sample", list("aabbb"))}, ("sample", "y", "x"))
     plain = open_faces(distlbp.ingest(stack, tmp_path / "plain.zarr"))
     meshed = with_meshes(plain, Location.of(tmp_path / "mesh.zarr"), fetched)
-    (mixed,), (alone,) = unmeshed(meshed), unmeshed(meshed.take(np.array([1])))
-    assert mixed["paths"] == alone["paths"] == [plain.table["path"][1]]
-    assert "hardly match" in mixed["reason"]
-    assert "hardly match" not in alone["reason"]
+    assert [entry["paths"][0] for entry in unmeshed(meshed)] == [*plain.table["path"][:dark]]
+
+    mesh = meshed.meshes.read()
+    if dark == 1:
+        mesh[0] = np.median(mesh[1:], axis=0)
+    else:
+        mesh[:] = np.nan
+    expected = frontalized(FaceBlock(plain.array[:], unknown_landmarks(5), mesh))
+    unwarped = Model(distlbp.train(plain, tmp_path / "chi2.zarr", "lbp-chi2"))
+    frontal = distlbp.train(plain, tmp_path / "frontal.zarr", "lbp-chi2", mesh=fetched)
+    features = distlbp.encode(frontal, plain)["feature"]
+    np.testing.assert_array_equal(features, unwarped.encode(expected))
 
 
 @pytest.mark.slow
