@@ -112,8 +112,9 @@ def _without_vectors(table: Table) -> Table:
         manifest_names(table.header)[numbered[0]]
     )
     dropped = set(numbered if is_vector else ())
-    for n, title in enumerate(table.header):
-        if VECTOR_NAME.fullmatch(column_key(title)):
+    for n, (title, cells) in enumerate(zip(table.header, table.columns, strict=False)):
+        is_named = VECTOR_NAME.fullmatch(column_key(title)) and cells.is_scalar and len(cells)
+        if is_named and cells.at(0).startswith("["):
             dropped.add(n)
     header = [title for n, title in enumerate(table.header) if n not in dropped]
     columns = [cells for n, cells in enumerate(table.columns) if n not in dropped]
