@@ -229,6 +229,8 @@ def _check_box(box: Array, width: int, height: int) -> None:
 
 
 def _check_eyes(eyes: Array, width: int, height: int) -> None:
+    if np.isnan(eyes).any():
+        raise UnreadableImageError("the manifest lacks an eye; give both, or pass `detect`")
     if not ((eyes >= -1) & (eyes <= [width, height])).all():
         raise UnreadableImageError(f"an eye lies outside the {width}×{height} image")
     if np.hypot(*(eyes[1] - eyes[0])) < _LEAST_EYE_DISTANCE:

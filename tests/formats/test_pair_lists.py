@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
+from distlbp.formats.lfw_pairs import read_pairs
 from distlbp.formats.pairs import PairList
 from distlbp.formats.sources import read_source
 from distlbp.locations import Location
@@ -20,10 +21,6 @@ TABLE = pd.DataFrame(
     index=range(50, 56),
 )
 PAIRS = "2\t1\nAnn_Lee\t1\t10\nAnn_Lee\t2\tBo_2\t1\nBo_2\t1\t2\nBo_2\t10\tAnn_Lee\t1\n"
-
-
-def read_pairs(location, table):
-    return PairList.read(location).rows(table)
 
 
 def read(text, table=TABLE):
