@@ -9,7 +9,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-GROUPS = ("kernels", "stages", "training", "scale", "gallery")
+GROUPS = ("kernels", "stages", "training", "scale", "gallery", "ijb")
 
 
 def describe_machine():

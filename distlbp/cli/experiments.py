@@ -42,13 +42,15 @@ def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
 
 @command(
     app,
-    """methods models embeddings settings sweeps seeds masks by protocol pairs folds config pattern
-    detect detector where min_images template_size noise skip_unreadable allow_overlap
+    """methods models embeddings settings sweeps seeds masks by protocol pairs pooling folds config
+    pattern detect detector where min_images template_size noise skip_unreadable allow_overlap
     assume_aligned frontalize mesh show_faces store_scores intervals""",
 )
 def run(
     cluster: Cluster,
-    source: Source,
+    source: Annotated[
+        str, argument("SOURCE", "Faces, as for ingest; a faces or features store; or a data set.")
+    ],
     out: Annotated[str, required("--out", "DIR", "The folder for results, report and stores.")],
     config: str | None = None,
     seeds: Sequence[int] = (),
@@ -56,17 +58,18 @@ def run(
     **given: Any,
 ) -> None:
     """From faces to verification rates and a report."""
-    from distlbp.experiment.contenders import contenders_of
+    from distlbp.experiment.run import planned
     from distlbp.experiment.settings import Experiment, read_config
+    from distlbp.locations import Location
     from distlbp.parts import validated
 
     options = read_config(config) if config else {}
     for name, value in (given | {"seed": seeds, "plugins": plugins}).items():
         if value != ():
             options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
-    contenders_of(validated(Experiment, options))  # Refuse a slip before a cluster starts.
+    finish = planned(source, validated(Experiment, options))  # Before a cluster starts.
     with cluster.session([source, *options.get("embeddings", {}).values()], [out]):
-        results = distlbp.run(source, out, **options)
+        results = finish(Location.of(out))
     print_results(results, out)
 
 

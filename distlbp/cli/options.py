@@ -37,7 +37,10 @@ class Option(NamedTuple):
 
 
 _METHODS = "mblbp-boost, lbp-chi2 (the two by default), highdim-lbp, cbp-lpp, lbp-boost or gabor."
-_PROTOCOLS = "split (default), holdout, kfold, pairs, frgc-1, frgc-2, frgc-4, feret or cas-peal."
+_PROTOCOLS = (
+    "split (default), holdout, kfold, pairs, frgc-1, frgc-2, frgc-4, feret, cas-peal, ijb-b or "
+    "ijb-c."
+)
 OPTIONS = {
     "methods": Option("--method [LABEL=]METHOD", _METHODS, list[str]),
     "method": Option("--method NAME", "By default mblbp-boost."),
@@ -51,7 +54,12 @@ OPTIONS = {
     "config": Option("--config FILE", "A TOML experiment; options override it."),
     "out": Option("--out DIR", "The folder to write into."),
     "protocol": Option("--protocol NAME", _PROTOCOLS),
-    "pairs": Option("--pairs FILE", "Pairs in LFW's format."),
+    "pairs": Option("--pairs FILE_OR_FOLDER", "Score these pairs of images or templates alone."),
+    "pooling": Option(
+        "--pooling KIND",
+        "What a template averages: scores (default) or features (default for IJB).",
+        Literal["scores", "features"],
+    ),
     "folds": Option("--folds K", "For kfold; by default 10.", int),
     "min_images": Option("--min-images N", "Leave out subjects with fewer images.", int),
     "template_size": Option("--template-size N", "Test on templates of N images each.", int),
@@ -75,6 +83,9 @@ OPTIONS = {
     "assume_aligned": Option("--assume-aligned", "Accept faces aligned unlike the model's.", bool),
     "query_list": Option("--query-list FILE", "A BEE matrix's query signature set."),
     "target_list": Option("--target-list FILE", "A BEE matrix's target signature set."),
+    "impostors": Option("--impostors FILE", "Impostor scores; SCORES then holds genuine ones."),
+    "score_column": Option("--score-column NAME", "A table's column of scores, or its number."),
+    "distances": Option("--distances", "In this table, lower means more alike.", bool),
     "format": Option(
         "--format FORMAT",
         "bee (default), or bob's csv, 4col or 5col.",

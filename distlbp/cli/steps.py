@@ -66,23 +66,28 @@ def normalize(
     _print_stored(stored, f"{stored.sizes['sample']:,} normalised rows")
 
 
-@command(app)
+@command(app, "pairs pooling")
 def match(
     cluster: Cluster,
     query: Annotated[str, argument("QUERY_FEATURES", "The rows of the matrix.")],
     target: Annotated[str, argument("TARGET_FEATURES", "Its columns; may be the same store.")],
     scores: Annotated[str, argument("SCORES", "The scores store to write.")],
+    **options: Any,
 ) -> None:
-    """Score every query against every target."""
+    """Score every query against every target, or listed pairs alone."""
     with cluster.session([query, target], [scores]):
-        stored = distlbp.match(query, target, scores)
-    _print_stored(stored, "{:,} × {:,} scores".format(*stored["score"].shape))
+        stored = distlbp.match(query, target, scores, **options)
+    _print_stored(stored, " × ".join(f"{n:,}" for n in stored["score"].shape) + " scores")
 
 
-@command(app, "out masks by intervals allow_overlap query_list target_list seed as_json")
+@command(
+    app,
+    """out masks by intervals allow_overlap query_list target_list impostors score_column distances
+    seed as_json""",
+)
 def evaluate(
     cluster: Cluster,
-    scores: Annotated[str, argument("SCORES", "A scores store, BEE matrix or bob score file.")],
+    scores: Annotated[str, argument("SCORES", "A scores store, BEE matrix or table of scores.")],
     out: str | None = None,
     as_json: bool = False,
     **options: Any,

@@ -59,6 +59,10 @@ class Collector(ABC):
         """The task's result."""
         return state
 
+    def of_block(self, block: Block) -> Any:
+        self.add(state := self.start(), block)
+        return self.finish(state)
+
     @staticmethod
     @abstractmethod
     def merge(results: list[Any]) -> Any:

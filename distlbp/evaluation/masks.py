@@ -115,6 +115,16 @@ def check_masks(masks: Mapping[str, str], query: DataFrame, target: DataFrame) -
                 checked.labels(slice(top, min(top + height, stop)), slice(0, len(target)), [name])
 
 
+def check_mask_forms(masks: Mapping[str, str]) -> None:
+    """Refuse what is neither a rule nor a BEE file, before there are any samples."""
+    refuse_reserved_name(masks)
+    for name, text in masks.items():
+        try:
+            (bee.BeeMatrix.open if names_a_file(text) else Rule.parse)(text)
+        except DistlbpError as error:
+            raise DistlbpError(f"Mask '{name}': {error}") from error
+
+
 def refuse_reserved_name(masks: Mapping[str, object]) -> None:
     if ALL in masks:
         raise DistlbpError(f"The mask '{ALL}' is always there. Give your own mask another name.")

@@ -1,6 +1,7 @@
 """Evaluate a list of scored pairs that fits in memory."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
@@ -10,10 +11,18 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.analysis import Analysis, Evaluation
+from distlbp.evaluation.binning import CoarseBins, FineBins
+from distlbp.evaluation.collectors import Block
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
-from distlbp.evaluation.samples import pair_numbers, sample_codes
+from distlbp.evaluation.samples import distinct_impostors, sample_codes
+from distlbp.evaluation.scales import Scale
 from distlbp.evaluation.worst import worst_pairs
+from distlbp.kernels.buffers import frozen
+from distlbp.kernels.counting import IMPOSTOR
+
+#: More float32 scores than this are counted in two passes, as those of a matrix are.
+_MOST_SORTED = 1 << 18
 
 
 def evaluate_pairs(
@@ -23,6 +32,7 @@ def evaluate_pairs(
     *,
     query: DataFrame | None = None,
     target: DataFrame | None = None,
+    rows: tuple[Array, Array] | None = None,
     pairs: Array | None = None,
     by: Sequence[str] = (),
     intervals: bool = False,
@@ -41,30 +51,46 @@ def evaluate_pairs(
     query, target
         One row per pair, with ``subject``, ``path`` and metadata. Intervals, groups and the names
         of the worst errors come from them. Every pair counts, even one of two copies.
+    rows
+        Each pair's row in `query` and its row in `target`, which then list each sample once.
     pairs
         Integers (pairs,), equal where the same two samples are compared again. By default the
         tables say so.
     """
     scores, genuine = _checked(scores, genuine)
     refuse_reserved_name(masks)
-    for table in (query, target):
-        if table is not None and len(table) != len(scores):
-            raise DistlbpError(f"There are {len(scores):,} scores, but {len(table):,} samples.")
-    kept_by_mask = {ALL: np.ones(len(scores), bool)}
+    if rows is None:
+        rows = (np.arange(len(scores)),) * 2
+        for table in (query, target):
+            if table is not None and len(table) != len(scores):
+                raise DistlbpError(f"There are {len(scores):,} scores, but {len(table):,} samples.")
+    kept_by_mask: dict[str, Array | slice] = {ALL: slice(None)}
     for name, flags in masks.items():
         kept_by_mask[name] = _flags(flags, f"The mask '{name}'", len(scores))
-    analysis = Analysis.of(query, target, by, intervals, seed)
+    analysis, codes = Analysis.of(query, target, by, intervals, seed), None
     if pairs is None and query is not None and target is not None:
-        named = "path" in query and "path" in target
-        pairs = pair_numbers(*sample_codes(query, target)) if named else None
+        codes = sample_codes(query, target) if "path" in query and "path" in target else None
     results = {}
     for name, kept in kept_by_mask.items():
-        distinct = None if pairs is None else len(np.unique(pairs[kept & ~genuine]))
-        curve = Curve.of_scores(scores[kept], genuine[kept], distinct)
+        values, same, *sides = (each[kept] for each in (scores, genuine, *rows))
+        distinct = None if pairs is None else len(np.unique(pairs[kept][~same]))
+        if codes:
+            distinct = distinct_impostors(*codes, sides, same)
+        curve = replace(_curve(values, same), distinct=distinct)
         tallies = analysis.tallies(curve).items()
-        counts = {key: tally.of_pairs(scores, genuine, kept) for key, tally in tallies}
-        results[name] = analysis.result(curve, counts, worst_pairs(scores, genuine, kept))
+        counts = {key: tally.of_pairs(values, same, *sides) for key, tally in tallies}
+        results[name] = analysis.result(curve, counts, worst_pairs(values, same, sides))
     return Evaluation(results, analysis.resampling)
+
+
+def _curve(scores: Array, genuine: Array) -> Curve:
+    if scores.dtype != np.float32 or len(scores) <= _MOST_SORTED:
+        return Curve.of_scores(scores, genuine)
+    bits, labels = frozen(scores.view(np.int32)[None], np.int32), genuine[None] + np.uint8(IMPOSTOR)
+    block = Block(ALL, slice(0, 1), slice(0, len(scores)), bits, labels, mirrored=False)
+    coarse = CoarseBins().of_block(block)
+    bins = FineBins.refining(coarse)
+    return bins.curve(bins.of_block(block), coarse, Scale())
 
 
 def best_threshold(scores: ArrayLike, genuine: ArrayLike) -> float:
@@ -103,9 +129,9 @@ def _checked(scores: ArrayLike, genuine: ArrayLike) -> tuple[Array, Array]:
 
 def _flags(flags: ArrayLike, what: str, count: int) -> Array:
     values = np.asarray(flags)
-    if values.shape != (count,) or not np.isin(values, (0, 1)).all():
+    if values.shape != (count,) or not (values.dtype == bool or np.isin(values, (0, 1)).all()):
         raise DistlbpError(
             f"{what} needs true or false for each of {count:,} scores; "
             f"got {values.dtype} values of shape {values.shape}."
         )
-    return values.astype(bool)
+    return values.astype(bool, copy=False)

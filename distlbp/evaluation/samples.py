@@ -1,5 +1,6 @@
 """Which cells of a matrix are genuine, compare an image with itself, or repeat a pair."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -169,6 +170,18 @@ class Pairs:
 def pair_numbers(first: Array, second: Array) -> Array:
     """An int64 for each two codes, whichever comes first."""
     return np.asarray(np.minimum(first, second).astype(np.int64) << 32 | np.maximum(first, second))
+
+
+def distinct_impostors(first: Array, second: Array, rows: Sequence[Array], genuine: Array) -> int:
+    """How many different impostor pairs a list has, or at least enough, given each row's code."""
+    numbers = np.empty(0, np.int64)
+    for start in range(0, len(genuine), _ENOUGH):
+        part = slice(start, start + _ENOUGH)
+        query, target = (each[part][~genuine[part]] for each in rows)
+        numbers = sorted_distinct(np.r_[numbers, pair_numbers(first[query], second[target])])
+        if len(numbers) >= _ENOUGH:
+            break
+    return len(numbers)
 
 
 @dataclass(frozen=True, eq=False)

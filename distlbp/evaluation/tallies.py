@@ -69,13 +69,21 @@ class Tally(Collector):
     def merge(results: list[Array]) -> Array:
         return np.asarray(np.sum(results, axis=0))
 
-    def of_pairs(self, scores: Array, genuine: Array, kept: Array) -> Array:
-        """The same counts for a list of pairs, each with its own query and target."""
-        query, target = self.parts.query, self.parts.target
-        kept = kept & (query == target) if self.within else kept
-        accepted = scores >= self._levels[:, None]
-        counted = np.stack([accepted & kept & ~genuine, accepted & kept & genuine])
-        return np.stack([self._sum(counted, query), self._sum(counted, target)])
+    def of_pairs(self, scores: Array, genuine: Array, query: Array, target: Array) -> Array:
+        """The same counts for a list of pairs, with the rows of their queries and targets."""
+        counts, parts, listed = self.start(), self.parts, [scores, genuine, query, target]
+        if self.within:
+            listed = [each[parts.query[query] == parts.target[target]] for each in listed]
+        for level in np.argsort(self._levels):  # Each threshold leaves fewer pairs for the next.
+            if not (accepted := listed[0] >= self._levels[level]).all():
+                kept = np.flatnonzero(accepted)
+                listed = [each[kept] for each in listed]
+            for side, part_of in enumerate((parts.query, parts.target)):
+                rows, size = listed[2 + side], len(part_of)
+                every, same = (np.bincount(r, minlength=size) for r in (rows, rows[listed[1]]))
+                by_row = np.array([[every - same], [same]])
+                counts[side, :, level] = self._sum(by_row, part_of)[:, 0]
+        return counts
 
     def _sum(self, counts: Array, parts: Array) -> Array:
         sums = [[np.bincount(parts, level, self.parts.count) for level in side] for side in counts]

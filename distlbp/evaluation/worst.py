@@ -1,5 +1,6 @@
 """The highest impostor scores and the lowest genuine scores."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY, keys_of
 LISTED = 20
 #: Half of the cells may be the mirror images of the others.
 _KEPT = 2 * LISTED
+#: The worst of so many scores bound the worst of all, which spares most of the sorting.
+_GLANCE = 1 << 18
 
 #: A score, its row and its column.
 Cell = tuple[float, int, int]
@@ -56,10 +59,10 @@ class WorstCells(Collector):
         ]
 
 
-def worst_pairs(scores: Array, genuine: Array, kept: Array) -> list[list[Cell]]:
-    """As `WorstCells.cells`, for a list of pairs; a pair's position is its row and its column."""
-    sides = _lowest(-scores, kept & ~genuine), _lowest(scores, kept & genuine)
-    return [[(float(scores[at]), at, at) for at in side.tolist()] for side in sides]
+def worst_pairs(scores: Array, genuine: Array, rows: Sequence[Array]) -> list[list[Cell]]:
+    """As `WorstCells.cells`, for a list of pairs with the rows of their queries and targets."""
+    sides = _lowest(-scores, ~genuine), _lowest(scores, genuine)
+    return [[(float(scores[k]), int(rows[0][k]), int(rows[1][k])) for k in side] for side in sides]
 
 
 def describe_worst(
@@ -93,6 +96,8 @@ def _describe(table: DataFrame | None, index: int) -> dict[str, Any]:
 
 def _lowest(values: Array, eligible: Array) -> Array:
     """The positions of the lowest eligible values, the earlier first on ties."""
+    if len(some := values[:_GLANCE][eligible[:_GLANCE]]) > _KEPT:
+        eligible = eligible & (values <= np.partition(some, _KEPT)[_KEPT])
     positions = np.flatnonzero(eligible)
     return positions[np.argsort(values[positions], kind="stable")[:_KEPT]]
 

@@ -4,18 +4,21 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
-from math import prod
-from typing import Any, get_args
+from math import isinf, prod
+from typing import Any, ClassVar, get_args
 
 import numpy as np
+import pandas as pd
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_label, some_of
 from distlbp.experiment.protocols import Fold
 from distlbp.experiment.settings import Experiment, as_text
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.normalized import Normalization
+from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location
 from distlbp.methods import Method, make_method
 from distlbp.methods.base import cohort_rows
@@ -24,19 +27,25 @@ from distlbp.stages.embeddings import Embeddings
 from distlbp.stages.encode import encode
 from distlbp.stages.model import Model
 from distlbp.stages.normalize import normalize
+from distlbp.stages.pooling import has_pooled_rows
 from distlbp.stages.train import trained_model
+from distlbp.stores.building import retire
+from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.faces import INSPECTION_COLUMNS
-from distlbp.stores.features import Features
+from distlbp.stores.features import METRICS, Features, feature_layout
 from distlbp.stores.runs import IMPORTED
 from distlbp.stores.samples import Samples, Stored
+from distlbp.variables import SEEN_COLUMNS
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
 MOST_VARIANTS = 1000
+_NOT_CARRIED = [*INSPECTION_COLUMNS, *SEEN_COLUMNS]
 
 
 @dataclass(frozen=True, eq=False)
 class Contender(ABC):
     label: str
+    needs_images: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -47,6 +56,11 @@ class Contender(ABC):
     def learns(self) -> bool:
         """Whether its features depend on the training faces and the seed."""
         return False
+
+    @property
+    @abstractmethod
+    def pools_features(self) -> bool:
+        """Whether a mean of its features means anything."""
 
     def learns_like(self, other: "Contender") -> bool:
         """Whether the other's model spares it most of its training."""
@@ -61,7 +75,9 @@ class Contender(ABC):
     def model_path(self, place: Location) -> Location:
         return place
 
-    def features(self, model: Model | None, faces: Samples, fold: Fold, place: Location) -> Stored:
+    def features(
+        self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
+    ) -> "Stored | Features":
         """Those of the fold's tested faces."""
         assert model is not None
         return encode(model, faces.take(fold.tested), place, assume_aligned=True)
@@ -81,6 +97,12 @@ class ToTrain(Contender):
     def learns(self) -> bool:
         return self.method.learns
 
+    @property
+    def pools_features(self) -> bool:
+        scoring, normalize = self.method.scoring, self.method.normalize
+        is_plain = normalize == "none" or (normalize == "auto" and isinf(scoring.normalizes_from))
+        return is_plain and scoring.name in ("cosine", "lpp", "joint-bayes")
+
     def learns_like(self, other: Contender) -> bool:
         is_alike = isinstance(other, ToTrain) and self.method.learns_like(other.method)
         return is_alike and self.learns == other.learns
@@ -98,17 +120,14 @@ class Trained(Contender):
     def facts(self) -> dict[str, Any]:
         return {"method": self.given.method.name, "parameters": self.given.method.parameters}
 
+    @property
+    def pools_features(self) -> bool:
+        return has_pooled_rows(self.given.comparator, "features")
+
     def check(self, tested: Samples, experiment: Experiment) -> None:
         if not experiment.assume_aligned:
             self.given.check_alignment(tested.attrs["alignment"])
-        marked = self.given.mark_seen(tested.table)
-        seen = marked["subject"][marked["seen_subject"] | marked["seen_image"]].unique()
-        if len(seen) and not experiment.allow_overlap:
-            raise DistlbpError(
-                f"{self.label} was trained on the names or images of {len(seen):,} test subjects "
-                f"({some_of(seen)}), so its figures would be too good. If they are other people "
-                "with the same names, pass `allow_overlap`."
-            )
+        _check_unseen(self.label, self.given.mark_seen(tested.table), experiment)
 
     def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model:
         return self.given
@@ -121,6 +140,11 @@ class Trained(Contender):
 class Imported(Contender):
     embeddings: Embeddings
     normalize: Normalization | None = None
+    needs_images = False
+
+    @property
+    def pools_features(self) -> bool:
+        return self.normalize is None
 
     @property
     def learns(self) -> bool:
@@ -135,7 +159,12 @@ class Imported(Contender):
         self.embeddings.check_count(len(tested.array))
         self.embeddings.survey(tested.rows, tested.table["path"])
 
-    def features(self, model: Model | None, faces: Samples, fold: Fold, place: Location) -> Stored:
+    def features(
+        self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
+    ) -> "Stored | Features":
+        if pooling == "features" and fold.pairs is not None:
+            retire(place)  # Only the templates' rows are needed, so the images' are not copied.
+            return self._in_place(faces.take(fold.tested))
         if self.normalize is None:
             return self._stored(faces.take(fold.tested), place)
         cohort = fold.train[cohort_rows(faces.table["subject"].to_numpy()[fold.train])]
@@ -145,25 +174,83 @@ class Imported(Contender):
         return normalize(tested, others, place, self.normalize)
 
     def _stored(self, faces: Samples, place: Location) -> Stored:
-        table = faces.table.drop(columns=INSPECTION_COLUMNS)
+        table = faces.table.drop(columns=_NOT_CARRIED, errors="ignore")
         return self.embeddings.store(faces.rows, table, place)
 
+    def _in_place(self, faces: Samples) -> Features:
+        source, array = self.embeddings, self.embeddings.open()
+        dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+        layout = feature_layout(array.shape[0], array.shape[1], dtype)
+        rows = _FileRows(source.location / "rows", layout, source)
+        table = faces.table.drop(columns=_NOT_CARRIED, errors="ignore")
+        attrs = {"method": self.label, "model": fingerprint(self.label, source.metric)}
+        comparator = RealRows(METRICS.index(source.metric))
+        return Features(Samples(rows, faces.rows, table, attrs), comparator)
 
-def contenders_of(experiment: Experiment) -> list[Contender]:
+
+@dataclass(frozen=True)
+class _FileRows(ChunkedArray):
+    embeddings: Embeddings
+
+    def take(self, rows: Array) -> Array:
+        return self.embeddings.read(rows, self.layout.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded(Contender):
+    """The features store that is the experiment's source."""
+
+    given: Features
+    needs_images = False
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"method": self.label, "parameters": {"file": str(self.given.samples.location)}}
+
+    @property
+    def pools_features(self) -> bool:
+        return has_pooled_rows(self.given.comparator, "features")
+
+    def check(self, tested: Samples, experiment: Experiment) -> None:
+        _check_unseen(self.label, tested.table, experiment)
+
+    def features(
+        self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
+    ) -> Features:
+        return replace(self.given, samples=faces.take(fold.tested))
+
+
+def _check_unseen(label: str, marked: pd.DataFrame, experiment: Experiment) -> None:
+    seen = marked["subject"][marked.filter(SEEN_COLUMNS).any(axis=1)].unique()
+    if len(seen) and not experiment.allow_overlap:
+        raise DistlbpError(
+            f"{label} was trained on the names or images of {len(seen):,} test subjects "
+            f"({some_of(seen)}), so its figures would be too good. If they are other people "
+            "with the same names, pass `allow_overlap`."
+        )
+
+
+def contenders_of(
+    experiment: Experiment,
+    defaults: tuple[str, ...] = DEFAULT_METHODS,
+    source: Features | None = None,
+) -> list[Contender]:
     for plugin in experiment.plugins:
         load_plugin(plugin)
     models, names = experiment.models or {}, experiment.methods
     if names is None:
-        names = () if models else DEFAULT_METHODS
+        names = () if models else defaults
+    encoded = [Encoded(source.samples.attrs["method"], source)] if source else []
     labelled = list(dict.fromkeys(map(_labelled, names)))
     labels = [*(label for label, _ in labelled), *models, *(experiment.embeddings or {})]
+    labels += [each.label for each in encoded]
     if not labels:
         raise DistlbpError("Name at least one method.")
     for label in labels:
         check_label(label)
     embeddings, given = experiment.embeddings or {}, dict(experiment.settings or {})
     imported = [_imported(label, path, given) for label, path in embeddings.items()]
-    if not labelled:
+    if imported and not labelled:
         given.pop("normalize", None)
     settings, sweeps = (
         by_label([label for label, _ in labelled], each)
@@ -176,6 +263,7 @@ def contenders_of(experiment: Experiment) -> list[Contender]:
             for v in _variants(label, name, settings[label], sweeps[label])
         ),
         *(Trained(label, Model.open(path), path) for label, path in models.items()),
+        *encoded,
         *imported,
     ]
     # Labels name folders, and some disks ignore letter case.

@@ -95,8 +95,7 @@ def evaluate(
         elif isinstance(opened, BareScores):
             figures = evaluate_bare(opened, masks, **options).to_json()
         elif isinstance(opened, PairScores):
-            listed = opened.scores, opened.query, opened.target
-            figures = evaluate_listed(*listed, masks, **options).to_json()
+            figures = evaluate_listed(opened, masks, **options).to_json()
         else:
             if folder is not None:
                 scratch = Scratch(folder / CHECKPOINTS)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.evaluation import Evaluation, best_threshold, evaluate_matrix
+from distlbp.evaluation import Evaluation, ScoreMatrix, best_threshold, evaluate_matrix
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.masks import names_a_file
 from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds, mean_of_searches
@@ -23,10 +23,12 @@ from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.runtime.progress import as_part
 from distlbp.runtime.tasks import map_tasks
-from distlbp.stages.evaluate import evaluate_listed
+from distlbp.stages.evaluate import PairScores, evaluate_listed
 from distlbp.stages.match import REVISION, match
-from distlbp.stages.match_pairs import match_pairs
+from distlbp.stages.match_pairs import SIDES, match_pairs, score_pairs
 from distlbp.stages.model import Model
+from distlbp.stages.pooling import has_pooled_rows, pooled
+from distlbp.stages.templates import Templates, renumbered
 from distlbp.stages.tiles import computed_matrix, stored_matrix
 from distlbp.stores.building import retire
 from distlbp.stores.faces import landmarks_in_box
@@ -51,7 +53,7 @@ class Job:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     model: tuple[str, str] | None = None
     evaluation: Evaluation = field(init=False)
-    scores: Array = field(init=False)
+    listed: PairScores = field(init=False)
     searches: list[Evaluation] = field(default_factory=list)
     seconds_per_probe: float | None = None
 
@@ -64,25 +66,47 @@ class Job:
                     training, self.folder / MODEL, self.prepared.seed, like
                 )
             with self.timed("encode"):
-                stored = self.contender.features(model, faces, fold, self.folder / FEATURES)
-                features = Features.open(stored)
-            query, target = (fold.tested.searchsorted(rows) for rows in (fold.query, fold.target))
+                pooling, place = self.prepared.pooling(self.contender), self.folder / FEATURES
+                stored = self.contender.features(model, faces, fold, place, pooling)
+                samples = self._sampler(Features.open(stored), pooling)
+            query, target = samples(fold.query), samples(fold.target)
             if fold.pairs is None:
-                self._evaluate(features.take(query), features.take(target))
+                self._evaluate(query, target)
             else:
-                retire(self.folder / SCORES, keep_kind="pair scores")
                 with self.timed("match"):
-                    pairs = fold.pairs.assign(query=query, target=target)
-                    self.scores = match_pairs(features, pairs, self.folder / SCORES)
+                    self._match(computed_matrix(query, target), fold.pairs, query.samples.attrs)
             for sides in fold.searches:
-                self._search(*(features.take(fold.tested.searchsorted(rows)) for rows in sides))
+                self._search(*map(samples, sides))
             if model and protocol.searches_training and fold is protocol.folds[-1]:
-                probes, gallery = faces.take(fold.query), features.take(target).samples
+                probes, gallery = faces.take(fold.query), target.samples
                 self.seconds_per_probe = _seconds_per_probe(model, probes, gallery)
         if model:
             path = self.contender.model_path(self.folder / MODEL)
             self.model = path.url, model.dataset.attrs["fingerprint"]
         return model
+
+    def _sampler(self, features: Features, pooling: str) -> Callable[[Array], Features]:
+        """From some of the fold's faces to their features. Templates are pooled only once."""
+        place, templates = self.fold.tested.searchsorted, Templates.of(features.samples.table)
+        is_plain = templates.are_single_images and pooling == "scores"
+        if is_plain or not has_pooled_rows(features.comparator, pooling):
+            return lambda rows: features.take(place(rows))
+        samples = pooled(features, templates, pooling)
+        return lambda rows: samples.take(pd.unique(templates.owners[place(rows)]))
+
+    def _match(self, matrix: ScoreMatrix, pairs: pd.DataFrame, attrs: dict[str, Any]) -> None:
+        if self.prepared.experiment.store_scores:
+            retire(self.folder / SCORES, keep_kind="pair scores")
+            scores = match_pairs(matrix, pairs, self.folder / SCORES, attrs)["score"].to_numpy()
+        else:
+            retire(self.folder / SCORES)
+            scores = score_pairs(matrix, pairs, attrs["method"])
+        assert matrix.query is not None
+        assert matrix.target is not None
+        rows = pairs["query"].to_numpy(), pairs["target"].to_numpy()
+        self.listed = PairScores(
+            scores, matrix.query, matrix.target, rows, pairs["genuine"].to_numpy()
+        )
 
     def _evaluate(self, query: Features, target: Features) -> None:
         prepared, place = self.prepared, self.folder / SCORES
@@ -134,7 +158,7 @@ class Job:
 def over_folds(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation | None]:
     """The figures of one contender and seed, and what a paired comparison needs."""
     if jobs[0].fold.pairs is not None:
-        return _pooled(jobs)
+        return _of_pairs(jobs)
     folds: list[Any] = [job.with_searches(job.evaluation.to_json()) for job in jobs]
     if len(jobs) == 1:
         return folds[0], jobs[0].evaluation
@@ -149,31 +173,42 @@ def over_folds(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation | None]:
     return figures, None
 
 
-def _pooled(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation]:
-    """Each fold's model has its own scale, so scores are pooled relative to its threshold."""
-    accuracies, pooled, queries, targets = [], [], [], []
-    for job in jobs:
-        assert job.fold.pairs is not None
-        (query, target), scores = job.prepared.tables(job.fold), job.scores
-        genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
-        test = job.fold.pairs["is_test"].to_numpy()
-        threshold = best_threshold(scores[~test], genuine[~test])
-        accuracies.append(float(np.mean((scores[test] >= threshold) == genuine[test])))
-        pooled.append((scores[test] - threshold) / (scores[~test].std() or 1))
-        queries.append(query[test])
-        targets.append(target[test])
-    prepared = jobs[0].prepared
-    with jobs[0].timed("evaluate"):
+def _of_pairs(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation]:
+    first, prepared = jobs[0], jobs[0].prepared
+    assert first.fold.pairs is not None
+    accuracy, listed = _at_thresholds(jobs) if "is_test" in first.fold.pairs else ({}, first.listed)
+    with first.timed("evaluate"):
         evaluation = evaluate_listed(
-            np.concatenate(pooled),
-            pd.concat(queries, ignore_index=True),
-            pd.concat(targets, ignore_index=True),
+            listed,
             prepared.masks,
             by=prepared.experiment.by,
             intervals=prepared.experiment.intervals,
             seed=prepared.seed,
         )
-    return {**accuracy_of_folds(accuracies), **evaluation.to_json()}, evaluation
+    return accuracy | first.with_searches(evaluation.to_json()), evaluation
+
+
+def _at_thresholds(jobs: Sequence[Job]) -> tuple[dict[str, Any], PairScores]:
+    """Each fold's model has its own scale, so scores are joined relative to its threshold."""
+    accuracies, joined, labels = [], [], []
+    tables: dict[str, list[pd.DataFrame]] = {side: [] for side in SIDES}
+    rows: dict[str, list[Array]] = {side: [] for side in SIDES}
+    for job in jobs:
+        pairs, scores = job.fold.pairs, job.listed.scores
+        assert pairs is not None
+        test, genuine = pairs["is_test"].to_numpy(), pairs["genuine"].to_numpy()
+        threshold = best_threshold(scores[~test], genuine[~test])
+        accuracies.append(float(np.mean((scores[test] >= threshold) == genuine[test])))
+        joined.append((scores[test] - threshold) / (scores[~test].std() or 1))
+        labels.append(genuine[test])
+        for side, table in zip(SIDES, (job.listed.query, job.listed.target), strict=True):
+            used, places = renumbered(pairs[side].to_numpy()[test])
+            rows[side].append(places.astype(np.int32) + sum(map(len, tables[side])))
+            tables[side].append(table.iloc[used])
+    query, target = (pd.concat(tables[side], ignore_index=True) for side in SIDES)
+    both = np.concatenate(rows["query"]), np.concatenate(rows["target"])
+    listed = PairScores(np.concatenate(joined), query, target, both, np.concatenate(labels))
+    return accuracy_of_folds(accuracies), listed
 
 
 def _seconds_per_probe(model: Model, probes: Samples, gallery: Samples) -> float:

@@ -1,8 +1,7 @@
 """From a source to audited faces and a protocol, refusing what would fail or mislead later."""
 
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,32 +10,32 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import check_groups, check_masks
-from distlbp.experiment import protocols
-from distlbp.experiment.contenders import Contender, Imported
-from distlbp.experiment.protocols import Fold, Protocol
-from distlbp.experiment.settings import Experiment, path_of
-from distlbp.formats.distribution import Distribution, read_cas_peal, read_feret, read_frgc
-from distlbp.formats.lfw_pairs import read_pairs
+from distlbp.evaluation.masks import names_a_file
+from distlbp.experiment import pair_protocols, protocols
+from distlbp.experiment.contenders import Contender
+from distlbp.experiment.inputs import Inputs
+from distlbp.experiment.protocols import Fold, Protocol, originals
+from distlbp.experiment.settings import Experiment
+from distlbp.formats.columns import BOX, LANDMARKS
+from distlbp.formats.distribution import Distribution
+from distlbp.formats.ijb import TemplateLists
+from distlbp.formats.rules import Rule
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.audit import FINDINGS, audit_table, overlap
 from distlbp.stages.copies import stored_crops
-from distlbp.stages.embeddings import require_listed_order
-from distlbp.stages.evaluate import select_pairs
 from distlbp.stages.ingest import Source, ingest, stored_faces
+from distlbp.stages.pooling import Pooling, cannot_pool
 from distlbp.stages.templates import Templates
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
 from distlbp.stores.runs import FACES, MESH
 from distlbp.stores.samples import Samples
+from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS
 
-_DISTRIBUTIONS: dict[str, Callable[[Location], Distribution]] = {
-    "frgc-1": partial(read_frgc, experiment=1),
-    "frgc-2": partial(read_frgc, experiment=2),
-    "frgc-4": partial(read_frgc, experiment=4),
-    "feret": read_feret,
-    "cas-peal": read_cas_peal,
-}
+#: The columns that ingest may add.
+_FOUND = {*FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *LANDMARKS, *BOX, "original"}
 _SYNTHETIC = "These faces are synthetic: the figures say nothing about real people."
+_NO_IMAGES = "No image is read, so there is no audit, and copies are not looked for."
 _SEEDS = "The figures are means over the seeds {}. Sizes and notes are those of seed {}."
 _UNCROPPED = (
     "These photos seem uncropped, so the figures compare whole scenes and say little about faces. "
@@ -59,14 +58,16 @@ class Prepared:
     def masks(self) -> dict[str, str]:
         return self.protocol.masks | (self.experiment.masks or {})
 
+    def pooling(self, contender: Contender) -> Pooling:
+        usual = self.protocol.pooling if contender.pools_features else "scores"
+        return self.experiment.pooling or usual
+
     def tables(self, fold: Fold) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The samples that will be the rows and the columns of a fold's scores."""
-        table = self.faces.table.drop(columns=INSPECTION_COLUMNS)
+        table = self.faces.table.drop(columns=INSPECTION_COLUMNS, errors="ignore")
         query, target = (
             table.iloc[rows].reset_index(drop=True) for rows in (fold.query, fold.target)
         )
-        if fold.pairs is not None:
-            return query, target
         return Templates.of(query).sample_table(query), Templates.of(target).sample_table(target)
 
     def description(self) -> dict[str, Any]:
@@ -84,42 +85,36 @@ class Prepared:
         return {"name": self.protocol.name, **size(slice(None)), **facts}
 
 
-def prepare(
-    source: Source, out: Location, experiment: Experiment, contenders: list[Contender]
-) -> list[Prepared]:
-    """Ingest and audit once, and lay out the folds of each seed."""
-    read_lists = _DISTRIBUTIONS.get(experiment.protocol_name)
-    if read_lists and not (root := path_of(source)):
-        raise DistlbpError(f"The protocol {experiment.protocol} takes the data set's root folder.")
-    lists = read_lists(root) if read_lists and root else None
-    every = _faces(lists.table if lists else source, out / FACES, experiment)
-    faces, findings = (
-        _chosen(usable(every), experiment),
-        audit_table(every.table, stored_crops(every)),
-    )
-    if experiment.frontalize or experiment.mesh:
-        from distlbp.stages.frontal import unmeshed, with_meshes
+def rehearse(inputs: Inputs) -> list[Prepared]:
+    """Lay out the samples as they are listed, so that a slip shows before any image is read.
 
-        faces = with_meshes(faces, out / MESH, experiment.mesh)
-        findings["not_frontalized"] = unmeshed(faces)
-    uses_pixels = not all(isinstance(each, Imported) for each in contenders)
-    seeds = list(dict.fromkeys(experiment.seed))
-    notes = [
-        *[_SYNTHETIC] * (set(faces.table.get("synthetic", ())) == {"yes"}),
-        *[_UNCROPPED] * (bool(findings["uncropped"]) and uses_pixels),
-        *[_SEEDS.format(some_of(seeds, 20), seeds[0])] * (len(seeds) > 1),
-    ]
-    trials = []
-    for seed in seeds:
-        protocol = _protocol(every, faces, lists, experiment, seed)
-        # Overlap is by the folds, not by `split`.
-        protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
-        protocol = replace(protocol, notes=(*notes, *protocol.notes))
-        chosen = replace(faces, table=protocol.table)
-        trials.append(
-            Prepared(experiment, seed, chosen, protocol, failures(every.table), findings | shared)
-        )
-    _check(trials, contenders)
+    Without images these are the trials. Nothing is laid out if that needs what only ingest finds.
+    """
+    experiment, listed = inputs.experiment, inputs.listed
+    masks = experiment.masks or {}
+    words = re.findall(r"\w+", " ".join([experiment.where or "", *experiment.by, *masks.values()]))
+    if inputs.images is not None and (
+        _FOUND.difference(() if experiment.detect or experiment.detector else listed.table)
+        & {word.lower() for word in words}
+        or (listed.table["path"] == "").any()
+    ):
+        return []
+    if inputs.images is not None and (experiment.skip_unreadable or experiment.detect):
+        # A mask file fits the faces that will be left.
+        rules = {name: rule for name, rule in masks.items() if not names_a_file(rule)}
+        inputs = replace(inputs, experiment=experiment.model_copy(update={"masks": rules}))
+    faces = _chosen(usable(listed) if "failure" in listed.table else listed, experiment)
+    return _trials(inputs, listed, faces, {}, [_NO_IMAGES])
+
+
+def prepare(inputs: Inputs, rehearsed: list[Prepared], out: Location) -> list[Prepared]:
+    """Ingest and audit once, and lay out the folds of each seed."""
+    trials = rehearsed if inputs.images is None else _ingested(inputs, inputs.images, out)
+    is_tested = np.zeros(len(trials[0].faces), bool)
+    for fold in (fold for trial in trials for fold in trial.protocol.folds):
+        is_tested[fold.tested] = True
+    for contender in inputs.contenders:
+        contender.check(trials[0].faces.take(is_tested), inputs.experiment)
     for note in trials[0].protocol.notes:
         log.info("%s", note)
     if counts := [
@@ -129,11 +124,66 @@ def prepare(
     return trials
 
 
+def _ingested(inputs: Inputs, images: Source, out: Location) -> list[Prepared]:
+    experiment = inputs.experiment
+    every = _faces(images, out / FACES, experiment)
+    faces = _chosen(usable(every), experiment)
+    findings = audit_table(every.table, stored_crops(every))
+    if experiment.frontalize or experiment.mesh:
+        from distlbp.stages.frontal import unmeshed, with_meshes
+
+        faces = with_meshes(faces, out / MESH, experiment.mesh)
+        findings["not_frontalized"] = unmeshed(faces)
+    uses_pixels = any(each.needs_images for each in inputs.contenders)
+    notes = [_UNCROPPED] * (bool(findings["uncropped"]) and uses_pixels)
+    return _trials(inputs, every, faces, findings, notes)
+
+
+def _trials(
+    inputs: Inputs,
+    every: Samples,
+    faces: Samples,
+    findings: dict[str, list[dict[str, Any]]],
+    notes: list[str],
+) -> list[Prepared]:
+    experiment, seeds = inputs.experiment, list(dict.fromkeys(inputs.experiment.seed))
+    notes = [
+        *[_SYNTHETIC] * (set(faces.table.get("synthetic", ())) == {"yes"}),
+        *notes,
+        *inputs.notes,
+        *[_SEEDS.format(some_of(seeds, 20), seeds[0])] * (len(seeds) > 1),
+    ]
+    skipped = failures(every.table) if "failure" in every.table else []
+    trials = []
+    for seed in seeds:
+        protocol = _protocol(every, faces, inputs, seed)
+        # Overlap is by the folds, not by `split`.
+        protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
+        protocol = replace(protocol, notes=(*notes, *protocol.notes, *_unpooled(protocol, inputs)))
+        chosen = replace(faces, table=protocol.table)
+        trials.append(Prepared(experiment, seed, chosen, protocol, skipped, findings | shared))
+    _check(trials, inputs)
+    return trials
+
+
+def _unpooled(protocol: Protocol, inputs: Inputs) -> list[str]:
+    """Refuse to pool features that cannot be, or note it if only the protocol would."""
+    others = [each.label for each in inputs.contenders if not each.pools_features]
+    if inputs.experiment.pooling == "features":
+        if "template" not in protocol.table:
+            raise DistlbpError(
+                "`pooling` needs templates, and this protocol has none. Give a template column, "
+                "`template_size`, or `pairs` of templates."
+            )
+        if others:
+            raise cannot_pool(some_of(others))
+    note = f"Templates score the mean of their images' scores under {some_of(others)}."
+    return [note] * bool(others and (inputs.experiment.pooling or protocol.pooling) == "features")
+
+
 def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
     faces = stored_faces(source)
     if faces is None:
-        if experiment.embeddings and (path := path_of(source)):
-            require_listed_order(path)
         names = "pattern", "detect", "detector", "skip_unreadable", "noise"
         options = {name: getattr(experiment, name) for name in names}
         return Samples.open(ingest(source, place, seed=experiment.seed[0], **options), "faces")
@@ -150,6 +200,8 @@ def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
 
 def _chosen(faces: Samples, experiment: Experiment) -> Samples:
     faces = faces.where(experiment.where)
+    if experiment.min_images <= 1:
+        return faces
     sizes = faces.table.groupby("subject")["path"].transform("size").to_numpy()
     if sizes.max() < experiment.min_images:
         raise DistlbpError(
@@ -158,40 +210,34 @@ def _chosen(faces: Samples, experiment: Experiment) -> Samples:
     return faces.take(sizes >= experiment.min_images)
 
 
-def _protocol(
-    every: Samples, faces: Samples, lists: Distribution | None, experiment: Experiment, seed: int
-) -> Protocol:
+def _protocol(every: Samples, faces: Samples, inputs: Inputs, seed: int) -> Protocol:
+    experiment, lists = inputs.experiment, inputs.lists
     name = experiment.protocol_name
-    if lists:
+    if isinstance(lists, Distribution):
         return protocols.distribution_protocol(name, faces.table, faces.rows, lists)
+    if lists is not None:
+        kept = np.flatnonzero(np.isin(every.rows, faces.rows))
+        if isinstance(lists, TemplateLists):
+            return pair_protocols.templates_protocol(name, every.table, kept, lists)
+        return pair_protocols.pairs_protocol(every.table, kept, lists, seed, inputs.learners)
     if name == "kfold":
         return protocols.kfold_protocol(faces.table, experiment.folds, seed)
     if name == "holdout":
         return protocols.holdout_protocol(faces.table, seed)
-    if experiment.pairs is None:
-        split = protocols.split_protocol(faces.table, seed)
-        size = experiment.template_size
-        return protocols.with_templates(split, size) if size > 1 else split
-    listed = read_pairs(experiment.pairs, every.table)
-    for side in ("query", "target"):
-        listed[side] = pd.Index(faces.rows).get_indexer(pd.Index(listed[side]))
-    kept = listed[(listed["query"] >= 0) & (listed["target"] >= 0)]
-    if kept.empty:
-        raise DistlbpError(f"Every pair of {experiment.pairs} has an image that cannot be used.")
-    protocol = protocols.pairs_protocol(faces.table, kept, seed)
-    note = f"{len(listed) - len(kept):,} pairs are left out, as an image of theirs cannot be used."
-    return replace(protocol, notes=(note, *protocol.notes)) if len(kept) < len(listed) else protocol
+    trains = bool(inputs.learners) or not inputs.lacks_images
+    split, size = protocols.split_protocol(faces.table, seed, trains), experiment.template_size
+    return protocols.with_templates(split, size) if size > 1 else split
 
 
 def _without_overlap(
     protocol: Protocol, allowed: bool
 ) -> tuple[Protocol, dict[str, list[dict[str, Any]]]]:
     """Refuse shared subjects, and keep test images out of training."""
-    table, folds = protocol.table, []
+    table, folds = protocol.table.assign(original=originals(protocol.table)), []
     found: dict[str, dict[str, dict[str, Any]]] = {"shared_subjects": {}, "shared_images": {}}
     for fold in protocol.folds:
         tested = fold.query if protocol.searches_training else fold.tested
-        training, test = table.iloc[fold.train], table.iloc[tested]
+        training, test = table.iloc[fold.train], table.iloc[tested if len(fold.train) else []]
         shared = overlap(training, test)
         if shared["shared_subjects"] and not (protocol.shares_subjects or allowed):
             names = sorted(set(training["subject"]) & set(test["subject"]))
@@ -213,24 +259,22 @@ def _without_overlap(
     return replace(protocol, folds=folds, notes=notes), findings
 
 
-def _check(trials: list[Prepared], contenders: list[Contender]) -> None:
+def _check(trials: list[Prepared], inputs: Inputs) -> None:
     """A slip should not come to light after an hour of training."""
     first, folds = trials[0], [fold for trial in trials for fold in trial.protocol.folds]
     if clashing := set(first.protocol.masks) & set(first.experiment.masks or ()):
         raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
-    query, target = first.tables(folds[0])
-    check_groups(first.experiment.by, query, target)
     if folds[0].pairs is None:
+        query, target = first.tables(folds[0])
+        check_groups(first.experiment.by, query, target)
         check_masks(first.masks, query, target)
-    else:
+    elif first.masks or first.experiment.by:
+        query, target = first.tables(folds[0])
+        check_groups(first.experiment.by, query, target)
         for rule in first.masks.values():
-            select_pairs(rule, query, target)
-    tested = first.faces.take(np.unique(np.concatenate([fold.tested for fold in folds])))
-    for contender in contenders:
-        contender.check(tested, first.experiment)
-    learning = [each.label for each in contenders if each.learns]
-    if learning and not min(len(fold.train) for fold in folds):
+            Rule.parse(rule).bind(query, target)
+    if inputs.learners and not min(len(fold.train) for fold in folds):
         raise DistlbpError(
-            f"No face is left to train {some_of(learning)} on. Give some subjects the split "
-            "`train`, or use a method that learns nothing, such as lbp-chi2."
+            f"No face is left to train {some_of(inputs.learners)} on. Give some subjects the split "
+            "`train`, give `models`, or use a method that learns nothing, such as lbp-chi2."
         )

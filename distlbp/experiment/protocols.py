@@ -1,18 +1,20 @@
 """Protocols: which faces train a model, and which it is tested on."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
+from distlbp.evaluation.collectors import sorted_distinct
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.columns import FOLD_COLUMN
 from distlbp.formats.distribution import Distribution
-from distlbp.learning.pairs import genuine_pairs, impostor_pairs
+from distlbp.stages.pooling import Pooling
 
-_CALIBRATION_PAIRS = 500
 #: So that a few held-out people do not supply most of the genuine pairs.
 _MOST_HELD_OUT_IMAGES = 20
 
@@ -23,8 +25,8 @@ class Fold:
 
     Attributes
     ----------
-    pairs : if only some pairs are scored, their `query` and `target` positions, and `is_test`,
-        which is false for the pairs that set the threshold
+    pairs : if only some pairs are scored, their positions among the samples of `query` and of
+        `target`, and `genuine`. If some pairs set a threshold, `is_test` is false for them.
     searches : probes and a gallery, whose ranks and open-set rates join the figures; of several,
         the means
     """
@@ -35,9 +37,9 @@ class Fold:
     pairs: pd.DataFrame | None = None
     searches: tuple[tuple[Array, Array], ...] = ()
 
-    @property
+    @cached_property
     def tested(self) -> Array:
-        return np.union1d(self.query, self.target)
+        return sorted_distinct(np.concatenate([self.query, self.target, *chain(*self.searches)]))
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Protocol:
     shares_subjects : training subjects are meant to recur in the test
     shares_images : so are training images, which are otherwise left out of training
     searches_training : the training faces are the gallery, and the figure is the rank-1 rate
+    pooling : how it scores templates, unless told otherwise
     """
 
     name: str
@@ -59,6 +62,7 @@ class Protocol:
     shares_subjects: bool = False
     shares_images: bool = False
     searches_training: bool = False
+    pooling: Pooling = "scores"
 
     @property
     def fingerprint(self) -> str:
@@ -66,13 +70,20 @@ class Protocol:
         return fingerprint([[fold.query, fold.target] for fold in self.folds])
 
 
-def split_protocol(table: pd.DataFrame, seed: int) -> Protocol:
-    columns = sorted(filter(FOLD_COLUMN.fullmatch, table), key=lambda name: (len(name), name))
+def originals(table: pd.DataFrame) -> "pd.Series[str]":
+    """Equal for copies of one image, as far as is known."""
+    return table[next(name for name in ("original", "digest", "path") if name in table)]
+
+
+def split_protocol(table: pd.DataFrame, seed: int, trains: bool = True) -> Protocol:
+    columns = sorted(filter(FOLD_COLUMN.fullmatch, table.columns), key=lambda n: (len(n), n))
     if columns and "split" not in table:
         return Protocol("split", table, [_fold_of_column(table, name) for name in columns])
     unused = f"The column split is used, and not {some_of(columns)}. Remove it to get those folds."
     notes: tuple[str, ...] = (unused,) if columns else ()
-    if "split" not in table:
+    if "split" not in table and not trains:
+        table = table.assign(split="test")
+    elif "split" not in table:
         subjects = np.random.default_rng(seed).permutation(sorted(set(table["subject"])))
         trained = subjects[: len(subjects) // 2]
         table = table.assign(split=np.where(table["subject"].isin(trained), "train", "test"))
@@ -155,7 +166,7 @@ def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:
     # Dealing the images out subject by subject stratifies the folds and evens their sizes.
     order = np.lexsort((rng.permutation(len(table)), subjects))
     # Copies are dealt as one, so that none is in the gallery while another is a probe.
-    pictures = pd.factorize(table.get("original", table["digest"]))[0]
+    pictures = pd.factorize(originals(table))[0]
     has_mate = pd.Series(pictures).groupby(subjects).transform("nunique").to_numpy() > 1
     dealt = pd.unique(pictures[order[has_mate[order]]])
     if len(dealt) < folds:
@@ -178,64 +189,6 @@ def kfold_protocol(table: pd.DataFrame, folds: int, seed: int) -> Protocol:
         shares_subjects=True,
         searches_training=True,
     )
-
-
-def pairs_protocol(table: pd.DataFrame, pairs: pd.DataFrame, seed: int) -> Protocol:
-    """Each fold's model and threshold come from other people.
-
-    A model's scores for its own training people are too good to set a threshold by. So the next
-    fold's pairs set it, and the people of the remaining folds train.
-    """
-    table = table.drop(columns=["split", "template"], errors="ignore")
-    subjects, count = table["subject"], pairs["fold"].nunique()
-
-    def people(listed: pd.DataFrame) -> Array:
-        rows = listed[["query", "target"]].to_numpy().ravel()
-        return subjects.isin(subjects.iloc[rows]).to_numpy()
-
-    parts = [part[["query", "target"]] for _, part in pairs.groupby("fold")]
-    if shared := sorted(set(subjects[np.sum([people(part) for part in parts], axis=0) > 1])):
-        raise DistlbpError(f"Folds must not share people, but these do: {some_of(shared)}.")
-    # With one or two folds, the people who train and set the threshold come from outside the list.
-    eligible = people(pairs) if count > 2 else np.ones(len(table), bool)
-    folds = []
-    for number, test in enumerate(parts):
-        others = eligible & ~people(test)
-        if count > 1:
-            calibration = parts[(number + 1) % count]
-        else:
-            distinct = others & ~table["original"].duplicated().to_numpy()
-            calibration = _drawn_pairs(subjects, np.flatnonzero(distinct), seed)
-        scored = pd.concat([test.assign(is_test=True), calibration.assign(is_test=False)])
-        train = np.flatnonzero(others & ~people(calibration))
-        folds.append(Fold(train, scored["query"].to_numpy(), scored["target"].to_numpy(), scored))
-    return Protocol("pairs", table, folds, notes=_listed_copies(table, pairs))
-
-
-def _listed_copies(table: pd.DataFrame, pairs: pd.DataFrame) -> tuple[str, ...]:
-    query, target = (table.iloc[pairs[side]].reset_index(drop=True) for side in ("query", "target"))
-    copies = (query["path"] + " with " + target["path"])[query["original"] == target["original"]]
-    note = (
-        f"{len(copies):,} of the {len(pairs):,} listed pairs compare an image with a copy of "
-        f"itself, and count as listed: {some_of(copies)}."
-    )
-    return (note,) if len(copies) else ()
-
-
-def _drawn_pairs(subjects: "pd.Series[str]", rows: Array, seed: int) -> pd.DataFrame:
-    """As many genuine as impostor pairs, among a fifth of these rows' people."""
-    rng = np.random.default_rng(seed)
-    codes = pd.factorize(subjects.iloc[rows], sort=True)[0]
-    rows = rows[(rng.permutation(codes.max(initial=0) + 1) % 5 == 0)[codes]]
-    codes = pd.factorize(subjects.iloc[rows])[0]
-    if not 1 < len(set(codes)) < len(rows):
-        raise DistlbpError(
-            "The list of pairs has one fold, so the threshold must come from people outside it, "
-            "and the source has too few of those."
-        )
-    genuine = genuine_pairs(codes, 1, _CALIBRATION_PAIRS, rng)
-    drawn = np.concatenate([genuine, impostor_pairs(codes, 1, len(genuine), rng)])
-    return pd.DataFrame(rows[drawn], columns=["query", "target"])
 
 
 def distribution_protocol(

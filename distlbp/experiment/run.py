@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -13,10 +13,11 @@ from threadpoolctl import threadpool_limits
 from distlbp.evaluation import Evaluation, compare
 from distlbp.experiment.averages import mean_of_seeds
 from distlbp.experiment.cleaning import mention_superseded
-from distlbp.experiment.contenders import Contender, contenders_of
+from distlbp.experiment.contenders import Contender
 from distlbp.experiment.folder import claimed_folder, publish
 from distlbp.experiment.folds import Job, over_folds
-from distlbp.experiment.preparation import Prepared, prepare
+from distlbp.experiment.inputs import Inputs, read_inputs
+from distlbp.experiment.preparation import Prepared, prepare, rehearse
 from distlbp.experiment.settings import Experiment, path_of
 from distlbp.locations import Location, PathLike
 from distlbp.parts import validated
@@ -25,6 +26,7 @@ from distlbp.runtime.progress import side_by_side
 from distlbp.runtime.tasks import thread_count
 from distlbp.stages.ingest import Source
 from distlbp.stages.match import SCORE_BYTES, check_disk
+from distlbp.stages.pooling import Pooling
 from distlbp.stores.runs import CHECKPOINTS, SCORES, fold_folders
 from distlbp.stores.samples import Stored
 from distlbp.stores.store import is_store
@@ -50,6 +52,7 @@ def run(
     by: Sequence[str] = (),
     protocol: str | None = None,
     pairs: PathLike | None = None,
+    pooling: Pooling | None = None,
     folds: int = 10,
     pattern: str | None = None,
     detect: bool = False,
@@ -73,9 +76,10 @@ def run(
 
     Parameters
     ----------
-    source : anything that `ingest` takes, a faces store, or a licensed data set's root folder
+    source : anything that `ingest` takes, a faces or features store, or a data set's root folder
     out : the folder for ``results.json``, ``report.html`` and the stores
-    methods : each ``METHOD`` or ``LABEL=METHOD``; without these and `models`, the two defaults
+    methods : each ``METHOD`` or ``LABEL=METHOD``; without these and `models`, the two defaults,
+        if there are images
     models : by label, a model that was trained elsewhere
     embeddings : by label, another model's rows, one for each image of the source
     settings : parameters by ``"LABEL.KEY"``; a bare ``"KEY"`` is for every method
@@ -84,6 +88,7 @@ def run(
     plugins : files or modules that register parts
     masks, by : by name, a rule or a BEE mask file; columns for whose groups errors are counted
     protocol, pairs, folds : by default ``split``; a list of pairs; the folds of ``kfold``
+    pooling : as for `match`; by default ``scores``, and for IJB ``features``
     pattern, detect, detector, noise, skip_unreadable : as for `ingest`
     frontalize, mesh : as for `train`
     where, min_images : use only the faces that a rule selects, or subjects with so many
@@ -99,10 +104,22 @@ def run(
     The contents of ``results.json``.
     """
     options = {name: value for name, value in locals().items() if name in Experiment.model_fields}
-    experiment, out = validated(Experiment, options), Location.of(out)
-    contenders, start = contenders_of(experiment), time.perf_counter()
+    return planned(source, validated(Experiment, options))(Location.of(out))
+
+
+def planned(source: Source, experiment: Experiment) -> Callable[[Location], Results]:
+    """Refuse every slip that shows without images or workers, and return the rest of the run."""
+    start, inputs = time.perf_counter(), read_inputs(source, experiment)
+    return partial(_run, path_of(source), inputs, rehearse(inputs), time.perf_counter() - start)
+
+
+def _run(
+    source: Location | None, inputs: Inputs, rehearsed: list[Prepared], spent: float, out: Location
+) -> Results:
+    experiment, contenders = inputs.experiment, inputs.contenders
+    start = time.perf_counter() - spent
     with claimed_folder(out):
-        trials = prepare(source, out, experiment, contenders)
+        trials = prepare(inputs, rehearsed, out)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
         plan = {contender: _jobs(contender, trials, out) for contender in contenders}
         jobs = list(
@@ -121,8 +138,8 @@ def run(
             "failures_to_enrol": len(first.skipped),
             "audit": first.findings,
             "run": {
-                "command": experiment.command(path_of(source) or first.faces.location, out),
-                "faces": str(first.faces.location),
+                "command": experiment.command(source or first.faces.location, out),
+                **({} if inputs.images is None else {"faces": str(first.faces.location)}),
                 "seed": first.seed,
                 "seeds": [trial.seed for trial in trials],
                 "seconds": seconds,

@@ -54,7 +54,17 @@ Text = Annotated[str, BeforeValidator(_text)]
 Path = Annotated[Location, PlainValidator(_path)]
 ProtocolName = Annotated[
     Literal[
-        "split", "holdout", "kfold", "pairs", "frgc-1", "frgc-2", "frgc-4", "feret", "cas-peal"
+        "split",
+        "holdout",
+        "kfold",
+        "pairs",
+        "frgc-1",
+        "frgc-2",
+        "frgc-4",
+        "feret",
+        "cas-peal",
+        "ijb-b",
+        "ijb-c",
     ],
     BeforeValidator(lambda name: str(name).strip().lower()),
 ]
@@ -80,6 +90,7 @@ class Experiment(BaseModel):
     ] = (0,)
     protocol: ProtocolName | None = None
     pairs: Path | None = None
+    pooling: Literal["scores", "features"] | None = None
     folds: Annotated[int, Field(ge=2)] = 10
     pattern: str | None = None
     detect: bool = False

@@ -28,10 +28,11 @@ from distlbp.results import (
     sweep_of,
 )
 from distlbp.stages.audit import FINDINGS
+from distlbp.stages.templates import PATH_JOINER
 
 _VERIFICATION = {name: rate_title(name) for name in ("eer", *FARS)}
 _COUNTS = ("false_rejects", "genuine", "false_accepts", "impostor")
-_MOST_FINDINGS, _MOST_ERRORS = 20, 6
+_MOST_FINDINGS, _MOST_ERRORS, _MOST_PATHS = 20, 6, 4
 
 
 def sweep(results: Record) -> Table:
@@ -207,11 +208,17 @@ def worst_errors(label: str, method: Figures) -> Iterator[Table]:
         rows: dict[frozenset[Any], list[str | Number]] = {}
         for number, error in filter(None, chain.from_iterable(zip_longest(*by_fold))):
             sides = error["query"], error["target"]
-            names = [n for s in sides for n in (s["path"] or f"#{s['index']}", s["subject"] or "")]
+            names = [n for s in sides for n in (_sample_name(s), s["subject"] or "")]
             row = [str(number) * (len(folds) > 1), *names, Number(error["score"], ",.6g")]
             rows.setdefault(frozenset(names[::2]), row)
         title = f"Worst {kind.replace('_', ' ')}"
         yield Table(f"{label}-{kind}", title, header, list(rows.values()), most=_MOST_ERRORS)
+
+
+def _sample_name(sample: dict[str, Any]) -> str:
+    paths = (sample["path"] or f"#{sample['index']}").split(PATH_JOINER)
+    shown = paths if len(paths) <= _MOST_PATHS else [paths[0], f"{len(paths) - 1:,} more"]
+    return PATH_JOINER.join(shown)
 
 
 def exhibited(label: str, exhibit: Exhibit) -> Table:
@@ -235,9 +242,9 @@ def folds(results: Record) -> Table:
         for number, fold in enumerate(listed, 1)
     ]
     header = ["Fold", *(f"{role.capitalize()} {unit}" for role in roles for unit in units)]
-    caption = "Each pair counts as a query and a target, as do the pairs that set the threshold."
-    is_pairs = results["protocol"]["name"] == "pairs"
-    return Table("data", "Training and test", header, rows, caption if is_pairs else "")
+    has_threshold = results["protocol"]["name"] == "pairs" and "accuracy" in _first(results)
+    caption = "Queries and targets include the images of the pairs that set the threshold."
+    return Table("data", "Training and test", header, rows, caption * has_threshold)
 
 
 def masks(results: Record) -> Table:

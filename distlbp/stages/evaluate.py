@@ -18,7 +18,7 @@ from distlbp.evaluation import (
     evaluate_matrix,
     evaluate_pairs,
 )
-from distlbp.evaluation.samples import Pairs
+from distlbp.evaluation.samples import Pairs, Subjects
 from distlbp.evaluation.tiles import LazyTiles
 from distlbp.fingerprints import text_digests
 from distlbp.formats.bee import BeeMatrix
@@ -30,6 +30,7 @@ from distlbp.stages.match import SEEN
 from distlbp.stages.templates import Templates
 from distlbp.stages.tiles import named_samples, stored_matrix
 from distlbp.stores.samples import Stored, open_store
+from distlbp.stores.store import open_dataset, stored_kind
 from distlbp.stores.tables import from_coordinates
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
@@ -38,24 +39,24 @@ _CORNER = slice(0, 64)
 
 @dataclass(frozen=True, eq=False)
 class PairScores:
-    """Listed pairs, each with a row in both tables."""
+    """Listed pairs, with each one's row in both tables. Without `genuine`, subjects decide."""
 
     scores: Array
     query: pd.DataFrame
     target: pd.DataFrame
+    rows: tuple[Array, Array]
+    genuine: Array | None = None
 
 
-def evaluate_listed(
-    scores: Array,
-    query: pd.DataFrame,
-    target: pd.DataFrame,
-    masks: Mapping[str, str],
-    **options: Any,
-) -> Evaluation:
-    """Evaluate pairs, each with a row in both tables, under masks that are rules."""
-    genuine = query["subject"].to_numpy() == target["subject"].to_numpy()
-    kept = {name: select_pairs(rule, query, target) for name, rule in masks.items()}
-    return evaluate_pairs(scores, genuine, kept, query=query, target=target, **options)
+def evaluate_listed(listed: PairScores, masks: Mapping[str, str], **options: Any) -> Evaluation:
+    """Evaluate pairs under masks that are rules."""
+    query, target, rows, genuine = listed.query, listed.target, listed.rows, listed.genuine
+    if genuine is None:
+        subjects = Subjects.of(query, target)
+        genuine = subjects.query[rows[0]] == subjects.target[rows[1]]
+    kept = {name: Rule.parse(rule).bind(query, target).pairs(*rows) for name, rule in masks.items()}
+    options |= {"query": query, "target": target, "rows": rows}
+    return evaluate_pairs(listed.scores, genuine, kept, **options)
 
 
 def select_pairs(rule: str, query: pd.DataFrame, target: pd.DataFrame) -> Array:
@@ -107,6 +108,13 @@ def open_scores(
         raise DistlbpError("Signature sets go with a BEE matrix; other scores name their samples.")
     if isinstance(scores, xr.DataArray):
         return _labelled(scores)
+    if not (isinstance(scores, xr.Dataset) or is_file) and stored_kind(location) == "pair scores":
+        scores = open_dataset(location)
+    if isinstance(scores, xr.Dataset) and {"query", "target", "pair"} <= set(scores.dims):
+        query, target = (from_coordinates(scores, s, f"{s}_") for s in ("query", "target"))
+        rows = scores["query_row"].to_numpy(), scores["target_row"].to_numpy()
+        genuine = scores["genuine"].to_numpy() if "genuine" in scores else None
+        return PairScores(scores["score"].to_numpy(), query, target, rows, genuine)
     if isinstance(scores, xr.Dataset) and not _is_whole_store(scores):
         labelled = scores.set_coords(
             [n for n in scores if str(n).startswith(("query_", "target_"))]
@@ -141,7 +149,7 @@ def _labelled(scores: xr.DataArray) -> ScoreMatrix | PairScores:
         )
     query, target = map(_table, [scores] * 2, dims, sides, reversed(sides))
     if scores.ndim == 1:
-        return PairScores(scores.to_numpy(), query, target)
+        return PairScores(scores.to_numpy(), query, target, (np.arange(len(scores)),) * 2)
     if scores.chunks is None and "preferred_chunks" in scores.encoding:  # It is still on disk.
         scores = scores.chunk(scores.encoding["preferred_chunks"])
     scores = scores.transpose(*dims)

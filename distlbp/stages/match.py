@@ -16,11 +16,14 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.tiles import layout_of, tile_units
 from distlbp.fingerprints import fingerprint
+from distlbp.formats.pairs import PairList
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.tiles import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import batches, map_tasks, task_name
+from distlbp.stages.match_pairs import listed_sides, match_pairs
+from distlbp.stages.pooling import Pooling
 from distlbp.stages.tiles import MOST_TILE, FeatureTiles, computed_matrix, named_samples
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index
@@ -39,6 +42,7 @@ def similarity(
     target: "Stored | xr.DataArray",
     *,
     metric: str | None = None,
+    pooling: Pooling = "scores",
     tile: int | None = None,
 ) -> xr.DataArray:
     """The scores of `match` as a lazy array. Nothing is scored or stored until it is computed.
@@ -49,6 +53,7 @@ def similarity(
         coordinates such as `subject`. Each row of an array is one sample.
     metric : for arrays: ``cosine``, which is the default, ``euclidean`` (minus half the squared
         distance), ``inner-product`` or the name of a function in `distlbp.comparators`
+    pooling : for stores with templates, as for `match`
     tile : the longest side of a chunk
 
     Returns
@@ -64,12 +69,14 @@ def similarity(
            [0.8, 1. ]], dtype=float32)
     """
     if isinstance(query, xr.DataArray) and isinstance(target, xr.DataArray):
+        if pooling != "scores":
+            raise DistlbpError("Each row of an array is one sample. For `pooling`, import them.")
         return _of_embeddings(query, target, metric or "cosine", tile)
     if isinstance(query, xr.DataArray) or isinstance(target, xr.DataArray) or metric:
         raise DistlbpError(
             "Give two arrays of embeddings, or two features stores, which carry their own metric."
         )
-    tiles, labels = _of_features(query, target, tile)
+    tiles, labels = _of_features(query, target, tile, pooling)
     chunks = da.core.normalize_chunks(tiles.tile_shape, tiles.shape)
     lazy = da.map_blocks(tiles.block, chunks=chunks, meta=_NO_SCORES, name=task_name("similarity"))
     del labels.attrs["symmetric"]  # It would outlive any change to the scores.
@@ -81,25 +88,36 @@ def match(
     target: "Stored | Features",
     scores: PathLike,
     *,
+    pairs: PathLike | None = None,
+    pooling: Pooling = "scores",
     tile: int | None = None,
 ) -> xr.Dataset:
-    """Score every query against every target.
+    """Score every query against every target, or listed pairs alone.
 
-    Images that share a split, subject and template are one sample, and two samples score the
-    mean of their images' scores.
+    Images that share a split, subject and template are one sample.
 
     Parameters
     ----------
     query, target : features stores of one model. A set against itself takes half the time.
     scores : where to write the store
+    pairs : a list of pairs, each of a query and a target: images, or templates
+    pooling : two templates score the mean of their images' ``scores``, or as the means of their
+        ``features`` do, in which `weight` counts and each `media` counts once
     tile : the longest side of a tile; by default set by worker memory and the length of a row
 
     Returns
     -------
     The store: float32 `score` (query, target), higher meaning more alike, with each side's
-    metadata as coordinates such as `query_path` and `target_subject`.
+    metadata as coordinates such as `query_path` and `target_subject`. With `pairs` it is
+    `score` (pair), and `query_row` and `target_row` say whose it is.
     """
-    tiles, labels = _of_features(query, target, tile)
+    if pairs is not None:
+        first, second, listed = listed_sides(
+            PairList.read(pairs), Features.open(query), Features.open(target)
+        )
+        matrix = computed_matrix(first, second, tile, pooling)
+        return match_pairs(matrix, listed, scores, first.samples.attrs)
+    tiles, labels = _of_features(query, target, tile, pooling)
     stamp = fingerprint(
         REVISION, tiles.query.fingerprint, tiles.target.fingerprint, tiles.symmetric
     )
@@ -116,11 +134,11 @@ def match(
 
 
 def _of_features(
-    query: "Stored | Features", target: "Stored | Features", tile: int | None
+    query: "Stored | Features", target: "Stored | Features", tile: int | None, pooling: str
 ) -> tuple[FeatureTiles, xr.Dataset]:
     """The tiles, and the coordinates and attributes of their matrix."""
     queries = Features.open(query)
-    matrix = computed_matrix(queries, Features.open(target), tile)
+    matrix = computed_matrix(queries, Features.open(target), tile, pooling)
     assert isinstance(matrix.tiles, FeatureTiles)
     attrs = {key: queries.samples.attrs[key] for key in ("method", "model")}
     attrs["symmetric"] = matrix.tiles.symmetric

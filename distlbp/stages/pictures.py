@@ -53,7 +53,7 @@ class Pictures:
                 raise DistlbpError(
                     f"{source} is a store already, not a folder of images or a manifest."
                 )
-            if not _is_zarr_group(location):
+            if not is_zarr_group(location):
                 return cls._of_files(read_source(source, pattern=pattern))
             source = _open_zarr_group(location)
         if pattern is not None:
@@ -131,7 +131,7 @@ def _call(function: Array, block: Array, *items: Array) -> Any:
     return function[0](block, *(each[0] for each in items))
 
 
-def _is_zarr_group(location: Location) -> bool:
+def is_zarr_group(location: Location) -> bool:
     if location.is_web:  # A server need not list the group.
         return location.name.endswith(".zarr")
     return location.is_folder() and any((location / n).exists() for n in (ROOT_METADATA, ".zgroup"))

@@ -1,6 +1,8 @@
 """Samples of one image or several, as the rows or columns of a matrix."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -38,21 +40,56 @@ class Templates:
     def are_single_images(self) -> bool:
         return len(self) == len(self.members)
 
+    @cached_property
+    def owners(self) -> Array:
+        """The sample of each image, if the members are all rows of a table."""
+        owners = np.empty(len(self.members), np.int64)
+        owners[self.members] = np.repeat(np.arange(len(self)), np.diff(self.starts))
+        return owners
+
+    def take(self, samples: Array) -> "Templates":
+        sizes = self.starts[samples + 1] - self.starts[samples]
+        starts = np.r_[0, sizes.cumsum()]
+        places = np.arange(starts[-1]) + np.repeat(self.starts[samples] - starts[:-1], sizes)
+        return Templates(self.members[places], starts)
+
+    def containing(self, rows: Array) -> tuple[Array, Array]:
+        """All images of the samples that hold these rows, and each row's place among those."""
+        is_used = np.zeros(len(self.members), bool)
+        is_used[rows] = True
+        is_kept = np.bincount(self.owners, is_used) > 0
+        places = (is_kept.cumsum() - 1).astype(_index_type(int(is_kept.sum())))
+        return np.flatnonzero(is_kept[self.owners]), places[self.owners][rows]
+
     def sample_table(self, table: pd.DataFrame) -> pd.DataFrame:
         """One row for each sample. Metadata on which its images disagree is left blank."""
         if self.are_single_images:
             return table
-        samples = np.repeat(np.arange(len(self)), np.diff(self.starts))
-        groups = table.iloc[self.members].groupby(samples)
-        merged = groups.first()
-        mixed = groups.nunique(dropna=False) > 1
+        starts = self.starts[:-1]
+        merged = table.iloc[self.members[starts]].reset_index(drop=True)
         for name in table.columns:
             if name in ("path", "digest", "original"):
-                merged[name] = groups[name].agg((PATH_JOINER if name == "path" else " ").join)
+                join = (PATH_JOINER if name == "path" else " ").join
+                texts = table[name].iloc[self.members].tolist()
+                merged[name] = [join(texts[a:b]) for a, b in pairwise(self.starts.tolist())]
             elif merged[name].dtype.kind == "b":
-                merged[name] = groups[name].any()
-            elif merged[name].dtype.kind in "iufM":
-                merged[name] = merged[name].mask(mixed[name])
+                merged[name] = np.logical_or.reduceat(table[name].to_numpy()[self.members], starts)
             else:
-                merged[name] = merged[name].mask(mixed[name], "")
-        return merged.reset_index(drop=True)
+                codes = pd.factorize(table[name])[0][self.members]
+                mixed = np.minimum.reduceat(codes, starts) < np.maximum.reduceat(codes, starts)
+                blank = () if merged[name].dtype.kind in "iufM" else ("",)
+                merged[name] = merged[name].mask(mixed, *blank)
+        return merged
+
+
+def renumbered(positions: Array) -> tuple[Array, Array]:
+    """The distinct positions, and each one's place among them: `numpy.unique` in linear time."""
+    is_used = np.zeros(int(positions.max()) + 1, bool)
+    is_used[positions] = True
+    distinct = np.flatnonzero(is_used)
+    return distinct, (is_used.cumsum() - 1).astype(_index_type(len(distinct)))[positions]
+
+
+def _index_type(count: int) -> type:
+    """Lists have millions of pairs, and few samples."""
+    return np.int16 if count < 2**15 else np.int32

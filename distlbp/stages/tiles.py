@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
 from distlbp.kernels.tiles import add_by_owner
 from distlbp.runtime.tasks import memory_per_task, thread_count
+from distlbp.stages.pooling import cannot_pool, has_pooled_rows, pooled
 from distlbp.stages.precision import suited
 from distlbp.stages.templates import Templates
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
@@ -72,6 +73,13 @@ class FeatureTiles:
             return self._compare(self.query.templates.members[rows], prepared)
         return self._template_means(rows, columns)
 
+    def cells(self, rows: Array, columns: Array) -> Array:
+        """The scores of some queries and targets, no more of each than a tile has."""
+        query = replace(self.query, templates=self.query.templates.take(rows))
+        target = replace(self.target, templates=self.target.templates.take(columns))
+        shape = len(rows), len(columns)
+        return replace(self, query=query, target=target, tile_shape=shape).tile(0, 0)
+
     def block(self, block_id: tuple[int, int]) -> Array:
         """`tile`, as Dask's `map_blocks` calls it."""
         return self.tile(*block_id)
@@ -124,8 +132,10 @@ def tile_bytes(rows: int, features: Layout, are_pooled: bool = False) -> int:
     return chunks + blocks + rows**2 * (working + 3 * 4 + 3 * 8 * are_pooled)
 
 
-def computed_matrix(query: Features, target: Features, tile: int | None = None) -> ScoreMatrix:
-    """The matrix between two sets of features. Nothing is computed until a tile is asked for."""
+def computed_matrix(
+    query: Features, target: Features, tile: int | None = None, pooling: str = "scores"
+) -> ScoreMatrix:
+    """The matrix between two sets of features. Nothing is scored until a tile is asked for."""
     if isinstance(query.comparator, RealRows):
         target = in_form_of(target, query)
     else:
@@ -142,6 +152,11 @@ def computed_matrix(query: Features, target: Features, tile: int | None = None) 
     templates = [Templates.of(samples.table) for samples in sets]
     layouts = [samples.array.layout for samples in sets]
     are_pooled = not all(each.are_single_images for each in templates)
+    if has_pooled_rows(query.comparator, pooling) and are_pooled:
+        query, target = map(pooled, (query, target), templates, [pooling] * 2)
+        return computed_matrix(query, target, tile)
+    if are_pooled and pooling == "features":
+        raise cannot_pool(sets[0].attrs["method"])
     # Half of a worker's memory is left to everything else.
     block_rows = _LEAST_BLOCK_ROWS + bisect_right(
         range(_LEAST_BLOCK_ROWS + 1, MOST_TILE + 1),

@@ -34,7 +34,7 @@ def test_a_run_starts_its_own_cluster_and_equals_the_steps(command, drawn, tmp_p
 def test_a_mistake_on_a_worker_is_one_message(tmp_path):
     (tmp_path / "faces/a").mkdir(parents=True)
     (tmp_path / "faces/a/\x1b[2J.png").write_text("no picture")
-    done = run_distlbp("run", tmp_path / "faces", "--out", tmp_path / "out", "--workers", 1)
+    done = run_distlbp("ingest", tmp_path / "faces", tmp_path / "out", "--workers", 1)
     assert done.returncode == 2
     assert "a/\\x1b[2J.png" in done.stderr
     assert "Traceback" not in done.stderr

@@ -95,3 +95,18 @@ def test_a_pair_that_is_listed_again_supports_no_lower_far():
     found = evaluate_pairs(genuine, genuine, query=query, target=target).to_json()["masks"]["all"]
     assert (found["impostor"], found["vr_at_far"]["0.01"]) == (180, None)
     assert found["reasons"]["0.01"].endswith("there are 60.")
+
+
+def test_a_long_list_of_rows_is_counted_as_it_would_be_sorted(rng):
+    samples = table(np.arange(2000) // 20, light=rng.integers(3, size=2000))
+    rows = tuple(rng.integers(2000, size=(2, 300_000)))
+    genuine = rows[0] // 20 == rows[1] // 20
+    scores = np.round(rng.normal(2 * genuine), 3).astype(np.float32)
+    options = {"query": samples, "target": samples, "rows": rows, "by": ["light"]}
+    counted, ordered = (
+        evaluate_pairs(each, genuine, **options).to_json()["masks"]["all"]
+        for each in (scores, scores.astype(np.float64))
+    )
+    for key in ("eer", "vr_at_far", "worst", "groups"):
+        assert counted[key] == ordered[key]
+    assert counted["worst"]["false_accepts"][0]["score"] == scores[~genuine].max()

@@ -83,7 +83,8 @@ def test_pairs_take_model_and_threshold_from_other_people(faces, tmp_path):
         trained = xr.open_zarr(folder / "model.zarr")["training_subject"].to_numpy().tolist()
         others = np.delete(people, [fold, (fold + 1) % 4], axis=0)
         assert set(trained) == set(text_digests(f"s{person:04d}" for person in others.flat))
-        scored = xr.open_zarr(folder / "scores.zarr").to_dataframe()
+        scored = xr.open_zarr(folder / "scores.zarr").load()
+        scored = scored.isel(query=scored["query_row"], target=scored["target_row"]).to_dataframe()
         scored["same"] = scored["query_subject"] == scored["target_subject"]
         test, rest = scored[scored["is_test"]], scored[~scored["is_test"]]
         assert not set(test["query_subject"]) & set(rest["query_subject"])

@@ -12,8 +12,6 @@ from pathlib import Path
 import pandas as pd
 
 import distlbp
-from distlbp.stages.match_pairs import match_pairs
-from distlbp.stores.features import Features
 
 BOOSTED = {"stumps": 12, "size": (48, 40), "sides": (8, 16), "views": 1, "round_pairs": 1000}
 SMALL = {
@@ -38,8 +36,9 @@ def freeze(folder, scratch, weights):
         model = distlbp.train(training, out / "model.zarr", method, SMALL[method])
         features = distlbp.encode(model, faces, out / "features.zarr", assume_aligned=True)
         distlbp.match(features, features, out / "scores.zarr")
-    pairs = pd.DataFrame({"query": [0, 1], "target": [1, 2]})
-    match_pairs(Features.open(features), pairs, folder / "pairs.zarr")
+    pairs = pd.DataFrame({"query": faces["path"][:2], "target": faces["path"][1:3]})
+    pairs.to_csv(folder / "pairs.csv", index=False)
+    distlbp.match(features, features, folder / "pairs.zarr", pairs=folder / "pairs.csv")
     with distlbp.Gallery(folder / "gallery.zarr") as gallery:
         gallery.enroll(faces.isel(sample=[0, 2]), model=folder / "mblbp-boost/model.zarr")
         (folder / "hits.json").write_text(json.dumps(gallery.search(faces).to_json()))

@@ -1,0 +1,111 @@
+"""IJB-C's 1:1 protocol on generated embeddings: one command against the usual NumPy procedure."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import psutil
+
+from benchmarks.common import print_header, print_row, timed
+
+IMAGES, ENROLLED, PROBES, PAIRS, LENGTH = 469_375, 3_531, 19_593, 15_658_489, 512
+FARS = ("1e-06", "1e-05", "0.0001", "0.001", "0.01", "0.1")
+_BLOCK = 100_000
+
+
+def generate(folder, scale):
+    """Lists and rows of IJB-C's sizes times `scale`. Each probe has one mate, as there."""
+    rng, meta = np.random.default_rng(0), folder / "meta"
+    meta.mkdir(parents=True, exist_ok=True)
+    images, enrolled, probes = (round(count * scale) for count in (IMAGES, ENROLLED, PROBES))
+    subjects = np.r_[np.arange(enrolled), rng.integers(enrolled, size=probes)]
+    numbers = rng.permutation(8 * len(subjects))[: len(subjects)]
+    sizes = rng.lognormal(0, 1.2, len(subjects))
+    sizes = 1 + rng.multinomial(images - len(subjects), sizes / sizes.sum())
+    owners = np.repeat(np.arange(len(subjects)), sizes)
+    media = np.cumsum((rng.random(images) < 0.25) | (np.diff(owners, prepend=-1) > 0))
+    names = [f"{number}.jpg" for number in range(1, images + 1)]
+
+    def write(name, columns):
+        path = meta / f"ijbc_{name}.txt"
+        pd.DataFrame(dict(enumerate(columns))).to_csv(path, sep=" ", header=False, index=False)
+
+    write("face_tid_mid", [names, numbers[owners], media])
+    points = rng.uniform(20, 200, (10, images)).round(3)
+    write("name_5pts_score", [names, *points, rng.uniform(0.3, 1, images).round(3)])
+    cells = enrolled * probes
+    is_listed = rng.random(cells, np.float32) < min(1, (PAIRS * scale - probes) / cells)
+    is_listed[subjects[enrolled:] * probes + np.arange(probes)] = True
+    first, second = np.divmod(np.flatnonzero(is_listed), probes)
+    labels = (first == subjects[enrolled + second]).astype(np.int8)
+    write("template_pair_label", [numbers[first], numbers[enrolled + second], labels])
+
+    people = rng.standard_normal((enrolled, LENGTH), np.float32)
+    sittings = people[subjects] + 1.7 * rng.standard_normal((len(subjects), LENGTH), np.float32)
+    rows = np.lib.format.open_memmap(folder / "rows.npy", "w+", np.float32, (images, LENGTH))
+    for start in range(0, images, _BLOCK):
+        block = sittings[owners[start : start + _BLOCK]]
+        rows[start : start + _BLOCK] = block + 2 * rng.standard_normal(block.shape, np.float32)
+    rows.flush()
+    return len(first)
+
+
+def usual_procedure(folder):
+    """VR at each FAR: the highest whose FAR does not exceed it."""
+    from sklearn.metrics import roc_curve
+
+    def read(name):
+        return pd.read_csv(folder / f"meta/ijbc_{name}.txt", sep=" ", header=None)
+
+    templates, media = read("face_tid_mid")[[1, 2]].to_numpy().T
+    first, second, labels = read("template_pair_label").to_numpy().T
+    rows = np.load(folder / "rows.npy")
+    rows *= read("name_5pts_score")[[11]].to_numpy(np.float32)
+    numbers = np.unique(templates)
+    pooled = np.zeros((len(numbers), rows.shape[1]))
+    for place, number in enumerate(numbers):
+        (own,) = np.where(templates == number)
+        for each in np.unique(media[own]):
+            pooled[place] += rows[own[media[own] == each]].mean(axis=0)
+    pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
+    places = np.zeros(numbers.max() + 1, int)
+    places[numbers] = np.arange(len(numbers))
+    scores = np.zeros(len(labels))
+    for start in range(0, len(scores), _BLOCK):
+        part = slice(start, start + _BLOCK)
+        scores[part] = np.sum(pooled[places[first[part]]] * pooled[places[second[part]]], -1)
+    far, vr, _ = roc_curve(labels, scores)
+    return {name: vr[far <= float(name)].max() for name in FARS}
+
+
+def one_command(folder, out):
+    """VR at each FAR, and the most memory of any of its processes in GB."""
+    arguments = ["run", folder, "--protocol", "ijb-c", "--out", out]
+    arguments += ["--embeddings", f"net={folder / 'rows.npy'}"]
+    peak = 0
+    with psutil.Popen([sys.executable, "-m", "distlbp", *arguments], stdout=subprocess.PIPE) as run:
+        while run.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, *(p.memory_info().rss for p in [run, *run.children(True)]))
+            time.sleep(0.1)
+    assert run.returncode == 0
+    results = json.loads((out / "results.json").read_text())
+    return results["methods"]["net"]["masks"]["all"]["vr_at_far"], peak / 1e9
+
+
+def measure(bench, scale=1.0):
+    folder = bench.folder / "ijb"
+    pairs = generate(folder, scale)
+    seconds, (ours, peak) = timed(lambda: one_command(folder, folder / f"out-{time.time_ns()}"))
+    usual_seconds, usual = timed(lambda: usual_procedure(folder))
+    gap = max(abs(ours[name] - usual[name]) for name in FARS if ours[name] is not None)
+    print_header(f"IJB-C 1:1, {pairs:,} pairs", "Seconds", "VR at FAR 0.01%", "GB a process")
+    print_row("NumPy and `roc_curve`", f"{usual_seconds:.1f}", f"{usual['0.0001']:.4f}", "")
+    shown = "" if ours["0.0001"] is None else f"{ours['0.0001']:.4f}"
+    print_row("`distlbp run`, to the report", f"{seconds:.1f}", shown, f"{peak:.2f}")
+    print(f"\n{usual_seconds / seconds:.1f}× as fast; no VR differs by more than {gap:.5f}.")
+    return gap

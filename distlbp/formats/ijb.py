@@ -1,0 +1,124 @@
+"""IJB-B and IJB-C, as insightface lays them out: lists in ``meta/``, images in ``loose_crop/``."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError, some_of
+from distlbp.formats.columns import LANDMARKS
+from distlbp.formats.manifest import order_landmarks
+from distlbp.locations import Location
+
+_SEARCH_LISTS = ("1N_probe_mixed.csv", "1N_gallery_G1.csv", "1N_gallery_G2.csv")
+_NO_SEARCHES = "There are no 1:N lists, so only 1:1 is run, and the genuine pairs say who is who."
+_SEARCHES = "Ranks and FNIR are means over the galleries G1 and G2, and their probes are added."
+
+
+@dataclass(frozen=True, eq=False)
+class TemplateLists:
+    """A data set that lists pairs of templates, and has no faces to train on.
+
+    Attributes
+    ----------
+    table : as `read_source` gives, with `template`, `media` and `weight`
+    pairs : `query` and `target`, the first row of each template, and `genuine`
+    searches : for each gallery, the rows of the probes and its own
+    """
+
+    table: pd.DataFrame
+    pairs: pd.DataFrame
+    searches: tuple[tuple[Array, Array], ...]
+    notes: tuple[str, ...]
+
+
+def read_ijb(root: Location, name: str) -> TemplateLists:
+    """`name` is ijbb or ijbc. No image is looked at."""
+    root = next((root / n for n in root.names() if n.lower() == name), root)
+    present = {each.lower(): root / "meta" / each for each in (root / "meta").names()}
+
+    def file(ending: str) -> Location:
+        if (found := present.get(f"{name}_{ending}".lower())) is None:
+            raise DistlbpError(
+                f"{root} has no meta/{name}_{ending}. Give the folder that holds insightface's "
+                "meta and loose_crop."
+            )
+        return found
+
+    faces = _read(file("face_tid_mid.txt"), path="string", template="int32", media="int64")
+    kinds = dict.fromkeys([*LANDMARKS, "weight"], "float64")
+    points = _read(file("name_5pts_score.txt"), path="string", **kinds)
+    if not points["path"].equals(faces["path"]):
+        raise DistlbpError(
+            f"{file('name_5pts_score.txt')} must list the images of {file('face_tid_mid.txt').name}"
+            ", in the same order. Copy both again."
+        )
+    owners, numbers = pd.factorize(faces["template"])
+    firsts = np.flatnonzero(~faces["template"].duplicated()).astype(np.int32)
+
+    def places(location: Location, listed: "pd.Series[int]") -> Array:
+        found = numbers.get_indexer(pd.Index(listed, copy=False))
+        if (found < 0).any():
+            raise DistlbpError(
+                f"{location} names templates that have no images: "
+                f"{some_of(listed[found < 0].unique())}. Give the lists of one release."
+            )
+        return np.asarray(found)
+
+    listing = file("template_pair_label.txt")
+    pairs = _read(listing, query="int32", target="int32", genuine="bool")
+    for side in ("query", "target"):
+        pairs[side] = firsts[places(listing, pairs[side])]
+    subjects = linked_subjects(pairs, len(faces))[firsts]
+    roles = []
+    if any(f"{name}_{ending}".lower() in present for ending in _SEARCH_LISTS):
+        for location in map(file, _SEARCH_LISTS):
+            named = _read(location, template="int32", subject="string").drop_duplicates()
+            subjects[at := places(location, named["template"])] = named["subject"].to_numpy()
+            roles.append(np.flatnonzero(np.isin(owners, at)))
+    table = points.assign(
+        location=(root / "loose_crop").url + "/" + faces["path"],
+        subject=pd.array(subjects, dtype="str").take(owners),
+        template=numbers.astype(str).take(owners),
+        media=faces["media"],
+    )
+    order_landmarks(table)
+    searches = tuple((roles[0], gallery) for gallery in roles[1:])
+    return TemplateLists(table, pairs, searches, (_SEARCHES if searches else _NO_SEARCHES,))
+
+
+def linked_subjects(pairs: pd.DataFrame, rows: int) -> Array:
+    """A name for each row, shared by the rows that genuine pairs link."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    genuine = pairs[pairs["genuine"]]
+    links = coo_array((np.ones(len(genuine)), (genuine["query"], genuine["target"])), (rows, rows))
+    groups = connected_components(links, directed=False)[1]
+    return np.asarray(np.strings.add("group ", groups.astype("T")).astype(object))
+
+
+def _read(location: Location, **kinds: str) -> pd.DataFrame:
+    """The first columns of a list. Their types are fixed, so millions of lines take a second."""
+    is_csv = location.name.lower().endswith(".csv")
+    types = {f"f{n}": pa.type_for_alias(kind) for n, kind in enumerate(kinds.values())}
+    try:
+        with location.open() as stream:
+            table = pyarrow.csv.read_csv(
+                stream,
+                pyarrow.csv.ReadOptions(autogenerate_column_names=True, skip_rows=int(is_csv)),
+                pyarrow.csv.ParseOptions(delimiter="," if is_csv else " "),
+                pyarrow.csv.ConvertOptions(
+                    column_types=types, include_columns=list(types), null_values=[]
+                ),
+            )
+    except (pa.ArrowInvalid, pa.ArrowKeyError) as error:
+        raise DistlbpError(
+            f"{location} is not insightface's list of {some_of(kinds, 12)} "
+            f"({str(error)[:200]}). Copy it again."
+        ) from None
+    frame: pd.DataFrame = table.rename_columns(list(kinds)).to_pandas()
+    return frame
