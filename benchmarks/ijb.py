@@ -18,10 +18,11 @@ _BLOCK = 100_000
 
 
 def generate(folder, scale):
-    """Lists and rows of IJB-C's sizes times `scale`. Each probe has one mate, as there."""
+    """IJB-C's images and pairs times `scale`. Each probe has one mate, as there."""
     rng, meta = np.random.default_rng(0), folder / "meta"
     meta.mkdir(parents=True, exist_ok=True)
-    images, enrolled, probes = (round(count * scale) for count in (IMAGES, ENROLLED, PROBES))
+    images = round(IMAGES * scale)
+    enrolled, probes = (round(count * scale**0.5) for count in (ENROLLED, PROBES))
     subjects = np.r_[np.arange(enrolled), rng.integers(enrolled, size=probes)]
     numbers = rng.permutation(8 * len(subjects))[: len(subjects)]
     sizes = rng.lognormal(0, 1.2, len(subjects))
@@ -38,7 +39,7 @@ def generate(folder, scale):
     points = rng.uniform(20, 200, (10, images)).round(3)
     write("name_5pts_score", [names, *points, rng.uniform(0.3, 1, images).round(3)])
     cells = enrolled * probes
-    is_listed = rng.random(cells, np.float32) < min(1, (PAIRS * scale - probes) / cells)
+    is_listed = rng.random(cells, np.float32) < (PAIRS * scale - probes) / cells
     is_listed[subjects[enrolled:] * probes + np.arange(probes)] = True
     first, second = np.divmod(np.flatnonzero(is_listed), probes)
     labels = (first == subjects[enrolled + second]).astype(np.int8)

@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Commands import the library only when they run."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -59,6 +61,9 @@ def _whole_output() -> Iterator[None]:
 
 
 def main() -> None:
+    # Searching the libraries' objects for garbage, as they load and at exit, takes over a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         with _whole_output():
             app(prog_name="distlbp")

@@ -58,7 +58,7 @@ def run(
     **given: Any,
 ) -> None:
     """From faces to verification rates and a report."""
-    from distlbp.experiment.run import planned
+    from distlbp.experiment.run import Plan, run_plan
     from distlbp.experiment.settings import Experiment, read_config
     from distlbp.locations import Location
     from distlbp.parts import validated
@@ -67,9 +67,9 @@ def run(
     for name, value in (given | {"seed": seeds, "plugins": plugins}).items():
         if value != ():
             options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
-    finish = planned(source, validated(Experiment, options))  # Before a cluster starts.
-    with cluster.session([source, *options.get("embeddings", {}).values()], [out]):
-        results = finish(Location.of(out))
+    plan = Plan.of(source, validated(Experiment, options))  # Before a cluster starts.
+    with cluster.session([source, *options.get("embeddings", {}).values()], [out], plan.is_light):
+        results = run_plan(plan, Location.of(out))
     print_results(results, out)
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,13 @@ class Cluster:
     options: dict[str, Any]
 
     @contextmanager
-    def session(self, reads: Sequence[str | None], writes: Sequence[str] = ()) -> Iterator[None]:
-        """Connect, check that the workers see these places, and show progress."""
+    def session(
+        self, reads: Sequence[str | None], writes: Sequence[str] = (), is_light: bool = False
+    ) -> Iterator[None]:
+        """Connect, check that the workers see these places, and show progress.
+
+        Light work runs on threads, unless a cluster was asked for.
+        """
         from distlbp.cluster import Interrupted, check_workers, connect, stop_on_signals
         from distlbp.locations import Location
         from distlbp.outputs import check_outside_stores
@@ -32,8 +37,9 @@ class Cluster:
         for place in writable:
             check_outside_stores(place)
         try:
-            with stop_on_signals(), showing_progress(), connect(**self.options) as client:
-                check_workers(client, readable, writable)
+            with stop_on_signals(), showing_progress(), ExitStack() as stack:
+                if self.options or not is_light:
+                    check_workers(stack.enter_context(connect(**self.options)), readable, writable)
                 yield
         except Interrupted as interruption:
             print("Stopped. The same command goes on from here.", file=sys.stderr)

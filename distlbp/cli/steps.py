@@ -75,6 +75,10 @@ def match(
     **options: Any,
 ) -> None:
     """Score every query against every target, or listed pairs alone."""
+    from distlbp.formats.pairs import PairList
+
+    if "pairs" in options:  # Before a cluster starts.
+        options["pairs"] = PairList.read(options["pairs"])
     with cluster.session([query, target], [scores]):
         stored = distlbp.match(query, target, scores, **options)
     _print_stored(stored, " × ".join(f"{n:,}" for n in stored["score"].shape) + " scores")
@@ -93,6 +97,9 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Exact error rates under any number of masks. With --out, it resumes and writes a report."""
+    from distlbp.evaluation.masks import check_mask_forms
+
+    check_mask_forms(options.get("masks", {}))  # Before a cluster starts.
     with cluster.session([scores], [out] if out else []):
         figures = distlbp.evaluate(scores, out=out, **options)
     if as_json:

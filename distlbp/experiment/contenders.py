@@ -17,6 +17,7 @@ from distlbp.errors import DistlbpError, check_label, some_of
 from distlbp.experiment.protocols import Fold
 from distlbp.experiment.settings import Experiment, as_text
 from distlbp.fingerprints import fingerprint
+from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.normalized import Normalization
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location
@@ -157,7 +158,8 @@ class Imported(Contender):
 
     def check(self, tested: Samples, experiment: Experiment) -> None:
         self.embeddings.check_count(len(tested.array))
-        self.embeddings.survey(tested.rows, tested.table["path"])
+        if tested.attrs:  # Without a store there is no training to wait for, and reading checks.
+            self.embeddings.survey(tested.rows, tested.table["path"])
 
     def features(
         self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
@@ -178,7 +180,10 @@ class Imported(Contender):
         return self.embeddings.store(faces.rows, table, place)
 
     def _in_place(self, faces: Samples) -> Features:
-        source, array = self.embeddings, self.embeddings.open()
+        source, vectors = self.embeddings, read_vectors(self.embeddings.location)
+        vectors.check_paths(faces.rows, faces.table["path"])
+        vectors.check_subjects(faces.rows, faces.table)
+        array = vectors.array
         dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
         layout = feature_layout(array.shape[0], array.shape[1], dtype)
         rows = _FileRows(source.location / "rows", layout, source)
@@ -193,7 +198,14 @@ class _FileRows(ChunkedArray):
     embeddings: Embeddings
 
     def take(self, rows: Array) -> Array:
-        return self.embeddings.read(rows, self.layout.dtype)
+        vectors = self.embeddings.read(rows, self.layout.dtype)
+        largest = np.maximum(vectors.max(axis=1), -vectors.min(axis=1))
+        if (is_bad := ~np.isfinite(largest) | (largest == 0)).any():
+            raise DistlbpError(
+                f"{self.embeddings.location}: the rows {some_of(rows[is_bad])} (counted from 0) "
+                "hold NaN or infinity, or are all zeros, as missing ones are. Compute them again."
+            )
+        return vectors
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,7 +47,7 @@ def pairs_protocol(
                 f"Folds must not share people when {some_of(learners)} learns from them, but these "
                 f"do: {some_of(shared)}. Use a method that learns nothing, or give `models`."
             )
-        notes += (f"The folds share {len(shared):,} people. Only thresholds are set on them.",)
+        notes += (f"The folds share {len(shared):,} of their people. No model learns from them.",)
     # With one or two folds, the people who train and set the threshold come from outside the list.
     eligible = people(pairs) if len(parts) > 2 else np.ones(len(table), bool)
     folds = []

@@ -3,7 +3,8 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -104,30 +105,42 @@ def run(
     The contents of ``results.json``.
     """
     options = {name: value for name, value in locals().items() if name in Experiment.model_fields}
-    return planned(source, validated(Experiment, options))(Location.of(out))
+    return run_plan(Plan.of(source, validated(Experiment, options)), Location.of(out))
 
 
-def planned(source: Source, experiment: Experiment) -> Callable[[Location], Results]:
-    """Refuse every slip that shows without images or workers, and return the rest of the run."""
-    start, inputs = time.perf_counter(), read_inputs(source, experiment)
-    return partial(_run, path_of(source), inputs, rehearse(inputs), time.perf_counter() - start)
+@dataclass(frozen=True)
+class Plan:
+    """A run, free of every slip that shows without images or workers."""
+
+    source: Location | None
+    inputs: Inputs
+    rehearsed: list[Prepared]
+    seconds: float
+
+    @classmethod
+    def of(cls, source: Source, experiment: Experiment) -> "Plan":
+        start, inputs = time.perf_counter(), read_inputs(source, experiment)
+        return cls(path_of(source), inputs, rehearse(inputs), time.perf_counter() - start)
+
+    @property
+    def is_light(self) -> bool:
+        """Listed pairs of features that exist take less time than worker processes do to start."""
+        return self.inputs.images is None and self.inputs.lists is not None
 
 
-def _run(
-    source: Location | None, inputs: Inputs, rehearsed: list[Prepared], spent: float, out: Location
-) -> Results:
+def run_plan(plan: Plan, out: Location) -> Results:
+    inputs, start = plan.inputs, time.perf_counter() - plan.seconds
     experiment, contenders = inputs.experiment, inputs.contenders
-    start = time.perf_counter() - spent
     with claimed_folder(out):
-        trials = prepare(inputs, rehearsed, out)
+        trials = prepare(inputs, plan.rehearsed, out)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
-        plan = {contender: _jobs(contender, trials, out) for contender in contenders}
+        work = {contender: _jobs(contender, trials, out) for contender in contenders}
         jobs = list(
-            dict.fromkeys(job for seeds in plan.values() for own in seeds.values() for job in own)
+            dict.fromkeys(job for seeds in work.values() for own in seeds.values() for job in own)
         )
         _check_room(jobs, out)
         _run_all(jobs)
-        outcomes = {each.label: _outcome(each, plan[each], out) for each in contenders}
+        outcomes = {each.label: _outcome(each, work[each], out) for each in contenders}
         seconds["total"] = round(time.perf_counter() - start, 2)
         first = trials[0]
         results = {
@@ -138,7 +151,7 @@ def _run(
             "failures_to_enrol": len(first.skipped),
             "audit": first.findings,
             "run": {
-                "command": experiment.command(source or first.faces.location, out),
+                "command": experiment.command(plan.source or first.faces.location, out),
                 **({} if inputs.images is None else {"faces": str(first.faces.location)}),
                 "seed": first.seed,
                 "seeds": [trial.seed for trial in trials],
@@ -161,7 +174,8 @@ def _jobs(contender: Contender, trials: list[Prepared], out: Location) -> dict[i
         folders = fold_folders(out, f"{contender.label}/{seed}".rstrip("/"), len(folds))
         own = []
         for number, (fold, folder) in enumerate(zip(folds, folders, strict=True), 1):
-            label = contender.label * (contender.label != contender.facts["method"])
+            is_named = contender.label == contender.facts["method"] or not contender.needs_images
+            label = "" if is_named else contender.label
             titles = label, seed.replace("-", " "), f"fold {number}/{len(folds)}" * (len(folds) > 1)
             own.append(Job(contender, trial, fold, folder, ", ".join(filter(None, titles))))
         key = trial.seed if contender.learns else trial.protocol.fingerprint

@@ -13,6 +13,7 @@ from distlbp.formats.columns import LANDMARKS
 from distlbp.formats.manifest import order_landmarks
 from distlbp.locations import Location
 
+_TEMPLATE_LIMIT = 10**7
 _SEARCH_LISTS = ("1N_probe_mixed.csv", "1N_gallery_G1.csv", "1N_gallery_G2.csv")
 _NO_SEARCHES = "There are no 1:N lists, so only 1:1 is run, and the genuine pairs say who is who."
 _SEARCHES = "Ranks and FNIR are means over the galleries G1 and G2, and their probes are added."
@@ -59,25 +60,31 @@ def read_ijb(root: Location, name: str) -> TemplateLists:
     owners, numbers = pd.factorize(faces["template"])
     firsts = np.flatnonzero(~faces["template"].duplicated()).astype(np.int32)
 
-    def places(location: Location, listed: "pd.Series[int]") -> Array:
-        found = numbers.get_indexer(pd.Index(listed, copy=False))
-        if (found < 0).any():
+    if not 0 <= numbers.min() <= numbers.max() < _TEMPLATE_LIMIT:
+        raise DistlbpError(f"{root}: templates have numbers from 0 to {_TEMPLATE_LIMIT - 1:,}.")
+    first_rows = np.full(numbers.max() + 2, -1, np.int32)  # The last is for any higher number.
+    first_rows[numbers] = firsts
+
+    def rows(location: Location, listed: "pd.Series[int]") -> Array:
+        found = first_rows.take(listed, mode="clip")
+        if min(found.min(), listed.min()) < 0:
             raise DistlbpError(
                 f"{location} names templates that have no images: "
-                f"{some_of(listed[found < 0].unique())}. Give the lists of one release."
+                f"{some_of(listed[~listed.isin(numbers)].unique())}. Give the lists of one release."
             )
-        return np.asarray(found)
+        return found
 
     listing = file("template_pair_label.txt")
     pairs = _read(listing, query="int32", target="int32", genuine="bool")
-    for side in ("query", "target"):
-        pairs[side] = firsts[places(listing, pairs[side])]
-    subjects = linked_subjects(pairs, len(faces))[firsts]
+    sides = {side: rows(listing, pairs[side]) for side in ("query", "target")}
+    pairs = pd.DataFrame(sides | {"genuine": pairs["genuine"].to_numpy()}, copy=False)
+    subjects = linked_subjects(pairs, len(faces), firsts)
     roles = []
     if any(f"{name}_{ending}".lower() in present for ending in _SEARCH_LISTS):
         for location in map(file, _SEARCH_LISTS):
             named = _read(location, template="int32", subject="string").drop_duplicates()
-            subjects[at := places(location, named["template"])] = named["subject"].to_numpy()
+            at = owners[rows(location, named["template"])]
+            subjects[at] = named["subject"].to_numpy()
             roles.append(np.flatnonzero(np.isin(owners, at)))
     table = points.assign(
         location=(root / "loose_crop").url + "/" + faces["path"],
@@ -90,14 +97,14 @@ def read_ijb(root: Location, name: str) -> TemplateLists:
     return TemplateLists(table, pairs, searches, (_SEARCHES if searches else _NO_SEARCHES,))
 
 
-def linked_subjects(pairs: pd.DataFrame, rows: int) -> Array:
-    """A name for each row, shared by the rows that genuine pairs link."""
+def linked_subjects(pairs: pd.DataFrame, rows: int, wanted: Array | slice = slice(None)) -> Array:
+    """A name for each wanted row, shared by the rows that genuine pairs link."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    genuine = pairs[pairs["genuine"]]
+    genuine = pairs.iloc[np.flatnonzero(pairs["genuine"])]
     links = coo_array((np.ones(len(genuine)), (genuine["query"], genuine["target"])), (rows, rows))
-    groups = connected_components(links, directed=False)[1]
+    groups = connected_components(links, directed=False)[1][wanted]
     return np.asarray(np.strings.add("group ", groups.astype("T")).astype(object))
 
 

@@ -88,7 +88,7 @@ def match(
     target: "Stored | Features",
     scores: PathLike,
     *,
-    pairs: PathLike | None = None,
+    pairs: "PathLike | PairList | None" = None,
     pooling: Pooling = "scores",
     tile: int | None = None,
 ) -> xr.Dataset:
@@ -112,9 +112,8 @@ def match(
     `score` (pair), and `query_row` and `target_row` say whose it is.
     """
     if pairs is not None:
-        first, second, listed = listed_sides(
-            PairList.read(pairs), Features.open(query), Features.open(target)
-        )
+        read = pairs if isinstance(pairs, PairList) else PairList.read(pairs)
+        first, second, listed = listed_sides(read, Features.open(query), Features.open(target))
         matrix = computed_matrix(first, second, tile, pooling)
         return match_pairs(matrix, listed, scores, first.samples.attrs)
     tiles, labels = _of_features(query, target, tile, pooling)

@@ -15,7 +15,7 @@ from distlbp.evaluation.tiles import ScoreMatrix, layout_of
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.pairs import PairList
 from distlbp.locations import PathLike
-from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.runtime.tasks import batches, current_client, map_tasks
 from distlbp.stages.pooling import HeldRows
 from distlbp.stages.templates import Templates, renumbered
 from distlbp.stages.tiles import FeatureTiles
@@ -83,8 +83,8 @@ def score_pairs(matrix: ScoreMatrix, pairs: pd.DataFrame, method: str) -> Array:
     keys = keys[order]
     cuts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
     work = list(zip(np.split(query[order], cuts), np.split(target[order], cuts), strict=True))
-    if isinstance(tiles.query.features, HeldRows):  # Sending them would take longer than scoring.
-        found = [_score(work, tiles)]
+    if isinstance(tiles.query.features, HeldRows) and current_client():
+        found = [_score(work, tiles)]  # Sending the rows would take longer.
     else:
         found = map_tasks(f"match {method}", _score, batches(work), tiles)
     scores = np.empty(len(pairs), np.float32)
@@ -101,7 +101,7 @@ def _in_tile(query: Array, target: Array, tiles: FeatureTiles) -> Array:
     are_single = all(s.templates.are_single_images for s in (tiles.query, tiles.target))
     worth = _CELLS_PER_PAIR if are_single else _CELLS_PER_TEMPLATE_PAIR
     if len(rows) * len(columns) <= worth * len(query):
-        return np.asarray(tiles.cells(rows, columns)[at_row, at_column])
+        return tiles.cells(rows, columns).take(at_row.astype(np.intp) * len(columns) + at_column)
     scores = np.empty(len(query), np.float32)
     if not are_single:
         for row in rows:

@@ -87,7 +87,7 @@ def renumbered(positions: Array) -> tuple[Array, Array]:
     is_used = np.zeros(int(positions.max()) + 1, bool)
     is_used[positions] = True
     distinct = np.flatnonzero(is_used)
-    return distinct, (is_used.cumsum() - 1).astype(_index_type(len(distinct)))[positions]
+    return distinct, (is_used.cumsum() - 1).astype(_index_type(len(distinct))).take(positions)
 
 
 def _index_type(count: int) -> type:

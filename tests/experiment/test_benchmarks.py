@@ -164,6 +164,17 @@ def test_faults_in_ijb_lists_are_named(templates, ending, line, message, tmp_pat
         distlbp.run(tmp_path / "ijb", tmp_path / "out", protocol="ijb-c")
 
 
+@pytest.mark.parametrize("value", [0, np.nan, -np.inf])
+def test_a_missing_row_is_not_pooled_away(templates, value, tmp_path):
+    rows, table = templates
+    rows[17] = value
+    np.save(tmp_path / "rows.npy", rows)
+    write_ijb(tmp_path / "ijb", table)
+    options = {"protocol": "ijb-c", "embeddings": {"net": tmp_path / "rows.npy"}}
+    with pytest.raises(DistlbpError, match="the rows 17 "):
+        distlbp.run(tmp_path / "ijb", tmp_path / "out", **options)
+
+
 @pytest.mark.slow
 def test_ijb_with_images_takes_any_method(drawn, faces, tmp_path):
     table = pd.read_csv(drawn).query("split == 'test'").reset_index(drop=True)

@@ -104,10 +104,13 @@ def test_one_fold_of_pairs_learns_from_the_people_outside_it(faces, tmp_path):
     assert results["methods"]["lbp-chi2"]["accuracy"] >= 0.5
 
 
-def test_folds_that_share_people_are_refused(faces, tmp_path):
+def test_folds_that_share_people_are_refused_if_a_method_learns(faces, tmp_path):
     pairs = write_pairs(tmp_path / "pairs.txt", [[0, 1], [2, 3], [4, 5], [6, 7], [2, 8]])
     with pytest.raises(DistlbpError, match=r"must not share people.*s0002"):
         distlbp.run(faces, tmp_path, pairs=pairs)
+    results = distlbp.run(faces, tmp_path, pairs=pairs, methods="lbp-chi2")
+    assert len(results["methods"]["lbp-chi2"]["fold_accuracies"]) == 5
+    assert "The folds share 1 of their people" in repr(results)
 
 
 def draw(subject, shot):
