@@ -65,6 +65,16 @@ def test_the_listed_api_is_what_the_modules_export():
         assert set(re.findall(r"\w+", names)) == exported
 
 
+def test_the_listed_readers_and_writers_exist():
+    page = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
+    rows = page.partition("| Module in")[2].partition("\n\n")[0].splitlines()[2:]
+    assert len(rows) >= 5
+    for row in rows:
+        modules, *calls = (re.findall(r"`(\w+)[\w.]*`", cell) for cell in row.split("|")[2:5])
+        found = {name for each in modules for name in dir(import_module(f"distlbp.formats.{each}"))}
+        assert {*calls[0], *calls[1]} <= found
+
+
 @pytest.fixture(scope="module")
 def examples_folder(drawn, tmp_path_factory):
     """The files that the pages speak of."""

@@ -15,7 +15,10 @@ from distlbp.experiment import protocols
 from distlbp.experiment.contenders import Contender, Imported
 from distlbp.experiment.protocols import Fold, Protocol
 from distlbp.experiment.settings import Experiment, path_of
-from distlbp.formats.distribution import Distribution, read_cas_peal, read_feret, read_frgc
+from distlbp.formats.cas_peal import read_cas_peal
+from distlbp.formats.distribution import Distribution
+from distlbp.formats.feret import read_feret
+from distlbp.formats.frgc import read_frgc
 from distlbp.formats.lfw_pairs import read_pairs
 from distlbp.locations import Location
 from distlbp.runtime.progress import log

@@ -9,8 +9,11 @@ from fake_distributions import build_cas_peal, build_feret, build_frgc
 
 from distlbp.errors import DistlbpError
 from distlbp.formats.bee import GENUINE, IGNORED, BeeMatrix
+from distlbp.formats.cas_peal import read_cas_peal
 from distlbp.formats.columns import EYES
-from distlbp.formats.distribution import read_cas_peal, read_eye_file, read_feret, read_frgc
+from distlbp.formats.distribution import read_eye_file
+from distlbp.formats.feret import read_feret
+from distlbp.formats.frgc import read_frgc
 from distlbp.formats.rules import Rule
 from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location
