@@ -12,8 +12,11 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation.masks import check_mask_forms
 from distlbp.experiment.contenders import DEFAULT_METHODS, Contender, Imported, contenders_of
 from distlbp.experiment.settings import Experiment, path_of
+from distlbp.formats.cas_peal import read_cas_peal
 from distlbp.formats.columns import LANDMARKS
-from distlbp.formats.distribution import Distribution, read_cas_peal, read_feret, read_frgc
+from distlbp.formats.distribution import Distribution
+from distlbp.formats.feret import read_feret
+from distlbp.formats.frgc import read_frgc
 from distlbp.formats.ijb import TemplateLists, linked_subjects, read_ijb
 from distlbp.formats.pairs import PairList
 from distlbp.formats.rules import Rule
