@@ -35,6 +35,7 @@ FILLED = {"ingest": STORES["faces"], "encode": STORES["features"], "match": STOR
 TASKS = 3
 BOOSTING = f"{STORES['model']}/record/scratch/boosting"
 VIEWS = f"{STORES['model']}/record/scratch/views/c/*"
+COUNTED = f"{METHOD}/.evaluation/*-count-{'?' * 16}"
 
 #: For each stage: an action on a file, once another file shows that part of the stage is done.
 MIDWAY = {
@@ -42,7 +43,7 @@ MIDWAY = {
     for stage, store in FILLED.items()
 } | {
     "train": ("write", BOOSTING, BOOSTING),
-    "evaluate": ("read", f"{STORES['scores']}/score/c/*", f"{METHOD}/.evaluation/*-count"),
+    "evaluate": ("read", f"{STORES['scores']}/score/c/*", COUNTED),
 }
 STAGES = ("ingest", "train", "encode", "match", "evaluate")
 PATIENCE = 180
