@@ -13,7 +13,7 @@ import dask
 from distributed import Client, Security
 from distributed.scheduler import NoValidWorkerError, NoWorkerError
 
-from distlbp.cluster.cluster_file import read_cluster_file
+from distlbp.cluster.cluster_file import memory_bytes, read_cluster_file
 from distlbp.cluster.jobs import start_queued
 from distlbp.cluster.local import plan_workers, start_local
 from distlbp.cluster.signals import uninterrupted
@@ -26,6 +26,8 @@ _DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600
 #: Jobs that the queue starts together connect a little apart.
 _SECONDS_FOR_STRAGGLERS = 5
 _MOST_SECONDS_TO_ANSWER = 30
+#: A worker's libraries, compiled kernels and working arrays, in bytes.
+_BESIDES_RESULTS = 500 * 10**6
 #: For the clusters that distlbp starts.
 _SETTINGS = {
     # Dask's self-observation costs each idle process several percent of a core.
@@ -189,8 +191,15 @@ def _join(
         ) from error
 
 
+def _spilling_in_time(limit: int) -> dask.config.set:
+    """Dask spills by the size of results alone, which is too late for a small worker."""
+    share = min(0.6, max(0.1, 0.85 - _BESIDES_RESULTS / limit))
+    return dask.config.set({"distributed.worker.memory.target": share})
+
+
 def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) -> Client:
     count, limit = plan_workers(workers, memory)
+    stack.enter_context(_spilling_in_time(limit))
     client = uninterrupted(lambda: _Connection(start_local(stack, count, limit), stack))
     log.info("Dashboard: %s", client.dashboard_link)
     return client
@@ -198,6 +207,8 @@ def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) ->
 
 def _connect_queued(stack: ExitStack, cluster_file: PathLike, wait: float) -> Client:
     description = read_cluster_file(cluster_file)
+    limit = memory_bytes(description.options["memory"]) // description.options["processes"]
+    stack.enter_context(_spilling_in_time(limit))
     cluster, keeper = uninterrupted(lambda: start_queued(stack, description))
     client = _Connection(cluster, stack)
     _wait_for_workers(
