@@ -1,6 +1,7 @@
 """Every figure of docs/accuracy.md and docs/papers.md, as `distlbp run` gives it.
 
-FACES holds orl/, yale-b/ and lfw/, each with a manifest.csv; lfw/ also has View 2's pairs.txt.
+FACES holds orl/, yale-b/ and lfw/, each with a manifest.csv; lfw/ also has View 2's pairs.txt,
+and blufr.csv with BLUFR's ten splits.
 Each line of output is one method's result, after the command that gives it.
 """
 
@@ -16,6 +17,7 @@ SETS = ("lfw", "yale-b", "orl")
 BOOSTED = ["mblbp-boost", "lbp-boost"]
 OTHERS = ["lbp-chi2", "cbp-lpp", "gabor"]
 SMALL_CHI2 = {"lbp-chi2.size": 64, "lbp-chi2.grid": 8}
+FRONTAL_LFW_MODEL = "lfw/frontal/highdim-lbp/seed-0/model.zarr"
 ABLATIONS = {
     "mblbp-boost": {
         "lfw": [
@@ -49,8 +51,23 @@ def defaults():
             yield name, f"seed-{seed}", {"methods": ["mblbp-boost", "highdim-lbp"], "seed": seed}
 
 
-def view_2():
-    yield "lfw", "view-2", {"methods": ["highdim-lbp", "lbp-chi2"], "pairs": "pairs.txt"}
+def frontal():
+    learners = {
+        "methods": ["highdim-lbp", "mblbp-boost", "bayes=mblbp-boost"],
+        "settings": {"bayes.scoring": "joint-bayes"},
+    }
+    for name in SETS:
+        yield name, "frontal", learners | {"frontalize": True, "seed": [0, 1, 2]}
+    for name in ("yale-b", "orl"):
+        others = {"methods": ["lbp-boost", *OTHERS], "models": {"lfw": FRONTAL_LFW_MODEL}}
+        yield name, "frontal-others", others | {"frontalize": True, "assume_aligned": True}
+
+
+def lfw_protocols():
+    best = {"methods": ["highdim-lbp"], "frontalize": True}
+    yield "lfw", "view-2", best | {"pairs": "pairs.txt"}
+    yield "lfw", "view-2-chi2", {"methods": ["lbp-chi2"], "pairs": "pairs.txt"}
+    yield "lfw", "blufr", best | {"manifest": "blufr.csv", "store_scores": False}
 
 
 def mblbp_paper():
@@ -84,13 +101,21 @@ def ablations():
 
 GROUPS = {
     group.__name__: group
-    for group in (defaults, view_2, mblbp_paper, cbp_paper, boosted_kfold, ablations)
+    for group in (
+        defaults,
+        frontal,
+        lfw_protocols,
+        mblbp_paper,
+        cbp_paper,
+        boosted_kfold,
+        ablations,
+    )
 }
 
 
 def describe(result, model_path):
     mask = result["masks"]["all"]
-    rates = {f"VR@{far}": mask["vr_at_far"][far] for far in ("0.001", "0.01")}
+    rates = {f"VR@{far}": mask["vr_at_far"].get(far) for far in ("0.0001", "0.001", "0.01")}
     rates |= {"EER": mask["eer"], **{k: result.get(k) for k in ("accuracy", "accuracy_error")}}
     words = [f"{name} {100 * rate:.2f}" for name, rate in rates.items() if rate is not None]
     if "seconds_per_probe" in result:
@@ -119,11 +144,14 @@ def main():
     arguments = parser.parse_args()
     with distlbp.connect():
         for name, folder, options in (run for group in arguments.only for run in GROUPS[group]()):
-            source, out = arguments.faces / name / "manifest.csv", arguments.out / name / folder
-            if "noise" not in options:
+            source = arguments.faces / name / options.pop("manifest", "manifest.csv")
+            out = arguments.out / name / folder
+            if "noise" not in options and source.name == "manifest.csv":
                 distlbp.ingest(source, source := arguments.out / name / "faces.zarr")
             if "pairs" in options:
                 options["pairs"] = arguments.faces / name / options["pairs"]
+            for label, model in options.get("models", {}).items():
+                options["models"][label] = arguments.out / model
             results = distlbp.run(source, out, **options)
             print(results["run"]["command"])
             for method, result in results["methods"].items():

@@ -6,6 +6,7 @@ import pytest
 from helpers import QUICK_BOOST, QUICK_RUN, run_distlbp, set_options
 
 
+@pytest.mark.slow
 def test_a_run_starts_its_own_cluster_and_equals_the_steps(command, drawn, tmp_path):
     mask = "lit=query.lighting != target.lighting"
     done = run_distlbp(
@@ -31,6 +32,7 @@ def test_a_run_starts_its_own_cluster_and_equals_the_steps(command, drawn, tmp_p
     assert "Blank images: 0" in command("audit", faces)
 
 
+@pytest.mark.slow
 def test_a_mistake_on_a_worker_is_one_message(tmp_path):
     (tmp_path / "faces/a").mkdir(parents=True)
     (tmp_path / "faces/a/\x1b[2J.png").write_text("no picture")

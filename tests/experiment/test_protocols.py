@@ -134,6 +134,7 @@ def test_frgc_runs_as_defined(experiment, tmp_path):
     assert any("in both the training set" in note for note in results["protocol"]["notes"])
 
 
+@pytest.mark.slow
 def test_feret_and_cas_peal_rank_each_probe_set(tmp_path):
     fake_distributions.build_feret(tmp_path / "feret", draw)
     _, masks = run_distribution(tmp_path / "feret", tmp_path / "a", "feret")

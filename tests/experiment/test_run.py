@@ -73,6 +73,7 @@ def test_scores_of_an_earlier_run_do_not_pass_for_those_of_one_that_stores_none(
     assert distlbp.open_dataset(kept).equals(earlier)
 
 
+@pytest.mark.slow
 def test_one_folder_serves_matrices_and_listed_pairs_in_turn(drawn, tmp_path):
     manifest = save_manifest(
         read_manifest(drawn).assign(index=1, level_0=2, source_width=7), tmp_path

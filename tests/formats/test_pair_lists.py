@@ -76,6 +76,7 @@ def test_any_edit_reads_or_is_refused(start, length, insert):
         assert pairs["genuine"].equals(pairs["query"] // 3 == pairs["target"] // 3)
 
 
+@pytest.mark.slow
 def test_real_lists(shared):
     table = read_source(shared / "faces/lfw/manifest.csv")
     pairs = read_pairs(shared / "format-samples/lfw/pairs.txt", table)

@@ -257,6 +257,7 @@ def test_a_sweep_gives_one_table_and_its_best_variant_the_plots(swept, copied):
     assert plots == {"mine-8-4-scores", "other-scores"}
 
 
+@pytest.mark.slow
 def test_pyplot_and_its_settings_are_left_alone(copied):
     script = (
         "import sys, matplotlib, distlbp;"
@@ -269,6 +270,7 @@ def test_pyplot_and_its_settings_are_left_alone(copied):
     assert done.stdout.split() == ["True", "False"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_model_since_trained_on_other_faces_is_not_shown(faces, tmp_path):
     distlbp.run(faces, tmp_path, methods="cbp-lpp")
     assert "trained on 36 images" in Page(tmp_path).text
