@@ -3,6 +3,7 @@
 Each part has a test against a running Dask, which fails if an upgrade changes them.
 """
 
+import asyncio
 import functools
 import math
 import time
@@ -39,6 +40,24 @@ class CountWaves(SchedulerPlugin):
         for key in msg["processing-tasks"] & self._blamed & self._scheduler.tasks.keys():
             self._scheduler.tasks[key].suspicious -= 1
         self._blamed |= msg["processing-tasks"]
+
+
+class DrainConnections(SchedulerPlugin):
+    """Ends the scheduler's attempts to reach workers before it closes.
+
+    Dask cancels such an attempt when the worker leaves, and again on closing. If the first has not
+    taken effect yet, the second raises, and the scheduler stays half open and listening.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+
+    async def before_close(self) -> None:
+        while True:
+            try:
+                return await self._scheduler.rpc.close()
+            except RuntimeError:
+                await asyncio.sleep(0.01)
 
 
 def hold_newcomers(client: Client, present: list[str], on_arrival: Callable[[str], None]) -> None:

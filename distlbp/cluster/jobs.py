@@ -24,7 +24,7 @@ import yaml
 from distributed import Scheduler, Security, SpecCluster
 
 from distlbp.cluster.cluster_file import ClusterFile
-from distlbp.cluster.dask_internals import CountWaves
+from distlbp.cluster.dask_internals import CountWaves, DrainConnections
 from distlbp.cluster.job_scripts import JOB_ENDED, job_class, left_the_queue, option, worker_job
 from distlbp.cluster.local import LOOPBACK_HTTP
 from distlbp.errors import DistlbpError
@@ -221,6 +221,7 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
     stack.callback(cluster.close)
     scheduler = cast(Scheduler, cluster.scheduler)
     scheduler.add_plugin(CountWaves(scheduler))
+    scheduler.add_plugin(DrainConnections(scheduler))
     address = scheduler.contact_address or scheduler.address
     keeper = JobKeeper(
         description,

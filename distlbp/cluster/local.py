@@ -4,14 +4,16 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import dask
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
-from distributed import LocalCluster, Security
+from distributed import LocalCluster, Scheduler, Security
 from distributed.system import MEMORY_LIMIT
 
 from distlbp.cluster.cluster_file import LEAST_MEMORY, memory_bytes
+from distlbp.cluster.dask_internals import DrainConnections
 from distlbp.errors import DistlbpError
 from distlbp.stores.temporary import temporary_folder
 
@@ -62,6 +64,8 @@ def start_local(stack: ExitStack, workers: int, memory_limit: int) -> LocalClust
             "`if __name__ == '__main__':`, because each worker imports it."
         ) from error
     stack.callback(cluster.close)
+    scheduler = cast(Scheduler, cluster.scheduler)
+    scheduler.add_plugin(DrainConnections(scheduler))
     return cluster
 
 

@@ -1,12 +1,16 @@
 """What `cluster.dask_internals` assumes of Dask. `tests/faults` covers `CountWaves`."""
 
+import asyncio
 import queue
 import subprocess
 import sys
+from contextlib import suppress
 
+import distributed.core
 from distributed import Client, LocalCluster
 from servers import needs_jobqueue, wait_until
 
+from distlbp.cluster import connect
 from distlbp.cluster.dask_internals import admit, hold_newcomers
 
 
@@ -35,3 +39,32 @@ def test_importing_dask_jobqueue_leaves_ctrl_c_alone():
         "assert signal.getsignal(signal.SIGINT) is before"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_cluster_closes_while_it_gives_up_reaching_a_lost_worker(monkeypatch):
+    lost, real_connect = "tls://127.0.0.1:1", distributed.core.connect
+
+    async def slow_to_cancel(address, *arguments, **options):
+        if address != lost:
+            return await real_connect(address, *arguments, **options)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            while scheduler.status.name == "running":
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.3)
+
+    async def reach():
+        with suppress(OSError):
+            await scheduler.rpc.connect(lost)
+
+    async def lose_a_worker():
+        attempts.append(asyncio.ensure_future(reach()))
+        await asyncio.sleep(0)
+        scheduler.rpc.remove(lost)
+
+    monkeypatch.setattr(distributed.core, "connect", slow_to_cancel)
+    with connect(workers=1) as client:
+        cluster, scheduler, attempts = client.cluster, client.cluster.scheduler, []
+        cluster.sync(lose_a_worker)
+    assert cluster.status.name == scheduler.status.name == "closed"
