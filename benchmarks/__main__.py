@@ -9,7 +9,9 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-GROUPS = ("kernels", "stages", "training", "scale", "gallery", "ijb")
+GROUPS = sorted(
+    path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef measure(" in path.read_text()
+)
 
 
 def describe_machine():
@@ -37,19 +39,22 @@ def main():
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--manifest", type=Path, help="real faces, such as LFW; else drawn ones")
     parser.add_argument("--work", type=Path, help="keep faces, models and features here")
+    parser.add_argument("--toy", action="store_true", help="only see that they work")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = options.work or Path(scratch)
+        work.mkdir(parents=True, exist_ok=True)
         if len(options.only) == 1:
             from benchmarks.common import Workbench
 
             describe_machine()
             import_module(f"benchmarks.{options.only[0]}").measure(
-                Workbench(work, options.manifest)
+                Workbench(work, options.manifest, options.toy)
             )
             return
         # A peer's memory or threads must not count against the next benchmark.
         faces = ["--manifest", options.manifest] if options.manifest else []
+        faces += ["--toy"] * options.toy
         for group in options.only:
             command = [sys.executable, "-m", "benchmarks", "--only", group, "--work", work, *faces]
             subprocess.run(command, check=True)

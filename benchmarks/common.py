@@ -1,5 +1,6 @@
 """Timing, memory, tables, and the faces that the benchmarks share."""
 
+import json
 import os
 import threading
 import time
@@ -11,9 +12,12 @@ from pathlib import Path
 import psutil
 
 import distlbp
+from benchmarks.processes import Version
 from distlbp.stages.model import Model
 from distlbp.stores.faces import open_faces
 from distlbp.stores.features import Features
+
+GAPS = "gaps.jsonl"
 
 
 def timed(function, repeats=1, summary=min):
@@ -70,12 +74,35 @@ class Workbench:
 
     folder: Path
     manifest: Path | None
+    #: Only see that the benchmark works, in seconds. Its figures then mean nothing.
+    is_toy: bool = False
+
+    def size(self, full, toy):
+        return toy if self.is_toy else full
+
+    @cached_property
+    def ours(self):
+        return Version.compiled()
+
+    @cached_property
+    def release(self):
+        """A toy run compares this checkout with itself, and so needs no history or new kernels."""
+        return self.ours if self.is_toy else Version.release(self.folder)
+
+    def gap(self, work, seconds, against, its_seconds, goal):
+        """Enter a time in the table of gaps. `goal` is the speed ratio to reach."""
+        with (self.folder / GAPS).open("a") as gaps:
+            print(json.dumps([work, seconds, against, its_seconds, goal]), file=gaps)
+
+    @cached_property
+    def source(self):
+        subjects, images = self.size((1300, 10), (12, 6))
+        drawn = self.folder / "drawn"
+        return self.manifest or distlbp.write_drawn_faces(drawn, subjects=subjects, images=images)
 
     @cached_property
     def faces(self):
-        drawn = self.folder / "drawn"
-        source = self.manifest or distlbp.write_drawn_faces(drawn, subjects=1300, images=10)
-        return open_faces(distlbp.ingest(source, self.folder / "faces.zarr"))
+        return open_faces(distlbp.ingest(self.source, self.folder / "faces.zarr"))
 
     def model(self, method="mblbp-boost"):
         training = self.faces.where("split == 'train'")
