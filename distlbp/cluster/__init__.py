@@ -1,8 +1,6 @@
 """Starting, joining and checking Dask clusters."""
 
-from distlbp.cluster.checks import check_workers
-from distlbp.cluster.connection import connect
-from distlbp.cluster.signals import Interrupted, stop_on_signals
-from distlbp.cluster.submission import submit
+import lazy_loader
 
-__all__ = ["Interrupted", "check_workers", "connect", "stop_on_signals", "submit"]
+# The stub lists the names. Most need `distributed`, which a small job never imports.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
