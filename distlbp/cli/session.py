@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import typer
 
 from distlbp.cli.console import showing_progress
 from distlbp.errors import DistlbpError
+from distlbp.runtime.reserve import workers_in_reserve
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,9 @@ class Cluster:
     ) -> Iterator[None]:
         """Connect, check that the workers see these places, and show progress.
 
-        Light work runs on threads, unless a cluster was asked for.
+        Unless a cluster was asked for, work runs on threads until it pays for local workers.
         """
-        from distlbp.cluster import Interrupted, check_workers, connect, stop_on_signals
+        from distlbp import cluster
         from distlbp.locations import Location
         from distlbp.outputs import check_outside_stores
 
@@ -36,11 +37,17 @@ class Cluster:
         writable = [Location.of(path) for path in writes]
         for place in writable:
             check_outside_stores(place)
+
+        def start() -> None:
+            client = stack.enter_context(cluster.connect(**self.options))
+            cluster.check_workers(client, readable, writable)
+
         try:
-            with stop_on_signals(), showing_progress(), ExitStack() as stack:
-                if self.options or not is_light:
-                    check_workers(stack.enter_context(connect(**self.options)), readable, writable)
-                yield
-        except Interrupted as interruption:
+            with cluster.stop_on_signals(), showing_progress(), ExitStack() as stack:
+                if self.options:
+                    start()
+                with nullcontext() if self.options or is_light else workers_in_reserve(start):
+                    yield
+        except cluster.Interrupted as interruption:
             print("Stopped. The same command goes on from here.", file=sys.stderr)
             raise typer.Exit(interruption.exit_status) from None

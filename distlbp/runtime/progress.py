@@ -41,17 +41,17 @@ _part: ContextVar[str] = ContextVar("distlbp_part", default="")
 
 def listening(listener: Listener) -> AbstractContextManager[None]:
     """Call `listener` with every event that the enclosed code reports."""
-    return _setting(_listeners, (*_listeners.get(), listener))
+    return setting(_listeners, (*_listeners.get(), listener))
 
 
 def unreported() -> AbstractContextManager[None]:
     """Hide the events of small steps whose caller reports on the whole."""
-    return _setting(_listeners, ())
+    return setting(_listeners, ())
 
 
 def as_stage(name: str) -> AbstractContextManager[None]:
     """Put `name` before the names of the enclosed code's tasks and events."""
-    return _setting(_stage, staged(name))
+    return setting(_stage, staged(name))
 
 
 def staged(name: str) -> str:
@@ -59,11 +59,11 @@ def staged(name: str) -> str:
 
 
 def as_part(name: str) -> AbstractContextManager[None]:
-    return _setting(_part, name)
+    return setting(_part, name)
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -91,7 +91,7 @@ def side_by_side(jobs: Sequence[Callable[[], None]], at_once: int) -> None:
         news.put(event)
 
     pool = ThreadPoolExecutor(at_once)
-    with _setting(_listeners, (pass_on,)):
+    with setting(_listeners, (pass_on,)):
         running = {pool.submit(copy_context().run, job) for job in jobs}
     try:
         for future in running:

@@ -1,25 +1,30 @@
 """Run tasks on the current Dask client, or on Dask's threads when there is none.
 
-Every task is named after its stage, which is what the dashboard shows.
+Every task is named after its stage, which is what the dashboard shows. Dask is imported on first
+use, since a command that only checks its arguments must not wait for it.
 """
 
+import importlib.util
+import runpy
+import sys
 import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from contextvars import copy_context
+from functools import cache
 from itertools import product
-from typing import Any, TypeVar
-
-import dask.threaded
-from dask.highlevelgraph import HighLevelGraph
-from dask.system import CPU_COUNT
-from dask.task_spec import DataNode, Task, TaskRef
-from distributed import Client, KilledWorker, as_completed, default_client
-from distributed.system import MEMORY_LIMIT
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from distlbp.errors import DistlbpError
 from distlbp.runtime.progress import report, staged
+from distlbp.runtime.reserve import before_tasks, is_on_threads, on_threads
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,9 +34,14 @@ Key = tuple[Any, ...]
 MOST_TASKS = 2048
 _FAN_IN = 4
 _warning_filters = threading.Lock()
+_caller = threading.local()
 
 
-def current_client() -> Client | None:
+def current_client() -> "Client | None":
+    if "distributed" not in sys.modules or is_on_threads():
+        return None
+    from distributed import default_client
+
     try:
         client: Client = default_client()
     except ValueError:
@@ -39,7 +49,7 @@ def current_client() -> Client | None:
     return client
 
 
-def worker_descriptions(client: Client) -> dict[str, dict[str, Any]]:
+def worker_descriptions(client: "Client") -> dict[str, dict[str, Any]]:
     """Every worker by address; the scheduler lists only five unless asked."""
     return dict(client.scheduler_info(n_workers=-1)["workers"])
 
@@ -47,7 +57,7 @@ def worker_descriptions(client: Client) -> dict[str, dict[str, Any]]:
 def thread_count() -> int:
     """How many tasks can run at once just now."""
     client = current_client()
-    return max(1, sum(client.nthreads().values())) if client else int(CPU_COUNT)
+    return max(1, sum(client.nthreads().values())) if client else _cores()
 
 
 def memory_per_task() -> int:
@@ -55,7 +65,20 @@ def memory_per_task() -> int:
     client = current_client()
     workers = worker_descriptions(client).values() if client else ()
     shares = [w["memory_limit"] // w["nthreads"] for w in workers if w["memory_limit"]]
-    return int(min(shares, default=MEMORY_LIMIT // CPU_COUNT))
+    return int(min(shares, default=usable_memory() // _cores()))
+
+
+@cache
+def usable_memory() -> int:
+    """`distributed.system.MEMORY_LIMIT`, without the fifth of a second that its package takes."""
+    package: Any = importlib.util.find_spec("distributed")
+    return int(runpy.run_path(str(Path(package.origin).with_name("system.py")))["MEMORY_LIMIT"])
+
+
+def _cores() -> int:
+    from dask.system import CPU_COUNT
+
+    return int(CPU_COUNT)
 
 
 def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item]]:
@@ -91,6 +114,8 @@ def reduce_tasks(
     The tree depends on the number of items alone, so float sums do not depend on the cluster.
     `combine` must not change its arguments: after a worker's death they may be used again.
     """
+    from dask.task_spec import Task, TaskRef
+
     graph, counted = task_graph(stage, function, items, shared)
     level = counted
     while len(level) > 1:
@@ -153,6 +178,8 @@ def task_graph(
     stage: str, function: Callable[..., Any], items: Iterable[Any], shared: tuple[Any, ...]
 ) -> tuple[dict[Any, Any], list[Key]]:
     """The graph that `map_tasks` runs, and the keys of its results."""
+    from dask.task_spec import DataNode, Task, TaskRef
+
     name, shared_key = task_name(stage), task_name(f"{stage} inputs")
     graph: dict[Any, Any] = {shared_key: DataNode(shared_key, _Opaque((function, shared)))}
     keys = []
@@ -172,22 +199,57 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
             waiting.remove(key)
             report(stage, len(counted) - len(waiting), len(counted))
 
+    before_tasks(len(counted))
     report(stage, 0, len(counted))
     client = current_client()
     if client is None:
-        after_each_task = (None, None, None, finished, None)
-        return list(dask.threaded.get(graph, keys, callbacks=[after_each_task]))
+        return _execute_here(graph, keys, finished)
     return _execute_on(client, stage, graph, keys, counted, finished)
 
 
+class _Threads(ThreadPoolExecutor):
+    def __init__(self, count: int) -> None:
+        super().__init__(count, "distlbp")
+        self.count = count
+        self.running: set[Future[Any]] = set()
+
+    def submit(
+        self, function: Callable[..., Result], /, *args: Any, **kwargs: Any
+    ) -> Future[Result]:
+        future = super().submit(copy_context().run, function, *args, **kwargs)
+        self.running.add(future)
+        future.add_done_callback(self.running.discard)
+        return future
+
+
+def _execute_here(graph: Any, keys: list[Key], finished: Callable[..., None]) -> list[Any]:
+    import dask.threaded
+
+    # A pool for each caller, so that a task can run tasks of its own.
+    count = dask.config.get("num_workers", None) or _cores()
+    if not hasattr(_caller, "pool") or _caller.pool.count != count:
+        _caller.pool = _Threads(count)
+    after_each_task = (None, None, None, finished, None)
+    try:
+        with on_threads():
+            pool = _caller.pool
+            return list(dask.threaded.get(graph, keys, pool=pool, callbacks=[after_each_task]))
+    finally:
+        # After a failure or Ctrl-C, no task may write once its stage has given up its claim.
+        wait(_caller.pool.running.copy())
+
+
 def _execute_on(
-    client: Client,
+    client: "Client",
     stage: str,
     graph: Any,
     keys: list[Key],
     counted: list[Key],
     finished: Callable[[Key], None],
 ) -> list[Any]:
+    from dask.highlevelgraph import HighLevelGraph
+    from distributed import KilledWorker, as_completed
+
     watched = list(dict.fromkeys([*counted, *keys]))
     if isinstance(graph, dict):
         # Dask names a bare graph by pickles that agree, and a plug-in's never do.

@@ -1,5 +1,9 @@
 import operator
+import threading
+import time
+from contextlib import ExitStack
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, get_worker
@@ -7,8 +11,9 @@ from distributed.system import MEMORY_LIMIT
 
 from distlbp import DistlbpError
 from distlbp.runtime.progress import listening
+from distlbp.runtime.reserve import on_threads, workers_in_reserve
 from distlbp.runtime.resident import Resident
-from distlbp.runtime.tasks import map_tasks, reduce_tasks
+from distlbp.runtime.tasks import map_tasks, reduce_tasks, usable_memory
 
 
 def in_process_cluster(threads=1, **options):
@@ -39,6 +44,50 @@ def test_tasks_keep_their_order_report_progress_and_raise(anywhere):
     assert reduce_tasks("join", str, "".join, range(11)) == "012345678910"
     with pytest.raises(DistlbpError, match="as planned"):
         map_tasks("refuse", refuse, range(3))
+
+
+def test_a_failure_on_threads_waits_for_the_tasks_that_still_run():
+    begun, ended = threading.Event(), []
+
+    def work(fails):
+        if fails:
+            begun.wait(10)
+            raise DistlbpError("as planned")
+        begun.set()
+        time.sleep(0.1)
+        ended.append(True)
+
+    with dask.config.set(num_workers=2), pytest.raises(DistlbpError):
+        map_tasks("work", work, [True, False])
+    assert ended
+
+
+def test_usable_memory_is_what_dask_finds():
+    assert usable_memory() == MEMORY_LIMIT
+
+
+def is_on_a_worker(_):
+    try:
+        return bool(get_worker())
+    except ValueError:
+        return False
+
+
+def test_workers_in_reserve_start_once_and_only_for_a_large_stage():
+    def start():
+        clients.append(stack.enter_context(Client(stack.enter_context(in_process_cluster()))))
+
+    clients = []
+    with ExitStack() as stack, workers_in_reserve(start):
+        assert not any(map_tasks("small", is_on_a_worker, range(20)))
+        with on_threads():
+            assert not any(map_tasks("pinned", is_on_a_worker, range(200)))
+        assert not clients
+        assert all(map_tasks("large", is_on_a_worker, range(200)))
+        assert all(map_tasks("small", is_on_a_worker, range(2)))
+        with on_threads():
+            assert not any(map_tasks("pinned", is_on_a_worker, range(2)))
+    assert len(clients) == 1
 
 
 def test_resident_shards_are_loaded_once(anywhere):
