@@ -1,6 +1,6 @@
 """Any method as a nearest-neighbour classifier."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import dask.array as da
@@ -19,7 +19,7 @@ from distlbp.arrays import Array
 from distlbp.estimators.common import (
     EstimatorError,
     ImageEstimator,
-    blocks,
+    on_all_cores,
     seed_from,
     value_errors,
 )
@@ -100,7 +100,7 @@ class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
             training = Training(boxes, unknown_landmarks(len(images)), subjects, seed, scratch)
             self.method_, self.learnt_ = method, method.fit(training)
         order = np.argsort(owners, kind="stable")
-        self.gallery_ = np.concatenate([self._encode(images[part]) for part in blocks(order)])
+        self.gallery_ = np.concatenate(on_all_cores(lambda part: self._encode(images[part]), order))
         self.classes_ = classes
         self._class_starts = np.searchsorted(owners[order], np.arange(len(classes)))
         return self
@@ -110,23 +110,26 @@ class FaceClassifier(ClassifierMixin, ImageEstimator):  # type: ignore[misc]
 
         With two classes, as scikit-learn has it, the second's minus the first's: (images,).
         """
-        scores = np.concatenate(list(self._class_scores(X)))
+        scores = self._from_class_scores(X, np.asarray)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def predict(self, X: Any) -> Array:
         """The class of each image's nearest neighbour; the first class on a tie."""
-        best = np.concatenate([scores.argmax(axis=1) for scores in self._class_scores(X)])
+        best = self._from_class_scores(X, lambda scores: scores.argmax(axis=1))
         predicted: Array = self.classes_[best]
         return predicted
 
-    def _class_scores(self, X: Any) -> Iterator[Array]:
+    def _from_class_scores(self, X: Any, keep: Callable[[Array], Array]) -> Array:
         check_is_fitted(self, "classes_")
         images = self._read_images(X, reset=False)
         comparator = self.method_.comparator(self.learnt_)
         gallery = comparator.prepare(self.gallery_)
-        for block in blocks(images):
+
+        def of_block(block: Array) -> Array:
             scores = comparator.compare(self._encode(block), gallery)
-            yield np.maximum.reduceat(scores, self._class_starts, axis=1)
+            return keep(np.maximum.reduceat(scores, self._class_starts, axis=1))
+
+        return np.concatenate(on_all_cores(of_block, images))
 
     def _encode(self, images: Array) -> Array:
         faces = FaceBlock(_boxes(images), unknown_landmarks(len(images)))

@@ -1,9 +1,9 @@
 """What the estimators share: reading images, errors and seeds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -13,7 +13,15 @@ from sklearn.utils.validation import validate_data
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import grey_levels
-from distlbp.learning.shares import row_blocks
+from distlbp.learning.shares import BLOCK_ROWS, row_blocks
+from distlbp.runtime.progress import unreported
+from distlbp.runtime.reserve import on_threads
+from distlbp.runtime.tasks import map_tasks, thread_count
+
+Result = TypeVar("Result")
+
+#: Fewer take less time than handing them to a thread does.
+_FEWEST_IMAGES = 32
 
 
 class EstimatorError(DistlbpError, ValueError):
@@ -38,6 +46,15 @@ def seed_from(random_state: Any) -> int:
 
 def blocks(array: Array) -> list[Array]:
     return [array[block] for block in row_blocks(len(array))]
+
+
+def on_all_cores(function: Callable[[Array], Result], images: Array) -> list[Result]:
+    """`function` of consecutive blocks. The images are in memory, so they stay off any cluster."""
+    with on_threads(), unreported():
+        size = min(BLOCK_ROWS, max(_FEWEST_IMAGES, -(-len(images) // thread_count())))
+        if len(images) <= size:
+            return [function(images)]
+        return map_tasks("estimate", function, np.split(images, range(size, len(images), size)))
 
 
 class ImageEstimator(BaseEstimator):  # type: ignore[misc]

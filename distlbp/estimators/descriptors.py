@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from distlbp.arrays import Array
 from distlbp.codes import Cbp, Lbp, Mblbp
-from distlbp.estimators.common import EstimatorError, ImageEstimator, blocks, value_errors
+from distlbp.estimators.common import EstimatorError, ImageEstimator, on_all_cores, value_errors
 from distlbp.kernels.gabor import gabor_magnitudes
 from distlbp.kernels.histograms import region_histograms
 from distlbp.kernels.mblbp import semb_table
@@ -38,8 +38,12 @@ class _Descriptor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ImageEstima
         check_is_fitted(self)
         images = self._read_images(X, reset=False)
         rows = np.empty((len(images), self._n_features_out), np.float32)
-        for block, out in zip(blocks(images), blocks(rows), strict=True):
-            out[:] = self._describe(block).reshape(len(block), -1)
+
+        def fill(positions: Array) -> None:
+            part = slice(positions[0], positions[-1] + 1)
+            rows[part] = self._describe(images[part]).reshape(len(positions), -1)
+
+        on_all_cores(fill, np.arange(len(images)))
         return rows
 
     def _learn(self, images: Array) -> None:
@@ -111,7 +115,7 @@ class MbLbpHistograms(_Descriptor):
             raise EstimatorError(
                 f"kept_codes must be from 1 to 255, or None; got {self.kept_codes}."
             )
-        counts = np.sum([Mblbp().counts(b, self.scales).sum(axis=0) for b in blocks(images)], 0)
+        counts = np.sum(on_all_cores(lambda b: Mblbp().counts(b, self.scales).sum(0), images), 0)
         self.tables_ = np.stack([semb_table(row, self.kept_codes) for row in counts])
 
     def _describe(self, images: Array) -> Array:

@@ -133,3 +133,12 @@ def test_scratch_is_private_and_gone_even_after_an_error(images, tmp_path, monke
         FaceClassifier().fit(images, NAMES)
     assert modes == [0o700]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stack_that_is_shared_among_threads_keeps_its_order(rng):
+    images = rng.integers(0, 256, (70, 24, 24), np.uint8)
+    descriptor = LbpHistograms(grid=(2, 2)).fit(images)
+    one_by_one = np.concatenate([descriptor.transform(image[None]) for image in images])
+    np.testing.assert_array_equal(descriptor.transform(images), one_by_one)
+    subjects = rng.permutation(70) // 2
+    assert (FaceClassifier("lbp-chi2").fit(images, subjects).predict(images) == subjects).all()
