@@ -24,8 +24,14 @@ def fingerprint(*parts: Any) -> str:
     return digest(json.dumps(parts, sort_keys=True, default=_summarise).encode())
 
 
+def digests(items: Iterable[bytes]) -> list[str]:
+    """The `digest` of each item, without a call of ours for each of millions."""
+    sha256 = hashlib.sha256
+    return [sha256(item).hexdigest()[:_HEX_DIGITS] for item in items]
+
+
 def text_digests(texts: Iterable[str]) -> list[str]:
-    return [digest(text.encode()) for text in texts]
+    return digests(map(str.encode, texts))
 
 
 def _summarise(value: Any) -> Any:
