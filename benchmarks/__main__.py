@@ -1,13 +1,15 @@
 """Run the speed benchmarks, each in a process of its own, and print Markdown tables."""
 
 import argparse
+import json
 import os
 import platform
-import subprocess
-import sys
 import tempfile
-from importlib import import_module
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+
+from benchmarks.common import GAPS, Workbench, measure_group, print_header, print_row
 
 GROUPS = sorted(
     path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef measure(" in path.read_text()
@@ -34,30 +36,37 @@ def describe_machine():
     )
 
 
+def print_gaps(path):
+    """Every timed piece of work, the furthest from its goal first."""
+    gaps = {work: rest for work, *rest in map(json.loads, path.read_text().splitlines())}
+    shares = {work: its / seconds / goal for work, (seconds, _, its, goal) in gaps.items()}
+    print_header("Work", "distlbp", "Against", "Its time", "Speed ratio", "Goal")
+    for work in sorted(gaps, key=shares.get):
+        seconds, against, its, goal = gaps[work]
+        times = f"{seconds:.3g} s", against, f"{its:.3g} s"
+        print_row(work, *times, f"{its / seconds:.3g}×", f"{goal:.3g}×")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--manifest", type=Path, help="real faces, such as LFW; else drawn ones")
+    parser.add_argument("--small-manifest", type=Path, help="a few hundred faces, such as ORL")
     parser.add_argument("--work", type=Path, help="keep faces, models and features here")
     parser.add_argument("--toy", action="store_true", help="only see that they work")
     options = parser.parse_args()
+    describe_machine()
+    manifests = [path and path.resolve() for path in (options.manifest, options.small_manifest)]
     with tempfile.TemporaryDirectory() as scratch:
-        work = options.work or Path(scratch)
+        work = (options.work or Path(scratch)).resolve()
         work.mkdir(parents=True, exist_ok=True)
-        if len(options.only) == 1:
-            from benchmarks.common import Workbench
-
-            describe_machine()
-            import_module(f"benchmarks.{options.only[0]}").measure(
-                Workbench(work, options.manifest, options.toy)
-            )
-            return
-        # A peer's memory or threads must not count against the next benchmark.
-        faces = ["--manifest", options.manifest] if options.manifest else []
-        faces += ["--toy"] * options.toy
+        (work / GAPS).touch()
+        bench = Workbench(work, manifests[0], options.toy, manifests[1])
         for group in options.only:
-            command = [sys.executable, "-m", "benchmarks", "--only", group, "--work", work, *faces]
-            subprocess.run(command, check=True)
+            # A peer's memory or threads must not count against the next benchmark.
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                process.submit(measure_group, group, bench).result()
+        print_gaps(work / GAPS)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,10 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 
+import pandas as pd
 import psutil
 
 import distlbp
@@ -18,6 +20,10 @@ from distlbp.stores.faces import open_faces
 from distlbp.stores.features import Features
 
 GAPS = "gaps.jsonl"
+
+
+def measure_group(name, bench):
+    import_module(f"benchmarks.{name}").measure(bench)
 
 
 def timed(function, repeats=1, summary=min):
@@ -76,6 +82,7 @@ class Workbench:
     manifest: Path | None
     #: Only see that the benchmark works, in seconds. Its figures then mean nothing.
     is_toy: bool = False
+    small_manifest: Path | None = None
 
     def size(self, full, toy):
         return toy if self.is_toy else full
@@ -99,6 +106,17 @@ class Workbench:
         subjects, images = self.size((1300, 10), (12, 6))
         drawn = self.folder / "drawn"
         return self.manifest or distlbp.write_drawn_faces(drawn, subjects=subjects, images=images)
+
+    @cached_property
+    def small_source(self):
+        """The path of a manifest like ORL's: 400 faces without landmarks."""
+        if self.small_manifest:
+            return self.small_manifest
+        subjects, images = self.size((40, 10), (6, 4))
+        drawn = distlbp.write_drawn_faces(self.folder / "small", subjects=subjects, images=images)
+        plain = Path(drawn.url).with_name("plain.csv")
+        pd.read_csv(drawn.url)[["path", "subject", "split"]].to_csv(plain, index=False)
+        return plain
 
     @cached_property
     def faces(self):
