@@ -3,13 +3,27 @@
 import re
 from collections.abc import Iterable
 
+_PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/\"]*@")
+
 
 class DistlbpError(Exception):
     """A fault in the input or the surroundings. The message names the cause and what to do."""
 
+    def __str__(self) -> str:
+        return without_passwords(super().__str__())
+
 
 class DamagedStoreError(DistlbpError):
     """A stored object is missing or fails its checksum."""
+
+
+def without_passwords(text: str) -> str:
+    """Messages and results get passed on, and a URL in them may hold a password.
+
+    >>> without_passwords("ftp://ann:p@ss@lab:21/a@b and https://lab:80/c")
+    'ftp://ann:***@lab:21/a@b and https://lab:80/c'
+    """
+    return _PASSWORD.sub(r"\1***@", text)
 
 
 def some_of(names: Iterable[object], most: int = 5) -> str:

@@ -1,7 +1,6 @@
 """Files and folders, local or behind an fsspec URL."""
 
 import errno
-import html
 import io
 import os
 import posixpath
@@ -15,18 +14,14 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias
-from urllib.parse import quote, unquote
+from typing import IO, Any, TypeAlias
 
 import fsspec
 from fsspec.core import url_to_fs
 
 from distlbp.errors import DistlbpError
-
-#: Caches, then the protocol that holds the files.
-URL_START = re.compile(r"((?:\w*cached?::)*)([A-Za-z][\w+.-]*)://")
-ARCHIVES = ("zip", "tar", "libarchive")
-_WEB = ("http", "https")
+from distlbp.urls import ARCHIVES, Url, linked_name
+from distlbp.urls import URL_START as URL_START
 
 _UNFINISHED_SUFFIX = ".partial"
 _UNFINISHED_NAME = re.compile(rf"(.+)\.[0-9a-f]{{32}}\{_UNFINISHED_SUFFIX}", re.DOTALL)
@@ -40,73 +35,6 @@ _ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectory
 _FILE_SERVERS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs")
 _PARALLEL_REQUESTS = 16
 _MOST_COUNTED_BYTES = 2**30
-
-
-class Url(NamedTuple):
-    """
-    Attributes
-    ----------
-    host : or the bucket. None where the protocol has neither.
-    path : below the host, without a leading slash
-    suffix : ``::ARCHIVE``, or a web address's ``?QUERY``
-    """
-
-    caches: str
-    protocol: str
-    host: str | None
-    path: str
-    suffix: str
-
-    @classmethod
-    def split(cls, text: str) -> "Url":
-        start = URL_START.match(text)
-        assert start is not None
-        (caches, protocol), rest = start.groups(), text[start.end() :]
-        # Elsewhere a name may hold two colons.
-        is_chain = protocol in ARCHIVES or "://" in rest.partition("::")[2]
-        path = rest.partition("?" if protocol in _WEB else "::" if is_chain else "\0")[0]
-        suffix = rest[len(path) :]
-        if protocol == "memory" or suffix.startswith("::"):
-            return cls(caches, protocol, None, path, suffix)
-        host, _, path = path.partition("/")
-        return cls(caches, protocol, host, path, suffix)
-
-    def __str__(self) -> str:
-        path = self.path if self.host is None else self.host + (self.path and f"/{self.path}")
-        return f"{self.caches}{self.protocol}://{path}{self.suffix}"
-
-    @property
-    def is_web(self) -> bool:
-        return self.protocol in _WEB
-
-    @property
-    def archive(self) -> str:
-        return self.suffix[2:] if self.suffix.startswith("::") else ""
-
-    @property
-    def name(self) -> str:
-        name = posixpath.basename(self.path) or self.host or ""
-        return unquote(name) if self.is_web else name
-
-    def at(self, path: str) -> "Url":
-        return self._replace(path=path)
-
-    def normal(self) -> "Url":
-        """Without ``.``, ``..`` or a last slash. Other keys of a bucket may hold two slashes."""
-        if {".", ".."} & set(self.path.split("/")):
-            return self.at(posixpath.normpath(f"/{self.path}").lstrip("/"))
-        return self.at(self.path.rstrip("/"))
-
-    def child(self, name: str) -> "Url":
-        name = quote(name, errors="surrogateescape") if self.is_web else name
-        return self.at(f"{self.path.rstrip('/')}/{name}" if self.path else name)
-
-
-def linked_name(link: str) -> str:
-    """The entry that a link on a folder's web page names. Blank for links that sort or leave."""
-    path = posixpath.normpath(html.unescape(link))
-    is_other = path in (".", "..") or re.search("[/?#]", path) or re.match("[a-z]+:", link)
-    return "" if is_other else unquote(path, errors="surrogateescape")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from distlbp.errors import without_passwords
 from distlbp.runtime.progress import Listener, Progress, listening, log
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, with which a file's name could command the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """Hide passwords, and spell out control characters, which could command the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], without_passwords(text))
 
 
 class _Messages(logging.Handler):

@@ -9,6 +9,8 @@ from html import escape
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from distlbp.errors import without_passwords
+
 _SECONDS_BETWEEN_UPDATES = 0.25
 _MOST_BARS, _MOST_NOTES = 8, 20
 _DASHBOARD = re.compile(r"(?<=\ADashboard: )https?://[\w.:/\[\]-]+")
@@ -47,7 +49,7 @@ class CellDisplay(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:  # Otherwise the user's own logging shows it.
-            self._notes.append(record.getMessage())
+            self._notes.append(without_passwords(record.getMessage()))
             self._show()
 
     def _end_cell(self, result: Any) -> None:

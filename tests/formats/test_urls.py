@@ -161,3 +161,13 @@ def test_a_store_on_the_web(site, web):
     web.refusals = {"": 403}
     with pytest.raises(distlbp.DistlbpError, match=r"^Cannot reach .*403"):
         distlbp.open_dataset(url)
+
+
+def test_a_password_in_a_url_is_in_no_message(ftp, command):
+    with_password = ftp.replace("://", "://anonymous:hunter2@")
+    printed = command("gallery", "info", f"{with_password}/absent", status=2)
+    with pytest.raises(distlbp.DistlbpError) as caught:
+        distlbp.open_dataset(f"{with_password}/absent")
+    for message in (printed, str(caught.value)):
+        assert "anonymous:***@127.0.0.1" in message
+        assert "hunter2" not in message
