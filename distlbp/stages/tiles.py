@@ -23,6 +23,7 @@ from distlbp.stages.templates import Templates
 from distlbp.stores.chunks import ChunkedArray, Layout, even_chunk
 from distlbp.stores.features import Features, in_form_of
 from distlbp.stores.samples import Samples, Stored, open_store
+from distlbp.stores.shipping import Packed
 from distlbp.stores.tables import from_coordinates
 
 MOST_TILE = 2048
@@ -44,6 +45,10 @@ class Side:
         stamp = fingerprint(samples.attrs["fingerprint"], in_store.members, in_store.starts)
         return cls(samples.array, in_store, stamp)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        members, starts = map(Packed, (self.templates.members, self.templates.starts))
+        return _side, (self.features, members, starts, self.fingerprint)
+
     def blocks(self, samples: slice, most: int) -> list[tuple[Array, Array]]:
         """Feature rows of these samples, at most `most` at a time, and the sample of each."""
         starts = self.templates.starts[samples.start : samples.stop + 1]
@@ -51,6 +56,10 @@ class Side:
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         step = even_chunk(len(rows), most)
         return [(rows[k : k + step], owners[k : k + step]) for k in range(0, len(rows), step)]
+
+
+def _side(features: ChunkedArray, members: Array, starts: Array, stamp: str) -> Side:
+    return Side(features, Templates(members, starts), stamp)
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,17 @@ These chunks are plain Zarr 3 (`bytes` and `crc32c` codecs), so any Zarr reader 
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.locations import Location
 from distlbp.runtime.tasks import task_name
 from distlbp.stores.checked import damaged, read_checked, write_checked
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 Index = tuple[int, ...]
 
@@ -114,14 +116,18 @@ class ChunkedArray:
             taken[start:stop] = chunk[offsets[start] : offsets[start] + stop - start]
         return taken
 
-    def lazy(self, name: str) -> da.Array:
+    def lazy(self, name: str) -> "da.Array":
         """The whole array, with every read checked."""
+        import dask.array as da
+
         chunks = da.core.normalize_chunks(self.layout.chunks, self.layout.shape)
         lazy: da.Array = da.map_blocks(self._read_block, chunks=chunks, meta=self._meta, name=name)
         return lazy
 
-    def lazy_rows(self, rows: Array, block_rows: int | tuple[int, ...]) -> da.Array:
+    def lazy_rows(self, rows: Array, block_rows: int | tuple[int, ...]) -> "da.Array":
         """The given rows in blocks of this length or these, however they are stored."""
+        import dask.array as da
+
         row_blocks = da.from_array(rows, chunks=(block_rows,), name=task_name("rows"))
         lazy: da.Array = row_blocks.map_blocks(
             self.take,

@@ -1,5 +1,6 @@
 """Rows of a faces or features store, with their metadata."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
@@ -12,14 +13,17 @@ from distlbp.errors import DistlbpError
 from distlbp.formats.rules import Rule
 from distlbp.locations import Location, PathLike
 from distlbp.stores.chunks import ChunkedArray
+from distlbp.stores.shipping import Packed, StoredTable
 from distlbp.stores.store import Store
 from distlbp.stores.tables import as_coordinates, from_coordinates
 
-#: A store's path, or the dataset that a stage returned for it.
-Stored: TypeAlias = "PathLike | xr.Dataset"
+#: A store, its path, or the dataset that a stage returned for it.
+Stored: TypeAlias = "PathLike | xr.Dataset | Store"
 
 
 def open_store(stored: Stored, kind: str) -> Store:
+    if isinstance(stored, Store):
+        return stored
     if not isinstance(stored, xr.Dataset):
         return Store.open(stored, kind)
     if "source" not in stored.encoding:
@@ -52,6 +56,9 @@ class Meshes:
 
     def read(self) -> Array:
         return self.array.take(self.rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"rows": Packed(self.rows)}
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,10 @@ class Samples:
     @property
     def location(self) -> Location:
         return self.array.location.parent
+
+    def shipped(self, columns: Iterable[str]) -> StoredTable:
+        """The rows, and those of the columns that the table has, for tasks to share."""
+        return StoredTable(self.table.filter(list(columns)), self.location, self.rows)
 
     def take(self, positions: Array) -> Self:
         """Select by position or by a boolean for each sample."""
