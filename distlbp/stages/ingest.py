@@ -27,9 +27,10 @@ from distlbp.stages.copies import (
     with_originals,
 )
 from distlbp.stages.detection import chosen_detector
-from distlbp.stages.photos import Preparation, check_failures, digest_pictures, require_a_face
+from distlbp.stages.photos import Preparation, check_failures, require_a_face
 from distlbp.stages.pictures import BLOCK_PICTURES, Pictures, map_rows, row_groups
 from distlbp.stages.pictures import Source as Source
+from distlbp.stages.reading import digest_pictures, read_picture
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index, Layout, even_chunk
 from distlbp.stores.faces import source_places
@@ -234,7 +235,8 @@ def _hash(pictures: Pictures) -> list[str]:
 
 
 def _crop(preparation: Preparation, pictures: Array, places: Array, expected: Array) -> Array:
-    return np.fromiter(map(preparation.crop, pictures, places, expected), object)
+    contents = (content for content, _ in map(read_picture, pictures, expected))
+    return np.fromiter(map(preparation.crop, contents, places), object)
 
 
 def _stacked(prepared: Array) -> Array:

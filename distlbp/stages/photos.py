@@ -1,9 +1,10 @@
 """From a picture to an aligned crop: what one task does with one photo."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,17 +19,14 @@ from distlbp.faces import (
     crop_face,
     crop_shape,
 )
-from distlbp.fingerprints import digest, fingerprint
-from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode_image, grey_image
-from distlbp.locations import Location
+from distlbp.fingerprints import digest
+from distlbp.formats.images import UnreadableImageError
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.detection import NO_FACE, Detector, Face
+from distlbp.stages.reading import Content, Picture, grey_pixels
 from distlbp.stores.faces import source_boxes, source_landmarks, source_places
 from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS
-
-#: A file's location, or pixels.
-Picture: TypeAlias = str | Array
 
 REVISION = 2
 #: Enlarging anything smaller gives a smooth patch that matches every other such patch.
@@ -86,17 +84,13 @@ class Preparation:
         columns = dict(zip(BOX_COLUMNS, np.concatenate(boxes).T, strict=True))
         return rows.reset_index(drop=True).assign(**columns)
 
-    def crop(
-        self, picture: Picture, place: Array, expected: str | None = None
-    ) -> tuple[Array, list[Any]]:
+    def crop(self, picture: Picture | Content, place: Array) -> tuple[Array, list[Any]]:
         """The crop without noise, blank if it cannot be made, and a note for `with_findings`.
 
-        `place` is a row of `source_places`. `expected` is from `digest_pictures`, if known.
+        `place` is a row of `source_places`.
         """
         try:
-            data = _read(picture) if expected is None else _read_unchanged(picture, expected)
-            image = decode_image(data) if isinstance(data, bytes) else grey_image(data)
-            return self._crop(image, place[:4].reshape(2, 2), place[4:])
+            return self._crop(grey_pixels(picture), place[:4].reshape(2, 2), place[4:])
         except UnreadableImageError as error:
             unknown = [np.nan] * (len(_DETECTIONS) - 2) + [0, 0] if self.detector else []
             return np.zeros(self.crop_shape, np.uint8), ["", str(error), 0, 0, 0.0, *unknown]
@@ -132,7 +126,7 @@ class Preparation:
         # Pixels, not bytes: one picture saved in two lossless formats is the same image.
         content = digest("{}x{}".format(*image.shape).encode(), np.ascontiguousarray(image).data)
         crop, detected = (image, []) if self.is_cropped else self._cut(image, eyes, place)
-        return crop, [content, "", *image.shape, round(float(crop[::4, ::4].std()), 3), *detected]
+        return crop, [content, "", *image.shape, _deviation(crop), *detected]
 
     def _cut(self, image: Array, eyes: Array, place: Array) -> tuple[Array, list[Any]]:
         """The crop, and what a detector found."""
@@ -141,7 +135,7 @@ class Preparation:
             raise UnreadableImageError(
                 f"only {width}×{height} pixels; a face needs {LEAST_SIDE} a side"
             )
-        detected, box = [], None if np.isnan(place).any() else place
+        detected, box = [], None if any(map(math.isnan, place.tolist())) else place
         if self.alignment == "eyes":
             _check_eyes(eyes, width, height)
         elif box is not None:
@@ -183,24 +177,13 @@ def require_a_face(table: pd.DataFrame) -> None:
         )
 
 
-def digest_pictures(pictures: Iterable[Picture]) -> list[str]:
-    """By content, since a replaced file may keep its size and its time."""
-    digests = []
-    for picture in pictures:
-        try:
-            digests.append(_digest(_read(picture)))
-        except UnreadableImageError as error:
-            digests.append(str(error))
-    return digests
-
-
 def _find_boxes(photos: Sequence[tuple[str, Array]], detector: Detector) -> list[Array]:
     found = []
     for file, given in photos:
         boxes = [given]
         if np.isnan(given).any():
             with suppress(UnreadableImageError):  # `crop` will give the reason.
-                boxes = [face.box for face in detector.faces(decode_image(_read_image_file(file)))]
+                boxes = [face.box for face in detector.faces(grey_pixels(file))]
         found.append(np.array(boxes))
     return found
 
@@ -229,42 +212,17 @@ def _check_box(box: Array, width: int, height: int) -> None:
 
 
 def _check_eyes(eyes: Array, width: int, height: int) -> None:
-    if np.isnan(eyes).any():
+    (x1, y1), (x2, y2) = eyes.tolist()
+    if any(map(math.isnan, (x1, y1, x2, y2))):
         raise UnreadableImageError("the manifest lacks an eye; give both, or pass `detect`")
-    if not ((eyes >= -1) & (eyes <= [width, height])).all():
+    if min(x1, y1, x2, y2) < -1 or max(x1, x2) > width or max(y1, y2) > height:
         raise UnreadableImageError(f"an eye lies outside the {width}×{height} image")
-    if np.hypot(*(eyes[1] - eyes[0])) < _LEAST_EYE_DISTANCE:
+    if math.hypot(x2 - x1, y2 - y1) < _LEAST_EYE_DISTANCE:
         raise UnreadableImageError(f"the eyes are under {_LEAST_EYE_DISTANCE} pixels apart")
 
 
-def _read_image_file(file: str) -> bytes:
-    try:
-        location = Location(file)
-        if location.size() > MAX_IMAGE_BYTES:
-            raise UnreadableImageError(f"larger than {MAX_IMAGE_BYTES // 2**20} MiB")
-        return location.read()
-    except FileNotFoundError:
-        raise UnreadableImageError("no such file") from None
-    except (OSError, ValueError) as error:
-        raise UnreadableImageError(getattr(error, "strerror", None) or str(error)) from None
-
-
-def _read(picture: Picture) -> bytes | Array:
-    return _read_image_file(picture) if isinstance(picture, str) else np.ascontiguousarray(picture)
-
-
-def _digest(data: bytes | Array) -> str:
-    return digest(data) if isinstance(data, bytes) else fingerprint(data)
-
-
-def _read_unchanged(picture: Picture, expected: str) -> bytes | Array:
-    """A picture that differs from its digest would be stored under the wrong fingerprint."""
-    try:
-        data = _read(picture)
-        if _digest(data) == expected:
-            return data
-    except UnreadableImageError as error:
-        if str(error) == expected:
-            raise
-    name = picture if isinstance(picture, str) else "The stack"
-    raise DistlbpError(f"{name} changed while it was being read. Run the same command again.")
+def _deviation(crop: Array) -> float:
+    """Of a sample of the pixels, as `numpy.std` gives it in three times as long."""
+    levels = crop[::4, ::4].astype(float).ravel()
+    levels -= levels.sum() / len(levels)
+    return round(math.sqrt((levels * levels).sum() / len(levels)), 3)
