@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -45,9 +45,10 @@ class ChunkWriter:
 
     def write(self, unit: Index, blocks: Mapping[Index, Array], notes: Any = None) -> None:
         self.permit.confirm()
-        chunks = [[index, self.array.write(index, block)] for index, block in blocks.items()]
+        array = replace(self.array, location=self.permit.guard(self.array.location))
+        chunks = [[index, array.write(index, block)] for index, block in blocks.items()]
         entry = {"fingerprint": self.fingerprint, "chunks": chunks, "notes": notes}
-        write_json(self.entry(unit), entry)
+        write_json(self.permit.guard(self.entry(unit)), entry)
 
     def write_one(self, index: Index, block: Array, notes: Any = None) -> None:
         self.write(index, {index: block}, notes)

@@ -7,13 +7,14 @@ the other, without locks, which object stores lack.
 import json
 import os
 import socket
+import sys
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -35,11 +36,47 @@ class Permit:
     """What a task carries of a claim, since it may outlive the run that made the claim."""
 
     output: Location
-    claim: Location
+    #: Written once. The claim is renewed, and a renewal that was held up could bring it back.
+    token: Location
 
     def confirm(self) -> None:
-        if not self.claim.exists():
+        if not self.token.exists():
             raise DistlbpError(f"Another run took over {self.output} while this one stood still.")
+        _stop_on_a_lost_worker()
+
+    def guard(self, location: Location) -> Location:
+        """The same place, where a file appears only if the permit outlasts the writing of it."""
+        return _Guarded(location.url, self)
+
+
+@dataclass(frozen=True)
+class _Guarded(Location):
+    """A successor removes the token and then all unfinished files, so no write slips between."""
+
+    permit: Permit
+
+    def __truediv__(self, name: str) -> Location:
+        return self.permit.guard(super().__truediv__(name))
+
+    @contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        with super().create() as stream:
+            yield stream
+            self.permit.confirm()
+
+
+def _stop_on_a_lost_worker() -> None:
+    """A worker that loses its scheduler closes, but its task runs on while another redoes it."""
+    if "distributed" not in sys.modules:
+        return
+    from distributed import Reschedule, Status, get_worker
+
+    try:
+        status = get_worker().status
+    except ValueError:  # This is no task.
+        return
+    if status in (Status.closing, Status.closed):
+        raise Reschedule
 
 
 class Claim:
@@ -52,7 +89,7 @@ class Claim:
         stays = beside == place or (is_store(place) and stored_kind(place) == "gallery")
         folder = inside if stays else beside
         self.location = folder / f"{self.prefixes[folder]}{uuid.uuid4().hex}"
-        self.permit = Permit(output, self.location)
+        self.permit = Permit(output, folder / f"{self.location.name}_token")
         self.released = threading.Event()
 
     def confirm(self) -> None:
@@ -61,7 +98,8 @@ class Claim:
 
     def write(self) -> None:
         owner = {"machine": _machine(), "pid": os.getpid(), "started": _start_time(os.getpid())}
-        self.location.write(json.dumps({**owner, "heartbeat": time.time()}).encode())
+        renewal = {**owner, "attempt": job_attempt(), "heartbeat": time.time()}
+        self.location.write(json.dumps(renewal).encode())
 
     def keep_alive(self) -> None:
         while not self.released.wait(HEARTBEAT_SECONDS):
@@ -77,17 +115,21 @@ def claiming(output: Location) -> Iterator[Claim]:
     claim = Claim(output)
     claim.write()
     heartbeat = threading.Thread(target=claim.keep_alive, daemon=True)
-    heartbeat.start()
     try:
+        claim.permit.token.write()
+        heartbeat.start()
         for folder, prefix in claim.prefixes.items():
+            # Sorted, so a living rival's claim refuses this writer before its token comes up.
             for name in folder.names():
-                if name.startswith(prefix) and name != claim.location.name:
+                if name.startswith(prefix) and not name.startswith(claim.location.name):
                     _displace(folder / name, output)
         output.followed().remove_unfinished()
         yield claim
     finally:
         claim.released.set()
-        heartbeat.join()
+        if heartbeat.is_alive():
+            heartbeat.join()
+        claim.permit.token.remove()
         claim.location.remove()
 
 
@@ -103,6 +145,8 @@ def _displace(rival: Location, output: Location) -> None:
 
 
 def _is_running(owner: dict[str, Any], rival: Location) -> bool:
+    if was_requeued(owner.get("attempt", "")):
+        return False
     if owner["machine"] == _machine():
         started = _start_time(owner["pid"])
         # The start time tells a reused process id; it shifts when the clock is set.
@@ -133,6 +177,22 @@ def has_ended(tag: str) -> bool:
     """Whether the process with this tag is known to be gone. Only its own machine knows."""
     machine, _, pid = tag.partition("-")
     return process_tag().startswith(machine) and _start_time(int(pid)) is None
+
+
+def job_attempt() -> str:
+    """Names the SLURM job that this process is in, and counts its restarts. Blank outside one."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return ""
+    job = fingerprint([os.environ.get("SLURM_CLUSTER_NAME", ""), os.environ["SLURM_JOB_ID"]])
+    return f"{job[:12]}_{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+
+
+def was_requeued(attempt: str) -> bool:
+    """Whether this process is in a later attempt at the same job, on whichever node."""
+    (job, _, restarts), (own_job, _, own_restarts) = (
+        each.partition("_") for each in (attempt, job_attempt())
+    )
+    return bool(job) and job == own_job and int(restarts) < int(own_restarts)
 
 
 def _machine() -> list[str]:

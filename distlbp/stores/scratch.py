@@ -1,7 +1,7 @@
 """Checkpoints and working arrays, deleted when the result that they serve is finished."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import dask.array as da
@@ -22,10 +22,10 @@ class Scratch:
     permit: Permit | None = None
 
     def save(self, name: str, arrays: dict[str, Array]) -> None:
-        self._confirm()
         stream = io.BytesIO()
         np.savez(stream, allow_pickle=False, **arrays)
-        write_checked(self.location / name, np.frombuffer(stream.getbuffer(), np.uint8))
+        payload = np.frombuffer(stream.getbuffer(), np.uint8)
+        write_checked(self._permitted(self.location / name), payload)
 
     def load(self, name: str) -> dict[str, Array] | None:
         """What was saved, or None if it is missing or damaged."""
@@ -48,12 +48,13 @@ class Scratch:
         return spilled
 
     def _write(self, spilled: ChunkedArray, index: Index, block: Array) -> None:
-        self._confirm()
-        spilled.write(index, block)
+        replace(spilled, location=self._permitted(spilled.location)).write(index, block)
 
-    def _confirm(self) -> None:
-        if self.permit:
-            self.permit.confirm()
+    def _permitted(self, location: Location) -> Location:
+        if self.permit is None:
+            return location
+        self.permit.confirm()
+        return self.permit.guard(location)
 
 
 def _is_intact(array: ChunkedArray, index: Index) -> bool:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import dask.array as da
 import numpy as np
@@ -22,7 +22,7 @@ from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import map_tasks
 from distlbp.stores.building import building
 from distlbp.stores.chunks import Layout
-from distlbp.stores.claims import process_tag
+from distlbp.stores.claims import claiming, process_tag
 from distlbp.stores.temporary import temporary_folder
 
 
@@ -48,6 +48,55 @@ def test_a_task_of_an_ended_run_cannot_write_into_its_successors_store(tmp_path)
         scratch.spill("views", da.zeros(1))
     assert store.bulk.read((0, 0)) == 1
     assert not new.scratch.location.exists()
+
+
+@pytest.mark.parametrize("file", ["feature", "scratch"])
+def test_a_write_that_was_held_up_does_not_land_after_a_takeover(file, tmp_path, monkeypatch):
+    def take_over_first(folder):
+        monkeypatch.undo()
+        ended.close()
+        with building(tmp_path / "store", "features", "new", layout) as new:
+            new.fill_from("fill", da.ones((1, 1), dtype="float32"))
+            stores.append(new.publish(xr.Dataset()))
+        folder.make_folder()
+
+    layout, stores = Layout(("sample", "element"), (1, 1), (1, 1), "float32"), []
+    with ExitStack() as ended:
+        old = ended.enter_context(building(tmp_path / "store", "features", "old", layout))
+        write = {
+            "feature": lambda: old.writer.write_one((0, 0), np.zeros((1, 1), "float32")),
+            "scratch": lambda: old.scratch.save("state", {"zero": np.zeros(1)}),
+        }[file]
+        monkeypatch.setattr(Location, "make_folder", take_over_first)
+        with pytest.raises(DistlbpError, match="took over"):
+            write()
+    assert stores[0].bulk.read((0, 0)) == 1
+    assert not list(tmp_path.glob("store/record/scratch/*"))
+
+
+def test_a_late_renewal_does_not_bring_a_displaced_claim_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with claiming(Location.of(tmp_path / "store")) as old:
+        with pytest.raises(DistlbpError, match="is writing"), claiming(old.permit.output):
+            pass
+        old.confirm()
+        monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+        with claiming(old.permit.output) as requeued:
+            old.write()
+            with pytest.raises(DistlbpError, match="took over"):
+                old.confirm()
+            requeued.confirm()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_requeued_job_removes_the_folders_of_its_own_earlier_attempts(tmp_path, monkeypatch):
+    with ExitStack() as stack:
+        folders = []
+        for job, restarts in ("7", "0"), ("8", "0"), ("7", "1"), ("7", "1"):
+            monkeypatch.setenv("SLURM_JOB_ID", job)
+            monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+            folders.append(stack.enter_context(temporary_folder(tmp_path)))
+        assert [folder.exists() for folder in folders] == [False, True, True, True]
 
 
 def test_only_our_own_unfinished_files_are_removed(tmp_path):
