@@ -3,6 +3,7 @@
 import getpass
 import importlib.util
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -41,9 +42,11 @@ def is_alive(process):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port below those that the system hands out, so that nothing takes it by chance."""
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 32_000)))
+            return probe.getsockname()[1]
 
 
 def listeners(*processes):
@@ -68,7 +71,7 @@ def running(*command, **options):
 
 
 class Slurm:
-    """One node with four notional cores, so that a driver and its workers fit together."""
+    """SLURM's commands. On loopback, one node has four notional cores, for a driver and workers."""
 
     def run(self, *command):
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -102,26 +105,57 @@ class Slurm:
         return path
 
 
-@pytest.fixture
-def slurm(monkeypatch):
-    """A private SLURM, which this process and its children find through SLURM_CONF."""
+def find_slurm(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if not all(map(shutil.which, _SLURM_PROGRAMS)):
         pytest.skip("needs SLURM and munge, which .ci/install-servers installs")
+
+
+def configure_slurm(folder, site):
+    """Write the files of a SLURM with these further lines, and return munged's command."""
+    (folder / "state").mkdir()
+    (folder / "slurm.conf").write_text(f"""\
+ClusterName=test
+SlurmctldPort={free_port()}
+SlurmdPort={free_port()}
+SlurmUser={getpass.getuser()}
+SlurmdUser={getpass.getuser()}
+AuthInfo=socket={folder}/munge
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SlurmdParameters=config_overrides
+{site}
+""")
+    subprocess.run(["mungekey", "-c", "-k", folder / "key"], check=True)
+    files = (f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed"))
+    return "munged", "-F", "-f", f"--socket={folder}/munge", *files
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    """A private SLURM, which this process and its children find through SLURM_CONF."""
+    find_slurm(monkeypatch)
     host = socket.gethostname().partition(".")[0]
     if socket.gethostbyname(host) != "127.0.0.1":
         pytest.skip(f"SLURM keeps to loopback only if the name {host} resolves to 127.0.0.1")
     with ExitStack() as stack:
         # Not tmp_path, which can be too long for the name of a socket.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        (folder / "state").mkdir()
-        (folder / "spool").mkdir()
-        (folder / "slurm.conf").write_text(_slurm_conf(folder, host))
+        munged = configure_slurm(
+            folder,
+            f"SlurmctldHost={host}(127.0.0.1)\n"
+            "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny\n"
+            f"NodeName={host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000\n"
+            "PartitionName=test Nodes=ALL Default=YES",
+        )
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         server = Slurm()
-        server.run("mungekey", "-c", "-k", f"{folder}/key")
-        files = (f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed"))
-        stack.enter_context(running("munged", "-F", "-f", f"--socket={folder}/munge", *files))
+        stack.enter_context(running(*munged))
         wait_until((folder / "munge").exists)
         for daemon in "slurmctld", "slurmd":
             process = psutil.Process(stack.enter_context(running(daemon, "-D")).pid)
@@ -132,50 +166,31 @@ def slurm(monkeypatch):
         yield server
 
 
-def _slurm_conf(folder, host):
-    return f"""\
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={free_port()}
-SlurmdPort={free_port()}
-SlurmUser={getpass.getuser()}
-SlurmdUser={getpass.getuser()}
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-AuthInfo=socket={folder}/munge
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-SelectType=select/cons_tres
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
-SlurmdParameters=config_overrides
-NodeName={host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=16000
-PartitionName=test Nodes=ALL Default=YES
-"""
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    """The URL of an empty bucket, reachable by this process and by those that it starts."""
-    if not all(map(importlib.util.find_spec, ("moto", "flask", "flask_cors"))):
-        pytest.skip("needs moto's server, from the dev extra")
-    s3fs = pytest.importorskip("s3fs")
-    port = free_port()
+def use_moto(monkeypatch, host, port):
+    """Turn this process and those that it starts to this S3 alone, and return its command."""
+    if not all(map(importlib.util.find_spec, ("moto", "flask", "flask_cors", "s3fs"))):
+        pytest.skip("needs moto's server and s3fs, from the dev extra")
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
         monkeypatch.delenv(name)
     for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
         "AWS_ACCESS_KEY_ID": "testing",
         "AWS_SECRET_ACCESS_KEY": "testing",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "no_proxy": "127.0.0.1",
+        "no_proxy": host,
     }.items():
         monkeypatch.setenv(name, value)
-    with running(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port) as server:
+    return sys.executable, "-m", "moto.server", "-H", host, "-p", port
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """The URL of an empty bucket, reachable by this process and by those that it starts."""
+    with running(*use_moto(monkeypatch, "127.0.0.1", free_port())) as server:
+        s3fs = importlib.import_module("s3fs")
         wait_until(lambda: listeners(psutil.Process(server.pid)))
         # A cached instance would keep the endpoint that it was made with.
         s3fs.S3FileSystem.clear_instance_cache()

@@ -1,9 +1,10 @@
 """Making sure that workers run this distlbp and see the driver's files."""
 
+import atexit
 import importlib.metadata
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ from distlbp.runtime.tasks import worker_descriptions
 _Landmarks = list[tuple[Location, int | None]]
 
 _SHARE = "Use a file system or bucket that every worker reaches under the same name."
+_SECONDS_TO_FINISH_A_CHECK = 10
 
 
 def check_workers(
@@ -46,10 +48,7 @@ def check_workers(
 
     def check_newcomer(address: str) -> None:
         try:
-            # Twice, as a stage may have moved a folder in the middle of the first check.
-            faults = _faults(client, [address], landmarks, writable)
-            faults = faults and _faults(client, [address], landmarks, writable)
-            if not faults:
+            if not (faults := _lasting_faults(client, [address], landmarks, writable)):
                 admit(client, address)
                 return
         except Exception as error:
@@ -61,13 +60,24 @@ def check_workers(
                 client.retire_workers([address], close_workers=True)
 
     present = list(worker_descriptions(client))
-    if faults := _faults(client, present, landmarks, writable):
+    if faults := _lasting_faults(client, present, landmarks, writable):
         raise DistlbpError(_explain(client, faults))
-    hold_newcomers(
-        client,
-        present,
-        lambda address: threading.Thread(target=check_newcomer, args=[address]).start(),
-    )
+    hold_newcomers(client, present, lambda address: _in_background(check_newcomer, address))
+
+
+def _in_background(check: Callable[[str], None], address: str) -> None:
+    """A call that meets the closing of its client never returns, and must not keep Python alive."""
+
+    def run() -> None:
+        try:
+            check(address)
+        finally:
+            atexit.unregister(thread.join)
+
+    thread = threading.Thread(target=run, daemon=True)
+    # Time to remove its token from the output.
+    atexit.register(thread.join, _SECONDS_TO_FINISH_A_CHECK)
+    thread.start()
 
 
 def _landmarks(location: Location) -> _Landmarks:
@@ -78,6 +88,14 @@ def _landmarks(location: Location) -> _Landmarks:
         return [(location, location.size())]
     except OSError:
         return []
+
+
+def _lasting_faults(
+    client: Client, workers: list[str], landmarks: _Landmarks, writable: Sequence[Location]
+) -> dict[str, str]:
+    """Checked twice: the first time, a worker may have been dying, or a stage moving a folder."""
+    faults = _faults(client, workers, landmarks, writable)
+    return _faults(client, list(faults), landmarks, writable)
 
 
 def _faults(
@@ -96,12 +114,22 @@ def _faults(
 
     faults, version = {}, installed()
     for address, found in client.run(installed, workers=workers, on_error="return").items():
-        if found != version:
+        if isinstance(found, OSError):
+            faults[address] = _unreachable(found)
+        elif found != version:
             has = f"distlbp {found}" if isinstance(found, str) else "no distlbp"
             faults[address] = f"has {has}, but the driver has {version}. Install that there."
-    faults = faults or _file_faults(client, workers, landmarks, writable)
+    if others := [address for address in workers if address not in faults]:
+        faults |= _file_faults(client, others, landmarks, writable)
     alive = worker_descriptions(client)
     return {address: fault for address, fault in faults.items() if address in alive}
+
+
+def _unreachable(error: OSError) -> str:
+    return (
+        f"does not answer the scheduler: {error}. Open the workers' ports in the firewall, or "
+        "give them another network interface."
+    )
 
 
 def _file_faults(
@@ -120,11 +148,15 @@ def _file_faults(
         answers: dict[str, Any] = client.run(
             _look, standing, tokens, workers=workers, on_error="return"
         )
-    return {
-        address: answer if isinstance(answer, str) else f"cannot run distlbp: {answer}."
-        for address, answer in answers.items()
-        if answer is not None
-    }
+    faults = {}
+    for address, answer in answers.items():
+        if isinstance(answer, OSError):
+            faults[address] = _unreachable(answer)
+        elif answer is not None:
+            faults[address] = (
+                answer if isinstance(answer, str) else f"cannot run distlbp: {answer}."
+            )
+    return faults
 
 
 def _nearest_folder(location: Location) -> Location:

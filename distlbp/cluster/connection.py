@@ -40,6 +40,8 @@ _SETTINGS = {
     "distributed.diagnostics.nvml": False,
     # A single-threaded worker that pauses for memory may never go on. Failing is plainer.
     "distributed.worker.memory.pause": False,
+    # Dask gives up a local worker for good if it is restarting 15 seconds after any of its deaths.
+    "distributed.deploy.lost-worker-timeout": "3650d",
     # This would drop the copies of a stage's shared inputs, only for them to be sent again.
     "distributed.scheduler.active-memory-manager.start": False,
     # The dashboard asks for no credentials, so it must not show errors and logs: they name files.

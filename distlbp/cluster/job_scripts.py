@@ -6,10 +6,12 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import dask
+from dask.utils import parse_timedelta
 
 from distlbp.cluster.cluster_file import ClusterFile
 from distlbp.cluster.dask_internals import import_jobqueue
@@ -18,6 +20,7 @@ from distlbp.errors import DistlbpError
 
 #: The last line of a job's log, however the script ended.
 JOB_ENDED = "The job ended with status"
+FIND_DRIVER = "find_driver.py"
 
 # A job opens its own log, for its owner only; the queue system's copy would be open to all.
 _DIRECTIVES = {
@@ -51,9 +54,20 @@ def option(cluster: ClusterFile, key: str) -> Any:
     return cluster.options.get(key) or dask.config.get(f"jobqueue.{cluster.system}.{key}", None)
 
 
-def worker_job(cluster: ClusterFile, name: str, scheduler: str, settings: Path, log: Path) -> Any:
-    """One job, not yet submitted. Its workers read `settings`, a Dask configuration file."""
+def worker_job(
+    cluster: ClusterFile, name: str, addresses: Sequence[str], settings: Path, log: Path
+) -> Any:
+    """One job, not yet submitted, for the scheduler that has these addresses.
+
+    Its workers read `settings`, a Dask configuration file with `FIND_DRIVER` beside it.
+    """
     make = job_class(cluster)
+    python = _shell_word(os.path.expanduser(option(cluster, "python") or sys.executable))
+    address = shlex.quote(addresses[0])
+    if len(addresses) > 1:
+        script, patience = settings.with_name(FIND_DRIVER), option(cluster, "death_timeout")
+        seconds = parse_timedelta(patience or 60)
+        address = f"$({python} {shlex.join([str(script), str(seconds), *addresses])}) || exit"
     arguments = ["--no-dashboard", "--dashboard-address", LOOPBACK_HTTP]
     for argument in option(cluster, "worker_extra_args"):
         # Dask users write both ["--lifetime", "55m"] and ["--lifetime 55m"].
@@ -61,7 +75,7 @@ def worker_job(cluster: ClusterFile, name: str, scheduler: str, settings: Path, 
     options = {key: value for key, value in cluster.options.items() if key not in _NOT_FOR_JOBS}
     options |= {
         "job_name": cluster.options.get("name", "distlbp-worker"),
-        "python": _shell_word(os.path.expanduser(option(cluster, "python") or sys.executable)),
+        "python": python,
         "worker_extra_args": [_shell_word(argument) for argument in arguments],
         "job_extra_directives": [
             *_DIRECTIVES[str(cluster.system)],
@@ -73,11 +87,12 @@ def worker_job(cluster: ClusterFile, name: str, scheduler: str, settings: Path, 
             f"trap 'echo \"{JOB_ENDED} $?\"' EXIT",
             *option(cluster, "job_script_prologue"),
             f"export DASK_CONFIG={shlex.quote(str(settings))}",
+            f"distlbp_driver={address}",
         ],
     }
     if spill := option(cluster, "local_directory"):
         options["local_directory"] = _shell_word(os.path.expanduser(spill))
-    return make(shlex.quote(scheduler), name=name, **options)
+    return make('"$distlbp_driver"', name=name, **options)
 
 
 def left_the_queue(cluster: ClusterFile, jobs: list[Any]) -> list[Any]:

@@ -20,12 +20,21 @@ from pathlib import Path
 from typing import Any, cast
 
 import dask
+import psutil
 import yaml
 from distributed import Scheduler, Security, SpecCluster
 
+from distlbp.cluster import find_driver
 from distlbp.cluster.cluster_file import ClusterFile
 from distlbp.cluster.dask_internals import CountWaves, DrainConnections
-from distlbp.cluster.job_scripts import JOB_ENDED, job_class, left_the_queue, option, worker_job
+from distlbp.cluster.job_scripts import (
+    FIND_DRIVER,
+    JOB_ENDED,
+    job_class,
+    left_the_queue,
+    option,
+    worker_job,
+)
 from distlbp.cluster.local import LOOPBACK_HTTP
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
@@ -78,7 +87,7 @@ class JobKeeper:
         self._jobs: dict[str, _Job] = {}
         self._names = (f"job{number}" for number in itertools.count(1))
         self._any_connected = False
-        self._failures = 0
+        self._failures, self._wanted = 0, cluster.minimum_jobs
         self._retry_at = self._ask_at = self._all_needed_at = time.monotonic()
         self._stopping = asyncio.Event()
 
@@ -97,9 +106,9 @@ class JobKeeper:
         while not self._stopping.is_set() and not self.fault:
             try:
                 await self._drop_lost_jobs()
-                wanted = self._jobs_wanted()
-                await self._submit_up_to(wanted)
-                await self._give_back_beyond(wanted)
+                self._wanted = self._jobs_wanted()
+                await self._submit_up_to(self._wanted)
+                await self._give_back_beyond(self._wanted)
             except Exception as error:  # Nobody awaits this task until the run is over.
                 self._note_failure(f"Cannot manage the jobs: {error!r}", hopeless=True)
             with suppress(TimeoutError):
@@ -150,7 +159,9 @@ class JobKeeper:
                     self._failures = 0
 
     def _back_off(self) -> None:
-        self._retry_at = time.monotonic() + min(2**self._failures, _LONGEST_RETRY_DELAY)
+        # Jobs end together, as on preemption. The delay doubles once for all of them.
+        delay = 2 ** (self._failures // self._wanted)
+        self._retry_at = time.monotonic() + min(delay, _LONGEST_RETRY_DELAY)
         self._failures += 1
 
     def _note_failure(self, message: str, *, hopeless: bool = False) -> None:
@@ -216,18 +227,21 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
         log.info("Workers' logs: %s", logs)
     security = Security.temporary()
     settings = _write_worker_settings(shared, security)
+    Location.of(shared / FIND_DRIVER).write(Path(find_driver.__file__).read_bytes())
 
     cluster = _start_scheduler(description, security)
     stack.callback(cluster.close)
     scheduler = cast(Scheduler, cluster.scheduler)
     scheduler.add_plugin(CountWaves(scheduler))
     scheduler.add_plugin(DrainConnections(scheduler))
-    address = scheduler.contact_address or scheduler.address
+    # Loopback comes first, for the driver's own client, and is of use to no other machine.
+    first, *others = (listener.contact_address for listener in scheduler.listeners)
+    addresses = [scheduler.contact_address] if scheduler.contact_address else others or [first]
     keeper = JobKeeper(
         description,
         scheduler,
         logs,
-        lambda name, path: worker_job(description, name, address, settings, path),
+        lambda name, path: worker_job(description, name, addresses, settings, path),
     )
     cluster.sync(keeper.start)
     stack.callback(cluster.sync, keeper.stop)
@@ -251,7 +265,8 @@ def _writing_in(parent: str) -> Iterator[str]:
 
 def _write_worker_settings(folder: Path, security: Security) -> Path:
     """Write this process's Dask configuration, with the credentials, for workers to read."""
-    certificate, key, settings = folder / "cert.pem", folder / "key.pem", folder / "dask.yaml"
+    certificate, key = folder / find_driver.CERTIFICATE, folder / find_driver.KEY
+    settings = folder / "dask.yaml"
     credentials = security.get_tls_config_for_role("worker")
     Location.of(certificate).write(credentials["cert"].encode())
     Location.of(key).write(credentials["key"].encode())
@@ -264,11 +279,26 @@ def _write_worker_settings(folder: Path, security: Security) -> Path:
     return settings
 
 
+def _own_addresses() -> list[str]:
+    """Dask would offer only the one that leads to the internet, which nodes may not reach."""
+    working = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    found = psutil.net_if_addrs()
+    addresses = dict.fromkeys(
+        each.address
+        for name in working
+        for each in found.get(name, ())
+        if each.family == socket.AF_INET and not each.address.startswith("127.")
+    )
+    return ["127.0.0.1", *addresses]
+
+
 def _start_scheduler(description: ClusterFile, security: Security) -> SpecCluster:
-    options = {"protocol": "tls://", "port": 0, "dashboard_address": LOOPBACK_HTTP}
+    options: dict[str, Any] = {"protocol": "tls://", "port": 0, "dashboard_address": LOOPBACK_HTTP}
     options |= description.options.get("scheduler_options", {})
-    if "host" not in options:
-        options.setdefault("interface", option(description, "interface"))
+    if "host" not in options and not options.setdefault(
+        "interface", option(description, "interface")
+    ):
+        options["host"] = _own_addresses()
     try:
         return SpecCluster(
             scheduler={

@@ -29,12 +29,12 @@ def cluster():
 def add_worker(cluster, tmp_path):
     """Start a worker in a folder of its own, with this distlbp, an old one or none."""
 
-    def add(name, distlbp="same"):
+    def add(name, distlbp="same", options=("--host=127.0.0.1",)):
         home = tmp_path / name
         home.mkdir()
         command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
         command += ["--name", name, "--nthreads=1", "--no-nanny", "--no-dashboard"]
-        command += ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"]
+        command += [*options, "--dashboard-address=127.0.0.1:0"]
         if distlbp == "old":
             (home / "distlbp-0.0.1.dist-info").mkdir()
             (home / "distlbp-0.0.1.dist-info/METADATA").write_text("Name: distlbp\nVersion: 0.0.1")
@@ -136,6 +136,18 @@ def test_a_worker_must_have_the_drivers_version(cluster, add_worker, distlbp, ha
     with (
         connect(scheduler=cluster.scheduler_address) as client,
         pytest.raises(DistlbpError, match=rf"Worker odd .* has {has}, but the driver has"),
+    ):
+        check_workers(client, [], [])
+
+
+@pytest.mark.slow
+def test_a_worker_whose_port_is_closed_is_not_said_to_lack_distlbp(cluster, add_worker):
+    ports = {"listen": free_port(), "contact": free_port()}
+    add_worker("walled", options=[f"--{k}-address=tcp://127.0.0.1:{v}" for k, v in ports.items()])
+    with (
+        connect(scheduler=cluster.scheduler_address) as client,
+        dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
+        pytest.raises(DistlbpError, match=r"Worker walled .* does not answer the scheduler"),
     ):
         check_workers(client, [], [])
 

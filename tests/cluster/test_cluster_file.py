@@ -107,7 +107,7 @@ def test_job_scripts_ask_for_the_resources_and_keep_text_as_text(
         "worker_extra_args = ['--lifetime 55m']\njob_script_prologue = ['SCRATCH=\"/x y\"']"
     )
     log = folder / "job1.log"
-    script = worker_job(cluster, "job1", "tls://127.0.0.1:1", folder / "s.yaml", log).job_script()
+    script = worker_job(cluster, "job1", ["tls://127.0.0.1:1"], folder / "s.yaml", log).job_script()
     assert set(header) <= set(script.splitlines())
 
     subprocess.run(["bash", "-c", script], cwd=tmp_path, check=True)
@@ -115,6 +115,7 @@ def test_job_scripts_ask_for_the_resources_and_keep_text_as_text(
     following = dict(itertools.pairwise(arguments))
     assert (Path(settings), last) == (folder / "s.yaml", f"{JOB_ENDED} 0")
     assert following["--local-directory"] == "/x y/it's $(touch e)"
+    assert following["distributed.cli.dask_worker"] == "tls://127.0.0.1:1"
     assert following["--dashboard-address"] == "127.0.0.1:0"
     assert [following[key] for key in ("--nworkers", "--nthreads", "--lifetime")] == [
         "4",

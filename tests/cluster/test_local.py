@@ -91,6 +91,16 @@ def test_bad_options_are_refused(options, message):
         pass
 
 
+@pytest.mark.slow
+def test_a_worker_that_is_slow_to_restart_is_not_given_up():
+    impatient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})
+    with impatient, connect(workers=1) as client:
+        (killed,) = client.run(os.getpid).values()
+        os.kill(killed, signal.SIGKILL)
+        assert client.submit(os.getpid).result(60) != killed
+        assert len(client.cluster.workers) == 1
+
+
 def test_a_repeated_signal_does_not_cut_the_cleaning_short():
     def work():
         try:
