@@ -7,7 +7,7 @@ override DATA := $(value DATA)
 override OUT := $(value OUT)
 export DATA OUT
 
-.PHONY: run test test-slow lint bench
+.PHONY: run test test-slow test-hosts lint bench
 
 run: .venv/.base
 	@if [ -n "$$DATA" ]; then $(BIN)/distlbp run --out "$$OUT" -- "$$DATA"; else $(BIN)/distlbp demo; fi
@@ -15,8 +15,12 @@ run: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
+# Two files at a time, since much of their time is spent waiting for servers and time-outs.
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not extended"
+
+test-hosts: .venv/.dev
+	$(BIN)/pytest tests/faults/test_hosts.py $(HOSTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 from faults.jobs import Job
 from helpers import read_manifest
+from hosts import site
 from servers import s3, slurm
 
 import distlbp
 
-__all__ = ["s3", "slurm"]
+__all__ = ["s3", "site", "slurm"]
 
 
 @pytest.fixture(scope="session")

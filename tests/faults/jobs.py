@@ -1,17 +1,20 @@
 """One job, and the means to halt its processes at an exact point.
 
-A trap halts the first process that reads or writes a certain file, until it is released. The
-processes learn of traps from site/sitecustomize.py, so the product knows nothing of them.
+A trap halts the first process that is about to "read" a certain file, to "begin" writing it or to
+"write" it by giving it its name, until the trap is released. The processes learn of traps from
+site/sitecustomize.py, so the product knows nothing of them.
 """
 
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import uuid
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 import psutil
@@ -96,7 +99,7 @@ class Command:
         self._log = log
         with log.open("w") as stream:
             self.process = psutil.Popen(
-                [sys.executable, "-m", *map(str, words)],
+                list(map(str, words)),
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 env=environment,
@@ -127,13 +130,17 @@ class Trap:
         return list(self._name.parent.glob(f"{self._name.name}.*.sprung"))
 
     def caught(self, command=None):
-        """Wait for a process to be halted, while `command` runs."""
+        return psutil.Process(self.caught_on(command)[1])
+
+    def caught_on(self, command=None):
+        """Wait for a process to be halted, while `command` runs. Return its host and its id."""
 
         def sprung():
             assert command is None or is_alive(command.process), command.log
             return self._sprung()
 
-        return psutil.Process(int(wait_until(sprung, PATIENCE)[0].name.split(".")[1]))
+        _, pid, host = wait_until(sprung, PATIENCE)[0].stem.split(".", 2)
+        return host, int(pid)
 
     def release(self):
         self._sprung()[0].unlink()
@@ -153,21 +160,28 @@ class Job:
             "TMPDIR": str(self.temporary),
         }
 
-    def start(self, *words):
+    def start(self, *words, host=None):
+        """Run a Python module, here or on a test host."""
+        words = [*(host.entrance if host else ()), sys.executable, "-m", *words]
         log = self.folder / f"{len(self.commands)}.log"
         self.commands.append(Command(words, log, os.environ | self.environment))
         return self.commands[-1]
 
-    def run(self, *options):
-        return self.start("distlbp", *arguments(self.source, self.out, *options))
+    def run(self, *options, host=None):
+        return self.start("distlbp", *arguments(self.source, self.out, *options), host=host)
 
     def trap(self, *description):
         return Trap(self.traps, *description)
 
-    def journal(self):
-        """Every read and write so far, as (process id, action, path)."""
-        *lines, _ = (self.traps / "journal").read_text().split("\n")
+    def journal(self, host=None):
+        """Every action on a host so far, as (process id, action, path)."""
+        journal = self.traps / f"journal.{host or socket.gethostname()}"
+        *lines, _ = journal.read_text().split("\n") if journal.exists() else [""]
         return [tuple(json.loads(line)) for line in lines]
+
+    def readers(self, pattern, host=None):
+        actions = self.journal(host)
+        return {pid for pid, action, path in actions if action == "read" and fnmatch(path, pattern)}
 
     def finished_tasks(self, stage):
         return len(list(self.out.glob(f"{FILLED[stage]}/record/chunks/*[0-9]")))

@@ -1,6 +1,5 @@
 """The command line, with its workers or its driver killed in the middle of each stage."""
 
-import fnmatch
 import os
 import signal
 from collections import Counter
@@ -28,17 +27,9 @@ from distlbp.stores.scratch import Scratch
 pytestmark = pytest.mark.slow
 
 
-def shard_loaders(job):
-    return {
-        pid
-        for pid, action, path in job.journal()
-        if action == "read" and fnmatch.fnmatch(path, VIEWS)
-    }
-
-
-def test_a_default_run_is_private_refuses_a_second_writer_and_outlives_its_workers(job, reference):
+def test_a_local_run_is_private_refuses_a_second_writer_and_outlives_its_workers(job, reference):
     traps = {stage: job.trap(*MIDWAY[stage]) for stage in STAGES}
-    driver = job.run()
+    driver = job.run("--workers", 2)
 
     traps["ingest"].caught(driver)
     addresses = listeners(*driver.family())
@@ -53,7 +44,7 @@ def test_a_default_run_is_private_refuses_a_second_writer_and_outlives_its_worke
             # The driver waits between two screens, while a worker dies with its shards.
             assert halted.pid == driver.process.pid
             rebuilding = job.trap("read", VIEWS)
-            next(p for p in driver.family()[1:] if p.pid in shard_loaders(job)).kill()
+            next(p for p in driver.family()[1:] if p.pid in job.readers(VIEWS)).kill()
             trap.release()
             halted = rebuilding.caught(driver)
         assert halted in driver.family()[1:]
@@ -146,7 +137,7 @@ def test_a_worker_that_joins_midway_takes_shards(job, reference):
         first, screened = start_worker(), job.trap(*MIDWAY["train"])
         driver = job.run("--scheduler", cluster.scheduler_address)
         screened.caught(driver)
-        assert first.process.pid in shard_loaders(job)
+        assert first.process.pid in job.readers(VIEWS)
 
         # A whole screen passes while the newcomer is connected, but not yet admitted.
         checking, newcomer = job.trap("read", ".check-*"), start_worker()
@@ -154,11 +145,11 @@ def test_a_worker_that_joins_midway_takes_shards(job, reference):
         screened_again = job.trap(*MIDWAY["train"])
         screened.release()
         screened_again.caught(driver)
-        assert newcomer.process.pid not in shard_loaders(job)
+        assert newcomer.process.pid not in job.readers(VIEWS)
         checking.release()
         wait_until(lambda: statuses() == ["running"] * 2, PATIENCE)
         screened_again.release()
 
         driver.expect(0)
-    assert newcomer.process.pid in shard_loaders(job)
+    assert newcomer.process.pid in job.readers(VIEWS)
     assert_same_outcome(job.out, reference)

@@ -8,6 +8,7 @@ import sys
 import time
 
 _TRAPS, _OUT = os.environ["FAULT_TRAPS"], os.environ["FAULT_OUT"] + "/"
+_HOST = os.uname().nodename
 
 
 def _audit(event, arguments):
@@ -16,16 +17,18 @@ def _audit(event, arguments):
         _observe("write", arguments[1])
     elif event == "open" and arguments[1] == "r":
         _observe("read", arguments[0])
+    elif event == "open" and arguments[1] == "w":
+        _observe("begin", arguments[0])
 
 
 def _observe(action, path):
     if not str(path).startswith(_OUT):
         return
     path = str(path).removeprefix(_OUT)
-    with open(f"{_TRAPS}/journal", "a") as journal:
+    with open(f"{_TRAPS}/journal.{_HOST}", "a") as journal:
         journal.write(json.dumps([os.getpid(), action, path]) + "\n")
     for trap in glob.glob(f"{glob.escape(_TRAPS)}/*.set"):
-        sprung = f"{trap.removesuffix('.set')}.{os.getpid()}.sprung"
+        sprung = f"{trap.removesuffix('.set')}.{os.getpid()}.{_HOST}.sprung"
         try:
             with open(trap) as stream:
                 wanted, pattern, after = json.load(stream)
