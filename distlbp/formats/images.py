@@ -2,19 +2,12 @@
 
 import io
 import re
-from contextlib import closing
+import struct
+from contextlib import closing, suppress
+from importlib import import_module
 
 import numpy as np
 from PIL import Image, ImageFile
-from PIL.AvifImagePlugin import AvifImageFile
-from PIL.BmpImagePlugin import BmpImageFile
-from PIL.GifImagePlugin import GifImageFile
-from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
-from PIL.PpmImagePlugin import PpmImageFile
-from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
-from PIL.WebPImagePlugin import WebPImageFile
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
@@ -37,21 +30,23 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 # Not `Image.open`, whose limit on pixels is the whole process's and is below a phone's photos.
-_READERS: dict[str, type[ImageFile.ImageFile]] = {
-    "JPEG": JpegImageFile,
-    "PNG": PngImageFile,
-    "PPM": PpmImageFile,
-    "GIF": GifImageFile,
-    "BMP": BmpImageFile,
-    "TIFF": TiffImageFile,
-    "WEBP": WebPImageFile,
-    "JPEG2000": Jpeg2KImageFile,
-    "AVIF": AvifImageFile,
+_READERS = {
+    "JPEG": "Jpeg",
+    "PNG": "Png",
+    "PPM": "Ppm",
+    "GIF": "Gif",
+    "BMP": "Bmp",
+    "TIFF": "Tiff",
+    "WEBP": "WebP",
+    "JPEG2000": "Jpeg2K",
+    "AVIF": "Avif",
 }
 _DEEP_COLOUR_FORMATS = ("PNG", "PPM", "TIFF", "JPEG2000")
 _STRIP_PIXELS = 2**22
 _JPEG_END = b"\xff\xd9"
-_ORIENTATION_TAG = 0x0112
+#: A JPEG's markers: of a baseline or progressive frame, of a scan, and of JFIF, tables and remarks.
+_FRAMES, _SCAN, _PLAIN_SEGMENTS = (0xFFC0, 0xFFC2), 0xFFDA, (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
+_ORIENTATION_TAG, _PHOTOMETRIC_TAG = 0x0112, 0x0106
 #: For each EXIF orientation: whether to mirror, and then how many quarter turns to make.
 _UPRIGHT = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
@@ -119,8 +114,12 @@ class _Stream(io.BytesIO):
 
 
 def _decode(data: bytes, name: str) -> Array:
-    stream = _Stream(data)
-    with closing(_READERS[name](stream)) as image:
+    if name == "JPEG":
+        with suppress(OSError, ValueError, struct.error):  # The reader below says what is wrong.
+            if size := _plain_jpeg_size(data):
+                return np.array(Image.frombytes("L", size, data, "jpeg", "L", ""))
+    stream, plugin = _Stream(data), import_module(f"PIL.{_READERS[name]}ImagePlugin")
+    with closing(getattr(plugin, f"{_READERS[name]}ImageFile")(stream)) as image:
         _check_size(*image.size, MAX_JPEG_PIXELS if name == "JPEG" else MAX_IMAGE_PIXELS)
         # An unfinished download may be padded with zeros, which decode without complaint.
         if name.startswith("JPEG") and data.rfind(_JPEG_END, stream.tell()) < 0:
@@ -137,6 +136,25 @@ def _decode(data: bytes, name: str) -> Array:
     if may_be_deep and _is_dark(grey):
         grey = _with_low_bytes(grey, data)
     return np.rot90(grey[:, ::-1] if is_mirrored else grey, turns)
+
+
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The width and height of a small, whole JPEG without metadata, which needs only the decoder.
+
+    Pillow's reader would take longer over the header than the decoder does over the pixels.
+    """
+    at, marker, size = 2, 0, None
+    while marker != _SCAN:
+        marker, length = struct.unpack_from(">HH", data, at)
+        if marker in _FRAMES:
+            bits, height, width, planes = struct.unpack_from(">BHHB", data, at + 4)
+            if size or bits != 8 or planes not in (1, 3) or not 0 < width * height <= _STRIP_PIXELS:
+                return None
+            size = width, height
+        elif marker != _SCAN and marker not in _PLAIN_SEGMENTS:
+            return None
+        at += 2 + length
+    return size if data.rfind(_JPEG_END, at) >= 0 else None
 
 
 def _decode_heic(data: bytes) -> Array:
@@ -168,8 +186,10 @@ def _orientation(image: Image.Image) -> int:
 def _grey(image: Image.Image) -> Array:
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow inverts only the shallow TIFFs that say so.
-        tags = image.tag_v2 if isinstance(image, TiffImageFile) else {}
-        return _eight_bits(np.asarray(image), tags.get(PHOTOMETRIC_INTERPRETATION) == 0)
+        tags = getattr(image, "tag_v2", {})
+        return _eight_bits(np.asarray(image), tags.get(_PHOTOMETRIC_TAG) == 0)
+    if image.mode == "L" and image.width * image.height <= _STRIP_PIXELS:
+        return np.array(image)
     image.info.pop("transparency", None)
     # In strips, since Pillow would copy the whole image three times on its way to an array.
     grey, rows = np.empty(image.size[::-1], np.uint8), 1 + _STRIP_PIXELS // image.width

@@ -1,12 +1,13 @@
 """Affine resampling that gives the same pixels on every CPU, which SIMD libraries do not."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen
-from distlbp.kernels.jit import kernel
+from distlbp.kernels.jit import inline, kernel
 
 _FRACTION_BITS = 24
 _WEIGHT_BITS = 10
@@ -23,7 +24,11 @@ def warp(images: Array, to_source: Array, shape: tuple[int, int]) -> Array:
     to_source : float array (2, 3) or (images, 2, 3), from output (x, y, 1) to source (x, y)
     shape : output height and width
     """
-    matrices = np.broadcast_to(to_source, (len(images), 2, 3))
+    matrices = np.reshape(to_source, (-1, 2, 3))
+    if len(matrices) not in (1, len(images)):
+        raise ValueError(f"{len(matrices)} transforms for {len(images)} images")
+    if min(images.shape[1:]) < 2:  # The kernel reads two pixels each way.
+        images = np.pad(images, [(0, 0), (0, 1), (0, 1)], "edge")
     warped = np.empty((len(images), *shape), np.uint8)
     _warp(frozen(images, np.uint8), frozen(matrices, np.float64), warped)
     return warped
@@ -62,44 +67,74 @@ def resize_transform(source: tuple[int, int], shape: tuple[int, int]) -> Array:
     return np.array([[step_x, 0, (step_x - 1) / 2], [0, step_y, (step_y - 1) / 2]])
 
 
+@inline
+def _cell(position: float, length: float) -> tuple[Any, Any]:
+    """The first of the two pixels around a position, and the second's weight."""
+    inside = position if position > 0 else 0.0
+    inside = inside if inside < length - 1 else length - 1
+    first = np.int32(inside if inside < length - 2 else length - 2)
+    return first, np.int32((inside - first) * (1 << _WEIGHT_BITS))
+
+
+@inline
+def _blend(first: Any, second: Any, weight: Any) -> Any:
+    low, high = np.int32(first), np.int32(second)
+    return np.int32((low << _WEIGHT_BITS) + (high - low) * np.int32(weight))
+
+
 @kernel
 def _warp(images: Array, matrices: Array, warped: Array) -> None:
+    """A row takes several loops, so that only the fetching of pixels is left unvectorised.
+
+    Positions are whole multiples of 2**-24, which float64 adds without rounding.
+    """
     one, full = 1 << _FRACTION_BITS, 1 << _WEIGHT_BITS
-    dropped = _FRACTION_BITS - _WEIGHT_BITS
-    height, width = images.shape[1:]
-    most_x, most_y = (width - 1) * one, (height - 1) * one
-    sums = np.empty(warped.shape[2], np.int64)
+    half_weight = 1 << _FRACTION_BITS - _WEIGHT_BITS - 1
+    height, width, columns = images.shape[1], images.shape[2], warped.shape[2]
+    next_column, next_row = np.uint64(1), np.uint64(width)
+    offsets, sums = np.empty((2, columns)), np.zeros(columns)
+    work = np.empty((5, columns), np.uint32)
+    corners, easts, souths, uppers, lowers = work[0], work[1], work[2], work[3], work[4]
     for index in range(len(images)):
-        image, m = images[index], matrices[index]
+        pixels, m = images[index].ravel(), matrices[index % len(matrices)]
         step_across = math.sqrt(m[0, 0] * m[0, 0] + m[1, 0] * m[1, 0])
         step_down = math.sqrt(m[0, 1] * m[0, 1] + m[1, 1] * m[1, 1])
         # Bilinear sampling covers one source pixel; more samples spread over the remainder.
         across, down = max(1, math.ceil(step_across - 0.1)), max(1, math.ceil(step_down - 0.1))
         gap_across = (1 - 1 / step_across) / (across - 1) if across > 1 else 0.0
         gap_down = (1 - 1 / step_down) / (down - 1) if down > 1 else 0.0
-        step_x, step_y = round(m[0, 0] * one), round(m[1, 0] * one)
-        divisor = across * down * full * full
+        step_x, step_y = round(m[0, 0] * one) / one, round(m[1, 0] * one) / one
+        for column in range(columns):
+            offsets[0, column], offsets[1, column] = column * step_x, column * step_y
+        samples = across * down
         for row in range(warped.shape[1]):
-            for column in range(len(sums)):
-                sums[column] = divisor // 2
-            for sample in range(across * down):
+            line = warped[index, row]
+            for sample in range(samples):
                 u = (sample % across - (across - 1) / 2) * gap_across
                 v = (sample // across - (down - 1) / 2) * gap_down + row
-                start_x = round((m[0, 0] * u + m[0, 1] * v + m[0, 2]) * one) + (1 << dropped - 1)
-                start_y = round((m[1, 0] * u + m[1, 1] * v + m[1, 2]) * one) + (1 << dropped - 1)
-                for column in range(len(sums)):
-                    x = min(max(start_x + column * step_x, 0), most_x)
-                    y = min(max(start_y + column * step_y, 0), most_y)
-                    left, top = np.uint64(x >> _FRACTION_BITS), np.uint64(y >> _FRACTION_BITS)
-                    right, bottom = left + np.uint64(x < most_x), top + np.uint64(y < most_y)
-                    east, south = x >> dropped & full - 1, y >> dropped & full - 1
-                    upper = image[top, left] * (full - east) + image[top, right] * east
-                    lower = image[bottom, left] * (full - east) + image[bottom, right] * east
-                    sums[column] += upper * (full - south) + lower * south
-            line = warped[index, row]
-            if across * down == 1:  # The usual case, and a shift is far cheaper than a division.
-                for column in range(len(sums)):
-                    line[column] = sums[column] >> 2 * _WEIGHT_BITS
-            else:
-                for column in range(len(sums)):
-                    line[column] = np.uint8(sums[column] / divisor)
+                x = (round((m[0, 0] * u + m[0, 1] * v + m[0, 2]) * one) + half_weight) / one
+                y = (round((m[1, 0] * u + m[1, 1] * v + m[1, 2]) * one) + half_weight) / one
+                for column in range(columns):
+                    left, easts[column] = _cell(x + offsets[0, column], float(width))
+                    top, souths[column] = _cell(y + offsets[1, column], float(height))
+                    corners[column] = top * width + left
+                for column in range(columns):
+                    above = np.uint64(corners[column])
+                    below = above + next_row
+                    uppers[column] = pixels[above] | pixels[above + next_column] << 8
+                    lowers[column] = pixels[below] | pixels[below + next_column] << 8
+                for column in range(columns):
+                    east, top_two, bottom_two = easts[column], uppers[column], lowers[column]
+                    upper = _blend(top_two & 255, top_two >> 8, east)
+                    lower = _blend(bottom_two & 255, bottom_two >> 8, east)
+                    uppers[column] = _blend(upper, lower, souths[column]) + full * full // 2
+                if samples == 1:  # The usual case, and a shift is far cheaper than a division.
+                    for column in range(columns):
+                        line[column] = uppers[column] >> 2 * _WEIGHT_BITS
+                else:
+                    for column in range(columns):
+                        sums[column] += np.int32(uppers[column])
+            if samples > 1:
+                for column in range(columns):
+                    line[column] = np.int32(sums[column] / (samples * full * full))
+                    sums[column] = 0
