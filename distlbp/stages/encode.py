@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-from dask.delayed import delayed
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
@@ -17,18 +16,24 @@ from distlbp.faces import LANDMARK_COLUMNS, FaceBlock, unknown_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location, PathLike
 from distlbp.methods.training import in_parts
-from distlbp.runtime.tasks import task_name, thread_count
+from distlbp.runtime.tasks import map_tasks, task_name, thread_count
 from distlbp.stages.copies import Crops, open_with_originals
 from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.ingest import inspect, stored_faces
 from distlbp.stages.model import Model
 from distlbp.stages.photos import Preparation, check_failures, require_a_face
 from distlbp.stages.pictures import Source
-from distlbp.stores.building import building
-from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stores.building import ChunkWriter, building
+from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.faces import INSPECTION_COLUMNS, content_fingerprint, landmarks_in_box, usable
 from distlbp.stores.features import MOST_CHUNK_ROWS, feature_layout, with_comparator
-from distlbp.stores.samples import Samples, Stored, sample_dataset
+from distlbp.stores.plans import latest_plan
+from distlbp.stores.samples import Meshes, Samples, Stored, sample_dataset
+from distlbp.stores.shipping import StoredTable
+from distlbp.stores.store import Store
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 #: Stored faces, or a table of photos. Both have a length, and `take` selects from either.
 Faces: TypeAlias = Samples | pd.DataFrame
@@ -39,14 +44,38 @@ _LEAST_CHUNK_FACES = 256
 
 
 @dataclass(frozen=True)
+class _StoredFaces:
+    """Samples as tasks share them, in a few kB however many they are."""
+
+    array: ChunkedArray
+    landmarks: StoredTable
+    attrs: dict[str, Any]
+    meshes: Meshes | None
+
+    @classmethod
+    def of(cls, faces: Samples) -> "_StoredFaces":
+        meshes = faces.meshes and replace(faces.meshes, weights=b"")
+        return cls(faces.array, faces.shipped(LANDMARK_COLUMNS), faces.attrs, meshes)
+
+    def take(self, part: slice) -> Samples:
+        rows, table = self.landmarks.rows[part], self.landmarks.table.iloc[part]
+        meshes = self.meshes and self.meshes.take(part)
+        return Samples(self.array, rows, table, self.attrs, meshes=meshes)
+
+
+@dataclass(frozen=True)
 class _BlockEncoder:
     """What travels to the workers. Here, and nowhere else, faces of any source become a block."""
 
     encode: Callable[[FaceBlock], Array]
     preparation: Preparation | None
+    stored: _StoredFaces | None = None
 
-    def __call__(self, faces: Faces, crops: Array | None = None) -> Encoded:
+    def __call__(self, faces: Faces | slice, crops: Array | None = None) -> Encoded:
         notes: list[Any] = []
+        if isinstance(faces, slice):
+            assert self.stored is not None
+            faces = self.stored.take(faces)
         if isinstance(faces, Samples):
             crops = faces.array.take(faces.rows) if crops is None else crops
             mesh = faces.meshes.read() if faces.meshes else None
@@ -77,16 +106,23 @@ class Encoder:
         """A function that encodes in its own process."""
         return _BlockEncoder(self.model.encode, self.preparation)
 
-    def blocks(self, stage: str, faces: Faces, block_rows: int) -> da.Array:
+    def blocks(self, stage: str, faces: Faces, block_rows: int) -> "da.Array":
         """A lazy array in which each block is the `Encoded` of so many faces."""
-        if isinstance(faces, Samples):  # Other metadata would only weigh the tasks down.
-            meshes = faces.meshes and replace(faces.meshes, weights=b"")
-            faces = replace(faces, table=faces.table.filter(LANDMARK_COLUMNS), meshes=meshes)
-        parts = np.fromiter(pieces(faces, block_rows), object)
+        import dask.array as da
+        from dask.delayed import delayed
+
+        block = self.block
+        if isinstance(faces, Samples):
+            block = replace(block, stored=_StoredFaces.of(faces))
+            starts = range(0, len(faces), block_rows)
+            parts = np.fromiter((slice(start, start + block_rows) for start in starts), object)
+        else:
+            parts = np.fromiter(pieces(faces, block_rows), object)
         # As a node of its own, a large model travels to each worker once.
-        shared = delayed(self.block, name=task_name(f"{stage} inputs"), traverse=False)
+        shared = delayed(block, name=task_name(f"{stage} inputs"), traverse=False)
         lazy = [da.from_array(parts, 1, task_name("faces"))]
-        lazy += [self.crops([part.rows for part in parts])] if self.crops else []
+        if self.crops and isinstance(faces, Samples):
+            lazy.append(self.crops([faces.rows[part] for part in parts]))
         blocks: da.Array = da.map_blocks(
             _call, shared, *lazy, meta=parts[:0], name=task_name(stage)
         )
@@ -98,8 +134,10 @@ class Encoder:
         example = self.model.encode(FaceBlock(blank, unknown_landmarks(1)))
         return feature_layout(len(faces), example.shape[1], example.dtype, most_rows)
 
-    def lazy(self, faces: Faces, layout: Layout) -> da.Array:
+    def lazy(self, faces: Faces, layout: Layout) -> "da.Array":
         """The features (sample, element), in the chunks of the layout."""
+        import dask.array as da
+
         blocks = self.blocks(self.stage, faces, layout.chunks[0])
         chunks = da.core.normalize_chunks(layout.chunks, layout.shape)
         meta, name = np.empty((0, 0), layout.dtype), task_name(self.stage)
@@ -107,6 +145,14 @@ class Encoder:
             itemgetter(0), new_axis=1, chunks=chunks, meta=meta, name=name
         )
         return rows
+
+    def write(self, faces: Samples, writer: ChunkWriter, units: list[Index]) -> None:
+        write = partial(_write, writer, replace(self.block, stored=_StoredFaces.of(faces)))
+        if self.crops:
+            groups = [faces.rows[writer.array.layout.region(unit)[0]] for unit in units]
+            self.crops.map(self.stage, write, groups, units)
+        else:
+            map_tasks(self.stage, write, units)
 
     def table(self, faces: Faces, notes: Iterable[list[Any]]) -> pd.DataFrame:
         """The faces' metadata, with each image's `digest` and `failure`."""
@@ -185,24 +231,70 @@ def encode(
     >>> encode(model, faces)["feature"].data.chunks
     ((4,), (236,))
     """
+    if features is not None:
+        return encode_store(
+            model,
+            faces,
+            features,
+            where=where,
+            assume_aligned=assume_aligned,
+            chunk_rows=chunk_rows,
+        ).to_xarray()
+    encoder, chosen = _chosen(model, faces, where, assume_aligned)
+    layout = _layout(encoder, chosen, chunk_rows)
+    lazy = _labels(encoder.model, chosen).assign(
+        feature=(layout.dims, encoder.lazy(chosen, layout))
+    )
+    return lazy.assign_attrs(kind="features")
+
+
+def encode_store(
+    model: "Stored | Model",
+    faces: "Source | Samples | Store",
+    features: PathLike,
+    *,
+    where: str | None = None,
+    assume_aligned: bool = False,
+    chunk_rows: int | None = None,
+) -> Store:
+    """`encode`, for callers that need no Dask array of the features."""
+    encoder, chosen = _chosen(model, faces, where, assume_aligned)
+    small = _labels(encoder.model, chosen)
+    stamp = fingerprint(encoder.model.identity, content_fingerprint(chosen))
+    # To find the length of a row anew, the model's kernels would have to be loaded.
+    if (plan := latest_plan(features)).get("fingerprint") == stamp:
+        layout = Layout.from_json(plan["layout"])
+    else:
+        layout = _layout(encoder, chosen, chunk_rows)
+    with building(features, "features", stamp, layout) as build:
+        units = build.unfinished(encoder.stage, build.writer.array.layout.row_chunks())
+        encoder.write(chosen, build.writer, units)
+        return build.publish(small)
+
+
+def _chosen(
+    model: "Stored | Model",
+    faces: "Source | Samples | Store",
+    where: str | None,
+    assume_aligned: bool,
+) -> tuple[Encoder, Samples]:
     model = Model.open(model)
     samples, crops = _samples(faces, model.alignment == "detected" and not assume_aligned)
     chosen = usable(samples).where(where)
     encoder = PhotoOptions(assume_aligned=assume_aligned).encoder(model, chosen)
-    encoder = replace(encoder, crops=crops)
+    return replace(encoder, crops=crops), chosen
+
+
+def _layout(encoder: Encoder, faces: Samples, chunk_rows: int | None) -> Layout:
     # Enough chunks to keep every worker busy, but none so small that reading dominates.
-    spread = max(_LEAST_CHUNK_FACES, len(chosen) // (4 * thread_count()))
-    layout = encoder.layout(chosen, min(chunk_rows or spread, MOST_CHUNK_ROWS))
-    table = model.mark_seen(chosen.table.drop(columns=INSPECTION_COLUMNS))
+    spread = max(_LEAST_CHUNK_FACES, len(faces) // (4 * thread_count()))
+    return encoder.layout(faces, min(chunk_rows or spread, MOST_CHUNK_ROWS))
+
+
+def _labels(model: Model, faces: Samples) -> xr.Dataset:
+    table = model.mark_seen(faces.table.drop(columns=INSPECTION_COLUMNS))
     small = sample_dataset(table, method=model.method.name, model=model.identity)
-    small = with_comparator(small, model.comparator)
-    if features is None:
-        lazy = small.assign(feature=(layout.dims, encoder.lazy(chosen, layout)))
-        return lazy.assign_attrs(kind="features")
-    stamp = fingerprint(model.identity, content_fingerprint(chosen))
-    with building(features, "features", stamp, layout) as build:
-        build.fill_from(encoder.stage, encoder.lazy(chosen, build.writer.array.layout))
-        return build.publish(small).to_xarray()
+    return with_comparator(small, model.comparator)
 
 
 def verify(
@@ -256,9 +348,9 @@ def pieces(faces: Faces, rows: int) -> list[Faces]:
     return [faces.take(part) for part in np.split(np.arange(len(faces)), starts)]
 
 
-def _samples(faces: "Source | Samples", detect: bool) -> tuple[Samples, Crops | None]:
+def _samples(faces: "Source | Samples | Store", detect: bool) -> tuple[Samples, Crops | None]:
     """The rows of a faces store, or those that `ingest` would store and a way to their crops."""
-    if isinstance(faces, Samples):
+    if isinstance(faces, Samples | Store):
         return open_with_originals(faces), None
     if (stored := stored_faces(faces)) is not None:
         return stored, None
@@ -268,6 +360,12 @@ def _samples(faces: "Source | Samples", detect: bool) -> tuple[Samples, Crops | 
     aligned = "detected" if "found_faces" in table else Preparation.of(table, None).alignment
     nowhere = ChunkedArray(Location("The source/image"), Layout((), (), (), "uint8"))
     return Samples(nowhere, np.arange(len(table)), table, Preparation(aligned).attrs), crops
+
+
+def _write(
+    writer: ChunkWriter, block: _BlockEncoder, unit: Index, crops: Array | None = None
+) -> None:
+    writer.write_one(unit, block(writer.array.layout.region(unit)[0], crops)[0])
 
 
 def _call(work: _BlockEncoder, faces: Array, *crops: Array) -> Encoded:

@@ -17,7 +17,9 @@ from distlbp.stores.chunks import Layout, even_chunk
 from distlbp.stores.faces import content_fingerprint
 from distlbp.stores.samples import Meshes, Samples
 
-_UNTRUSTED = "too dark, turned too far or cropped too tightly for the mesh; aligned as usual"
+_UNTRUSTED = "too dark, turned too far or cropped too tightly for the mesh"
+_WITH_EYES = "aligned as usual"
+_WITHOUT_EYES = "given the set's median mesh, or left as it is if most faces have none"
 
 
 def with_meshes(faces: Samples, place: Location, weights: PathLike | None) -> Samples:
@@ -40,4 +42,5 @@ def unmeshed(faces: Samples) -> list[dict[str, Any]]:
         return []
     parts = (faces.meshes.take(block).read() for block in row_blocks(len(faces), 2**16))
     paths = faces.table["path"][~np.concatenate([has_mesh(part) for part in parts])]
-    return [{"paths": [path], "reason": _UNTRUSTED} for path in paths]
+    fate = _WITHOUT_EYES if faces.attrs["alignment"] == "none" else _WITH_EYES
+    return [{"paths": [path], "reason": f"{_UNTRUSTED}; {fate}"} for path in paths]

@@ -1,14 +1,13 @@
 """Ingest: decode each image once, align it, and store the crop with its metadata."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -17,24 +16,19 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_seed
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import compute_blocks
-from distlbp.stages.copies import (
-    Crops,
-    crops_of,
-    open_with_originals,
-    read_thumbnails,
-    thumbnails,
-    with_originals,
-)
-from distlbp.stages.detection import chosen_detector
+from distlbp.runtime.tasks import batches, map_tasks, thread_count
+from distlbp.stages.copies import open_with_originals, read_thumbnails, with_originals
+from distlbp.stages.crops import Cropper, Crops, StoredCrops, stack_of
 from distlbp.stages.photos import Preparation, check_failures, require_a_face
-from distlbp.stages.pictures import BLOCK_PICTURES, Pictures, map_rows, row_groups
+from distlbp.stages.pictures import BLOCK_PICTURES, Pictures, row_groups
 from distlbp.stages.pictures import Source as Source
-from distlbp.stages.reading import digest_pictures, read_picture
-from distlbp.stores.building import ChunkWriter, building
+from distlbp.stages.thumbnails import thumbnails
+from distlbp.stores.building import Build, ChunkWriter, building
+from distlbp.stores.checked import read_json
 from distlbp.stores.chunks import Index, Layout, even_chunk
-from distlbp.stores.faces import source_places
+from distlbp.stores.plans import latest_plan, with_fingerprint
 from distlbp.stores.samples import Samples, is_selection, open_store, sample_dataset
+from distlbp.stores.shelf import Parcel, Shelf, shelf_in
 from distlbp.stores.store import Store, is_store
 
 
@@ -79,41 +73,57 @@ def ingest(
     >>> distlbp.ingest(stack, tmp_path / "faces.zarr")["image"].shape
     (2, 144, 112)
     """
+    return ingest_store(
+        source,
+        faces,
+        pattern=pattern,
+        detect=detect,
+        detector=detector,
+        skip_unreadable=skip_unreadable,
+        noise=noise,
+        seed=seed,
+        chunk_faces=chunk_faces,
+    ).to_xarray()
+
+
+def ingest_store(
+    source: Source,
+    faces: PathLike,
+    *,
+    pattern: str | None = None,
+    detect: bool = False,
+    detector: PathLike | None = None,
+    skip_unreadable: bool = False,
+    noise: float = 0.0,
+    seed: int = 0,
+    chunk_faces: int = BLOCK_PICTURES,
+) -> Store:
+    """`ingest`, for callers that need no Dask array of the crops."""
     if not 0 <= noise <= 255:
         raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
     check_seed(seed)
-    cropper = _Cropper.of(source, pattern, detect, detector, noise, seed)
-    pictures, preparation = cropper.pictures, cropper.preparation
-    count, shape, attrs = len(pictures.table), preparation.crop_shape, cropper.attrs
+    cropper = _cropper(source, pattern, detect, detector, noise, seed)
+    if cropper.preparation.is_cropped:
+        _check_not_read_from(Location.of(faces), source, cropper.pictures)
+    count, shape = len(cropper.places), cropper.preparation.crop_shape
     chunks = (even_chunk(count, chunk_faces), *shape)
     layout = Layout(("sample", "y", "x"), (count, *shape), chunks, "uint8")
-    inputs: list[Any] = [attrs, digests := _hash(pictures), cropper.places]
-    if preparation.is_cropped:
-        _check_not_read_from(Location.of(faces), source, pictures)
-        inputs += [pictures.table.filter(["digest", "original"]), cropper.keeps_digests]
 
-    with building(faces, "faces", fingerprint(*inputs), layout) as build:
-        array, rows = build.writer.array, np.arange(count)
-        groups = {unit: rows[array.layout.region(unit)[0]] for unit in array.layout.row_chunks()}
-        small: dict[Index, Array] = {}
-        if units := build.unfinished("ingest", list(groups)):
-            prepared = cropper.prepared([groups[unit] for unit in units], np.array(digests, object))
-            written = map_rows(
-                "ingest", partial(_write, build.writer, preparation), prepared, units
-            )
-            small.update(zip(units, compute_blocks("ingest", written), strict=True))
-        table = cropper.table(build.notes(list(groups)))
-        check_failures(table, skip_unreadable)
-        require_a_face(table)
-        if earlier := build.finished():
-            table["original"] = earlier.small["original"].to_numpy().tolist()
-        else:
-            # Noise would hide the copies, so they are looked for in crops made without it.
-            crops: Crops = cropper.crops if noise else partial(crops_of, array, rows)
-            resumed = {unit: group for unit, group in groups.items() if unit not in small}
-            small.update(zip(resumed, read_thumbnails(crops, [*resumed.values()]), strict=True))
-            table = with_originals(table, crops, np.concatenate([small[unit] for unit in groups]))
-        return build.publish(sample_dataset(table, **attrs)).to_xarray()
+    # A first attempt reads each picture once, and so knows its fingerprint only at the end.
+    stamp, digests = fingerprint("unread", cropper.attrs, count), None
+    if earlier_stamp := latest_plan(faces).get("fingerprint"):
+        with (
+            building(faces, "faces", earlier_stamp, layout) as build,
+            shelf_in(build.scratch) as shelf,
+        ):
+            digests = cropper.pictures.digests(shelf)
+        stamp = stamp if earlier_stamp == stamp else cropper.fingerprint(digests)
+
+    with building(faces, "faces", stamp, layout) as build:
+        with shelf_in(build.scratch) as shelf:
+            table, digests = _filled(build, shelf, cropper, digests, skip_unreadable)
+        build = with_fingerprint(build, cropper.fingerprint(digests))
+        return build.publish(sample_dataset(table, **cropper.attrs))
 
 
 def stored_faces(source: Source) -> Samples | None:
@@ -132,123 +142,123 @@ def inspect(
     source: Source, pattern: str | None, detect: bool, detector: PathLike | None
 ) -> tuple[pd.DataFrame, Crops]:
     """The table that `ingest` would store, and a way to its crops, without storing any."""
-    cropper = _Cropper.of(source, pattern, detect, detector)
-    prepared = cropper.prepared(row_groups(np.arange(len(cropper.places))))
-    notes, small = zip(*compute_blocks("audit", map_rows("audit", _look, prepared)), strict=True)
-    return with_originals(cropper.table(notes), cropper.crops, np.concatenate(small)), cropper.crops
+    cropper = _cropper(source, pattern, detect, detector)
+    groups = row_groups(np.arange(len(cropper.places)))
+    found = cropper.map_cuts("audit", _look, groups, [Shelf()] * len(groups))
+    table = cropper.table(each.notes for each in found)
+    return with_originals(table, cropper, [each.thumbnails for each in found]), cropper
 
 
 def hash_files(files: list[str]) -> list[str]:
-    return _hash(Pictures(pd.DataFrame(), np.array(files, object))) if files else []
+    return Pictures(pd.DataFrame({"location": files})).digests()
 
 
-@dataclass(frozen=True)
-class _Cropper:
-    """The lazy crops of a source. `keeps_digests` says that they are a store's, unchanged."""
-
-    pictures: Pictures
-    preparation: Preparation
-    places: Array
-    keeps_digests: bool
-
-    @classmethod
-    def of(
-        cls,
-        source: Source,
-        pattern: str | None,
-        detect: bool,
-        detector: PathLike | None,
-        noise: float = 0.0,
-        seed: int = 0,
-    ) -> "_Cropper":
-        pictures = Pictures.of(source, pattern)
-        table, cropped = pictures.table, pictures.crop_attrs
-        if cropped and (detect or detector) and cropped["alignment"] != "detected":
-            raise DistlbpError(
-                "These faces were ingested without `detect`. Give the photos instead."
-            )
-        finder = None if cropped else chosen_detector(detect, detector)
-        preparation = Preparation.of(table, finder, noise, seed)
-        if not cropped:
-            return cls(pictures, preparation, source_places(table), False)
-        preparation = replace(preparation, alignment=cropped["alignment"], is_cropped=True)
-        is_unchanged = isinstance(source, xr.Dataset) and stored_faces(source) is not None
-        return cls(pictures, preparation, source_places(table), is_unchanged and not noise)
-
-    @property
-    def attrs(self) -> dict[str, Any]:
-        ours, earlier = self.preparation.attrs, self.pictures.crop_attrs or {}
-        return earlier | ours if self.preparation.noise else ours | earlier
-
-    def prepared(self, groups: Sequence[Array], digests: Array | None = None) -> da.Array:
-        """A block for each group of rows, with each row's crop and note."""
-        blocks = self.pictures.blocks(groups)
-        parts = np.split(np.concatenate(groups), np.cumsum(blocks.chunks[0])[:-1])
-        places = [self.places[part] for part in parts]
-        expected = [[None] * len(part) if digests is None else digests[part] for part in parts]
-        prepared = map_rows("crop", partial(_crop, self.preparation), blocks, places, expected)
-        # Regrouped only now, since pictures may be far larger than their crops.
-        regrouped: da.Array = prepared.rechunk((tuple(map(len, groups)),))
-        return regrouped
-
-    def crops(self, groups: Sequence[Array]) -> da.Array:
-        return map_rows("crop", _stacked, self.prepared(groups))
-
-    def table(self, notes: Iterable[list[Any]]) -> pd.DataFrame:
-        given = self.pictures.table
-        table = self.preparation.with_findings(given, notes)
-        if self.preparation.is_cropped:
-            failure = given["failure"].where(given["failure"] != "", table["failure"])
-            digest = (given if self.keeps_digests else table)["digest"].where(failure == "", "")
-            return given.assign(
-                failure=failure, digest=digest, grey_deviation=table["grey_deviation"]
-            )
-        if (table["path"] == "").all():
-            table["path"] = _names(table)
-        return table
-
-
-def _names(table: pd.DataFrame) -> "pd.Series[str]":
-    """Paths for a stack that has none, which stay the same in any order or selection."""
-    positions = "sample-" + table.index.to_series().astype(str)
-    names = (
-        table["subject"] + "/" + table["digest"].str[:12].where(table["digest"] != "", positions)
-    )
-    repeats = names.groupby(names).cumcount()
-    return names.where(repeats == 0, names + "-" + (repeats + 1).astype(str))
+def _cropper(
+    source: Source,
+    pattern: str | None,
+    detect: bool,
+    detector: PathLike | None,
+    noise: float = 0.0,
+    seed: int = 0,
+) -> Cropper:
+    cropper = Cropper.of(Pictures.of(source, pattern), detect, detector, noise, seed)
+    if cropper.preparation.is_cropped and isinstance(source, xr.Dataset) and not noise:
+        return replace(cropper, keeps_digests=stored_faces(source) is not None)
+    return cropper
 
 
 def _check_not_read_from(place: Location, source: Source, pictures: Pictures) -> None:
     origin = getattr(source, "encoding", {}).get("source")
     is_read = origin is not None and Location.of(origin).resolved() == place.resolved()
+    assert pictures.stack is not None
     with suppress(DistlbpError):
-        is_read |= Store.open(place).dask_name in da.asarray(pictures.values).dask.layers
+        is_read |= Store.open(place).dask_name in pictures.stack.dask.layers
     if is_read:
         raise DistlbpError(f"These faces are read from {place}, so write them to another place.")
 
 
-def _hash(pictures: Pictures) -> list[str]:
-    blocks = pictures.blocks(row_groups(np.arange(len(pictures.values))))
+def _filled(
+    build: Build, shelf: Shelf, cropper: Cropper, digests: list[str] | None, skip_unreadable: bool
+) -> tuple[pd.DataFrame, list[str]]:
+    """Write the unfinished chunks. Returns the store's table, and each picture's digest."""
+    writer, rows = build.writer, np.arange(len(cropper.places))
+    layout = writer.array.layout
+    groups = {unit: rows[layout.region(unit)[0]] for unit in layout.row_chunks()}
+    notes = _finished_notes(writer, cropper, digests) if digests else {}
+    resumed, units = list(notes), [unit for unit in groups if unit not in notes]
+    write = partial(_write, writer, shelf, cropper.preparation, cropper.attrs)
+    places = [(unit, fingerprint(cropper.places[groups[unit]])) for unit in units]
+    found = cropper.map_cuts("ingest", write, [groups[u] for u in units], places, shelf, digests)
+    notes.update(zip(units, (each.notes for each in found), strict=True))
+    table = cropper.table(notes[unit] for unit in groups)
+    check_failures(table, skip_unreadable)
+    require_a_face(table)
+    if digests and (earlier := build.finished()):
+        return table.assign(original=earlier.small["original"].to_numpy().tolist()), digests
+    # Noise would hide the copies, so they are looked for in crops made without it.
+    crops: Crops = cropper if cropper.preparation.noise else StoredCrops(writer.array, rows)
+    small = dict(zip(units, (each.thumbnails for each in found), strict=True))
+    read = read_thumbnails(crops, [groups[unit] for unit in resumed], shelf)
+    small.update(zip(resumed, read, strict=True))
+    table = with_originals(table, crops, [small[unit] for unit in groups], shelf)
+    return table, digests or [*chain.from_iterable(each.digests for each in found)]
+
+
+def _chunk_stamp(attrs: dict[str, Any], digests: Sequence[str], places: str) -> str:
+    """What a chunk was made from, which its task knows before the whole store's is known."""
+    return fingerprint(attrs, digests, places)
+
+
+def _finished_notes(
+    writer: ChunkWriter, cropper: Cropper, digests: list[str]
+) -> dict[Index, list[Any]]:
+    """The notes of the chunks that are intact, and were made from today's pictures."""
+    layout, names, recorded = writer.array.layout, set(writer.record.names()), []
+    for unit in layout.row_chunks():
+        if writer.entry(unit).name in names:
+            rows = layout.region(unit)[0]
+            places = fingerprint(cropper.places[rows])
+            recorded.append((unit, _chunk_stamp(cropper.attrs, digests[rows], places)))
+    work = batches(recorded, 8 * thread_count()) if recorded else []
+    return dict(chain(*map_tasks("check ingest", _notes_among, work, writer)))
+
+
+def _notes_among(
+    recorded: Sequence[tuple[Index, str]], writer: ChunkWriter
+) -> list[tuple[Index, list[Any]]]:
+    # Stores of the first release record each chunk with the fingerprint of the whole.
     return [
-        *chain(*compute_blocks("hash images", map_rows("hash images", digest_pictures, blocks)))
+        (unit, read_json(writer.entry(unit))["notes"])
+        for unit, stamp in recorded
+        if replace(writer, fingerprint=stamp).is_finished(unit) or writer.is_finished(unit)
     ]
 
 
-def _crop(preparation: Preparation, pictures: Array, places: Array, expected: Array) -> Array:
-    contents = (content for content, _ in map(read_picture, pictures, expected))
-    return np.fromiter(map(preparation.crop, contents, places), object)
+class _Found(NamedTuple):
+    """What a task found out about its pictures. The thumbnails are without noise."""
+
+    notes: list[Any]
+    digests: list[str]
+    thumbnails: Parcel
 
 
-def _stacked(prepared: Array) -> Array:
-    return np.stack([crop for crop, _ in prepared])
+def _look(shelf: Shelf, cuts: Array, crops: Array | None = None) -> _Found:
+    _, notes, digests = map(list, zip(*cuts, strict=True))
+    return _Found(notes, digests, shelf.put(thumbnails(stack_of(cuts) if crops is None else crops)))
 
 
-def _look(prepared: Array) -> tuple[list[Any], Array]:
-    return [note for _, note in prepared], thumbnails(_stacked(prepared))
-
-
-def _write(writer: ChunkWriter, preparation: Preparation, prepared: Array, unit: Index) -> Array:
-    """Store a chunk, and return its thumbnails without noise."""
-    notes, small = _look(prepared)
-    writer.write_one(unit, np.stack([preparation.with_noise(*each) for each in prepared]), notes)
-    return small
+def _write(
+    writer: ChunkWriter,
+    shelf: Shelf,
+    preparation: Preparation,
+    attrs: dict[str, Any],
+    chunk: tuple[Index, str],
+    cuts: Array,
+) -> _Found:
+    (unit, places), crops = chunk, stack_of(cuts)
+    found = _look(shelf, cuts, crops)
+    if preparation.noise:
+        crops = np.stack(list(map(preparation.with_noise, crops, found.notes)))
+    stamp = _chunk_stamp(attrs, found.digests, places)
+    replace(writer, fingerprint=stamp).write_one(unit, crops, found.notes)
+    return found

@@ -1,16 +1,15 @@
 """The similarity matrix: lazy, or computed and written tile by tile on the workers."""
 
 import math
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
@@ -29,6 +28,7 @@ from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index
 from distlbp.stores.features import COMPARATORS, METRICS, Features
 from distlbp.stores.samples import Stored
+from distlbp.stores.store import Store
 from distlbp.stores.tables import as_coordinates, from_coordinates
 
 REVISION = 1
@@ -76,6 +76,8 @@ def similarity(
         raise DistlbpError(
             "Give two arrays of embeddings, or two features stores, which carry their own metric."
         )
+    import dask.array as da
+
     tiles, labels = _of_features(query, target, tile, pooling)
     chunks = da.core.normalize_chunks(tiles.tile_shape, tiles.shape)
     lazy = da.map_blocks(tiles.block, chunks=chunks, meta=_NO_SCORES, name=task_name("similarity"))
@@ -113,9 +115,21 @@ def match(
     """
     if pairs is not None:
         read = pairs if isinstance(pairs, PairList) else PairList.read(pairs)
-        first, second, listed = listed_sides(read, Features.open(query), Features.open(target))
+        first, second, listed = listed_sides(read, *_open_both(query, target))
         matrix = computed_matrix(first, second, tile, pooling)
         return match_pairs(matrix, listed, scores, first.samples.attrs)
+    return match_store(query, target, scores, pooling=pooling, tile=tile).to_xarray()
+
+
+def match_store(
+    query: "Stored | Features",
+    target: "Stored | Features",
+    scores: PathLike,
+    *,
+    pooling: Pooling = "scores",
+    tile: int | None = None,
+) -> Store:
+    """`match` of every pair, for callers that need no Dask array of the scores."""
     tiles, labels = _of_features(query, target, tile, pooling)
     stamp = fingerprint(
         REVISION, tiles.query.fingerprint, tiles.target.fingerprint, tiles.symmetric
@@ -129,15 +143,24 @@ def match(
         chunks = sum(1 + (tiles.symmetric and row != column) for row, column in units)
         check_disk(build.folder, chunks * math.prod(layout.chunks) * SCORE_BYTES)
         map_tasks(stage, write_tiles, batches(units), build.writer, tiles)
-        return build.publish(labels).to_xarray()
+        return build.publish(labels)
+
+
+def _open_both(
+    query: "Stored | Features", target: "Stored | Features"
+) -> tuple[Features, Features]:
+    queries = Features.open(query)
+    are_paths = all(isinstance(side, str | os.PathLike | Location) for side in (query, target))
+    is_same = target is query or (are_paths and target == query)
+    return queries, queries if is_same else Features.open(target)
 
 
 def _of_features(
     query: "Stored | Features", target: "Stored | Features", tile: int | None, pooling: str
 ) -> tuple[FeatureTiles, xr.Dataset]:
     """The tiles, and the coordinates and attributes of their matrix."""
-    queries = Features.open(query)
-    matrix = computed_matrix(queries, Features.open(target), tile, pooling)
+    queries, targets = _open_both(query, target)
+    matrix = computed_matrix(queries, targets, tile, pooling)
     assert isinstance(matrix.tiles, FeatureTiles)
     attrs = {key: queries.samples.attrs[key] for key in ("method", "model")}
     attrs["symmetric"] = matrix.tiles.symmetric
@@ -147,7 +170,13 @@ def _of_features(
 
 
 def _coordinates(query: Any, target: Any) -> dict[str, Any]:
-    named = as_coordinates(query, "query", "query_") | as_coordinates(target, "target", "target_")
+    sides = {"query": as_coordinates(query, "query")}
+    sides["target"] = sides["query"] if target is query else as_coordinates(target, "target")
+    named = {
+        f"{side}_{name}": (side, values)
+        for side, columns in sides.items()
+        for name, (_, values) in columns.items()
+    }
     # A sum drops the coordinates on which its terms disagree, so a leak leaves a mark that stays.
     return named | {f"any_{name}": True for name in SEEN if name in named and named[name][1].any()}
 
@@ -155,6 +184,9 @@ def _coordinates(query: Any, target: Any) -> dict[str, Any]:
 def _of_embeddings(
     query: xr.DataArray, target: xr.DataArray, metric: str, tile: int | None
 ) -> xr.DataArray:
+    import dask.array as da
+    from dask.base import tokenize
+
     if metric not in METRICS and metric in COMPARATORS.built_in:
         raise DistlbpError(f"{metric} needs a model. Choose from {', '.join(METRICS)}.")
     comparator = RealRows(METRICS.index(metric)) if metric in METRICS else COMPARATORS[metric]()

@@ -2,9 +2,8 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 
 from distlbp.arrays import Array
@@ -12,6 +11,9 @@ from distlbp.faces import FACE_BOX, moved_landmarks
 from distlbp.frontal import MEAN_MESH, MESH_POINTS, MIRRORED_MESH
 from distlbp.kernels.warp import compose, similarity_transform, warp
 from distlbp.methods.training import map_rows
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 #: Of the mesh and of the frontal view that follows from it.
 REVISION = 1
@@ -39,7 +41,7 @@ class Mesher:
         """float32 (crops, points, 2): x and y in the box, or NaN where they cannot be trusted."""
         return np.stack([self._mesh(crop) for crop in crops])
 
-    def lazy(self, crops: da.Array) -> da.Array:
+    def lazy(self, crops: "da.Array") -> "da.Array":
         return map_rows("mesh", self.meshes, np.zeros((1, *MEAN_MESH.shape), np.float32), crops)
 
     def _mesh(self, crop: Array) -> Array:

@@ -1,14 +1,15 @@
-"""Whatever a user gives as a source, as a table and lazy blocks of pictures."""
+"""Whatever a user gives as a source, as a table and pictures that tasks read."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import dask.array as da
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
 
 from distlbp.arrays import Array
@@ -16,11 +17,16 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import crop_shape
 from distlbp.formats.sources import read_frame, read_source
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import task_name
+from distlbp.runtime.tasks import compute_blocks, map_tasks, task_name
+from distlbp.stages.reading import Picture, read_picture
 from distlbp.stores.chunks import even_chunk
+from distlbp.stores.shelf import NO_SHELF, Listing, Shelf
 from distlbp.stores.store import ROOT_METADATA, is_store
 from distlbp.stores.tables import from_coordinates
 from distlbp.variables import FINDING_COLUMNS, IMAGE
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 #: A folder, a manifest, a Zarr group or a faces store; a table of paths; or labelled images.
 Source: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | xr.Dataset
@@ -37,12 +43,12 @@ class Pictures:
 
     Attributes
     ----------
-    values : the locations, or a Dask array (sample, y, x) with perhaps an axis of colours
+    stack : (sample, y, x) with perhaps an axis of colours. Without it, the table has `location`.
     crop_attrs : how the pictures were cropped, if they come from a faces store
     """
 
     table: pd.DataFrame
-    values: Array | da.Array
+    stack: "da.Array | None" = None
     crop_attrs: dict[str, Any] | None = None
 
     @classmethod
@@ -54,12 +60,12 @@ class Pictures:
                     f"{source} is a store already, not a folder of images or a manifest."
                 )
             if not is_zarr_group(location):
-                return cls._of_files(read_source(source, pattern=pattern))
+                return cls(read_source(source, pattern=pattern))
             source = _open_zarr_group(location)
         if pattern is not None:
             raise DistlbpError("A pattern describes a folder, but the source is not one.")
         if isinstance(source, pd.DataFrame):
-            return cls._of_files(read_frame(source))
+            return cls(read_frame(source))
         if isinstance(source, xr.DataArray):
             return cls._of_stack(source.to_dataset(name=IMAGE))
         if isinstance(source, xr.Dataset):
@@ -69,10 +75,6 @@ class Pictures:
             'Label one with xr.DataArray(images, dims=("sample", "y", "x"), '
             'coords={"subject": ("sample", subjects)}).'
         )
-
-    @classmethod
-    def _of_files(cls, table: pd.DataFrame) -> "Pictures":
-        return cls(table, table["location"].to_numpy(object))
 
     @classmethod
     def _of_stack(cls, dataset: xr.Dataset) -> "Pictures":
@@ -91,26 +93,107 @@ class Pictures:
         table["subject"] = read_frame(table[["subject"]], has_files=False)["subject"]
         return cls(table, stack, _crop_attrs(dataset.attrs, table, stack.shape[1:]))
 
-    def blocks(self, groups: Sequence[Array]) -> da.Array:
-        """The pictures of these rows. Only small ones are sure to have a block for each group."""
-        chosen = self.values[np.concatenate(groups)]
-        if isinstance(chosen, da.Array):
-            return chosen
-        lazy: da.Array = da.from_array(chosen, (tuple(map(len, groups)),), task_name("files"))
+    def lazy(
+        self,
+        stage: str,
+        read: Callable[..., Array],
+        groups: Sequence[Array],
+        columns: dict[str, Any],
+        shelf: Shelf = NO_SHELF,
+    ) -> "da.Array":
+        """A block for each group of rows, with what `read` gives for each of them.
+
+        ``read(pictures, table)`` gets some pictures and their rows of `columns`.
+        """
+        if self.stack is None:
+            listings = _entries("files", self._listed(groups, columns, shelf))
+            return map_rows(stage, partial(_read_entry, read), listings)
+        blocks = self.stack[rows := np.concatenate(groups)]
+        parts = np.split(rows, np.cumsum(blocks.chunks[0])[:-1])
+        listings = shelf.listed(pa.table(columns), parts)
+        # Regrouped only now, since pictures may be far larger than what is made of them.
+        lazy: da.Array = map_rows(stage, partial(_read_block, read), blocks, listings).rechunk(
+            (tuple(map(len, groups)),)
+        )
         return lazy
 
+    def map(
+        self,
+        stage: str,
+        read: Callable[..., Array],
+        then: Callable[..., Any],
+        groups: Sequence[Array],
+        items: Sequence[Any],
+        columns: dict[str, Any],
+        shelf: Shelf = NO_SHELF,
+    ) -> list[Any]:
+        """``then(item, block)`` for each block of `lazy`. Files need no Dask array for that."""
+        if not groups:
+            return []
+        if self.stack is None:
+            work = zip(self._listed(groups, columns, shelf), items, strict=True)
+            return map_tasks(stage, _read_then, work, read, then)
+        blocks = self.lazy(f"{stage} read", read, groups, columns, shelf)
+        return compute_blocks(stage, map_rows(stage, partial(_item_first, then), blocks, items))
 
-def row_groups(rows: Array) -> list[Array]:
-    return [rows[start : start + BLOCK_PICTURES] for start in range(0, len(rows), BLOCK_PICTURES)]
+    def digests(self, shelf: Shelf = NO_SHELF) -> list[str]:
+        rows = np.arange(len(self.table))
+        groups, columns = row_groups(rows), {"row": rows}
+        parts = self.map(
+            "hash images", _digests, _as_list, groups, [None] * len(groups), columns, shelf
+        )
+        return [*chain(*parts)]
+
+    def _listed(
+        self, groups: Sequence[Array], columns: dict[str, Any], shelf: Shelf
+    ) -> list[Listing]:
+        return shelf.listed(pa.table(columns | {"location": self.table["location"]}), groups)
+
+
+def _read_files(read: Callable[..., Array], listing: Listing) -> Array:
+    table = listing.open()
+    return read(table["location"].to_pylist(), table)
+
+
+def _read_entry(read: Callable[..., Array], listings: Array) -> Array:
+    return _read_files(read, listings[0])
+
+
+def _read_block(read: Callable[..., Array], block: Array, listing: Listing) -> Array:
+    return read(block, listing.open())
+
+
+def _read_then(
+    work: tuple[Listing, Any], read: Callable[..., Array], then: Callable[..., Any]
+) -> Any:
+    return then(work[1], _read_files(read, work[0]))
+
+
+def _item_first(then: Callable[..., Any], block: Array, item: Any) -> Any:
+    return then(item, block)
+
+
+def _digests(pictures: Iterable[Picture], _: pa.Table) -> Array:
+    return np.array([read_picture(picture)[1] for picture in pictures], object)
+
+
+def _as_list(_: None, block: Array) -> list[Any]:
+    return list(block)
+
+
+def row_groups(rows: Array, length: int = BLOCK_PICTURES) -> list[Array]:
+    return [rows[start : start + length] for start in range(0, len(rows), length)]
 
 
 def map_rows(
-    stage: str, function: Callable[..., Any], blocks: da.Array, *items: Sequence[Any]
-) -> da.Array:
+    stage: str, function: Callable[..., Any], blocks: "da.Array", *items: Sequence[Any]
+) -> "da.Array":
     """Lazily call `function` with each block of rows, and that block's entry in each of `items`.
 
     The results, whatever they are, become the blocks of an array with one axis.
     """
+    import dask.array as da
+
     # As a node of its own, the function travels to each worker once.
     arguments = [_entries(f"{stage} inputs", [partial(function)]), "f"]
     arguments += [blocks, "iyxc"[: blocks.ndim]]
@@ -124,6 +207,8 @@ def map_rows(
 
 
 def _entries(name: str, items: Sequence[Any]) -> Any:
+    import dask.array as da
+
     return da.from_array(np.fromiter(items, object), 1, task_name(name))
 
 

@@ -1,7 +1,6 @@
 """Reading a picture once, for both its digest and its pixels."""
 
 import os
-from collections.abc import Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -35,10 +34,6 @@ def read_picture(picture: Picture, expected: str | None = None) -> tuple[Content
         name = picture if isinstance(picture, str) else "The stack"
         raise DistlbpError(f"{name} changed while it was being read. Run the same command again.")
     return content, found
-
-
-def digest_pictures(pictures: Iterable[Picture]) -> list[str]:
-    return [read_picture(picture)[1] for picture in pictures]
 
 
 def grey_pixels(picture: Picture | Content) -> Array:

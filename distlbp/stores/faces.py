@@ -18,7 +18,8 @@ def open_faces(stored: "Stored | Samples") -> Samples:
 
 
 def usable(faces: Samples) -> Samples:
-    return faces.take((faces.table["failure"] == "").to_numpy())
+    is_usable = (faces.table["failure"] == "").to_numpy()
+    return faces if is_usable.all() else faces.take(is_usable)
 
 
 def failures(table: pd.DataFrame) -> list[dict[str, Any]]:

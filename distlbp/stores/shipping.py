@@ -17,6 +17,9 @@ from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.stores.checked import read_checked
 
+#: So few rows are quicker to send than to pick out of a store's columns.
+_FEW_ROWS = 2048
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
@@ -75,6 +78,8 @@ class StoredTable:
 
     @cached_property
     def _columns(self) -> dict[Any, Any]:
+        if len(self.rows) <= _FEW_ROWS:
+            return dict(self.table.items())
         return {name: self._reference(str(name), column) for name, column in self.table.items()}
 
     def _reference(self, name: str, column: "pd.Series[Any]") -> Any:

@@ -1,6 +1,7 @@
 """Copies that were resized or compressed again, and photos that nobody cropped."""
 
-import dask.array as da
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 import distlbp
 from distlbp import DistlbpError
 from distlbp.stages.copies import with_originals
+from distlbp.stages.crops import StoredCrops
 
 CHI2 = {"methods": ["lbp-chi2"], "intervals": False}
 #: Scale and JPEG quality.
@@ -86,10 +88,11 @@ def test_images_that_are_all_alike_are_each_read_a_few_times(rng):
     images = rng.integers(0, 3, (count, 144, 112), np.uint8)
     table = pd.DataFrame({"digest": np.arange(count).astype(str), "failure": ""})
 
-    def crops(groups):
-        read.extend(map(len, groups))
-        return da.concatenate([da.from_array(images[rows], -1) for rows in groups])
+    def take(rows):
+        read.append(len(rows))
+        return images[rows]
 
+    crops = StoredCrops(SimpleNamespace(take=take), np.arange(count))
     with counting_tasks() as tasks:
         found = with_originals(table.assign(source_height=144, source_width=112), crops)
     assert found["original"].nunique() == count
