@@ -20,7 +20,7 @@ from distlbp.kernels.stump_search import bin_differences
 from distlbp.kernels.stump_sum import MOST_WEIGHT, StumpSum
 from distlbp.learning.boosting import integer_weights
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.learning.windows import CANDIDATE_FIELDS, window_bands
+from distlbp.learning.windows import CANDIDATE_FIELDS, window_bank
 from distlbp.stages.model import Model
 from distlbp.stores.faces import landmarks_in_box
 
@@ -37,7 +37,7 @@ BINNING = {"max_bin": 31, "bin_construct_sample_cnt": 10_000, "enable_bundle": F
 
 def sampled_bank(model, rng):
     method = model.method
-    bands = window_bands(method.size, method.labellings(model.learnt), method.sides, 1, 1)
+    bands = window_bank(method.size, method.labellings(model.learnt), method.sides)
     drawn = [
         band.candidates(rng.integers(len(band.strips)), rng.integers(len(band.spans), size=1), bin)
         for band, bin in zip(
@@ -77,7 +77,7 @@ def lightgbm_runs(model, training, test):
     counts, test_counts = (encoded(model.method, bank, faces) for faces in (training, test))
     genuine = genuine_pairs(subjects, 1, GENUINE, rng)
     pairs = np.concatenate([genuine, impostor_pairs(subjects, 1, IMPOSTOR, rng)])
-    table = bin_differences(counts, pairs).astype(np.float32)
+    table = bin_differences(counts.T, pairs).T.astype(np.float32)
     labels = np.arange(len(pairs)) < len(genuine)
     binning, data = timed(lambda: lightgbm.Dataset(table, labels, params=BINNING).construct())
     for settings in SETTINGS:

@@ -1,22 +1,29 @@
 """Gentle AdaBoost over pairs of faces (Friedman, Hastie and Tibshirani 2000).
 
-The driver holds the pairs and their weights. In turn, the workers screen their shards and
-return a pool of candidates, and the driver runs several exact rounds on that pool.
+The driver holds the pairs and their weights. The workers screen their shards and return a pool of
+candidates, and the driver runs many rounds on that pool while they screen for the next one. So a
+screen sees the weights from before the previous pool's rounds, however long anything takes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.kernels.stump_search import add_answers, best_splits, reweight
-from distlbp.learning.candidate_search import CandidateSearch, Pool
-from distlbp.learning.distances import Distance
+from distlbp.kernels.stump_search import run_rounds
+from distlbp.learning.candidate_search import CandidateSearch
+from distlbp.learning.pair_distances import Distance
 from distlbp.learning.pairs import WeightedPairs
+from distlbp.learning.windows import Pool
 
-_BLOCK_PAIRS = 2**14
+#: Early stumps change the weights most, so a pool serves this many rounds at first, and then
+#: this share of the stumps so far, up to `Schedule.rounds`.
+_FIRST_ROUNDS, _ROUNDS_SHARE = 16, 1 / 3
+#: A round refits at most this many candidates, and twice its share of the pool.
+_LEAST_LOOKS = 4
 _QUANTILE_PAIRS = 2**18
 _HOPELESS_SLOPE = 0.5
 
@@ -46,6 +53,7 @@ class Ensemble:
     answers : floats (stumps, 2), for a distance up to the threshold and beyond it
     curve : floats (screens, 3): stumps, and the shares of genuine and impostor pairs misjudged
     sums : float32 (pairs,), the strong classifier's answer for each pair
+    next_pairs, next_weights : what was drawn for the next screen, if anything
     """
 
     candidates: Array
@@ -53,12 +61,15 @@ class Ensemble:
     answers: Array
     curve: Array
     sums: Array
+    next_pairs: Array
+    next_weights: Array
 
     @classmethod
     def empty(cls, pairs: int) -> "Ensemble":
         candidates, thresholds = np.empty((0, 6), np.int64), np.empty(0, np.int64)
         sums = np.zeros(pairs, np.float32)
-        return cls(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums)
+        drawn = np.empty((0, 2), np.int32), np.empty(0, np.float32)
+        return cls(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums, *drawn)
 
 
 def boost(
@@ -68,21 +79,63 @@ def boost(
     impostor: Array,
     schedule: Schedule,
     seed: int,
-) -> Iterator[int]:
-    """Grow `ensemble` to `schedule.stumps` stumps, and yield its size after each screen."""
+) -> Generator[int, None, None]:
+    """Grow `ensemble` to `schedule.stumps` stumps, and yield its size after each pool."""
     pairs = np.concatenate([genuine, impostor])
-    while (done := len(ensemble.thresholds)) < schedule.stumps:
-        rng = np.random.default_rng([seed, done])
-        weigh = _focused_weights if schedule.focus else _exponential_weights
-        weighted = WeightedPairs(pairs, len(genuine), weigh(ensemble.sums, len(genuine)))
-        pool, working, rounds = _next_pool(search, weighted, schedule, rng)
-        rounds = min(rounds, schedule.stumps - done)
-        columns, thresholds, answers = _run_rounds(search.distance, pool, working, rounds, schedule)
-        _extend(ensemble, search.distance, pool.take(columns), thresholds, answers, pairs)
-        if schedule.focus:
-            _move_zero(ensemble, len(genuine), schedule.focus)
-        _record_errors(ensemble, len(genuine))
-        yield len(ensemble.thresholds)
+    weigh = _focused_weights if schedule.focus else _exponential_weights
+    with closing(_Screens(search, schedule, seed)) as screens:
+        while (done := len(ensemble.thresholds)) < schedule.stumps:
+            rng, left = np.random.default_rng([seed, done]), schedule.stumps - done
+            weighted = WeightedPairs(pairs, len(genuine), weigh(ensemble.sums, len(genuine)))
+            if schedule.screen_pairs:
+                rounds = min(schedule.rounds, max(_FIRST_ROUNDS, int(done * _ROUNDS_SHARE)), left)
+                working, drawn = _draw(weighted, schedule, rng)
+                pool = screens.next_pool(ensemble, drawn, is_last=rounds == left)
+            else:
+                rounds, working, pool = 1, weighted, search.search_all(weighted)
+            _extend(ensemble, search.distance, pool, working, rounds, schedule.shrinkage, pairs)
+            if schedule.focus:
+                _move_zero(ensemble, len(genuine), schedule.focus)
+            _record_errors(ensemble, len(genuine))
+            yield len(ensemble.thresholds)
+
+
+class _Screens:
+    """Keeps one screen ahead of the rounds."""
+
+    def __init__(self, search: CandidateSearch, schedule: Schedule, seed: int) -> None:
+        self._search, self._schedule, self._seed = search, schedule, seed
+        self._ahead: Callable[[], Pool] | None = None
+        self._started = ExitStack()
+
+    def close(self) -> None:
+        self._started.close()
+
+    def next_pool(self, ensemble: Ensemble, drawn: WeightedPairs, is_last: bool) -> Pool:
+        """Start the screen after this one on `drawn`, and wait for this one."""
+        number, pairs = len(ensemble.curve), ensemble.next_pairs
+        earlier = WeightedPairs(pairs, len(pairs) // 2, ensemble.next_weights) if number else drawn
+        wait = self._ahead or self._start(earlier, number)
+        with self._started.pop_all():
+            self._ahead = None if is_last else self._start(drawn, number + 1)
+            ensemble.next_pairs, ensemble.next_weights = drawn.pairs, drawn.weights
+            return wait()
+
+    def _start(self, drawn: WeightedPairs, number: int) -> Callable[[], Pool]:
+        strips, pool = self._schedule.strips, self._schedule.pool
+        screen = self._search.screen(drawn, strips, pool, number, self._seed)
+        return self._started.enter_context(screen)
+
+
+def _draw(
+    weighted: WeightedPairs, schedule: Schedule, rng: np.random.Generator
+) -> tuple[WeightedPairs, WeightedPairs]:
+    """The pairs for the next rounds, and those for a screen."""
+    if not 0 < schedule.round_pairs < len(weighted.pairs):
+        return weighted, weighted.draw(schedule.screen_pairs, rng)
+    working = weighted.draw(schedule.round_pairs, rng)
+    source = working if schedule.screen_pairs <= schedule.round_pairs else weighted
+    return working, source.draw(schedule.screen_pairs, rng)
 
 
 def _exponential_weights(sums: Array, genuine: int) -> Array:
@@ -129,54 +182,23 @@ def _record_errors(ensemble: Ensemble, genuine: int) -> None:
     ensemble.curve = np.vstack([ensemble.curve, [len(ensemble.thresholds), *errors]])
 
 
-def _next_pool(
-    search: CandidateSearch, weighted: WeightedPairs, schedule: Schedule, rng: np.random.Generator
-) -> tuple[Pool, WeightedPairs, int]:
-    """The candidates and the pairs for the next rounds, and how many rounds they serve."""
-    exhaustive = not schedule.screen_pairs
-    if exhaustive or not 0 < schedule.round_pairs < len(weighted.pairs):
-        working = WeightedPairs(weighted.pairs, weighted.genuine, weighted.weights.astype(float))
-    else:
-        working = weighted.draw(schedule.round_pairs, rng)
-    if exhaustive:
-        return search.search_all(working), working, 1
-    drawn = weighted.draw(schedule.screen_pairs, rng)
-    return search.screen(drawn, schedule.strips, schedule.pool, rng), working, schedule.rounds
-
-
-def _run_rounds(
-    distance: Distance, pool: Pool, working: WeightedPairs, rounds: int, schedule: Schedule
-) -> tuple[Array, Array, Array]:
-    distances = distance.between(pool.features, pool.candidates, working.pairs)
-    levels = int(distances.max()) + 1
-    weights = working.weights / working.weights.sum()
-    columns, thresholds = np.empty((2, rounds), np.int64)
-    answers = np.empty((rounds, 2))
-    for turn in range(rounds):
-        splits = best_splits(distances, weights, working.genuine, levels)
-        best = columns[turn] = int(splits.gain.argmax())
-        thresholds[turn] = splits.threshold[best]
-        answers[turn] = (
-            schedule.shrinkage * splits.near[best],
-            schedule.shrinkage * splits.far[best],
-        )
-        reweight(weights, distances, best, working.genuine, thresholds[turn], answers[turn])
-    return columns, thresholds, answers
-
-
 def _extend(
     ensemble: Ensemble,
     distance: Distance,
-    chosen: Pool,
-    thresholds: Array,
-    answers: Array,
+    pool: Pool,
+    working: WeightedPairs,
+    rounds: int,
+    shrinkage: float,
     pairs: Array,
 ) -> None:
-    sums = ensemble.sums
-    for start in range(0, len(sums), _BLOCK_PAIRS):
-        block = slice(start, start + _BLOCK_PAIRS)
-        distances = distance.between(chosen.features, chosen.candidates, pairs[block])
-        add_answers(sums[block], distances, thresholds, *answers.T)
+    """Run rounds on the `working` pairs, and add their stumps' answers for all `pairs`."""
+    distances = distance.between(pool, working.pairs)
+    looks = _LEAST_LOOKS + 2 * len(distances) // rounds
+    rows, thresholds, answers = run_rounds(
+        distances, working.weights, working.genuine, rounds, shrinkage, looks
+    )
+    chosen = pool.take(rows)
+    distance.add_answers(ensemble.sums, chosen, pairs, thresholds, answers)
     ensemble.candidates = np.concatenate([ensemble.candidates, chosen.candidates])
     ensemble.thresholds = np.concatenate([ensemble.thresholds, thresholds])
     ensemble.answers = np.concatenate([ensemble.answers, answers])

@@ -24,10 +24,9 @@ class WeightedPairs:
         half = max(1, count // 2)
         pairs, weights = [], []
         for members in self.classes():
-            pairs.append(
-                self.pairs[members][draw_by_weight(self.weights[members], half, rng.random())]
-            )
-            weights.append(np.full(half, self.weights[members].sum(dtype=np.float64) / half))
+            drawn = draw_by_weight(self.weights[members], half, rng.random())
+            pairs.append(self.pairs[members].take(drawn, axis=0))
+            weights.append(np.full(half, self.weights[members].sum() / half, np.float32))
         return WeightedPairs(np.concatenate(pairs), half, np.concatenate(weights))
 
 

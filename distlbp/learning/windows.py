@@ -1,7 +1,8 @@
 """The bank of sub-windows, and its division into shards."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,8 +14,6 @@ from distlbp.kernels.histograms import relabel
 #: The columns of an array of candidates. Positions are those of the coded image.
 SCALE, TOP, LEFT, HEIGHT, WIDTH, BIN = range(6)
 CANDIDATE_FIELDS = ("scale", "top", "left", "height", "width", "bin")
-_SHARD_BYTES = 2**28
-_MOST_BANDS = 16
 
 
 def window_areas(candidates: Array) -> Array:
@@ -26,6 +25,22 @@ def stump_candidates(learnt: xr.Dataset) -> Array:
     """A boosted model's stumps as integers (stumps, 6)."""
     columns = [learnt[f"stump_{name}"].to_numpy() for name in CANDIDATE_FIELDS]
     return np.stack(columns, axis=1).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Candidates (candidates, 6), and their features (candidates, images, ...)."""
+
+    candidates: Array
+    features: Array
+
+    @classmethod
+    def joined(cls, pools: Sequence["Pool"]) -> "Pool":
+        candidates = np.concatenate([pool.candidates for pool in pools])
+        return cls(candidates, np.concatenate([pool.features for pool in pools]))
+
+    def take(self, rows: Array | list[Any]) -> "Pool":
+        return Pool(self.candidates[rows], self.features[rows])
 
 
 @dataclass(frozen=True)
@@ -89,7 +104,7 @@ class Band:
 
     Attributes
     ----------
-    strips : integers (strips, 2), top and height; every strip holds every span
+    strips : integers (strips, 2), top and height, by rising middle; each holds every span
     spans : integers (spans, 2), left and width
     """
 
@@ -107,6 +122,15 @@ class Band:
         """Each span's left and right edge, in strides."""
         return np.asarray(self.spans.cumsum(axis=1) // self.labelling.stride)
 
+    def shape(self, width: int) -> tuple[int, int]:
+        """Of the band's label image, for a view of this width."""
+        return len(self.rows) * self.labelling.layers, self.labelling.columns(width)
+
+    def split(self, count: int) -> list["Band"]:
+        """At most `count` bands, with the strips in the same order."""
+        parts = np.array_split(self.strips, min(count, len(self.strips)))
+        return [replace(self, strips=strips) for strips in parts]
+
     def candidates(self, strip: int, spans: Array, bins: Array | int) -> Array:
         top, height = self.strips[strip]
         left, width = self.spans[spans].T
@@ -123,27 +147,21 @@ class Band:
         return int(top), int(height), self.labelling.stride
 
 
-def window_bands(
-    shape: tuple[int, int],
-    labellings: list[Labelling],
-    sides: tuple[int, ...],
-    bands: int,
-    images: int,
+def window_bank(
+    shape: tuple[int, int], labellings: list[Labelling], sides: tuple[int, ...]
 ) -> list[Band]:
     """Every window with both sides among `sides`, at each multiple of the stride where it fits.
 
-    There are `bands` for each scale, or more where `images` would make shards large. The number
-    of workers plays no part.
+    There is one band for each scale that has any.
     """
-    bands = max(bands, min(_MOST_BANDS, -(-images * shape[0] * shape[1] // _SHARD_BYTES)))
-    found = []
+    bank = []
     for labelling in labellings:
         rows, columns = shape[0] - labelling.side + 1, labelling.columns(shape[1])
         strips, spans = (_placements(n, sides, labelling.stride) for n in (rows, columns))
         if len(strips) and len(spans):
-            homes = (2 * strips[:, 0] + strips[:, 1]) * bands // (2 * rows)
-            found += [Band(strips[homes == home], spans, labelling) for home in np.unique(homes)]
-    return found
+            order = np.argsort(2 * strips[:, 0] + strips[:, 1], kind="stable")
+            bank.append(Band(strips[order], spans, labelling))
+    return bank
 
 
 def _placements(length: int, sides: tuple[int, ...], stride: int) -> Array:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -30,7 +30,7 @@ from distlbp.kernels.warp import compose, resize_transform, similarity_transform
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.learning.boosting import Ensemble, Schedule, boost, integer_weights
 from distlbp.learning.candidate_search import CandidateSearch
-from distlbp.learning.distances import BinDifference, Distance, WindowChiSquare
+from distlbp.learning.pair_distances import BinDifference, Distance, WindowChiSquare
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
 from distlbp.learning.shares import check_subjects
 from distlbp.learning.windows import (
@@ -39,17 +39,27 @@ from distlbp.learning.windows import (
     Labelling,
     stump_candidates,
     window_areas,
-    window_bands,
+    window_bank,
 )
 from distlbp.methods.base import Method, Scoring
 from distlbp.methods.coded import Coded, Scale, Scales
 from distlbp.methods.training import Training
 from distlbp.parts import Exhibit, Size
 from distlbp.runtime.progress import report
+from distlbp.runtime.tasks import task_name
 from distlbp.stores.checked import checksum
 
 #: Extra views are made only while all views together stay under this number.
 _VIEW_BUDGET = 12_000
+#: What a parameter that is not set comes to for `_USUAL_VIEWS` training views, the power of their
+#: number that it follows, and its limits.
+_USUAL_VIEWS = 10_000
+_EFFORT = {
+    "strips": (64, 0.5, 16, 256),
+    "screen_pairs": (20_000, 0.5, 4000, 20_000),
+    "round_pairs": (60_000, 0.5, 12_000, 60_000),
+    "impostor_pairs": (2_000_000, 1, 200_000, 2_000_000),
+}
 #: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
 _PLAIN = {
     "landmarks": False,
@@ -78,6 +88,8 @@ class Stumps(Scoring):
 
 
 class Boosted(Coded):
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {}}  # Only training changed.
     presets: ClassVar[dict[str, dict[str, Any]]] = {"paper": _PLAIN}
     part_defaults: ClassVar[dict[str, dict[str, Any]]] = {"joint-bayes": {"ridge": 0.3}}
     unfit_scorings = ()
@@ -93,15 +105,15 @@ class Boosted(Coded):
     shrinkage: Annotated[float, Field(gt=0, le=1)] = 0.45
     focus: Annotated[float, Field(ge=0, le=0.5)] = 0.001
     genuine_pairs: Pairs = 30_000
-    impostor_pairs: Pairs = 2_000_000
+    impostor_pairs: Pairs | None = None
     views: Few = 8
     jitter: Annotated[float, Field(ge=0, le=10)] = 1.0
-    screen_pairs: DrawnPairs = 20_000
-    strips: Few = 24
-    pool: Few = 72
-    rounds: Few = 24
-    round_pairs: DrawnPairs = 60_000
-    bands: Few = 2
+    screen_pairs: DrawnPairs | None = None
+    strips: Few | None = None
+    pool: Few = 512
+    rounds: Few = 128
+    round_pairs: DrawnPairs | None = None
+    bands: Few = 1
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -125,29 +137,39 @@ class Boosted(Coded):
     def learn(self, training: Training) -> xr.Dataset:
         subjects, rng = training.subjects, np.random.default_rng(training.seed)
         check_subjects(subjects, self.name, "use lbp-chi2, which needs no training")
-        labels = self.learn_labels(training, self.view, self.kept_codes)
-        views = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
-        labellings = self.labellings(labels)
-        bands = window_bands(self.size, labellings, self.sides, self.bands, len(subjects) * views)
-        if not bands:
+        if not window_bank(self.size, self.labellings(xr.Dataset()), self.sides):
             raise DistlbpError(
                 f"{self.name}: no window with sides {self.sides} fits a coded image of size "
                 f"{self.size}. Use a larger size, or smaller sides or scales."
             )
-        lazy_views = training.map_blocks(partial(self._cut_views, views, training.seed))
-        genuine = genuine_pairs(subjects, views, self.genuine_pairs, rng)
-        impostor = impostor_pairs(subjects, views, self.impostor_pairs, rng)
-        search = CandidateSearch(training.store("views", lazy_views), bands, self.distance)
-        with closing(search):
-            learnt = _as_dataset(self._boost(search, genuine, impostor, training))
+        copies = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
+        settings = dict(self) | self.effort(len(subjects) * copies)
+        cut = partial(self._cut_views, copies, training.seed)
+        views = training.store("views", training.map_blocks(cut))
+        first_views = replace(training, images=views.lazy(task_name("read"))[:, 0])
+        labels = self.learn_labels(first_views, _images, self.kept_codes)
+        labellings = self.labellings(labels)
+        bank = window_bank(self.size, labellings, self.sides)
+        genuine = genuine_pairs(subjects, copies, self.genuine_pairs, rng)
+        impostor = impostor_pairs(subjects, copies, settings["impostor_pairs"], rng)
+        with closing(CandidateSearch(views, bank, self.bands, self.distance)) as search:
+            learnt = _as_dataset(self._boost(search, genuine, impostor, settings, training))
         learnt.attrs["candidates"] = (
-            sum(len(b.strips) * len(b.spans) for b in bands) * self.distance.bins
+            sum(len(b.strips) * len(b.spans) for b in bank) * self.distance.bins
         )
         learnt.attrs["training_pairs"] = {"genuine": len(genuine), "impostor": len(impostor)}
         learnt.attrs["operator_sides"] = [[each.scale, each.side] for each in labellings]
         return (
             learnt.merge(labels.assign_coords(scale=list(self.stump_scales))) if labels else learnt
         )
+
+    def effort(self, views: int) -> dict[str, int]:
+        """The parameters that were left to follow the number of training views."""
+        return {
+            name: min(max(round(usual * (views / _USUAL_VIEWS) ** power), least), most)
+            for name, (usual, power, least, most) in _EFFORT.items()
+            if getattr(self, name) is None
+        }
 
     def labellings(self, learnt: xr.Dataset) -> list[Labelling]:
         scales = self.code_scales, self.label_tables(learnt), self.stump_scales, self._sides
@@ -194,16 +216,22 @@ class Boosted(Coded):
         return np.stack([first, *jittered], axis=1)
 
     def _boost(
-        self, search: CandidateSearch, genuine: Array, impostor: Array, training: Training
+        self,
+        search: CandidateSearch,
+        genuine: Array,
+        impostor: Array,
+        settings: dict[str, Any],
+        training: Training,
     ) -> Ensemble:
         """Go on from the last checkpoint, and write one after each screen."""
-        schedule = Schedule(**{field.name: getattr(self, field.name) for field in fields(Schedule)})
+        schedule = Schedule(**{field.name: settings[field.name] for field in fields(Schedule)})
         saved = training.scratch.load("boosting")
         ensemble = Ensemble(**saved) if saved else Ensemble.empty(len(genuine) + len(impostor))
         report("", len(ensemble.thresholds), self.stumps)
-        for done in boost(ensemble, search, genuine, impostor, schedule, training.seed):
-            training.scratch.save("boosting", vars(ensemble))
-            report("", done, self.stumps)
+        with closing(boost(ensemble, search, genuine, impostor, schedule, training.seed)) as sizes:
+            for done in sizes:
+                training.scratch.save("boosting", vars(ensemble))
+                report("", done, self.stumps)
         return ensemble
 
 
@@ -268,13 +296,12 @@ class LbpBoost(Boosted):
     # A window costs 64 numbers for each face where a bin costs one, so there are fewer of
     # everything.
     sides: Scales = (8, 16, 24, 32, 48)
-    impostor_pairs: Pairs = 200_000
+    impostor_pairs: Pairs | None = 200_000
     views: Few = 1
-    screen_pairs: DrawnPairs = 3000
-    strips: Few = 8
+    screen_pairs: DrawnPairs | None = 3000
+    strips: Few | None = 8
     pool: Few = 32
     rounds: Few = 32
-    bands: Few = 8
 
     @property
     def code_scales(self) -> tuple[int, ...]:
@@ -295,6 +322,10 @@ class LbpBoost(Boosted):
         levels = learnt["stump_threshold"].to_numpy().astype(np.int64)
         limits = (levels + 1) * WindowChiSquare.units(window_areas(candidates)) - 1
         return WindowStumpSum(windows, limits, learnt["stump_weight"].to_numpy())
+
+
+def _images(faces: FaceBlock) -> Array:
+    return faces.images
 
 
 def _as_dataset(ensemble: Ensemble) -> xr.Dataset:

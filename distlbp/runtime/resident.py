@@ -1,33 +1,38 @@
 """Shards that stay in worker memory from one round of tasks to the next."""
 
-import asyncio
 import concurrent.futures
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
-
-from distributed import Client, Future, KilledWorker, wait
-from distributed.system import MEMORY_LIMIT
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from distlbp.runtime.progress import unreported
+from distlbp.runtime.reserve import on_threads
 from distlbp.runtime.tasks import (
     current_client,
     large_graph,
     map_tasks,
     task_name,
+    usable_memory,
     worker_descriptions,
     workers_died,
 )
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 Result = TypeVar("Result")
+Work = Sequence[tuple[int, Any]]
 
 #: As often as Dask tries a task whose workers die.
 _ATTEMPTS = 4
 _SECONDS_BETWEEN_LOOKS = 1
 #: Shares of a worker's memory. Dask starts to spill at 0.6, and a task pins all its shards.
-_SAFE_SHARE, _PINNED_SHARE = 0.4, 1 / 7
+SAFE_SHARE, _PINNED_SHARE = 0.4, 1 / 7
 
 
 class _Stranded(Exception):
@@ -36,6 +41,29 @@ class _Stranded(Exception):
     After a moment without any worker, Dask waits for a task's own worker for good, in spite of
     `allow_other_workers`.
     """
+
+
+@dataclass(frozen=True)
+class _Submitted:
+    """Tasks, the place in the work of each of their results, and the workers at that time."""
+
+    futures: list[Any]
+    order: list[int]
+    homes: dict[str, int]
+
+    def gather(self, client: "Client") -> list[Any]:
+        import asyncio
+
+        async def gather() -> list[Any]:
+            results = await client.gather(self.futures, asynchronous=True)
+            by_index = dict(zip(self.order, chain(*results), strict=True))
+            return [by_index[index] for index in range(len(self.order))]
+
+        loop: Any = client.loop
+        gathering = asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop)
+        while not concurrent.futures.wait([gathering], _SECONDS_BETWEEN_LOOKS).done:
+            _check_homes(client, self.homes)
+        return gathering.result()
 
 
 class Resident:
@@ -61,46 +89,89 @@ class Resident:
         self._homes: dict[int, str] = {}
         self._tasks: dict[str, float] = {}
         self._shards: dict[int, Any] = {}
+        self._background: concurrent.futures.ThreadPoolExecutor | None = None
 
-    def map(
-        self, stage: str, function: Callable[..., Result], work: Sequence[tuple[int, Any]]
-    ) -> list[Result]:
+    def map(self, stage: str, function: Callable[..., Result], work: Work) -> list[Result]:
         """Return ``function(shard, argument)`` for each (shard number, argument), in order."""
         if self._client is None:
-            with unreported():
-                self._load_here([number for number, _ in work])
-                items = [(self._shards[number], argument) for number, argument in work]
-                return map_tasks(stage, lambda item: function(*item), items)
-        for _ in range(_ATTEMPTS):
-            try:
-                self._place(self._client)
-                return self._gather(self._client, stage, function, work)
-            except KilledWorker as error:
-                raise workers_died(stage) from error
-            except _Stranded:
-                self.close()
-        raise workers_died(stage)
+            return self._map_here(stage, function, work)
+        with self.started(stage, function, work) as results:
+            return results()
+
+    def started(
+        self, stage: str, function: Callable[..., Result], work: Work
+    ) -> AbstractContextManager[Callable[[], list[Result]]]:
+        """Begin `map`, and give a function that waits for its results. Leaving drops the work."""
+        if self._client is None:
+            return self._started_here(stage, function, work)
+        return self._started_on(self._client, stage, function, work)
 
     def close(self) -> None:
         """Drop the shards from every worker's memory and spill folder."""
-        for shard in self._shards.values():
-            if isinstance(shard, Future):
+        if self._background:
+            self._background.shutdown()
+        if self._client:
+            for shard in self._shards.values():
                 shard.release()
-        self._shards, self._homes, self._threads = {}, {}, {}
+        self._shards, self._homes, self._threads, self._background = {}, {}, {}, None
 
-    def _load_here(self, numbers: list[int]) -> None:
-        missing = sorted(set(numbers) - set(self._shards))
-        descriptions = [self._descriptions[number] for number in missing]
-        loaded = map_tasks(self._stage, self._load, descriptions)
-        self._shards.update(zip(missing, loaded, strict=True))
+    def _map_here(self, stage: str, function: Callable[..., Result], work: Work) -> list[Result]:
+        with unreported(), on_threads():
+            missing = sorted({number for number, _ in work} - set(self._shards))
+            descriptions = [self._descriptions[number] for number in missing]
+            loaded = map_tasks(self._stage, self._load, descriptions)
+            self._shards.update(zip(missing, loaded, strict=True))
+            items = [(self._shards[number], argument) for number, argument in work]
+            return map_tasks(stage, lambda item: function(*item), items)
 
-    def _gather(
-        self,
-        client: Client,
-        stage: str,
-        function: Callable[..., Result],
-        work: Sequence[tuple[int, Any]],
-    ) -> list[Result]:
+    @contextmanager
+    def _started_here(
+        self, stage: str, function: Callable[..., Result], work: Work
+    ) -> Iterator[Callable[[], list[Result]]]:
+        self._background = self._background or concurrent.futures.ThreadPoolExecutor(1)
+        future = self._background.submit(copy_context().run, self._map_here, stage, function, work)
+        try:
+            yield future.result
+        finally:
+            future.cancel()
+
+    @contextmanager
+    def _started_on(
+        self, client: "Client", stage: str, function: Callable[..., Result], work: Work
+    ) -> Iterator[Callable[[], list[Result]]]:
+        from distributed import KilledWorker
+
+        def submit() -> _Submitted:
+            for _ in range(_ATTEMPTS):
+                try:
+                    self._place(client)
+                    return stack.enter_context(self._submitted(client, stage, function, work))
+                except _Stranded:
+                    self.close()
+            raise workers_died(stage)
+
+        def results() -> list[Result]:
+            submitted = first
+            for _ in range(_ATTEMPTS):
+                try:
+                    return submitted.gather(client)
+                except KilledWorker as error:
+                    raise workers_died(stage) from error
+                except _Stranded:
+                    stack.close()
+                    if submitted.homes is self._threads:  # Or other work has noticed it already.
+                        self.close()
+                    submitted = submit()
+            raise workers_died(stage)
+
+        with ExitStack() as stack:
+            first = submit()
+            yield results
+
+    @contextmanager
+    def _submitted(
+        self, client: "Client", stage: str, function: Callable[..., Any], work: Work
+    ) -> Iterator[_Submitted]:
         name, groups = task_name(stage), self._groups([number for number, _ in work])
         with large_graph():
             futures = client.map(
@@ -109,20 +180,10 @@ class Resident:
                 [_Call(function, [work[index][1] for index in group]) for group in groups],
                 key=[(name, index) for index in range(len(groups))],
             )
-
-        async def gather() -> list[Result]:
-            results = await client.gather(futures, asynchronous=True)
-            by_index = dict(zip(chain(*groups), chain(*results), strict=True))
-            return [by_index[index] for index in range(len(work))]
-
-        loop: Any = client.loop
-        gathering = asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop)
         try:
-            while not concurrent.futures.wait([gathering], _SECONDS_BETWEEN_LOOKS).done:
-                self._check_homes(client)
-            return gathering.result()
+            yield _Submitted(futures, list(chain(*groups)), self._threads)
         finally:
-            # This also ends the gathering, which would log errors if it were cancelled.
+            # This also ends any gathering, which would log errors if it were cancelled.
             for future in futures:
                 future.release()
 
@@ -137,13 +198,10 @@ class Resident:
             groups += [indices[start::count] for start in range(count)]
         return groups
 
-    def _check_homes(self, client: Client) -> None:
-        running = _running_threads(client)
-        if self._threads and running and running.keys().isdisjoint(self._threads):
-            raise _Stranded
-
-    def _place(self, client: Client) -> None:
+    def _place(self, client: "Client") -> None:
         """Share the shards out evenly, and again whenever a worker comes or goes."""
+        from distributed import wait
+
         threads = _running_threads(client)
         if self._shards and threads == self._threads:
             return
@@ -177,14 +235,14 @@ class Resident:
             try:
                 loaded, loading = wait(loading, _SECONDS_BETWEEN_LOOKS, "FIRST_COMPLETED")
             except TimeoutError:
-                self._check_homes(client)
+                _check_homes(client, threads)
                 continue
             for future in loaded:
                 if queues[home := self._homes[future.key[1]]]:
                     submit_next(home)
         self._tasks = self._task_counts(client)
 
-    def _task_counts(self, client: Client) -> dict[str, float]:
+    def _task_counts(self, client: "Client") -> dict[str, float]:
         """For each worker, a task for each thread; or more, if it may spill or lacks a shard."""
         shards = list(self._shards.values())
         sizes = client.nbytes([shard.key for shard in shards], summary=False)
@@ -195,14 +253,18 @@ class Resident:
             held[home] += sizes[shard.key] if home in holders[shard.key] else math.inf
         counts = {}
         for home, worker in worker_descriptions(client).items():
-            share = held[home] / (worker["memory_limit"] or MEMORY_LIMIT)
-            counts[home] = worker["nthreads"] * (
-                share / _PINNED_SHARE if share > _SAFE_SHARE else 1
-            )
+            share = held[home] / (worker["memory_limit"] or usable_memory())
+            counts[home] = worker["nthreads"] * (share / _PINNED_SHARE if share > SAFE_SHARE else 1)
         return counts
 
 
-def _running_threads(client: Client) -> dict[str, int]:
+def _check_homes(client: "Client", homes: dict[str, int]) -> None:
+    running = _running_threads(client)
+    if homes and running and running.keys().isdisjoint(homes):
+        raise _Stranded
+
+
+def _running_threads(client: "Client") -> dict[str, int]:
     """Without newcomers that are still being checked, whose shards would go to the others."""
     return {
         address: worker["nthreads"]

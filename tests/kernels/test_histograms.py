@@ -11,7 +11,6 @@ from distlbp.kernels.histograms import (
     relabel,
     window_histograms,
 )
-from distlbp.kernels.screening import LADDER, count_near, running_histograms
 
 SAME = np.arange(256, dtype=np.uint8)
 
@@ -69,21 +68,3 @@ def test_a_window_outside_the_image_is_refused():
     labels = relabel(np.zeros((1, 8, 8), np.uint8), SAME)
     with pytest.raises(DistlbpError, match="outside"):
         count_labels(labels, np.array([[4, 0, 5, 8, 0]]))
-
-
-@pytest.mark.parametrize("stride", [1, 4, 5])
-def test_strip_screening_equals_slices(stride, rng):
-    labels = np.minimum(rng.exponential(rng.uniform(0.1, 30, (9, 1, 1)), (9, 40, 43)), 63)
-    labels = labels.astype(np.uint8)
-    pairs, edges = rng.integers(0, 9, (600, 2)), np.array([[0, 1], [2, 7], [0, 43 // stride]])
-    histograms = np.array(
-        [
-            [np.bincount(image[3:33, a:b].ravel(), minlength=64) for a, b in edges * stride]
-            for image in labels
-        ]
-    )
-    gaps = abs(histograms[pairs[:, 0]] - histograms[pairs[:, 1]])
-    expected = np.stack([(gaps <= rung).sum(axis=0) for rung in LADDER], axis=1)
-    running = running_histograms(labels, 3, 30, stride)
-    np.testing.assert_array_equal(count_near(running, pairs, edges), expected)
-    np.testing.assert_array_equal(running[:, edges[:, 1]] - running[:, edges[:, 0]], histograms)

@@ -6,14 +6,15 @@ import dask.array as da
 import numpy as np
 import pytest
 from helpers import QUICK_BOOST
-from sklearn.tree import DecisionTreeRegressor
+from hypothesis import given
+from hypothesis import strategies as st
 
 from distlbp import DistlbpError
 from distlbp.faces import MEAN_LANDMARKS, FaceBlock
 from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.kernels.stump_search import best_splits
-from distlbp.learning.windows import stump_candidates, window_bands
+from distlbp.learning.candidate_search import spread_strips
+from distlbp.learning.windows import stump_candidates, window_bank
 from distlbp.locations import Location
 from distlbp.methods import make_method
 from distlbp.methods.training import Training
@@ -117,33 +118,44 @@ def test_exhaustive_boosting_equals_the_naive_reference(name, settings, block, t
     assert learnt["curve_false_accepts"][-1] == np.mean(expected[labels < 0] >= 0)
 
 
-def test_splits_equal_scikit_learn_stumps(rng):
-    labels = np.r_[np.ones(80), -np.ones(220)]
-    distances = rng.poisson(4 - labels[:, None] * rng.uniform(-1, 2, 7)).astype(np.uint16)
-    weights = rng.random(300)
-    splits = best_splits(distances, weights, 80, 40)
-    for column, (_, threshold, near, far) in zip(
-        distances.T, zip(*splits, strict=True), strict=True
-    ):
-        tree = DecisionTreeRegressor(max_depth=1).fit(column[:, None], labels, weights)
-        np.testing.assert_allclose(
-            np.where(column <= threshold, near, far), tree.predict(column[:, None])
-        )
-
-
 def test_the_default_bank_has_over_a_million_candidates_each_in_one_shard():
     method = make_method("mblbp-boost")
-    labellings = method.labellings({})
+    bank = window_bank(method.size, method.labellings({}), method.sides)
 
     def windows(bands):
-        return sorted(
-            (band.labelling.scale, *strip, *span)
-            for band in window_bands(method.size, labellings, method.sides, bands, 1)
-            for strip, span in product(band.strips.tolist(), band.spans.tolist())
-        )
+        return [
+            (part.labelling.scale, *strip, *span)
+            for band in bank
+            for part in band.split(bands)
+            for strip, span in product(part.strips.tolist(), part.spans.tolist())
+        ]
 
-    assert windows(1) == windows(5)
+    assert windows(1) == windows(5) == windows(500)
     assert len(set(windows(1))) * 64 > 1_000_000
+
+
+@given(st.integers(1, 900), st.integers(1, 70), st.integers(0, 9))
+def test_screens_take_distinct_strips_and_soon_all(total, count, seed):
+    screens = 1 << (-(-total // count) - 1).bit_length()
+    chosen = [spread_strips(total, count, screen, seed) for screen in range(screens)]
+    assert all(len(set(strips)) == min(count, total) for strips in chosen)
+    assert set(np.concatenate(chosen)) == set(range(total))
+
+
+def test_the_effort_follows_the_number_of_views_unless_it_is_set():
+    small, usual, large = map(make_method("mblbp-boost").effort, (1600, 10_000, 130_000))
+    assert all(small[name] < usual[name] <= large[name] for name in usual)
+    assert large["strips"] > usual["strips"]
+    assert "strips" not in make_method("mblbp-boost", {"strips": "5"}).effort(1600)
+
+
+@pytest.mark.parametrize("name", ["mblbp-boost", "lbp-boost"])
+def test_the_number_of_bands_leaves_the_model_as_it_is(name, block, tmp_path):
+    few, many = (
+        fit(make_method(name, QUICK_BOOST | {"bands": bands}), block, tmp_path / str(bands))
+        for bands in (1, 7)
+    )
+    assert few.identical(many)
 
 
 @pytest.mark.parametrize("name", ["mblbp-boost", "lbp-boost"])

@@ -1,11 +1,15 @@
 """Train, encode, match, evaluate and export, as steps."""
 
 import shutil
-from collections import namedtuple
+from collections import Counter, namedtuple
+from contextlib import contextmanager
+from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 import xarray as xr
+from distributed import Client, LocalCluster, get_task_stream
 from helpers import QUICK_BOOST, counting_tasks, read_manifest, save_manifest
 from skimage.feature import local_binary_pattern
 from sklearn.metrics import roc_curve
@@ -36,10 +40,16 @@ def scores(features, tmp_path_factory):
     return distlbp.match(features, features, tmp_path_factory.mktemp("scores") / "s.zarr", tile=10)
 
 
+SMALL = {
+    "mblbp-boost": QUICK_BOOST,
+    "lbp-boost": QUICK_BOOST,
+    "highdim-lbp": {"radii": (1, 2), "cell_sides": (6, 8), "patches": 4, "components": 60},
+}
+
+
 def pipeline(source, folder, method, chunk=None):
     faces = distlbp.ingest(source, folder / "faces.zarr", chunk_faces=chunk or 256)
-    settings = QUICK_BOOST if method.endswith("boost") else {}
-    model = distlbp.train(faces, folder / "model.zarr", method, settings)
+    model = distlbp.train(faces, folder / f"{method}.zarr", method, SMALL.get(method))
     features = distlbp.encode(model, faces, folder / "features.zarr", where=TEST, chunk_rows=chunk)
     return model, distlbp.match(features, features, folder / "scores.zarr", tile=chunk).load()
 
@@ -54,36 +64,63 @@ def test_model_and_scores_are_the_same_for_any_chunking(method, drawn, tmp_path)
 
 
 @pytest.mark.slow
-def test_model_and_scores_are_the_same_for_threads_and_one_or_two_workers(tmp_path):
-    source = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=100, images=6)
-    expected = {
-        method: pipeline(source, tmp_path / "0" / method, method) for method in METHODS.built_in
-    }
-    for workers in (1, 2):
-        with distlbp.connect(workers=workers):
-            for method, (model, scores) in expected.items():
-                found = pipeline(source, tmp_path / str(workers) / method, method, 70 * workers)
-                assert found[0].identical(model), method
-                assert found[1].identical(scores), method
+def test_model_and_scores_are_the_same_for_threads_and_workers(tmp_path):
+    # Training works on blocks of 256 faces.
+    table = read_manifest(Path(distlbp.write_drawn_faces(tmp_path, subjects=48, images=6).url))
+    source = table.assign(split=np.where(table.index < 264, "train", "test"))
+    expected = {name: pipeline(source, tmp_path / "a", name) for name in METHODS.built_in}
+    with distlbp.connect(workers=2):
+        for method, (model, scores) in expected.items():
+            found = pipeline(source, tmp_path / "b", method, 20)
+            assert found[0].identical(model), method
+            assert found[1].identical(scores), method
+
+
+@contextmanager
+def workers_in_this_process(**options):
+    options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 100}
+    with (
+        LocalCluster(processes=False, protocol="tcp", **options) as cluster,
+        Client(cluster) as client,
+    ):
+        yield cluster, client
 
 
 @pytest.mark.slow
-def test_training_spills_shards_that_outgrow_the_worker(tmp_path):
-    source = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=300, images=10)
-    faces, settings = distlbp.ingest(source, tmp_path / "faces.zarr"), {"stumps": 48}
+def test_128_threads_share_the_screens_and_give_the_same_model(faces, tmp_path):
+    settings = {"stumps": 64, "views": 1, "strips": 64, "screen_pairs": 200}
+    expected = distlbp.train(faces, tmp_path / "few.zarr", settings=settings)
+    with workers_in_this_process(n_workers=1, threads_per_worker=1) as (cluster, client):
+
+        def grow(event):
+            if (event.done, event.total) == (16, 64):
+                cluster.new_spec["options"]["nthreads"] = 32
+                cluster.scale(5)
+                client.wait_for_workers(5)
+
+        with listening(grow), get_task_stream() as stream:
+            found = distlbp.train(faces, tmp_path / "many.zarr", settings=settings)
+    assert found.identical(expected)
+    tasks = Counter(task["key"][0] for task in stream.data if "screen" in task["key"][0])
+    assert sum(count for _, count in tasks.most_common(2)) >= 120
+    assert sum("shard" in task["key"][0] for task in stream.data) >= 128
+
+
+def test_training_spills_shards_that_outgrow_the_worker(faces, tmp_path):
+    settings = QUICK_BOOST | {"views": 8}
     expected = distlbp.train(faces, tmp_path / "roomy.zarr", settings=settings)
+    # Only the shards count, and not the memory of the whole process.
+    by_shards = {f"distributed.worker.memory.{key}": False for key in ("spill", "pause")}
     spilled = []
-    # 12,000 views make over 1 GB of shards.
-    with distlbp.connect(workers=1, memory="1GB") as client:
-
-        def note_spilled(_):
-            spilled.extend(client.run(lambda dask_worker: len(dask_worker.data.disk)).values())
-
-        with listening(note_spilled):
-            assert distlbp.train(faces, tmp_path / "tight.zarr", settings=settings).identical(
-                expected
-            )
-    assert max(spilled) > 3
+    with (
+        dask.config.set(by_shards),
+        workers_in_this_process(
+            n_workers=1, threads_per_worker=1, memory_limit="1400kB"
+        ) as running,
+        listening(lambda _: spilled.extend(running[0].workers[0].data.disk)),
+    ):
+        assert distlbp.train(faces, tmp_path / "m.zarr", settings=settings).identical(expected)
+    assert len({key for key in spilled if "shard" in key[0]}) >= 2
 
 
 def test_lbp_chi2_is_ahonens_method(faces, tmp_path):
