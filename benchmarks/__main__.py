@@ -11,6 +11,8 @@ from pathlib import Path
 
 from benchmarks.common import GAPS, Workbench, measure_group, print_header, print_row
 
+#: Seconds that any work may take, however quick its peer is: nobody waits for them.
+UNNOTICED = 0.1
 GROUPS = sorted(
     path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef measure(" in path.read_text()
 )
@@ -39,12 +41,14 @@ def describe_machine():
 def print_gaps(path):
     """Every timed piece of work, the furthest from its goal first."""
     gaps = {work: rest for work, *rest in map(json.loads, path.read_text().splitlines())}
-    shares = {work: its / seconds / goal for work, (seconds, _, its, goal) in gaps.items()}
-    print_header("Work", "distlbp", "Against", "Its time", "Speed ratio", "Goal")
-    for work in sorted(gaps, key=shares.get):
+    distances = {
+        work: seconds / max(its / goal, UNNOTICED) for work, (seconds, _, its, goal) in gaps.items()
+    }
+    print_header("Work", "distlbp", "Against", "Its time", "Speed ratio", "Goal", "Distance")
+    for work in sorted(gaps, key=distances.get, reverse=True):
         seconds, against, its, goal = gaps[work]
-        times = f"{seconds:.3g} s", against, f"{its:.3g} s"
-        print_row(work, *times, f"{its / seconds:.3g}×", f"{goal:.3g}×")
+        ratios = (f"{ratio:.3g}×" for ratio in (its / seconds, goal, distances[work]))
+        print_row(work, f"{seconds:.3g} s", against, f"{its:.3g} s", *ratios)
 
 
 def main():
@@ -52,6 +56,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--manifest", type=Path, help="real faces, such as LFW; else drawn ones")
     parser.add_argument("--small-manifest", type=Path, help="a few hundred faces, such as ORL")
+    parser.add_argument("--detector", type=Path, help="YuNet's weights; else from the model hub")
     parser.add_argument("--work", type=Path, help="keep faces, models and features here")
     parser.add_argument("--toy", action="store_true", help="only see that they work")
     options = parser.parse_args()
@@ -61,7 +66,7 @@ def main():
         work = (options.work or Path(scratch)).resolve()
         work.mkdir(parents=True, exist_ok=True)
         (work / GAPS).touch()
-        bench = Workbench(work, manifests[0], options.toy, manifests[1])
+        bench = Workbench(work, manifests[0], options.toy, manifests[1], options.detector)
         for group in options.only:
             # A peer's memory or threads must not count against the next benchmark.
             with ProcessPoolExecutor(1, get_context("spawn")) as process:

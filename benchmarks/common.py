@@ -83,6 +83,7 @@ class Workbench:
     #: Only see that the benchmark works, in seconds. Its figures then mean nothing.
     is_toy: bool = False
     small_manifest: Path | None = None
+    detector: Path | None = None
 
     def size(self, full, toy):
         return toy if self.is_toy else full
