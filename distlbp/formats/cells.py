@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.formats.columns import plain_text
+from distlbp.formats.columns import plain_digits, plain_label, plain_text
 from distlbp.formats.spreadsheet import from_text
 
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
@@ -64,11 +64,15 @@ _DATE_FORMATS += [
 
 
 def _flag_key(text: str) -> str:
-    return re.sub(r"(?<=[a-z])[-_ ]|(?<=\d)(?:[.,]0+)?(?:e\+0+)?$", "", text.lower())
+    return re.sub(r"(?<=[a-z])[-_ ]|(?<=\d)(?:[.,]0+)?(?:e\+0+)?$", "", plain_digits(text).lower())
 
 
 def is_flag(text: str) -> bool:
     return _flag_key(text) in _FLAGS
+
+
+def is_missing(text: str) -> bool:
+    return text.lower() in _MISSING
 
 
 def is_number(text: str) -> bool:
@@ -82,6 +86,8 @@ class Cells:
 
     Parameters
     ----------
+    cells
+        A dictionary array has no nulls, and lists just its values, in order of appearance.
     place
         Names a row for an error message, given its position.
     is_csv
@@ -103,51 +109,84 @@ class Cells:
         other.name = name
         return other
 
+    def rows(self, start: int, stop: int) -> "Cells":
+        values = self.values[start:stop]
+        return Cells(self.name, values, lambda row: self.place(start + row), self._is_csv)
+
     @property
     def is_scalar(self) -> bool:
         """Parquet also has columns of lists, records and bytes."""
         kind = self.values.type
         return not (pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))
 
-    def _spelt(self, values: Any) -> list[str]:
+    def _spelt(self, values: Any) -> Any:
+        """As one Arrow array of trimmed text."""
         if not self.is_scalar:
             raise DistlbpError(f"{self.place(0)}: {self.name} holds {self.values.type}, not text.")
-        trimmed = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
-        texts: list[str] = trimmed.to_numpy(zero_copy_only=False).tolist()
-        is_marked = self._is_csv and pc.any(pc.starts_with(trimmed, "'")).as_py()
-        return list(map(from_text, texts)) if is_marked else texts
+        texts = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
+        texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+        return _changed(texts, pc.starts_with(texts, "'"), from_text) if self._is_csv else texts
 
     def at(self, row: int) -> str:
-        return self._spelt(self.values.slice(row, 1))[0]
+        return str(self._spelt(self.values.slice(row, 1))[0])
+
+    @property
+    def _is_encoded(self) -> bool:
+        return bool(pa.types.is_dictionary(self.values.type))
 
     @cached_property
-    def _encoded(self) -> tuple[Array, list[str]]:
-        if not len(self):
-            return np.empty(0, np.int32), []
-        self.at(0)
-        values = self.values
-        if pa.types.is_dictionary(values.type) or values.null_count:
-            values = values.cast(pa.large_string()).fill_null("")
-        chunks = values.dictionary_encode().chunks
-        codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
-        spelt = self._spelt(chunks[-1].dictionary)
-        if len(set(spelt)) == len(spelt):
-            return codes, spelt
-        merged, distinct = pd.factorize(np.array(spelt, object))
-        return merged[codes], distinct.tolist()
+    def _texts(self) -> Any:
+        """Each row's text, for which no value has to be hashed."""
+        return self._spelt(self.values)
+
+    @cached_property
+    def _encoded(self) -> tuple[Array, Any]:
+        if not self._is_encoded:
+            encoded = self._texts.dictionary_encode()
+            return encoded.indices.to_numpy(), encoded.dictionary
+        chunks = self.values.chunks
+        merged = self._spelt(pa.chunked_array([c.dictionary for c in chunks])).dictionary_encode()
+        places = merged.indices.to_numpy()
+        places = places.astype(np.int16) if len(merged.dictionary) < 2**15 else places
+        codes, row = np.empty(len(self), places.dtype), 0
+        for chunk in chunks:
+            codes[row : row + len(chunk)] = places.take(chunk.indices.to_numpy())
+            places, row = places[len(chunk.dictionary) :], row + len(chunk)
+        return codes, merged.dictionary
 
     @property
     def codes(self) -> Array:
-        """Each row's position in `distinct`."""
+        """Each row's position in `distinct`. The integers may be as narrow as 16 bits."""
         return self._encoded[0]
 
-    @property
+    @cached_property
     def distinct(self) -> list[str]:
-        return self._encoded[1]
+        """In the order of their first rows."""
+        return list(self._encoded[1].to_pylist())
+
+    def refuse(self, values: Iterable[str], cause: str) -> None:
+        """Raise an error about the first row that holds any of these."""
+        if (is_faulty := self._holds(values)).any():
+            raise self.error_at(is_faulty, cause)
+
+    def _holds(self, values: Iterable[str]) -> Array:
+        texts = self._encoded[1] if self._is_encoded else self._texts
+        found: Array = _as_numpy(pc.is_in(texts, pa.array(values, texts.type)))
+        if self._is_encoded:
+            return found[self.codes] if found.any() else np.zeros(len(self), bool)
+        return found
 
     def blanks(self) -> Array:
-        """Which rows of a column of text are empty."""
-        return np.asarray(pc.equal(self.values, "").to_numpy())
+        """Which rows are empty."""
+        if self.values.type == pa.string() and not self.values.null_count:
+            return _as_numpy(pc.equal(self.values, ""))  # Millions of scores are not copied.
+        return self._holds([""])
+
+    def equals(self, other: "Cells") -> Array:
+        """In which rows the two columns look the same."""
+        both = _plain(pa.concat_arrays([self._encoded[1], other._encoded[1]]))
+        ours, theirs = np.split(both.dictionary_encode().indices.to_numpy(), [len(self.distinct)])
+        return np.asarray(ours[self.codes] == theirs[other.codes])
 
     def flags(self) -> Array:
         """Which rows say that a pair is genuine."""
@@ -157,15 +196,19 @@ class Cells:
 
     def floats(self) -> Array:
         """Like `numbers`, with ``inf`` too, and fast for millions of distinct values."""
+        floats, row = np.empty(len(self)), 0
         try:
-            return np.asarray(self.values.cast(pa.float64(), safe=False).to_numpy())
+            for chunk in self.values.chunks:
+                floats[row : row + len(chunk)] = _as_numpy(chunk.cast(pa.float64(), safe=False))
+                row += len(chunk)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             return self.numbers(".,")
+        return floats
 
     @property
     def are_numbers(self) -> bool:
         """Whether it is meant to hold numbers, so that one slip does not make it text."""
-        return any(map(is_number, self._spelt(self.values.slice(0, _SAMPLE))))
+        return any(map(is_number, self._spelt(self.values.slice(0, _SAMPLE)).to_pylist()))
 
     def error(self, value: str, cause: str) -> DistlbpError:
         """An error about the first row that holds `value`."""
@@ -179,26 +222,38 @@ class Cells:
         return DistlbpError(f"{self.place(row)}: {self.name} is {shown}, {cause}.")
 
     @cached_property
+    def _is_filled(self) -> Array:
+        texts = pc.ascii_lower(self._encoded[1])
+        return ~_as_numpy(pc.is_in(texts, pa.array(_MISSING, texts.type)))
+
+    @cached_property
     def filled(self) -> list[str]:
         """The distinct values that do not stand for a blank."""
-        return [value for value in self.distinct if value.lower() not in _MISSING]
+        return list(self._encoded[1].filter(self._is_filled).to_pylist())
 
     @cached_property
     def _lines(self) -> str:
-        return "".join(value.replace("\n", "\r") + "\n" for value in self.filled)
+        return "\n".join([*(value.replace("\n", "\r") for value in self.filled), ""])
 
     @cached_property
     def decimal_marks(self) -> list[str]:
         """The decimal marks under which every value is a number."""
         return [mark for mark, numbers in _NUMBERS.items() if numbers.fullmatch(self._lines)]
 
-    def text(self, change: Callable[[str], str] = plain_text) -> "pd.Series[str]":
-        values = [change(value) for value in self.distinct]
-        return pd.Series(np.array(values, object)[self.codes], dtype=str)
+    def text(self, change: Callable[[str], str] | None = None) -> "pd.Series[str]":
+        """The column as `plain_text`, or with another change to each value."""
+        if change is None:
+            return pd.Series(_plain(self._texts), dtype="str")
+        changed = pa.array(map(change, self.distinct), pa.large_string())
+        return pd.Series(changed.take(self.codes), dtype="str")
+
+    def paths(self) -> "pd.Series[str]":
+        """The column with forward slashes, and otherwise spelt as it is."""
+        return pd.Series(pc.replace_substring(self._texts, "\\", "/"), dtype="str")
 
     def labels(self) -> "pd.Series[str]":
-        """The column as text, with "" for whatever stands for a blank."""
-        return self.text(lambda value: "" if value.lower() in _MISSING else plain_text(value))
+        """The column as `plain_label`, with "" for whatever stands for a blank."""
+        return self.text(lambda value: "" if is_missing(value) else plain_label(value))
 
     def first_other_than_number(self) -> str:
         fitting = max(m.end() for p in _NUMBERS.values() if (m := p.match(self._lines)))
@@ -222,8 +277,8 @@ class Cells:
         return self._spread(np.array(self._lines.translate(plain).split(), np.float64), np.nan)
 
     def require_filled(self, cause: str) -> None:
-        if len(self.filled) < len(self.distinct):
-            raise self.error(next(v for v in self.distinct if v.lower() in _MISSING), cause)
+        if not self._is_filled.all():
+            raise self.error_at(~self._is_filled[self.codes], cause)
 
     def typed(self, usual_marks: Collection[str]) -> "Array | pd.Series[str]":
         """The column as int64, float64, datetime64 or text: the first that holds every value."""
@@ -258,9 +313,26 @@ class Cells:
 
     def _spread(self, values: Array, blank: object) -> Array:
         """One value for each of `filled`, to one for each row."""
-        distinct = np.full(len(self.distinct), blank, values.dtype)
-        distinct[[value.lower() not in _MISSING for value in self.distinct]] = values
+        distinct = np.full(len(self._is_filled), blank, values.dtype)
+        distinct[self._is_filled] = values
         return distinct[self.codes]
+
+
+def _as_numpy(values: Any) -> Array:
+    return np.asarray(values.to_numpy(zero_copy_only=False))
+
+
+def _changed(texts: Any, is_chosen: Any, change: Callable[[str], str]) -> Any:
+    """An Arrow array of text, with only the chosen values passed through Python."""
+    if not pc.any(is_chosen).as_py():
+        return texts
+    chosen = texts.filter(is_chosen).dictionary_encode()
+    changed = pa.array(map(change, chosen.dictionary.to_pylist()), texts.type)
+    return pc.replace_with_mask(texts, is_chosen, changed.take(chosen.indices))
+
+
+def _plain(texts: Any) -> Any:
+    return _changed(texts, pc.invert(pc.string_is_ascii(texts)), plain_text)
 
 
 def usual_marks(columns: Iterable[Cells], may_use_commas: bool) -> Collection[str]:

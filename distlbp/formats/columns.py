@@ -34,6 +34,9 @@ VECTOR_NAME = re.compile(
 )
 _NUMBERED = re.compile(r"([^\W\d]*[-_ .]?)([0-9]{1,5})")
 
+_WIDE_DIGITS = {0xFF10 + digit: str(digit) for digit in range(10)}
+_ZERO_DECIMALS = re.compile(r"(-?(?:0|[1-9][0-9]*))[.,](?:00?|0{4,})")
+
 #: Names that the stores use for themselves.
 _RESERVED = re.compile("|".join(RESERVED_NAMES))
 
@@ -76,6 +79,21 @@ _FIVE_POINTS = {f"p{n // 2 + 1}{name[-1]}": name for n, name in enumerate(LANDMA
 def plain_text(text: str) -> str:
     """One spelling for text that looks the same: composed accents and ordinary spaces."""
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ").replace("\u200b", "")
+
+
+def plain_digits(text: str) -> str:
+    """With ordinary digits for the full-width ones of East Asian keyboards."""
+    return text.translate(_WIDE_DIGITS)
+
+
+def plain_label(text: str) -> str:
+    """`plain_text`, with one spelling for a whole number. 007 stays, and so does the unclear 7.000.
+
+    >>> [plain_label(text) for text in ("7.0", "7,00", "\\uff17", "7.10", "007")]
+    ['7', '7', '7', '7.10', '007']
+    """
+    text = text if text.isascii() else plain_digits(plain_text(text))
+    return whole[1] if (whole := _ZERO_DECIMALS.fullmatch(text)) else text
 
 
 def plain_name(name: str) -> str:

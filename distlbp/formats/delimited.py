@@ -4,7 +4,10 @@ import csv
 import io
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple, TextIO
 
@@ -13,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from distlbp.errors import DistlbpError
+from distlbp.formats.cells import is_number
 from distlbp.formats.files import check_line, checked_lines
 from distlbp.locations import Location
 
@@ -22,6 +26,10 @@ DELIMITERS = "\t;|," + SPACES
 
 _BLOCK_CHARACTERS = 2**21
 _BATCH_CELLS = 2**18
+#: One thread reads about as fast as these parse.
+_PARSERS = 3
+_SAMPLE_ROWS = 20
+_SIMPLY_QUOTED = r'^(?:"[^"]*"|[^"]*)$'
 _WORD = re.compile(r'"([^"]*)"(?!\S)|([^ \t\r\n]+)')
 
 
@@ -51,57 +59,92 @@ def batches(
     delimiter: str,
     header: list[str],
     longest: int,
+    has_repeats: bool,
 ) -> Iterator[Batch]:
-    """The rows of the lines `start` and of the rest of `text`, which follow `skipped` lines."""
-    block = "".join(start)
-    while block := block + text.read(_BLOCK_CHARACTERS):
-        block += check_line(location, text.readline(longest), longest)
-        if batch := _regular(block, skipped, delimiter, header):
-            yield batch
-            skipped += len(batch.lines)
+    """The rows of the lines `start` and of the rest of `text`, which follow `skipped` lines.
+
+    With `has_repeats`, regular columns come as dictionary arrays, unless they hold fractions.
+    """
+
+    def blocks(block: str) -> Iterator[str]:
+        while block := block + text.read(_BLOCK_CHARACTERS):
+            yield block + check_line(location, text.readline(longest), longest)
+            block = ""
+
+    def lines_of(block: str) -> list[str]:
+        return list(checked_lines(location, io.StringIO(block, newline=""), longest))
+
+    rows_above = [split_line(line, delimiter) for line in start[:_SAMPLE_ROWS] if has_repeats]
+    encoded = {
+        index
+        for index, cells in enumerate(zip_longest(*rows_above, fillvalue=""))
+        if not any(is_number(cell) and not cell.lstrip("-+").isdigit() for cell in cells)
+    }
+    parsed = _ahead(partial(_regular, delimiter, header, encoded), blocks("".join(start)))
+    for block, columns in parsed:
+        if columns:
+            yield Batch(range(skipped + 1, skipped + 1 + len(columns[0])), columns)
+            skipped += len(columns[0])
         else:
-            lines = list(checked_lines(location, io.StringIO(block, newline=""), longest))
+            lines = lines_of(block)
             # A quoted cell may run on into the next block.
-            rest = checked_lines(location, text, longest) if '"' in block else ()
+            rest = (line for b, _ in parsed for line in lines_of(b)) if '"' in block else ()
             rows = _rows(location, chain(lines, rest), delimiter, skipped)
             yield from _irregular(location, rows, header)
             skipped += len(lines)
-        block = ""
 
 
-def _regular(block: str, skipped: int, delimiter: str, header: list[str]) -> Batch | None:
-    """None unless each line is a row of the same width, without quotes."""
+def _ahead(parse: Callable[[str], Any], blocks: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Each block with its result, while the next few are parsed. Arrow releases the GIL."""
+    with ThreadPoolExecutor(_PARSERS) as pool:
+        started = ((block, pool.submit(parse, block)) for block in blocks)
+        waiting = deque(islice(started, _PARSERS))
+        while waiting:
+            waiting.extend(islice(started, 1))
+            block, result = waiting.popleft()
+            yield block, result.result()
+
+
+def _regular(delimiter: str, header: list[str], encoded: set[int], block: str) -> list[Any] | None:
+    """The columns, if each line is a row of one width, and quotes only enclose whole cells."""
     first = re.match(r"[^\r\n]*", block)
     width = first[0].count(delimiter) + 1 if first else 0
-    marks = '"\0\ufeff' + "\t" * (delimiter == SPACES)
+    marks = "\0\ufeff" + "\t" * (delimiter == SPACES)
     if any(mark in block for mark in marks) or width != (len(header) or width):
         return None
-    names = list(map(str, range(width)))
+    coded = pa.dictionary(pa.int32(), pa.string())
+    types = {str(n): coded if n in encoded else pa.string() for n in range(width)}
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data := block.encode()),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data), use_threads=False),
+            pyarrow.csv.ReadOptions(column_names=[*types], block_size=len(data), use_threads=False),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, quote_char=False, ignore_empty_lines=False
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False),
         )
     except pa.ArrowInvalid:
         return None
-    columns = [column.combine_chunks() for column in table.columns]
+    columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    texts = [column.dictionary if column.type == coded else column for column in columns]
+    if '"' in block:
+        if not all(pc.all(pc.match_substring_regex(t, _SIMPLY_QUOTED)).as_py() for t in texts):
+            return None
+        texts = [pc.ascii_trim(each, '"') for each in texts]
     if delimiter != SPACES and (" " in block or "\t" in block):
-        columns = list(map(pc.ascii_trim_whitespace, columns))
+        texts = list(map(pc.ascii_trim_whitespace, texts))
     # Blanks may be an empty row, a run of spaces, or without a header no column at all.
-    filled = (
-        columns if delimiter == SPACES else columns[:1] if header else columns[:1] + columns[-1:]
-    )
-    if any(not pc.min(pc.binary_length(column)).as_py() for column in filled):
+    filled = texts if delimiter == SPACES else texts[:1] if header else texts[:1] + texts[-1:]
+    if any(not pc.min(pc.binary_length(each)).as_py() for each in filled):
         return None
-    if header and pc.any(pc.equal(columns[0], header[0])).as_py():
+    if header and pc.any(pc.equal(texts[0], header[0])).as_py():
         return None
-    if "#" in block and pc.any(pc.starts_with(columns[0], "#")).as_py():
+    if "#" in block and pc.any(pc.starts_with(texts[0], "#")).as_py():
         return None
-    return Batch(range(skipped + 1, skipped + 1 + len(table)), columns)
+    return [
+        pa.DictionaryArray.from_arrays(c.indices, each, safe=False) if c.type == coded else each
+        for c, each in zip(columns, texts, strict=True)
+    ]
 
 
 def _irregular(

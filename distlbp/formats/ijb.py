@@ -10,6 +10,7 @@ import pyarrow.csv
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.columns import LANDMARKS
+from distlbp.formats.links import linked_groups
 from distlbp.formats.manifest import order_landmarks
 from distlbp.locations import Location
 
@@ -99,12 +100,8 @@ def read_ijb(root: Location, name: str) -> TemplateLists:
 
 def linked_subjects(pairs: pd.DataFrame, rows: int, wanted: Array | slice = slice(None)) -> Array:
     """A name for each wanted row, shared by the rows that genuine pairs link."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     genuine = pairs.iloc[np.flatnonzero(pairs["genuine"])]
-    links = coo_array((np.ones(len(genuine)), (genuine["query"], genuine["target"])), (rows, rows))
-    groups = connected_components(links, directed=False)[1][wanted]
+    groups = linked_groups(genuine["query"].to_numpy(), genuine["target"].to_numpy(), rows)[wanted]
     return np.asarray(np.strings.add("group ", groups.astype("T")).astype(object))
 
 

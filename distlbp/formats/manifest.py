@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +30,7 @@ from distlbp.formats.columns import (
     numbered_columns,
 )
 from distlbp.formats.files import packing
+from distlbp.formats.margins import without_margins
 from distlbp.formats.spreadsheet import as_text
 from distlbp.formats.tables import MAX_TITLE_LINES, Table, read_table
 from distlbp.locations import Location, PathLike
@@ -69,8 +70,7 @@ def read_manifest(
         raise DistlbpError(f"{location} has a header but no rows.")
     columns = {name: cells for name, cells in table.named(names).items() if cells.is_scalar}
     for column in columns.values():
-        for mark in _DITTO_MARKS.intersection(column.distinct):
-            raise column.error(mark, "a ditto mark. Write the value that it stands for")
+        column.refuse(_DITTO_MARKS, "a ditto mark. Write the value that it stands for")
     if needs_images and "path" not in columns:
         raise DistlbpError(f"{location} has no column path, only {some_of(columns, 20)}.")
     # Spreadsheets use semicolons where the comma is the decimal mark.
@@ -91,14 +91,13 @@ def listed_faces(
         )
     if "path" not in columns:
         paths = "row-" + pd.Series(range(len(columns["subject"]))).astype(str)
-    elif "" in columns["path"].distinct:
-        raise columns["path"].error("", "but every row needs the path of an image")
     else:
-        paths = columns["path"].text(lambda path: path.replace("\\", "/"))
+        columns["path"].refuse([""], "but every row needs the path of an image")
+        paths = columns["path"].paths()
     return face_table(
         location,
         paths,
-        locate(location.parent, paths.tolist()),
+        locate(location.parent, paths),
         columns,
         require_subject=require_subject,
         may_use_commas=may_use_commas,
@@ -111,6 +110,7 @@ def _without_vectors(table: Table) -> Table:
     is_vector = len(numbered) > len(table.header) / 2 and not FOLD_COLUMN.fullmatch(
         manifest_names(table.header)[numbered[0]]
     )
+    table = without_margins(table, numbered) if is_vector else table
     dropped = set(numbered if is_vector else ())
     for n, (title, cells) in enumerate(zip(table.header, table.columns, strict=False)):
         is_named = VECTOR_NAME.fullmatch(column_key(title)) and cells.is_scalar and len(cells)
@@ -166,7 +166,7 @@ def write_manifest(table: pd.DataFrame, path: PathLike) -> None:
         text.detach()
 
 
-def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
+def locate(folder: Location, paths: "Sequence[str] | pd.Series[str]") -> "pd.Series[str]":
     """The absolute, normalised form of paths that are absolute or relative to `folder`."""
     # Above a linked folder lies the parent of its target, not of the link.
     real_base = os.path.realpath(folder.url)
@@ -181,10 +181,11 @@ def locate(folder: Location, paths: Iterable[str]) -> "pd.Series[str]":
         start = real_base if path.startswith("../") else folder.url
         return posixpath.normpath(f"{start.rstrip('/')}/{path}")
 
-    given = pd.Series(list(paths), dtype=str)
+    given = pd.Series(paths, dtype=str)
     is_plain = ~given.str.contains(_NOT_PLAIN) & folder.is_local
     found = f"{folder.url.rstrip('/')}/" + given
-    found[~is_plain] = given[~is_plain].map(absolute).astype(str)
+    if not is_plain.all():
+        found[~is_plain] = given[~is_plain].map(absolute).astype(str)
     return found
 
 
@@ -212,8 +213,8 @@ def face_table(
     """
     table: dict[str, object] = {"path": paths, "location": locations, "subject": ""}
     if "subject" in columns:
-        if require_subject and "" in columns["subject"].distinct:
-            raise columns["subject"].error("", "but every image needs a subject")
+        if require_subject:
+            columns["subject"].refuse([""], "but every image needs a subject")
         table["subject"] = columns["subject"].text()
     if "split" in columns and columns["split"].filled:
         table["split"] = _splits(columns["split"])

@@ -10,7 +10,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.formats.columns import IMAGE_EXTENSION, plain_text
+from distlbp.formats.columns import IMAGE_EXTENSION, plain_label, plain_text
 from distlbp.locations import Location
 
 _NUMBERED_FILE = re.compile(r"(?<![0-9])([0-9]{1,9})(?:\.[A-Za-z]\w*)?\Z")
@@ -62,7 +62,7 @@ def template_rows(location: Location, names: Sequence[str], table: pd.DataFrame)
     keys = table.filter(["template", "subject", "split"]).reset_index(drop=True).drop_duplicates()
     found: dict[str, dict[str, int]] = {name: {} for name in names}
     for row, (template, *owner) in zip(keys.index, keys.to_numpy().tolist(), strict=True):
-        found.get(str(template), {})[f"that of {' in '.join(map(str, owner))}"] = row
+        found.get(plain_label(str(template)), {})[f"that of {' in '.join(map(str, owner))}"] = row
     return _only_rows(location, found, "templates", "Give the manifest that the list goes with")
 
 

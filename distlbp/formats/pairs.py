@@ -10,7 +10,13 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells, is_flag, is_number
-from distlbp.formats.columns import IMAGE_EXTENSION, LABEL_NAMES, column_key, plain_text
+from distlbp.formats.columns import (
+    IMAGE_EXTENSION,
+    LABEL_NAMES,
+    column_key,
+    plain_label,
+    plain_text,
+)
 from distlbp.formats.pair_names import image_rows, numbered_rows, template_rows
 from distlbp.formats.tables import Table, read_table
 from distlbp.formats.verification_sets import VerificationSet, is_verification_set
@@ -57,7 +63,7 @@ class PairList:
             first, second = np.arange(len(packed.images)).reshape(-1, 2).T
             names = list(packed.images)
             return cls(location, names, first, second, packed.genuine, None, source=location)
-        table = read_table(location, _as_header, _as_row)
+        table = read_table(location, _as_header, _as_row, has_repeats=True)
         if not len(table):
             raise DistlbpError(f"{location} lists no pairs.")
         if len(table.columns) == 2 and _is_two_lines(*table.columns):
@@ -130,36 +136,37 @@ def _as_row(cells: list[str]) -> float:
 
 
 def _is_whole(cells: Cells) -> bool:
-    return all(map(_WHOLE.fullmatch, cells.distinct))
+    return all(_WHOLE.fullmatch(plain_label(value)) for value in cells.distinct)
 
 
 def _are_images(cells: Cells) -> bool:
     return bool(IMAGE_EXTENSION.search(cells.at(0)))
 
 
-def _coded(*sides: Cells) -> tuple[list[str], list[Array]]:
+def _coded(
+    *sides: Cells, spell: Callable[[str], str] = plain_text
+) -> tuple[list[str], list[Array]]:
     """The distinct names, and each column as positions among them."""
     names: dict[str, int] = {}
     codes = []
     for side in sides:
-        if "" in side.distinct:
-            raise side.error("", "but a pair needs two names")
-        places = [names.setdefault(plain_text(name), len(names)) for name in side.distinct]
+        side.refuse([""], "but a pair needs two names")
+        places = [names.setdefault(spell(name), len(names)) for name in side.distinct]
         codes.append(np.array(places, np.int32)[side.codes])
     return list(names), codes
 
 
 def _of_table(table: Table) -> PairList:
     sides, label, fold = _by_name(table) if table.header else _by_position(table)
-    names, (first, second) = _coded(*sides)
     genuine = None if label is None else label.flags()
-    are_templates = all(map(_WHOLE.fullmatch, names)) or (
+    are_templates = all(map(_is_whole, sides)) or (
         all("template" in side.name for side in sides) and not _are_images(sides[0])
     )
+    names, (first, second) = _coded(*sides, spell=plain_label if are_templates else plain_text)
     folds = np.zeros(len(table), np.int32) if are_templates else None
     if fold is not None:
         fold.require_filled("but other pairs have a fold")
-        order = [value.zfill(20) for value in fold.distinct]
+        order = [plain_label(value).zfill(20) for value in fold.distinct]
         folds = np.unique(order, return_inverse=True)[1].astype(np.int32)[fold.codes]
     find = template_rows if are_templates else image_rows
     return PairList(table.location, names, first, second, genuine, folds, find)

@@ -82,7 +82,7 @@ def listed_scores(location: Location, name: str | None, distances: bool) -> Arra
 
 
 def _read(location: Location, name: str | None) -> Table:
-    table = read_table(location, partial(_as_header, name), _as_row)
+    table = read_table(location, partial(_as_header, name), _as_row, has_repeats=True)
     if not len(table):
         if table.header and "probe_subject_id" in (names := list(map(plain_name, table.header))):
             _bobs_sides(location, table.named(names))
@@ -110,9 +110,9 @@ def _similarities(location: Location, cells: Cells, distances: bool) -> Array:
             f"The column {cells.name} of {location} holds distances. Pass `distances`."
         )
     values = cells.floats()
-    if np.isnan(values).any() and "" in cells.distinct:
-        raise cells.error("", "but every line needs a score, or nan for a failure")
-    return -values if distances else values
+    if np.isnan(values).any() and (is_blank := cells.blanks()).any():
+        raise cells.error_at(is_blank, "but every line needs a score, or nan for a failure")
+    return np.negative(values, out=values) if distances else values
 
 
 def _score(table: Table, chosen: str | None, label: Cells | None) -> Cells:
@@ -164,8 +164,7 @@ def _bobs_sides(location: Location, columns: dict[str, Cells]) -> tuple[Side, Si
         raise DistlbpError(f"The scores in {location} need the columns {', '.join(missing)}.")
     probes, probe_subjects, models, model_subjects = found = [columns[name] for name in wanted]
     for cells in found:
-        if "" in cells.distinct:
-            raise cells.error("", "but every line needs one")
+        cells.refuse([""], "but every line needs one")
     return (probes, probe_subjects), (models, model_subjects)
 
 
@@ -194,8 +193,8 @@ def _by_position(
         score, label = options[0]
         return score.renamed("the score"), label, ((columns[0], None), (columns[1], None))
     if width == 5:
-        first, second, third = (cells.text() for cells in columns[:3])
-        if not (first == third).any() and (first == second).nunique() == 2:
+        first, second, third = columns[:3]
+        if not first.equals(third).any() and 0 < first.equals(second).sum() < len(table):
             raise DistlbpError(
                 f"{table.location} seems to have four columns with a space in each probe's label: "
                 "read as five, it has no genuine pair. Take the spaces out of the labels, or "
@@ -236,7 +235,7 @@ def _may_be_bobs(table: Table, is_flag_last: bool) -> bool:
     first, second, third, last = table.columns
     if not _WHOLE.fullmatch(third.at(0)) or not all(map(_WHOLE.fullmatch, third.distinct)):
         return False
-    if not (first.text() == second.text()).any():
+    if not first.equals(second).any():
         return False
     if is_flag_last and len(last.distinct) > 1:
         raise DistlbpError(

@@ -7,13 +7,15 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.cells import Cells
 from distlbp.formats.columns import plain_text
 from distlbp.formats.files import packing
-from distlbp.formats.score_columns import CSV_HEADER, Side, listed_scores, score_columns
+from distlbp.formats.repeated_pairs import pairs_by_label, pairs_by_score, recurrences
+from distlbp.formats.score_columns import CSV_HEADER, listed_scores, score_columns
 from distlbp.formats.spreadsheet import as_text
 from distlbp.locations import Location, PathLike
 
@@ -72,8 +74,8 @@ def read_scores(
     location = Location.of(path)
     if impostors is not None:
         kinds = [listed_scores(Location.of(p), score_column, distances) for p in (path, impostors)]
-        genuine = np.repeat([True, False], [len(each) for each in kinds])
-        bare = BareScores(np.concatenate(kinds), genuine)
+        flags = np.repeat([True, False], [len(each) for each in kinds])
+        bare = BareScores(np.concatenate(kinds), flags)
         return _check_direction(location, bare, distances or score_column is not None)
     found = score_columns(location, score_column, distances)
     if found.genuine is not None:
@@ -81,14 +83,20 @@ def read_scores(
         if found.sides is None:
             return bare
     assert found.sides is not None
-    return _named(found.scores, found.genuine, *found.sides)
+    scores, genuine, sides = found.scores, found.genuine, [_side(*side) for side in found.sides]
+    # The file's text takes more memory than all that follows, and Arrow would keep it for reuse.
+    del found
+    pa.default_memory_pool().release_unused()
+    return _named(scores, genuine, *sides)
 
 
 def _check_direction(location: Location, bare: BareScores, is_clear: bool) -> BareScores:
-    genuine, impostor = bare.scores[bare.genuine], bare.scores[~bare.genuine]
-    if is_clear or not (len(genuine) and len(impostor)):
+    if is_clear or bare.genuine.all() or not bare.genuine.any():
         return bare
-    if np.median(genuine) < np.median(impostor):
+    genuine, impostor = (
+        np.median(bare.scores[kind], overwrite_input=True) for kind in (bare.genuine, ~bare.genuine)
+    )
+    if genuine < impostor:
         raise DistlbpError(
             f"The genuine pairs of {location} have the lower values. If these are distances, pass "
             "`distances`. If they are similarities, give their column as `score_column`."
@@ -96,22 +104,32 @@ def _check_direction(location: Location, bare: BareScores, is_clear: bool) -> Ba
     return bare
 
 
-def _named(scores: Array, flags: Array | None, probes: Side, models: Side) -> ScoreList:
-    (query, rows), (target, columns) = _side(*probes), _side(*models)
+def _named(
+    scores: Array,
+    flags: Array | None,
+    probes: tuple[pd.DataFrame, Array],
+    models: tuple[pd.DataFrame, Array],
+) -> ScoreList:
+    (query, rows), (target, columns) = probes, models
     both = pd.concat([query, target])
 
-    def codes(*names: str) -> tuple[Array, Array]:
-        found = both.groupby(list(names)).ngroup().to_numpy(np.int32)
-        return found[rows], found[len(query) :][columns]
+    def codes(*names: str) -> list[Array]:
+        """One for each query, and one for each target."""
+        found = both.groupby(list(names)).ngroup().to_numpy(np.min_scalar_type(len(both)))
+        return np.split(found, [len(query)])
 
-    subjects, labels = codes("subject"), codes("subject", "path")
-    repeats = _repeats(rows.astype(np.int64) * len(target) + columns)
+    of_queries, of_targets = codes("subject")
+    subjects = of_queries[rows], of_targets[columns]
+    repeats = recurrences(rows, columns)
     # A pair recurs where a subject has several unnamed models, or where probes share a label.
     shares_labels = repeats is not None and not query["path"].is_unique
+    of_queries, of_targets = codes("subject", "path")
     if shares_labels or target["path"].equals(target["subject"]):
-        pairs = _pairs_by_score(*subjects, scores)
+        pairs = pairs_by_score(*subjects, scores)
+    elif repeats is None and not np.isin(of_queries, of_targets).any():
+        pairs = np.arange(len(scores), dtype=np.int32)
     else:
-        pairs = pd.factorize(np.minimum(*labels) * np.int64(len(both)) + np.maximum(*labels))[0]
+        pairs = pairs_by_label(of_queries[rows], of_targets[columns])
     if repeats is not None and shares_labels:
         query, rows = _tell_apart(query, rows, repeats)
     elif repeats is not None:
@@ -120,42 +138,27 @@ def _named(scores: Array, flags: Array | None, probes: Side, models: Side) -> Sc
         query, target = query[["path"]], target[["path"]]
     genuine = np.equal(*subjects) if flags is None else flags
     identifies = flags is None and not shares_labels
-    return ScoreList(query, target, rows, columns, scores, genuine, pairs.astype("i4"), identifies)
+    return ScoreList(query, target, rows, columns, scores, genuine, pairs, identifies)
 
 
 def _side(labels: Cells, subjects: Cells | None) -> tuple[pd.DataFrame, Array]:
     """A table of the samples and each line's row in it. Names that look the same are the same."""
-    names, codes = (subjects.distinct, subjects.codes) if subjects else ([""], 0)
-    rows, keys = pd.factorize(labels.codes.astype(np.int64) * len(names) + codes)
+    rows, own = labels.codes, np.arange(len(labels.distinct))
+    names, owners = [""], np.zeros_like(own)
+    if subjects:
+        names, owners = subjects.distinct, owners.astype(subjects.codes.dtype)
+        owners[rows] = subjects.codes
+        if not np.array_equal(owners[rows], subjects.codes):  # Subjects share a label.
+            rows, keys = pd.factorize(rows.astype(np.int64) * len(names) + subjects.codes)
+            own, owners = np.divmod(keys, len(names))
     plain: dict[tuple[str, ...], int] = {}
-    samples = ((labels.distinct[k // len(names)], names[k % len(names)]) for k in keys.tolist())
+    samples = ((labels.distinct[a], names[b]) for a, b in zip(own, owners, strict=True))
     merged = [
         plain.setdefault(tuple(plain_text(name).strip() for name in sample), len(plain))
         for sample in samples
     ]
     table = pd.DataFrame(list(plain), columns=["path", "subject"], dtype=str)
     return table, np.array(merged, np.int32)[rows]
-
-
-def _pairs_by_score(probes: Array, models: Array, scores: Array) -> Array:
-    """Without labels, a set against itself shows by each score recurring with subjects swapped."""
-    pairs = np.arange(len(scores))
-    lines = np.flatnonzero((probes != models) & ~np.isnan(scores))
-    forth, back = (
-        lines[np.lexsort((scores[lines], one[lines], other[lines]))]
-        for one, other in ((probes, models), (models, probes))
-    )
-    swapped = (probes, models), (models, probes), (scores, scores)
-    if all(np.array_equal(one[forth], other[back]) for one, other in swapped):
-        pairs[forth] = np.minimum(forth, back)
-    return pairs
-
-
-def _repeats(pairs: Array) -> Array | None:
-    """How often each pair has occurred before, or None if none recurs."""
-    if np.diff(np.sort(pairs)).all():
-        return None
-    return pd.Series(pairs).groupby(pairs, sort=False).cumcount().to_numpy()
 
 
 def _tell_apart(table: pd.DataFrame, rows: Array, repeats: Array) -> tuple[pd.DataFrame, Array]:

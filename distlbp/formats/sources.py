@@ -111,11 +111,10 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     }
     paths = pd.Series("", frame.index, str)
     if "path" in columns:
-        if "" in columns["path"].distinct:
-            raise columns["path"].error("", "but every row needs a path")
-        paths = columns["path"].text(lambda path: path.replace("\\", "/"))
+        columns["path"].refuse([""], "but every row needs a path")
+        paths = columns["path"].paths()
     if locations is None:
-        locations = locate(Location.of(os.curdir), paths.tolist()) if has_files else paths
+        locations = locate(Location.of(os.curdir), paths) if has_files else paths
     table = face_table(Location(what), paths, locations, columns, require_subject=True)
     for name in table.columns.intersection(names).difference(_CHECKED):
         # Only text has a type to be found, and `read_source` has found it already.

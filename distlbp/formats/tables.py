@@ -6,9 +6,9 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, product
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +47,9 @@ class Table:
         """The cells of a row that are not blank."""
         return [cell for column in self.columns if (cell := column.at(position))]
 
+    def rows(self, start: int, stop: int) -> "Table":
+        return replace(self, columns=[column.rows(start, stop) for column in self.columns])
+
     def named(self, names: Sequence[str]) -> dict[str, Cells]:
         """The columns under these names, without those that have neither a title nor a value."""
         names = [name or f"column_{n}" for n, name in enumerate(names, 1)]
@@ -66,12 +69,17 @@ class Table:
         return {
             name: column.renamed(name)
             for name, title, column in zip(names, titles, self.columns, strict=True)
-            if title or any(column.distinct)
+            if title or not column.blanks().all()
         }
 
 
 def read_table(
-    location: Location, as_header: Judge, as_row: Judge, *, is_wide: bool = False
+    location: Location,
+    as_header: Judge,
+    as_row: Judge,
+    *,
+    is_wide: bool = False,
+    has_repeats: bool = False,
 ) -> Table:
     """Read a file, plain or ``.gz``, whose kind is known by its first bytes.
 
@@ -81,6 +89,8 @@ def read_table(
         The header is the first of the lines that it rates highest, if above 0.
     as_row
         Without a header, the delimiter is the one under which it rates the first lines highest.
+    has_repeats
+        Names recur on many lines, so each is kept once.
     """
     most, longest = (MAX_COLUMNS, MAX_LINE_LENGTH)
     if is_wide:
@@ -96,7 +106,8 @@ def read_table(
         skipped, delimiter, header = _layout(start, delimiters, as_header, as_row)
         _check_width(location, len(header), most)
         parts = []
-        for batch in batches(location, start[skipped:], text, skipped, delimiter, header, longest):
+        layout = skipped, delimiter, header, longest, has_repeats
+        for batch in batches(location, start[skipped:], text, *layout):
             _check_width(location, len(batch.columns), most)
             parts.append(batch)
     return Table(location, header, _joined(location, parts, len(header), delimiter), delimiter)
@@ -147,7 +158,10 @@ def _joined(location: Location, parts: list[Batch], width: int, delimiter: str) 
             part.columns[index] if index < len(part.columns) else pa.repeat("", len(part.lines))
             for part in parts
         ]
-        values = pa.chunked_array(chunks, pa.string())
+        if any(pa.types.is_dictionary(chunk.type) for chunk in chunks):
+            values = pa.chunked_array([chunk.dictionary_encode() for chunk in chunks])
+        else:
+            values = pa.chunked_array(chunks, pa.string())
         return Cells(f"column {index + 1}", values, place, is_csv=delimiter != SPACES)
 
     return list(map(column, range(max([width, *(len(part.columns) for part in parts)]))))
@@ -163,11 +177,16 @@ def _parquet(location: Location, data: bytes, most: int) -> Table:
     _check_width(location, table.num_columns, most)
     header = [name for name in table.column_names if not name.startswith("__index_level_")]
     columns = [
-        Cells(name, values, lambda row: f"{location}, row {row + 1}")
+        Cells(name, _decoded(values), lambda row: f"{location}, row {row + 1}")
         for name, values in zip(table.column_names, table.columns, strict=True)
         if name in header
     ]
     return Table(location, header, columns, "")
+
+
+def _decoded(values: Any) -> Any:
+    """Parquet's dictionaries may list their values in any order, and some that no row has."""
+    return values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
 
 
 @contextmanager

@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import zarr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
@@ -27,6 +26,7 @@ from distlbp.formats.columns import (
 )
 from distlbp.formats.files import reading, version
 from distlbp.formats.manifest import listed_faces
+from distlbp.formats.margins import without_margins
 from distlbp.formats.pair_names import plain_path
 from distlbp.formats.tables import Table, read_table
 from distlbp.locations import Location
@@ -57,10 +57,11 @@ class Vectors:
         """The file's path and the source's may differ in their folders above and extensions."""
         if "path" not in self.labels:
             return
-        for row, ours, theirs in zip(
-            rows, self.labels["path"].text().iloc[rows].tolist(), paths.tolist(), strict=True
-        ):
-            if ours != theirs and theirs != f"row-{row}":
+        own = self.labels["path"].text().iloc[rows]
+        at = np.flatnonzero(own.array != paths.array)
+        listed = rows[at], own.iloc[at].tolist(), paths.iloc[at].tolist()
+        for row, ours, theirs in zip(*listed, strict=True):
+            if theirs != f"row-{row}":
                 one, other = (f"/{plain_path(path)}" for path in (ours, theirs))
                 if not (one.endswith(other) or other.endswith(one)):
                     raise self._mismatch(row, ours, theirs)
@@ -98,6 +99,8 @@ def read_vectors(location: Location) -> Vectors:
             return _loaded(location, version(location))
     try:
         if location.is_folder():
+            import zarr
+
             return _checked(location, zarr.open_array(location.url, mode="r"))
         return _checked(location, np.lib.format.open_memmap(location.url, mode="r"))
     except (ValueError, OSError, EOFError) as error:
@@ -224,6 +227,8 @@ def _of_table(table: Table) -> Vectors:
             f"{location} does not show which columns hold the embeddings. Number them, as f0, f1 "
             "and so on, or give one column of lists named embedding."
         )
+    if not whole:
+        columns = without_margins(table, chosen).columns
     array = (
         _lists(columns[whole[0]])
         if whole

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.files import reading
 from distlbp.formats.images import image_format
+from distlbp.formats.links import linked_groups
 from distlbp.locations import Location
 
 MAX_BYTES = 2**31
@@ -64,8 +63,7 @@ class VerificationSet:
         mates = np.where(self.genuine.repeat(2), rows ^ 1, rows)
 
         def groups(copies: Array) -> Array:
-            links = np.ones(2 * len(rows)), (np.tile(rows, 2), np.r_[mates, copies])
-            return np.asarray(connected_components(coo_array(links), directed=False)[1])
+            return linked_groups(np.tile(rows, 2), np.r_[mates, copies], len(rows))
 
         # Where the flags contradict each other they still count, so equal images stay apart.
         found = groups(firsts)
