@@ -11,8 +11,9 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.gallery.inputs import Source
+from distlbp.gallery.keys import keys_of, subject_keys
 from distlbp.gallery.ranking import Ranker
-from distlbp.gallery.shards import Shard, keys_of, subject_keys
+from distlbp.gallery.shards import Shard
 from distlbp.runtime.progress import report, unreported
 from distlbp.runtime.tasks import map_tasks
 from distlbp.stores.checked import intact_json, write_json

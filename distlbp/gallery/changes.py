@@ -14,10 +14,10 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import BOX_COLUMNS
-from distlbp.fingerprints import digest
 from distlbp.formats.columns import plain_text
 from distlbp.gallery.inputs import Source
-from distlbp.gallery.shards import Shard, keys_of, shard_rows, subject_keys, write_shard
+from distlbp.gallery.keys import image_keys, keys_of, subject_keys
+from distlbp.gallery.shards import Shard, shard_rows, write_shard
 from distlbp.gallery.state import SEEN, State, has_gallery
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
@@ -28,11 +28,12 @@ from distlbp.stages.photos import check_failures, require_a_face
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.claims import Permit, claiming
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
-from distlbp.stores.features import with_comparator
+from distlbp.stores.features import row_digests, with_comparator
 from distlbp.stores.samples import Samples
 
 #: Rewriting a shard this small costs less than searching it apart.
 _TINY_SHARD = 256
+_DIGESTED_VALUES = 2**20
 _RIVALS = (
     "it shows several faces of comparable size; say who is meant in a manifest with the columns "
     f"path, subject, {', '.join(BOX_COLUMNS)}"
@@ -58,7 +59,7 @@ def enroll(
         enrolled = state.keys()
         rows, outdated = _differences(offered, state, enrolled)
         if len(rows):
-            new = offered.take(rows)
+            new = offered if len(rows) == len(offered) else offered.take(rows)
             new = replace(new, table=new.table.drop(columns=INSPECTION_COLUMNS, errors="ignore"))
             if model:
                 new = replace(new, table=model.mark_seen(new.table))
@@ -66,10 +67,11 @@ def enroll(
                 state.keep_detector(source.preparation.detector)
             like = xr.Dataset(attrs={"method": state.method, "model": state.identity})
             kept = _without(state, outdated, permit)
-            shards = _with_added(kept, new, with_comparator(like, comparator), permit)
+            keys = keys_of(new.table)
+            shards = _with_added(kept, new, keys, with_comparator(like, comparator), permit)
             permit.confirm()
             state = state.commit(shards)
-            _note_conflicts(new.table, np.delete(enrolled, outdated))
+            _note_conflicts(new.table["path"], keys["image"], np.delete(enrolled, outdated))
     failed = failures(table)
     return {
         "added": len(rows) - len(outdated),
@@ -187,40 +189,49 @@ def _differences(offered: Samples, state: State, enrolled: Array) -> tuple[Array
     A subject has an image once, with the features that were given last. Only the features tell
     of every change to landmarks, boxes and preparation, whatever the source.
     """
-    keys = keys_of(offered.table)
-    entries = np.flatnonzero(pd.Index(enrolled["image"]).isin(keys["image"]))
-    both = _pairs(np.concatenate([enrolled[entries], keys]))
+    images = image_keys(offered.table)
+    entries = np.flatnonzero(pd.Index(enrolled["image"]).isin(images))
+    # Only the images that recur need a closer look.
+    recurring = np.flatnonzero(_recurs(np.r_[images, enrolled["image"][entries]])[: len(images)])
+    both = _pairs(np.concatenate([enrolled[entries], keys_of(offered.table.iloc[recurring])]))
     is_repeated = both.duplicated(keep=False).to_numpy()
     in_gallery, in_source = np.split(is_repeated, [len(entries)])
     work = [(shard.features, rows) for shard, rows in state.by_shard(entries[in_gallery])]
-    rows, step = offered.rows[in_source], shard_rows(offered.array.layout)
+    rows, step = offered.rows[recurring[in_source]], shard_rows(offered.array.layout)
     work += [(offered.array, rows[start : start + step]) for start in range(0, len(rows), step)]
     both["features"] = ""
     both.loc[is_repeated, "features"] = list(chain(*map_tasks("compare", _row_digests, work)))
     latest = both.groupby(["image", "subject"])["features"].transform("last")
-    stays = ((both["features"] == latest) & ~both.duplicated()).to_numpy()
-    return np.flatnonzero(stays[len(entries) :]), entries[~stays[: len(entries)]]
+    goes = ((both["features"] != latest) | both.duplicated()).to_numpy()
+    new = np.delete(np.arange(len(images)), recurring[goes[len(entries) :]])
+    return new, entries[goes[: len(entries)]]
 
 
 def _row_digests(work: tuple[ChunkedArray, Array]) -> list[str]:
     array, rows = work
     # Merging shards may have widened imported rows.
-    return [digest(row.astype(float).data) for row in array.take(rows)]
+    blocks = np.array_split(array.take(rows), 1 + len(rows) * array.shape[1] // _DIGESTED_VALUES)
+    return list(chain(*map(row_digests, blocks)))
 
 
-def _note_conflicts(table: pd.DataFrame, enrolled: Array) -> None:
-    keys = keys_of(table)
-    sharing = enrolled[pd.Index(enrolled["image"]).isin(keys["image"])]
-    images = _pairs(np.concatenate([keys, sharing]))["image"]
-    if paths := table["path"][images.duplicated(keep=False).to_numpy()[: len(keys)]].tolist():
-        log.info("These images are now enrolled under several subjects: %s.", some_of(paths))
+def _note_conflicts(paths: "pd.Series[str]", images: Array, enrolled: Array) -> None:
+    sharing = enrolled["image"][pd.Index(enrolled["image"]).isin(images)]
+    if shared := paths[_recurs(np.r_[images, sharing])[: len(images)]].tolist():
+        log.info("These images are now enrolled under several subjects: %s.", some_of(shared))
+
+
+def _recurs(keys: Array) -> Array:
+    ordered = np.sort(keys)
+    return np.asarray(pd.Index(keys).isin(ordered[1:][ordered[1:] == ordered[:-1]]))
 
 
 def _pairs(keys: Array) -> pd.DataFrame:
     return pd.DataFrame({name: keys[name] for name in ("image", "subject")})
 
 
-def _with_added(shards: list[Shard], new: Samples, like: xr.Dataset, permit: Permit) -> list[Shard]:
+def _with_added(
+    shards: list[Shard], new: Samples, keys: Array, like: xr.Dataset, permit: Permit
+) -> list[Shard]:
     """The gallery's shards once `new` is written.
 
     A small addition absorbs the shards that are at most twice as large as it has grown. An entry
@@ -234,13 +245,16 @@ def _with_added(shards: list[Shard], new: Samples, like: xr.Dataset, permit: Per
         absorbed.append(shard)
         size += len(shard)
     ranges = batches(range(len(new)), -(-len(new) // full))
-    parts = [new.take(np.asarray(rows)) for rows in ranges]
+    parts = [(new.take(rows), keys[rows]) for rows in (np.arange(r[0], r[-1] + 1) for r in ranges)]
     written = map_tasks("enroll", _write, parts, absorbed, like, permit)
     return [*(shard for shard in shards if shard not in absorbed), *written]
 
 
-def _write(new: Samples, absorbed: list[Shard], like: xr.Dataset, permit: Permit) -> Shard:
-    return write_shard([new, *(shard.samples() for shard in absorbed)], like, permit)
+def _write(
+    work: tuple[Samples, Array], absorbed: list[Shard], like: xr.Dataset, permit: Permit
+) -> Shard:
+    parts, _ = zip(work, *((shard.samples(), shard.keys()) for shard in absorbed), strict=True)
+    return write_shard(parts, like, permit)
 
 
 def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:

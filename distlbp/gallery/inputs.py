@@ -92,6 +92,8 @@ class Source:
         return self.images
 
     def take(self, is_chosen: Array) -> Self:
+        if is_chosen.all():
+            return self
         return replace(self, images=self.images.take(np.flatnonzero(is_chosen)))
 
     def assign(self, **columns: str) -> Self:

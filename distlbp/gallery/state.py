@@ -16,7 +16,8 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.fingerprints import fingerprint
-from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
+from distlbp.gallery.keys import KEY
+from distlbp.gallery.shards import SHARDS, Shard, flush, stored_keys
 from distlbp.locations import Location
 from distlbp.stages.detection import Detector
 from distlbp.stages.model import Model

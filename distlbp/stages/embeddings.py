@@ -3,32 +3,33 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from operator import add
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.fingerprints import digest, fingerprint, text_digests
+from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.formats.archives import is_archive
 from distlbp.formats.sources import read_source
 from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
 from distlbp.methods import METHODS
-from distlbp.runtime.tasks import batches, map_tasks, task_name, thread_count
-from distlbp.stores.building import building
-from distlbp.stores.features import METRICS, feature_layout, with_comparator
+from distlbp.runtime.tasks import batches, map_tasks, thread_count
+from distlbp.stores.building import ChunkWriter, building
+from distlbp.stores.chunks import Index
+from distlbp.stores.features import METRICS, feature_layout, row_digests, with_comparator
 from distlbp.stores.samples import sample_dataset
 
 REVISION = 2
 _BLOCK_VALUES = 2**18
+_TASKS_PER_THREAD = 4
 # A name becomes a folder of a run.
 _NAME = re.compile(r"[^\W_][\w+-]{0,63}")
 
@@ -73,20 +74,21 @@ class Embeddings:
             )
 
     def read(self, rows: Array, dtype: Any = np.float64) -> Array:
-        array = self.open()
-        is_run = (np.diff(rows) == 1).all()
-        return np.asarray(array[rows[0] : rows[-1] + 1] if is_run else array[rows], dtype)
+        return _taken(self.open(), rows, dtype)
 
     def survey(self, rows: Array, paths: "pd.Series[str]") -> None:
         """Refuse rows that cannot be compared, or that the file gives to other images."""
         self._inspect(rows, paths, with_digests=False)
 
-    def _inspect(self, rows: Array, paths: "pd.Series[str]", with_digests: bool) -> list[str]:
+    def _inspect(self, rows: Array, paths: "pd.Series[str]", with_digests: bool) -> list[Any]:
+        """For each block, the digests of its rows, and those of its paths with them."""
         read_vectors(self.location).check_paths(rows, paths)
         step = max(1, _BLOCK_VALUES // self.open().shape[1])
-        work = batches(np.split(rows, range(step, len(rows), step)), 8 * thread_count())
-        found = list(chain(*map_tasks("check embeddings", _survey, work, self, with_digests)))
-        norms = np.concatenate([part for _, part in found])
+        starts = batches(range(0, len(rows), step), _TASKS_PER_THREAD * thread_count())
+        parts = [slice(each[0], each[-1] + step) for each in starts]
+        work = [(rows[part], paths.iloc[part] if with_digests else None) for part in parts]
+        found = list(chain(*map_tasks("check embeddings", _survey, work, self, step)))
+        norms = np.concatenate([part for part, _ in found])
         for is_bad, fault in (
             (np.isnan(norms), "hold NaN or infinity. Leave those images out"),
             (norms == 0, "are all zeros, as missing ones are. Leave those images out"),
@@ -99,31 +101,31 @@ class Embeddings:
                 raise DistlbpError(
                     f"{self.location}: the rows of {some_of(paths[is_bad])} {fault}."
                 )
-        return [each for part, _ in found for each in part]
+        return [part for _, part in found]
+
+    def _identified(self, rows: Array, table: pd.DataFrame) -> tuple[str, pd.DataFrame]:
+        """A fingerprint of the rows, and the table with a digest of each image."""
+        of_rows, of_images = zip(*self._inspect(rows, table["path"], True), strict=True)
+        if "digest" not in table:
+            table = table.assign(digest=pd.array(pa.chunked_array(of_images), dtype="str"))
+        return fingerprint(pa.chunked_array(of_rows).to_pylist()), table
 
     def store(self, rows: Array, table: pd.DataFrame, features: PathLike) -> xr.Dataset:
         """Write the given rows, which `table` describes, as a features store."""
-        array, digests = self.open(), self._inspect(rows, table["path"], with_digests=True)
+        array, (content, table) = self.open(), self._identified(rows, table)
         read_vectors(self.location).check_subjects(rows, table)
-        length, content = array.shape[1], fingerprint(digests)
         # Nothing in the numbers says which model made them, so only a name can join two files.
-        origin = self.name or content
+        origin, length = self.name or content, array.shape[1]
         model = fingerprint(REVISION, origin, length, self.metric)
-        if "digest" not in table:
-            # Two images may well share an embedding, and two folders a path.
-            table = table.assign(digest=text_digests(map(add, table["path"].tolist(), digests)))
         is_narrow = np.can_cast(array.dtype, np.float32)
         layout = feature_layout(len(rows), length, np.float32 if is_narrow else np.float64)
 
         with building(features, "features", fingerprint(model, content), layout) as build:
-            chunks = da.core.normalize_chunks(build.writer.array.layout.chunks, layout.shape)
-            lazy = da.from_array(rows, chunks[:1], task_name("rows")).map_blocks(
-                partial(self.read, dtype=layout.dtype),
-                new_axis=1,
-                chunks=chunks,
-                meta=np.empty((0, 0), layout.dtype),
-            )
-            build.fill_from("import", lazy)
+            planned = build.writer.array.layout
+            units = build.unfinished("import", planned.row_chunks())
+            chunks = [(unit, rows[planned.region(unit)[0]]) for unit in units]
+            work = batches(chunks, _TASKS_PER_THREAD * thread_count())
+            map_tasks("import", _copy, work, self, build.writer)
             small = sample_dataset(
                 table, method=self.name or "embeddings", model=model, origin=origin
             )
@@ -173,6 +175,7 @@ def import_embeddings(
         require_listed_order(listing)
         table = read_source(listing, require_subject=False, needs_images=False)
     table = table.drop(columns="location")
+    pa.default_memory_pool().release_unused()  # Arrow would keep what reading took.
     source.check_count(len(table))
     is_blank = table["subject"] == ""
     if is_blank.any() and not is_blank.all():  # They would be taken for one person.
@@ -192,16 +195,37 @@ def require_listed_order(source: Location) -> None:
 
 
 def _survey(
-    blocks: Sequence[Array], embeddings: Embeddings, with_digests: bool
-) -> list[tuple[list[str], Array]]:
-    found = []
-    for rows in blocks:
-        # Galleries know their images by the digests of float64 rows.
-        vectors = np.ascontiguousarray(embeddings.read(rows))
-        found.append(
-            ([digest(row.data) for row in vectors] if with_digests else [], _norms(vectors))
-        )
+    work: tuple[Array, "pd.Series[str] | None"], embeddings: Embeddings, step: int
+) -> list[tuple[Array, Any]]:
+    (rows, paths), found = work, []
+    for start in range(0, len(rows), step):
+        vectors = np.ascontiguousarray(embeddings.read(rows[start : start + step]))
+        named = None if paths is None else _digests(vectors, paths.iloc[start : start + step])
+        found.append((_norms(vectors), named))
     return found
+
+
+def _digests(vectors: Array, paths: "pd.Series[str]") -> tuple[Any, Any]:
+    """Galleries know their images by the digests of float64 rows, and of their paths.
+
+    Two images may well share an embedding, and two folders a path.
+    """
+    of_rows = row_digests(vectors)
+    of_images = text_digests(map(add, paths.tolist(), of_rows))
+    return pa.array(of_rows, pa.large_string()), pa.array(of_images, pa.large_string())
+
+
+def _copy(
+    chunks: Sequence[tuple[Index, Array]], embeddings: Embeddings, writer: ChunkWriter
+) -> None:
+    array = embeddings.open()
+    for index, rows in chunks:
+        writer.write_one(index, _taken(array, rows, writer.array.layout.dtype))
+
+
+def _taken(array: Any, rows: Array, dtype: Any) -> Array:
+    is_run = (np.diff(rows) == 1).all()
+    return np.asarray(array[rows[0] : rows[-1] + 1] if is_run else array[rows], dtype)
 
 
 def _norms(vectors: Array) -> Array:

@@ -8,9 +8,10 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.fingerprints import fingerprint
+from distlbp.fingerprints import digests, fingerprint
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.fused import Fused
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
 from distlbp.kernels.normalized import Normalized
 from distlbp.kernels.real_rows import (
@@ -31,6 +32,7 @@ from distlbp.stores.store import Store
 COMPARATORS: Registry[Comparator] = Registry(
     "comparator",
     ChiSquare,
+    Fused,
     InnerProduct,
     Normalized,
     RealRows,
@@ -53,6 +55,12 @@ def feature_layout(
     if multiple < chunk < rows:
         chunk += -chunk % multiple
     return Layout(("sample", "element"), (rows, length), (chunk, length), str(np.dtype(dtype)))
+
+
+def row_digests(rows: Array) -> list[str]:
+    """Of the rows as float64, so that widening one changes nothing."""
+    wide = np.ascontiguousarray(rows, np.float64)
+    return digests(wide.view(f"V{wide.shape[1] * wide.itemsize}").ravel().tolist())
 
 
 def with_comparator(dataset: xr.Dataset, comparator: Any, key: str = "comparator") -> xr.Dataset:

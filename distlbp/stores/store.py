@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import xarray as xr
 import zarr
 from zarr.buffer.cpu import Buffer
@@ -19,6 +20,7 @@ from distlbp.locations import Location, PathLike
 from distlbp.outputs import CONTENTS as CONTENTS
 from distlbp.outputs import PLAN as PLAN
 from distlbp.outputs import is_store as is_store
+from distlbp.stores import texts
 from distlbp.stores.checked import (
     checksum,
     damaged,
@@ -32,6 +34,7 @@ from distlbp.variables import BULK_NAMES as BULK_NAMES
 
 FORMAT_VERSION = 1
 ROOT_METADATA = "zarr.json"
+_LONG_TEXTS = 1024
 
 
 def stored_kind(store: Location) -> str | None:
@@ -63,14 +66,13 @@ class Store:
             raise DistlbpError(f"Expected a {kind} store, but {location} holds {contents['kind']}.")
         if contents["kind"] == "gallery":
             raise DistlbpError(f"{location} is a gallery. Open it with `distlbp.Gallery`.")
-        objects = {}
+        objects: dict[str, bytes] = {}
         for key, crc in contents["checksums"].items():
             data = read_object(location / key)
             if checksum(data) != crc:
                 raise damaged(location / key, "fails its checksum")
-            objects[key] = Buffer.from_bytes(data)
-        dataset = xr.open_zarr(MemoryStore(dict(objects)), chunks=None, zarr_format=3)
-        small = dataset.drop_vars(BULK_NAMES.get(contents["kind"], [])).load().drop_encoding()
+            objects[key] = data
+        small = _loaded(objects, BULK_NAMES.get(contents["kind"]))
         return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
 
     @property
@@ -135,6 +137,24 @@ def _holds(location: Location, data: bytes) -> bool:
         return False
 
 
+def _long_texts(dataset: xr.Dataset) -> dict[str, xr.Variable]:
+    """The variables whose one chunk is worth coding without Zarr, by the key of that chunk."""
+    return {
+        f"{name}/c/0": array
+        for name, array in dataset.variables.items()
+        if array.dtype.kind == "T" and array.ndim == 1 and array.size >= _LONG_TEXTS
+        if name not in dataset.xindexes
+    }
+
+
+def _loaded(objects: dict[str, bytes], bulk: str | None) -> xr.Dataset:
+    memory = MemoryStore({key: Buffer.from_bytes(data) for key, data in objects.items()})
+    dataset = xr.open_zarr(memory, chunks=None, zarr_format=3).drop_vars(bulk or [])
+    for key, array in _long_texts(dataset).items():
+        array.data = texts.decoded(objects[key])
+    return dataset.load().drop_encoding()
+
+
 def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
     objects: dict[str, Any] = {}
     memory = MemoryStore(objects)
@@ -142,6 +162,10 @@ def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[s
         name: {"chunks": tuple(max(1, n) for n in array.shape), "compressors": [Crc32cCodec()]}
         for name, array in small.variables.items()
     }
+    small, chunks = small.copy(), {}
+    for key, array in _long_texts(small).items():
+        # Zarr writes the metadata, and a chunk of blanks that is then replaced.
+        chunks[key], array.data = texts.encoded(array.data), np.empty(array.shape, array.dtype)
     small.to_zarr(
         memory, zarr_format=3, consolidated=False, encoding=encoding, write_empty_chunks=True
     )
@@ -158,7 +182,7 @@ def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[s
             compressors=[Crc32cCodec()],
             dimension_names=layout.dims,
         )
-    files = {key: buffer.to_bytes() for key, buffer in objects.items()}
+    files = {key: buffer.to_bytes() for key, buffer in objects.items()} | chunks
     return files | {ROOT_METADATA: _consolidated(files)}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
 
 from distlbp.arrays import Array
@@ -14,6 +15,8 @@ from distlbp.errors import DistlbpError
 _FIRST_YEAR, _LAST_YEAR, _MOST_YEARS = 1678, 2261, 292
 #: A float64 holds every integer below this.
 _EXACT = 2**53
+#: On their way to NumPy they are Python's strings, which are several times as large.
+_TEXTS_AT_ONCE = 2**14
 
 
 def as_coordinates(table: pd.DataFrame, dimension: str, prefix: str = "") -> dict[str, Any]:
@@ -51,6 +54,8 @@ def with_integers(column: "pd.Series[Any]") -> "pd.Series[Any]":
 
 
 def _joined(parts: list["pd.Series[Any]"], length: int) -> "pd.Series[Any]":
+    if len(parts[0]) == length and parts[0].dtype in ("str", "int64") and not parts[0].hasnans:
+        return parts[0]
     # A column that is blank throughout says nothing about its type.
     parts = [part for part in parts if (part.notna() & (part != "")).any()] or parts[:1]
     kinds = {part.dtype.kind for part in parts}
@@ -82,8 +87,13 @@ def _storable(column: "pd.Series[Any]") -> Array:
     if column.dtype.kind == "M" and column.notna().any():
         _check_dates(column)
     # Zarr 3 has no stable fixed-width string type.
-    is_text = column.dtype.kind not in "biufM"
-    return column.to_numpy(object).astype(np.dtypes.StringDType()) if is_text else column.to_numpy()
+    if column.dtype.kind in "biufM":
+        return column.to_numpy()
+    texts = np.empty(len(column), np.dtypes.StringDType())
+    for start in range(0, len(column), _TEXTS_AT_ONCE):
+        part = slice(start, start + _TEXTS_AT_ONCE)
+        texts[part] = column.array[part].to_numpy(object)
+    return texts
 
 
 def _check_dates(dates: "pd.Series[Any]") -> None:
@@ -99,4 +109,6 @@ def _check_dates(dates: "pd.Series[Any]") -> None:
 def _column(values: Array) -> Any:
     if values.dtype.kind == "M":
         return values.astype("datetime64[us]")
+    if values.dtype.kind == "T":
+        return pd.array(pa.array(values, pa.large_string()), dtype="str")
     return values if values.dtype.kind in "biuf" else pd.array(values.astype(object), dtype="str")

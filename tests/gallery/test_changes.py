@@ -13,7 +13,7 @@ from helpers import read_manifest, save_manifest
 import distlbp
 from distlbp import DamagedStoreError, DistlbpError, Gallery
 from distlbp.fingerprints import fingerprint
-from distlbp.gallery.shards import subject_keys
+from distlbp.gallery.keys import subject_keys
 from distlbp.gallery.state import State
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.locations import Location
