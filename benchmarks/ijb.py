@@ -1,19 +1,16 @@
 """IJB-C's 1:1 protocol on generated embeddings: one command against the usual NumPy procedure."""
 
 import json
-import subprocess
-import sys
-import time
-from contextlib import suppress
+import shutil
 
 import numpy as np
 import pandas as pd
-import psutil
 
 from benchmarks.common import print_header, print_row, timed
 
 IMAGES, ENROLLED, PROBES, PAIRS, LENGTH = 469_375, 3_531, 19_593, 15_658_489, 512
 FARS = ("1e-06", "1e-05", "0.0001", "0.001", "0.01", "0.1")
+GOAL = 10
 _BLOCK = 100_000
 
 
@@ -83,30 +80,27 @@ def usual_procedure(folder):
     return {name: vr[far <= float(name)].max() for name in FARS}
 
 
-def one_command(folder, out):
-    """VR at each FAR, and the most memory of any of its processes in GB."""
-    arguments = ["run", folder, "--protocol", "ijb-c", "--out", out]
-    arguments += ["--embeddings", f"net={folder / 'rows.npy'}"]
-    peak = 0
-    with psutil.Popen([sys.executable, "-m", "distlbp", *arguments], stdout=subprocess.PIPE) as run:
-        while run.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, *(p.memory_info().rss for p in [run, *run.children(True)]))
-            time.sleep(0.1)
-    assert run.returncode == 0
+def one_command(version, folder):
+    """The finished command, and VR at each FAR."""
+    shutil.rmtree(out := folder / "out", ignore_errors=True)
+    options = "--protocol", "ijb-c", "--embeddings", f"net={folder / 'rows.npy'}"
+    finished = version.command("run", folder, "--out", out, *options)
     results = json.loads((out / "results.json").read_text())
-    return results["methods"]["net"]["masks"]["all"]["vr_at_far"], peak / 1e9
+    return finished, results["methods"]["net"]["masks"]["all"]["vr_at_far"]
 
 
-def measure(bench, scale=1.0):
+def measure(bench):
     folder = bench.folder / "ijb"
-    pairs = generate(folder, scale)
-    seconds, (ours, peak) = timed(lambda: one_command(folder, folder / f"out-{time.time_ns()}"))
+    pairs = generate(folder, bench.size(1, 0.001))
+    # The first run may compile kernels, and competes with the writing of the generated files.
+    for _ in range(bench.size(2, 1)):
+        run, ours = one_command(bench.ours, folder)
     usual_seconds, usual = timed(lambda: usual_procedure(folder))
     gap = max(abs(ours[name] - usual[name]) for name in FARS if ours[name] is not None)
-    print_header(f"IJB-C 1:1, {pairs:,} pairs", "Seconds", "VR at FAR 0.01%", "GB a process")
+    assert gap <= bench.size(0.001, 0.01), f"VR differs by {gap}"
+    print_header(f"IJB-C 1:1, {pairs:,} pairs", "Seconds", "VR at FAR 0.01%", "GB")
     print_row("NumPy and `roc_curve`", f"{usual_seconds:.1f}", f"{usual['0.0001']:.4f}", "")
-    shown = "" if ours["0.0001"] is None else f"{ours['0.0001']:.4f}"
-    print_row("`distlbp run`, to the report", f"{seconds:.1f}", shown, f"{peak:.2f}")
-    print(f"\n{usual_seconds / seconds:.1f}× as fast; no VR differs by more than {gap:.5f}.")
-    return gap
+    figures = f"{run.seconds:.1f}", f"{ours['0.0001']:.4f}", f"{run.memory:.2f}"
+    print_row("`distlbp run`, to the report", *figures)
+    print(f"\n{usual_seconds / run.seconds:.1f}× as fast; no VR differs by more than {gap:.5f}.")
+    bench.gap("`run` at IJB-C's size", run.seconds, "NumPy and `roc_curve`", usual_seconds, GOAL)

@@ -15,6 +15,9 @@ from distlbp.formats.manifest import order_landmarks
 from distlbp.locations import Location
 
 _TEMPLATE_LIMIT = 10**7
+_BLOCK_BYTES = 2**18
+#: A shorter list does not pay for compiling its parser.
+_LONG_LIST_BYTES = 2**20
 _SEARCH_LISTS = ("1N_probe_mixed.csv", "1N_gallery_G1.csv", "1N_gallery_G2.csv")
 _NO_SEARCHES = "There are no 1:N lists, so only 1:1 is run, and the genuine pairs say who is who."
 _SEARCHES = "Ranks and FNIR are means over the galleries G1 and G2, and their probes are added."
@@ -76,9 +79,9 @@ def read_ijb(root: Location, name: str) -> TemplateLists:
         return found
 
     listing = file("template_pair_label.txt")
-    pairs = _read(listing, query="int32", target="int32", genuine="bool")
-    sides = {side: rows(listing, pairs[side]) for side in ("query", "target")}
-    pairs = pd.DataFrame(sides | {"genuine": pairs["genuine"].to_numpy()}, copy=False)
+    if (pairs := _plain_pairs(listing, first_rows)) is None:
+        pairs = _read(listing, query="int32", target="int32", genuine="bool")
+        pairs = pairs.assign(**{side: rows(listing, pairs[side]) for side in ("query", "target")})
     subjects = linked_subjects(pairs, len(faces), firsts)
     roles = []
     if any(f"{name}_{ending}".lower() in present for ending in _SEARCH_LISTS):
@@ -105,8 +108,27 @@ def linked_subjects(pairs: pd.DataFrame, rows: int, wanted: Array | slice = slic
     return np.asarray(np.strings.add("group ", groups.astype("T")).astype(object))
 
 
+def _plain_pairs(location: Location, first_rows: Array) -> pd.DataFrame | None:
+    """A long list as insightface wrote it, parsed five times faster; None for any other."""
+    if (size := location.size()) < _LONG_LIST_BYTES:
+        return None
+    from distlbp.kernels.pair_lines import parse_pairs
+
+    # Pages that no line reaches take no memory.
+    columns = [np.empty(size // len("1 2 0\n"), kind) for kind in (np.int32, np.int32, bool)]
+    count = 0
+    with location.open() as stream:
+        while block := stream.read(_BLOCK_BYTES) + stream.readline():
+            text = np.frombuffer(block if block.endswith(b"\n") else block + b"\n", np.uint8)
+            if (lines := parse_pairs(text, first_rows, *(c[count:] for c in columns))) < 0:
+                return None
+            count += lines
+    query, target, genuine = (column[:count] for column in columns)
+    return pd.DataFrame({"query": query, "target": target, "genuine": genuine}, copy=False)
+
+
 def _read(location: Location, **kinds: str) -> pd.DataFrame:
-    """The first columns of a list. Their types are fixed, so millions of lines take a second."""
+    """The first columns of a list, with these names and types."""
     is_csv = location.name.lower().endswith(".csv")
     types = {f"f{n}": pa.type_for_alias(kind) for n, kind in enumerate(kinds.values())}
     try:

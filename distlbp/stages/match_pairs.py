@@ -4,7 +4,9 @@ A list is a table whose `query` and `target` are positions among the samples of 
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 import pandas as pd
@@ -15,11 +17,13 @@ from distlbp.evaluation.tiles import ScoreMatrix, layout_of
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.pairs import PairList
 from distlbp.locations import PathLike
-from distlbp.runtime.tasks import batches, current_client, map_tasks
+from distlbp.runtime.reserve import on_threads
+from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.pooling import HeldRows
-from distlbp.stages.templates import Templates, renumbered
+from distlbp.stages.templates import Templates, in_parts, renumbered
 from distlbp.stages.tiles import FeatureTiles
 from distlbp.stores.building import building
+from distlbp.stores.chunks import Index
 from distlbp.stores.features import Features
 from distlbp.stores.tables import as_coordinates
 
@@ -27,6 +31,8 @@ SIDES = ("query", "target")
 _PAIRS_AT_ONCE = 512
 #: A pair by itself costs about so many cells of a tile: of single rows, and of templates.
 _CELLS_PER_PAIR, _CELLS_PER_TEMPLATE_PAIR = 64, 4
+#: The whole matrix is scored if it has up to so many cells for each pair, and so many in all.
+_DENSE, _MOST_HELD_CELLS = 8, 2**27
 
 
 def listed_sides(
@@ -72,10 +78,32 @@ def match_pairs(
 
 
 def score_pairs(matrix: ScoreMatrix, pairs: pd.DataFrame, method: str) -> Array:
-    """float32 (pairs,). The pairs of one tile are scored together."""
+    """float32 (pairs,)."""
     tiles = matrix.tiles
     assert isinstance(tiles, FeatureTiles)
     query, target = (pairs[side].to_numpy() for side in SIDES)
+    is_held = isinstance(tiles.query.features, HeldRows)
+    with on_threads() if is_held else nullcontext():  # Sending the rows would take longer.
+        is_dense = is_held and prod(tiles.shape) <= min(_DENSE * len(pairs), _MOST_HELD_CELLS)
+        return (_from_matrix if is_dense else _by_tiles)(f"match {method}", tiles, query, target)
+
+
+def _from_matrix(stage: str, tiles: FeatureTiles, query: Array, target: Array) -> Array:
+    """Where a list has much of the matrix, picking from it costs less than sorting the pairs."""
+    layout, matrix = layout_of(tiles), np.empty(tiles.shape, np.float32)
+
+    def fill(index: Index) -> None:
+        matrix[layout.region(index)] = tiles.tile(*index)
+
+    map_tasks(stage, fill, np.ndindex(layout.grid))
+    scores = np.empty(len(query), np.float32)
+    for part in in_parts(len(scores)):
+        scores[part] = matrix.take(query[part].astype(np.intp) * matrix.shape[1] + target[part])
+    return scores
+
+
+def _by_tiles(stage: str, tiles: FeatureTiles, query: Array, target: Array) -> Array:
+    """The pairs of one tile are scored together."""
     (height, width), (down, across) = tiles.tile_shape, layout_of(tiles).grid
     narrow = np.min_scalar_type(down * across)  # NumPy sorts up to 16 bits in linear time.
     keys = (query // height).astype(narrow) * across + (target // width).astype(narrow)
@@ -83,12 +111,8 @@ def score_pairs(matrix: ScoreMatrix, pairs: pd.DataFrame, method: str) -> Array:
     keys = keys[order]
     cuts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
     work = list(zip(np.split(query[order], cuts), np.split(target[order], cuts), strict=True))
-    if isinstance(tiles.query.features, HeldRows) and current_client():
-        found = [_score(work, tiles)]  # Sending the rows would take longer.
-    else:
-        found = map_tasks(f"match {method}", _score, batches(work), tiles)
-    scores = np.empty(len(pairs), np.float32)
-    scores[order] = np.concatenate(found)
+    scores = np.empty(len(query), np.float32)
+    scores[order] = np.concatenate(map_tasks(stage, _score, batches(work), tiles))
     return scores
 
 

@@ -12,6 +12,7 @@ from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct, cosine
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, INNER_PRODUCT, RealRows, directions
+from distlbp.kernels.weighted_sums import weighted_sums
 from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.templates import Templates
 from distlbp.stores.chunks import ChunkedArray, Index
@@ -113,8 +114,6 @@ class _Pooled(ChunkedArray):
     by_features: bool
 
     def read(self, index: Index) -> Array:
-        from scipy.sparse import csr_array
-
         region = self.layout.region(index)[0]
         starts = self.templates.starts[region.start : region.stop + 1]
         owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
@@ -123,8 +122,8 @@ class _Pooled(ChunkedArray):
         order, step = np.argsort(rows, kind="stable"), max(1, _BLOCK_VALUES // self.shape[1])
         for block in np.split(order, range(step, len(order), step)):
             present, places = np.unique(owners[block], return_inverse=True)
-            weights = csr_array((shares[block], (places, np.arange(len(block)))))
-            sums[present] += weights @ self._terms(self.stored.take(rows[block]))
+            terms = self._terms(self.stored.take(rows[block]))
+            sums[present] += weighted_sums(terms, shares[block], places)
         return sums.astype(self.layout.dtype)
 
     def _terms(self, rows: Array) -> Array:

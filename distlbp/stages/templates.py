@@ -1,5 +1,6 @@
 """Samples of one image or several, as the rows or columns of a matrix."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,6 +11,7 @@ import pandas as pd
 from distlbp.arrays import Array
 
 PATH_JOINER = " + "
+_INDICES_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,9 @@ class Templates:
 
     def containing(self, rows: Array) -> tuple[Array, Array]:
         """All images of the samples that hold these rows, and each row's place among those."""
-        is_used = np.zeros(len(self.members), bool)
-        is_used[rows] = True
-        is_kept = np.bincount(self.owners, is_used) > 0
+        is_kept = np.bincount(self.owners, _marked(rows, len(self.members))) > 0
         places = (is_kept.cumsum() - 1).astype(_index_type(int(is_kept.sum())))
-        return np.flatnonzero(is_kept[self.owners]), places[self.owners][rows]
+        return np.flatnonzero(is_kept[self.owners]), _taken(places[self.owners], rows)
 
     def sample_table(self, table: pd.DataFrame) -> pd.DataFrame:
         """One row for each sample. Metadata on which its images disagree is left blank."""
@@ -84,10 +84,28 @@ class Templates:
 
 def renumbered(positions: Array) -> tuple[Array, Array]:
     """The distinct positions, and each one's place among them: `numpy.unique` in linear time."""
-    is_used = np.zeros(int(positions.max()) + 1, bool)
-    is_used[positions] = True
+    is_used = _marked(positions, int(positions.max()) + 1)
     distinct = np.flatnonzero(is_used)
-    return distinct, (is_used.cumsum() - 1).astype(_index_type(len(distinct))).take(positions)
+    return distinct, _taken((is_used.cumsum() - 1).astype(_index_type(len(distinct))), positions)
+
+
+def in_parts(count: int) -> Iterator[slice]:
+    """NumPy widens indices to 64 bits, which is several times faster while they fit the cache."""
+    return (slice(start, start + _INDICES_AT_ONCE) for start in range(0, count, _INDICES_AT_ONCE))
+
+
+def _marked(positions: Array, count: int) -> Array:
+    is_used = np.zeros(count, bool)
+    for part in in_parts(len(positions)):
+        is_used[positions[part].astype(np.intp)] = True
+    return is_used
+
+
+def _taken(values: Array, positions: Array) -> Array:
+    taken = np.empty(len(positions), values.dtype)
+    for part in in_parts(len(positions)):
+        taken[part] = values.take(positions[part])
+    return taken
 
 
 def _index_type(count: int) -> type:
