@@ -140,12 +140,17 @@ class Cells:
         return self._spelt(self.values)
 
     @cached_property
+    def _merged(self) -> Any:
+        """The chunks' dictionaries, end to end, as one dictionary array."""
+        parts = pa.chunked_array([chunk.dictionary for chunk in self.values.chunks])
+        return self._spelt(parts).dictionary_encode()
+
+    @cached_property
     def _encoded(self) -> tuple[Array, Any]:
         if not self._is_encoded:
             encoded = self._texts.dictionary_encode()
             return encoded.indices.to_numpy(), encoded.dictionary
-        chunks = self.values.chunks
-        merged = self._spelt(pa.chunked_array([c.dictionary for c in chunks])).dictionary_encode()
+        chunks, merged = self.values.chunks, self._merged
         places = merged.indices.to_numpy()
         places = places.astype(np.int16) if len(merged.dictionary) < 2**15 else places
         codes, row = np.empty(len(self), places.dtype), 0
@@ -170,7 +175,7 @@ class Cells:
             raise self.error_at(is_faulty, cause)
 
     def _holds(self, values: Iterable[str]) -> Array:
-        texts = self._encoded[1] if self._is_encoded else self._texts
+        texts = self._merged.dictionary if self._is_encoded else self._texts
         found: Array = _as_numpy(pc.is_in(texts, pa.array(values, texts.type)))
         if self._is_encoded:
             return found[self.codes] if found.any() else np.zeros(len(self), bool)

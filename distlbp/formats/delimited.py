@@ -142,9 +142,14 @@ def _regular(delimiter: str, header: list[str], encoded: set[int], block: str) -
     if "#" in block and pc.any(pc.starts_with(texts[0], "#")).as_py():
         return None
     return [
-        pa.DictionaryArray.from_arrays(c.indices, each, safe=False) if c.type == coded else each
-        for c, each in zip(columns, texts, strict=True)
+        _narrow(column.indices, each) if column.type == coded else each
+        for column, each in zip(columns, texts, strict=True)
     ]
+
+
+def _narrow(indices: Any, texts: Any) -> Any:
+    indices = indices.cast(pa.int16(), safe=False) if len(texts) < 2**15 else indices
+    return pa.DictionaryArray.from_arrays(indices, texts, safe=False)
 
 
 def _irregular(

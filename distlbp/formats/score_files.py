@@ -62,6 +62,17 @@ class ScoreList:
     pairs: Array
     identifies_probes: bool
 
+    def as_matrices(self) -> list[Array]:
+        """`scores` and `pairs` as (queries, targets), if every probe meets every model."""
+        shape = len(self.query), len(self.target)
+        rows, columns = self.query_rows.reshape(shape), self.target_rows.reshape(shape)
+        if (rows == np.arange(shape[0])[:, None]).all() and (columns == np.arange(shape[1])).all():
+            return [self.scores.reshape(shape), self.pairs.reshape(shape)]
+        matrices = [np.empty(shape, each.dtype) for each in (self.scores, self.pairs)]
+        for matrix, values in zip(matrices, (self.scores, self.pairs), strict=True):
+            matrix[self.query_rows, self.target_rows] = values
+        return matrices
+
 
 def read_scores(
     path: PathLike,
@@ -83,8 +94,9 @@ def read_scores(
         if found.sides is None:
             return bare
     assert found.sides is not None
-    scores, genuine, sides = found.scores, found.genuine, [_side(*side) for side in found.sides]
     # The file's text takes more memory than all that follows, and Arrow would keep it for reuse.
+    pa.default_memory_pool().release_unused()
+    scores, genuine, sides = found.scores, found.genuine, [_side(*side) for side in found.sides]
     del found
     pa.default_memory_pool().release_unused()
     return _named(scores, genuine, *sides)

@@ -159,7 +159,9 @@ def _joined(location: Location, parts: list[Batch], width: int, delimiter: str) 
             for part in parts
         ]
         if any(pa.types.is_dictionary(chunk.type) for chunk in chunks):
-            values = pa.chunked_array([chunk.dictionary_encode() for chunk in chunks])
+            chunks = [chunk.dictionary_encode() for chunk in chunks]
+            widest = max((chunk.type for chunk in chunks), key=lambda t: t.index_type.bit_width)
+            values = pa.chunked_array([chunk.cast(widest) for chunk in chunks])
         else:
             values = pa.chunked_array(chunks, pa.string())
         return Cells(f"column {index + 1}", values, place, is_csv=delimiter != SPACES)

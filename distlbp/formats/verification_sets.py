@@ -13,7 +13,6 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.files import reading
-from distlbp.formats.images import image_format
 from distlbp.formats.links import linked_groups
 from distlbp.locations import Location
 
@@ -38,6 +37,8 @@ class VerificationSet:
 
     @classmethod
     def read(cls, location: Location) -> "VerificationSet":
+        from distlbp.formats.images import image_format
+
         with reading(location, seeks=False) as stream:
             data = stream.read() if location.size() <= MAX_BYTES else None
         if data is None:

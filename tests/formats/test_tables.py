@@ -66,16 +66,19 @@ def test_a_binary_file_is_not_told_to_become_text(start, rest):
 
 
 @given(
-    st.lists(st.lists(st.text("ab1 ,;#é", max_size=3).map(str.strip), min_size=3, max_size=3)),
+    st.lists(st.lists(st.text('ab1 ,;#é"', max_size=3).map(str.strip), min_size=3, max_size=3)),
     st.sampled_from(",;\t|"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from(["\n", "\r\n", "\r"]),
+    st.booleans(),
 )
-def test_cells_and_their_lines_read_back(rows, delimiter, quoting, ending):
+def test_cells_and_their_lines_read_back(rows, delimiter, quoting, ending, has_repeats):
     text, header = io.StringIO(), ["x", "y", "z"]
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator=ending)
     writer.writerows([header, *rows])
-    table = read_table(stored(text.getvalue().encode()), header.__eq__, len)
+    table = read_table(
+        stored(text.getvalue().encode()), header.__eq__, len, has_repeats=has_repeats
+    )
     found = [
         (table.columns[0].place(row), [cells.distinct[cells.codes[row]] for cells in table.columns])
         for row in range(len(table))
@@ -83,11 +86,28 @@ def test_cells_and_their_lines_read_back(rows, delimiter, quoting, ending):
     assert found == [(f"{table.location}, line {n}", r) for n, r in enumerate(rows, 2) if any(r)]
 
 
-@pytest.mark.slow
-def test_a_long_file_with_an_irregular_stretch():
-    lines = [f"{n} {n % 7} {'x' * 90}" for n in range(300_000)]
-    lines[150_000] = "\n150000\t4  y"
-    table = read_table(stored("\n".join(lines).encode()), lambda cells: 0, len)
-    assert table.columns[0].floats().tolist() == list(range(300_000))
-    assert table.columns[2].distinct == ["x" * 90, "y"]
-    assert table.columns[0].place(299_999).endswith("line 300001")
+@pytest.mark.parametrize("has_repeats", [False, True])
+@pytest.mark.parametrize("odd", ["\n12000\t2  y", '\n12000 "2" "y"'])
+def test_a_long_file_with_an_irregular_stretch(odd, has_repeats):
+    lines = [f"{n} {n % 7} {'x' * 200}" for n in range(50_000)]
+    lines[12_000] = odd
+    file = stored("\n".join(lines).encode())
+    numbers, rests, words = read_table(file, lambda _: 0, len, has_repeats=has_repeats).columns
+    assert numbers.floats().tolist() == list(range(50_000))
+    assert rests.text().tolist() == [str(n % 7) for n in range(50_000)]
+    assert words.distinct == ["x" * 200, "y"]
+    assert numbers.place(49_999).endswith("line 50001")
+
+
+def test_a_block_with_more_names_than_16_bits_number():
+    file = stored("\n".join(f"{n % 70_000} a" for n in range(300_000)).encode())
+    names = read_table(file, lambda _: 0, len, has_repeats=True).columns[0]
+    assert [int(names.distinct[code]) for code in names.codes.tolist()] == [
+        n % 70_000 for n in range(300_000)
+    ]
+
+
+def test_parquets_categories_are_read_in_the_order_of_the_rows():
+    subjects = pd.Categorical(["b", "a"], ["", "a", "b"])
+    FRAME.assign(subject=subjects).to_parquet(data := io.BytesIO())
+    assert read_table(stored(data.getvalue()), len, len).columns[1].distinct == ["b", "a"]

@@ -91,3 +91,29 @@ def test_labels_replace_a_manifest_or_are_checked_against_it(tmp_path):
     np.savez(file, **dict(zip(PATHS, ROWS, strict=True)))
     with pytest.raises(DistlbpError, match=r"Row 1 .* Ann/0\.jpg, but the source has Cy/3"):
         distlbp.import_embeddings(file, manifest, store)
+
+
+@pytest.mark.parametrize(
+    ("above", "below"),
+    [
+        (",-,-\n", ""),
+        ("(name),[a.u.],[a.u.]\n", ""),
+        ("", "Total,0.75,3.5\n"),
+        (",mm,mm\n", "Mean:,0.25,1.17\n"),
+    ],
+)
+def test_units_and_totals_are_not_embeddings(tmp_path, above, below):
+    rows = "Ann,0.5,0.25\nAnn,0.75,2.5\nSum,-0.5,0.75\n"
+    (file := tmp_path / "a.csv").write_text(f"subject,f0,f1\n{above}{rows}{below}")
+    found = read_vectors(Location.of(file))
+    assert found.array.tolist() == [[0.5, 0.25], [0.75, 2.5], [-0.5, 0.75]]
+    for table in found.table(), read_source(file, needs_images=False):
+        assert table["subject"].tolist() == ["Ann", "Ann", "Sum"]
+
+
+def test_what_only_resembles_units_or_a_total_is_not_dropped(tmp_path):
+    (file := tmp_path / "a.csv").write_text("subject,f0,f1\nAnn,-,-\nBo,1.5,2\nCy,1,2.5\nSum,3,1")
+    assert np.isnan(read_vectors(Location.of(file)).array).tolist() == [[1, 1], *[[0, 0]] * 3]
+    file.write_text("subject,f0,f1\n,mm,mm\nAnn,1.5,2\nBo,1,2.5\nTotal,3,1")
+    with pytest.raises(DistlbpError, match="line 5 is called a total"):
+        read_vectors(Location.of(file))
