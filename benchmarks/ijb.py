@@ -91,7 +91,7 @@ def one_command(version, folder):
 
 def measure(bench):
     folder = bench.folder / "ijb"
-    pairs = generate(folder, bench.size(1, 0.001))
+    pairs = generate(folder, bench.size(1, 0.01))
     # The first run may compile kernels, and competes with the writing of the generated files.
     for _ in range(bench.size(2, 1)):
         run, ours = one_command(bench.ours, folder)

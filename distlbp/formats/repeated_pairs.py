@@ -71,7 +71,7 @@ def _by_hash(lines: Array, cells: Array, scores: Array) -> tuple[Array, int]:
 
 def _cells(rows: Array, columns: Array) -> Array:
     width = int(columns.max()) + 1
-    cells = rows.astype(np.int32 if (int(rows.max()) + 1) * width < 2**31 else np.int64)
+    cells: Array = rows.astype(np.int32 if (int(rows.max()) + 1) * width < 2**31 else np.int64)
     cells *= width
     cells += columns
     return cells

@@ -55,7 +55,7 @@ class Source:
 
     @classmethod
     def open(cls, given: Given, pattern: str | None, where: str | None, labelled: bool) -> Self:
-        if isinstance(given, xr.Dataset):
+        if isinstance(given, xr.Dataset | Store):
             opened = cls._of(given, open_store(given, given.attrs.get("kind", "faces")), pattern)
         elif isinstance(given, pd.DataFrame):
             opened = cls(_photos(given, pattern, labelled))

@@ -22,7 +22,7 @@ def parse_pairs(text: Array, rows: Array, query: Array, target: Array, genuine: 
         if line == len(query):
             return -1
         for side in range(2):
-            start, number = at, 0
+            start, number = at, np.int64(0)
             while text[at] >= _ZERO and text[at] <= _NINE:
                 number, at = 10 * number + (np.int64(text[at]) - _ZERO), at + one
             if at == start or at - start > 9 or text[at] != _SPACE or number >= len(rows):

@@ -149,7 +149,7 @@ def _long_texts(dataset: xr.Dataset) -> dict[str, xr.Variable]:
 
 def _loaded(objects: dict[str, bytes], bulk: str | None) -> xr.Dataset:
     memory = MemoryStore({key: Buffer.from_bytes(data) for key, data in objects.items()})
-    dataset = xr.open_zarr(memory, chunks=None, zarr_format=3).drop_vars(bulk or [])
+    dataset: xr.Dataset = xr.open_zarr(memory, chunks=None, zarr_format=3).drop_vars(bulk or [])
     for key, array in _long_texts(dataset).items():
         array.data = texts.decoded(objects[key])
     return dataset.load().drop_encoding()

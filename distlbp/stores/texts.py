@@ -3,6 +3,8 @@
 xarray and Zarr copy an array several times on its way, and for text each copy is as slow as this.
 """
 
+from typing import Any
+
 import google_crc32c
 import numpy as np
 import pyarrow as pa
@@ -19,7 +21,7 @@ def encoded(texts: Array) -> bytes:
     """The number of texts, each one's length and bytes, and the checksum."""
     parts = [len(texts).to_bytes(_WORD, "little")]
     parts += [_joined(texts[start : start + _AT_ONCE]) for start in range(0, len(texts), _AT_ONCE)]
-    crc = google_crc32c.Checksum()
+    crc: Any = google_crc32c.Checksum()
     for part in parts:
         crc.update(part)
     return b"".join([*parts, crc.digest()[::-1]])

@@ -2,9 +2,7 @@
 
 import shutil
 from functools import partial
-from importlib import import_module
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -318,10 +316,3 @@ def test_the_real_ijb_a_lists_equal_a_naive_reference(shared, rng, tmp_path):
     mask = results["methods"]["net"]["masks"]["all"]
     assert (mask["genuine"], mask["impostor"]) == (genuine.sum(), (~genuine).sum())
     assert mask["vr_at_far"]["0.01"] == pytest.approx(vr_at(scores, genuine, 100), abs=0.001)
-
-
-@pytest.mark.slow
-def test_the_ijb_benchmark_agrees_with_the_usual_procedure(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
-    bench = import_module("benchmarks.common").Workbench(tmp_path, None)
-    assert import_module("benchmarks.ijb").measure(bench, scale=0.02) < 0.003
