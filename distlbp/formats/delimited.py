@@ -4,9 +4,7 @@ import csv
 import io
 import re
 from array import array
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple, TextIO
@@ -17,7 +15,7 @@ import pyarrow.csv
 
 from distlbp.errors import DistlbpError
 from distlbp.formats.cells import is_number
-from distlbp.formats.files import check_line, checked_lines
+from distlbp.formats.files import check_line, checked_lines, parsed_ahead
 from distlbp.locations import Location
 
 #: Any run of spaces and tabs.
@@ -26,8 +24,6 @@ DELIMITERS = "\t;|," + SPACES
 
 _BLOCK_CHARACTERS = 2**21
 _BATCH_CELLS = 2**18
-#: One thread reads about as fast as these parse.
-_PARSERS = 3
 _SAMPLE_ROWS = 20
 _SIMPLY_QUOTED = r'^(?:"[^"]*"|[^"]*)$'
 _WORD = re.compile(r'"([^"]*)"(?!\S)|([^ \t\r\n]+)')
@@ -80,7 +76,7 @@ def batches(
         for index, cells in enumerate(zip_longest(*rows_above, fillvalue=""))
         if not any(is_number(cell) and not cell.lstrip("-+").isdigit() for cell in cells)
     }
-    parsed = _ahead(partial(_regular, delimiter, header, encoded), blocks("".join(start)))
+    parsed = parsed_ahead(partial(_regular, delimiter, header, encoded), blocks("".join(start)))
     for block, columns in parsed:
         if columns:
             yield Batch(range(skipped + 1, skipped + 1 + len(columns[0])), columns)
@@ -92,17 +88,6 @@ def batches(
             rows = _rows(location, chain(lines, rest), delimiter, skipped)
             yield from _irregular(location, rows, header)
             skipped += len(lines)
-
-
-def _ahead(parse: Callable[[str], Any], blocks: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Each block with its result, while the next few are parsed. Arrow releases the GIL."""
-    with ThreadPoolExecutor(_PARSERS) as pool:
-        started = ((block, pool.submit(parse, block)) for block in blocks)
-        waiting = deque(islice(started, _PARSERS))
-        while waiting:
-            waiting.extend(islice(started, 1))
-            block, result = waiting.popleft()
-            yield block, result.result()
 
 
 def _regular(delimiter: str, header: list[str], encoded: set[int], block: str) -> list[Any] | None:

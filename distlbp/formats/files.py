@@ -5,9 +5,12 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import IO, NamedTuple, TextIO, cast
+from itertools import islice
+from typing import IO, NamedTuple, TextIO, TypeVar, cast
 from xml.etree.ElementTree import ParseError
 
 from defusedxml import DefusedXmlException
@@ -25,6 +28,11 @@ MAX_XML_BYTES = 512 * 2**20
 MAX_XML_DEPTH = 32
 MAX_ELEMENT_BYTES = 2**20
 
+Block = TypeVar("Block")
+Result = TypeVar("Result")
+
+#: One thread reads about as fast as these parse.
+_PARSERS = 3
 _CHUNK_BYTES = 1 << 16
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x19]")
 _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
@@ -70,6 +78,19 @@ def packing(location: Location) -> Iterator[IO[bytes]]:
                 yield cast(IO[bytes], packed)
         else:
             yield stream
+
+
+def parsed_ahead(
+    parse: Callable[[Block], Result], blocks: Iterable[Block]
+) -> Iterator[tuple[Block, Result]]:
+    """Each block with its result, while threads parse the next few. `parse` releases the GIL."""
+    with ThreadPoolExecutor(_PARSERS) as pool:
+        started = ((block, pool.submit(parse, block)) for block in blocks)
+        waiting = deque(islice(started, _PARSERS))
+        while waiting:
+            waiting.extend(islice(started, 1))
+            block, result = waiting.popleft()
+            yield block, result.result()
 
 
 def version(location: Location) -> str:

@@ -10,12 +10,13 @@ import pyarrow.csv
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.columns import LANDMARKS
+from distlbp.formats.files import parsed_ahead
 from distlbp.formats.links import linked_groups
 from distlbp.formats.manifest import order_landmarks
 from distlbp.locations import Location
 
 _TEMPLATE_LIMIT = 10**7
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**20
 #: A shorter list does not pay for compiling its parser.
 _LONG_LIST_BYTES = 2**20
 _SEARCH_LISTS = ("1N_probe_mixed.csv", "1N_gallery_G1.csv", "1N_gallery_G2.csv")
@@ -114,15 +115,24 @@ def _plain_pairs(location: Location, first_rows: Array) -> pd.DataFrame | None:
         return None
     from distlbp.kernels.pair_lines import parse_pairs
 
-    # Pages that no line reaches take no memory.
-    columns = [np.empty(size // len("1 2 0\n"), kind) for kind in (np.int32, np.int32, bool)]
-    count = 0
+    def room(size: int) -> list[Array]:
+        """For all the lines that so many bytes may hold. Pages that none reaches take no memory."""
+        return [np.empty(size // len("1 2 0"), kind) for kind in (np.int32, np.int32, bool)]
+
+    def parse(block: bytes) -> list[Array] | None:
+        text = np.frombuffer(block if block.endswith(b"\n") else block + b"\n", np.uint8)
+        lines = parse_pairs(text, first_rows, *(parts := room(len(text))))
+        return None if lines < 0 else [part[:lines] for part in parts]
+
+    columns, count = room(size), 0
     with location.open() as stream:
-        while block := stream.read(_BLOCK_BYTES) + stream.readline():
-            text = np.frombuffer(block if block.endswith(b"\n") else block + b"\n", np.uint8)
-            if (lines := parse_pairs(text, first_rows, *(c[count:] for c in columns))) < 0:
+        blocks = iter(lambda: stream.read(_BLOCK_BYTES) + stream.readline(), b"")
+        for _, parts in parsed_ahead(parse, blocks):
+            if parts is None:
                 return None
-            count += lines
+            for column, part in zip(columns, parts, strict=True):
+                column[count : count + len(part)] = part
+            count += len(parts[0])
     query, target, genuine = (column[:count] for column in columns)
     return pd.DataFrame({"query": query, "target": target, "genuine": genuine}, copy=False)
 
