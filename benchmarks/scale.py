@@ -1,30 +1,48 @@
-"""The paper's size and beyond, on drawn faces, with two workers of 2 GB. Needs 15 GB of disk."""
+"""The paper's size and ten times it, on drawn faces, with two workers of 2 GB.
+
+Each step gives its work and its critical path. Needs 20 GB of disk.
+"""
 
 import os
 import shutil
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
 import cloudpickle
+import cv2
 import numpy as np
 import pandas as pd
 
 import distlbp
 from benchmarks.common import peak_memory, print_header, print_row, timed
+from benchmarks.critical_path import profiled
 from distlbp.evaluation import evaluate_matrix
-from distlbp.fingerprints import text_digests
-from distlbp.formats.sources import read_source
-from distlbp.runtime import tasks
-from distlbp.stages.encode import Encoder
-from distlbp.stages.match import tile_units, write_tiles
-from distlbp.stages.model import Model
+from distlbp.formats.sources import read_source, write_manifest
+from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.tiles import computed_matrix
-from distlbp.stores.chunks import Layout
 from distlbp.stores.faces import open_faces
 from distlbp.stores.features import Features
 
-TRAINING, TRAINING_SUBJECTS, TEST, TEST_SUBJECTS = 12_776, 222, 16_028, 466
+
+@dataclass(frozen=True)
+class Sizes:
+    #: Images, subjects, and the most images of one, in training and in test.
+    training: tuple[int, int, int]
+    test: tuple[int, int, int]
+    method: str
+    #: Settings for the model of the paper, and for one whose scores cost next to nothing.
+    full: dict
+    light: dict
+    times: int
+    #: The images of the graphs that are only weighed.
+    many: int
+
+
+PAPER = Sizes((12_776, 222, 58), (16_028, 466, 36), "mblbp-boost", {}, {"stumps": 48}, 10, 10**6)
+TOY = Sizes((8, 2, 4), (16, 2, 8), "lbp-chi2", {"grid": 2}, {"grid": 1}, 2, 100)
+LEAST_PARALLELISM = 100
 MASKS = {
     "I": "query.semester == target.semester",
     "II": "abs(query.semester - target.semester) <= 1",
@@ -32,12 +50,14 @@ MASKS = {
 }
 
 
-def frgc_like(folder):
+def frgc_like(folder, sizes):
     """FRGC's numbers of images and subjects, with the test images in sittings of four."""
-    training = distlbp.write_drawn_faces(folder / "train", subjects=TRAINING_SUBJECTS, images=58)
-    test = distlbp.write_drawn_faces(folder / "test", subjects=TEST_SUBJECTS, images=36, seed=1)
     parts = []
-    for split, manifest, count in (("train", training, TRAINING), ("test", test, TEST)):
+    for seed, split in enumerate(("train", "test")):
+        count, subjects, images = (sizes.training, sizes.test)[seed]
+        manifest = distlbp.write_drawn_faces(
+            folder / split, subjects=subjects, images=images, seed=seed
+        )
         table = read_source(manifest)
         sitting = table.groupby("subject").cumcount() // 4
         table = table.assign(split=split, subject=split + table["subject"], sitting=sitting)
@@ -54,123 +74,150 @@ def forget(folder):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def repeated(samples, count):
-    """More samples than there are, each under a name of its own; no time depends on the values."""
-    rows = np.arange(count)
-    many = samples.take(rows % len(samples))
-    subjects = many.table["subject"] + (rows // len(samples)).astype(str)
-    return replace(
-        many, table=many.table.assign(subject=subjects, digest=text_digests(rows.astype(str)))
-    )
+def write_blends(blends):
+    for path, first, second in blends:
+        pixels = [cv2.imread(file, cv2.IMREAD_GRAYSCALE) for file in (first, second)]
+        cv2.imwrite(path, cv2.addWeighted(pixels[0], 0.6, pixels[1], 0.4, 0))
 
 
-def graph_sizes(model, faces, features):
-    """Each stage's graph for a million images, built but not run."""
-    print_header("A million images", "Tasks", "Pickled graph", "Time to build")
-
-    def show(stage, build):
-        seconds, graph = timed(build)
-        size = len(cloudpickle.dumps(graph)) / 1e6
-        print_row(stage, f"{len(graph):,}", f"{size:.0f} MB", f"{seconds:.1f} s")
-
-    million = faces.take(np.arange(10**6) % len(faces))
-    show(
-        "Encode",
-        lambda: dict(
-            tasks.block_graph(
-                Encoder(model).lazy(million, Encoder(model).layout(million, 1024)), None
-            )[0]
-        ),
-    )
-    many = features.take(np.arange(10**6) % len(faces))
-    matrix = computed_matrix(many, many)
-
-    def match_graph():
-        layout = Layout(("query", "target"), matrix.tiles.shape, matrix.tiles.tile_shape, "float32")
-        work = tasks.batches(tile_units(layout, symmetric=True))
-        return tasks.task_graph("match", write_tiles, work, (matrix.tiles,))[0]
-
-    show("Match", match_graph)
-
-    def first_graph(stage):
-        with mock.patch.object(tasks, "_execute", side_effect=StopIteration) as execute:
-            try:
-                stage()
-            except StopIteration:
-                return execute.call_args.args[1]
-
-    show("A pass of evaluate", lambda: first_graph(lambda: evaluate_matrix(matrix)))
+def multiplied(table, times, folder):
+    """Blends of two faces, which are quicker to make than drawings and are no one's copies."""
+    folder.mkdir(parents=True)
+    rows, rounds = np.tile(np.arange(len(table)), times), np.arange(times).repeat(len(table))
+    many, files = table.iloc[rows].reset_index(drop=True), table["location"].to_numpy()
+    others = np.random.default_rng(0).permutation(rows)
+    many["location"] = [str(folder / f"{row}.png") for row in range(len(many))]
+    blends = list(zip(many["location"], files[rows], files[others], strict=True))
+    map_tasks("blend", write_blends, batches(blends, 64))
+    return many.assign(subject=many["subject"] + "-" + rounds.astype(str))
 
 
-def duration(seconds):
-    return f"{seconds * 1e6:.0f} µs" if seconds > 1e-6 else f"{seconds * 1e9:.1f} ns"
+def graph_sizes(count, model, table, faces, features, folder):
+    """Each stage is stopped as it hands over its first graph."""
+    print_header(f"{count:,} images", "Tasks", "Pickled graph")
+    rows = np.arange(count) % len(table)
+    listed = table.iloc[rows][["subject"]].assign(location=[f"/faces/{n}" for n in range(count)])
+    write_manifest(listed, folder / "many.csv")
+    faces, features = faces.take(rows), features.take(rows)
+    stages = {
+        "Ingest": lambda: distlbp.ingest(folder / "many.csv", folder / "many-faces"),
+        "Encode": lambda: distlbp.encode(model, faces, folder / "many-features"),
+        "Match": lambda: distlbp.match(features, features, folder / "many-scores"),
+        "A pass of evaluate": lambda: evaluate_matrix(computed_matrix(features, features), MASKS),
+    }
+    for name, stage in stages.items():
+        with (
+            mock.patch("dask.threaded.get", side_effect=InterruptedError) as get,
+            mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10**15)),
+            suppress(InterruptedError),
+        ):
+            stage()
+        graph = get.call_args.args[0]
+        print_row(name, f"{len(graph):,}", f"{len(cloudpickle.dumps(graph)) / 1e6:.1f} MB")
 
 
-def measure(bench):
-    folder = bench.folder / "scale"
-    shutil.rmtree(folder, ignore_errors=True)
-    with distlbp.connect(workers=2, memory="2GB") as client:
-        table = frgc_like(bench.folder / "frgc-like")
-        times = {}
+@dataclass
+class Steps:
+    """Runs steps on a cluster, and prints a row for each."""
 
-        def step(name, function, items=None):
-            with peak_memory(client) as peaks:
-                times[name], result = timed(function)
-            each = "" if items is None else duration(times[name] / items)
-            print_row(
-                name,
-                f"{times[name]:.1f} s",
-                each,
-                f"{peaks.worker:.2f} GB",
-                f"{peaks.driver:.2f} GB",
-            )
-            return result
+    client: object
+    folder: Path
+    seconds: float = 0
+    profile: object = None
 
-        def matrix(name, features):
-            count, path = len(features.samples), folder / "scores.zarr"
-            step(f"Match {name}", lambda: distlbp.match(features, features, path), count**2)
-            found = step(
-                f"Evaluate {name}, three masks", lambda: distlbp.evaluate(path, MASKS), count**2
-            )
-            shutil.rmtree(path)
-            return found
+    def run(self, name, function):
+        with peak_memory(self.client) as peaks, profiled(self.client) as profile:
+            seconds, result = timed(function)
+        times = seconds, profile.work, profile.critical_path, profile.path["driver"]
+        memory = (f"{peak:.2f} GB" for peak in (peaks.worker, peaks.driver))
+        print_row(name, *(f"{each:.2f} s" for each in times), f"{profile.parallelism:.0f}", *memory)
+        self.seconds, self.profile = self.seconds + seconds, (name, profile)
+        return result
 
-        def encode(name, faces):
-            forget(faces.location.url)
-            path, count = folder / f"features-{len(faces)}.zarr", len(faces)
-            return Features.open(
-                step(f"Encode {name}", lambda: distlbp.encode(model, faces, path), count)
-            )
+    def ingest(self, table):
+        manifest, path = (self.folder / f"faces-{len(table)}.{end}" for end in ("csv", "zarr"))
+        write_manifest(table, manifest)
+        self.run(f"Ingest {len(table):,}", lambda: distlbp.ingest(manifest, path))
+        return path
 
-        def ingest(table):
-            path, count = folder / f"faces-{len(table)}.zarr", len(table)
-            return open_faces(step(f"Ingest {count:,}", lambda: distlbp.ingest(table, path), count))
+    def encode(self, model, faces):
+        forget(faces)
+        path, count = faces.with_suffix(".features"), len(open_faces(faces))
+        self.run(f"Encode {count:,}", lambda: distlbp.encode(model, faces, path))
+        return path
 
-        print_header("Step", "Time", "Per image or score", "Peak of a worker", "Peak of the driver")
-        training, test = (ingest(rows) for _, rows in table.groupby("split", sort=False))
-        model = Model.open(
-            step("Train 2,346 stumps", lambda: distlbp.train(training, folder / "m"))
+    def match(self, name, query, target):
+        path = self.folder / "scores.zarr"
+        shutil.rmtree(path, ignore_errors=True)
+        self.run(f"Match {name}", lambda: distlbp.match(query, target, path))
+        return path
+
+    def evaluate(self, scores):
+        self.run("Evaluate it under three masks", lambda: distlbp.evaluate(scores, MASKS))
+
+
+def papers_experiment(steps, table, sizes):
+    training, test = (steps.ingest(rows) for _, rows in table.groupby("split", sort=False))
+    model = steps.folder / "model.zarr"
+    steps.run("Train", lambda: distlbp.train(training, model, sizes.method, sizes.full))
+    path = steps.encode(model, test)
+    steps.evaluate(steps.match(f"{sizes.test[0]:,}²", path, path))
+    features = Features.open(path)
+    sittings = features.samples.table["sitting"].astype(str)
+    grouped = replace(features.samples, table=features.samples.table.assign(template=sittings))
+    templates = replace(features, samples=grouped)
+    steps.evaluate(steps.match("templates of four", templates, templates))
+    print_row("**The paper's experiment**", f"**{steps.seconds:.0f} s**", *[""] * 6)
+    return training, test, model, path
+
+
+def beyond(bench, steps, table, sizes, training, model, features):
+    """The whole square would take 100 GB, or a quarter of an hour with the paper's model.
+
+    A tenth of it, and cheaper scores, leave the driver nearly as much to do for less work. So the
+    ratios of match and evaluate are lower bounds.
+    """
+
+    def enter_gap():
+        name, profile = steps.profile
+        bench.gap(
+            f"{name}: critical path",
+            profile.critical_path,
+            "its work",
+            profile.work,
+            LEAST_PARALLELISM,
         )
-        features = encode(f"{TEST:,}", test)
-        stored = matrix(f"{TEST:,}²", features)
-        sittings = features.samples.table["sitting"].astype(str)
-        grouped = replace(features.samples, table=features.samples.table.assign(template=sittings))
-        matrix("4,007² templates of four", replace(features, samples=grouped))
-        print_row("**The paper's experiment**", f"**{sum(times.values()):.0f} s**", "", "", "")
 
-        def unstored(features):
-            count, tiles = len(features.samples), computed_matrix(features, features)
-            name = f"Match and evaluate {count:,}², three masks, unstored"
-            return step(name, lambda: evaluate_matrix(tiles, MASKS), count**2).to_json()
+    many = multiplied(table, sizes.times, steps.folder / "blends")
+    faces = steps.ingest(many)
+    enter_gap()
+    shutil.rmtree(steps.folder / "blends")
+    queries = steps.encode(model, faces)
+    enter_gap()
+    light = distlbp.train(training, steps.folder / "light.zarr", sizes.method, sizes.light)
+    cheap = steps.folder / "cheap.zarr"
+    distlbp.encode(light, faces, cheap)
+    shutil.rmtree(faces)
+    shutil.rmtree(steps.match(f"{len(many):,} × {len(table):,}", queries, features))
+    enter_gap()
 
-        assert unstored(features) == stored
-        tenfold = ingest(pd.concat([table[table["split"] == "test"]] * 10, ignore_index=True))
-        many = encode(f"{len(tenfold):,}", tenfold)
-        shutil.rmtree(tenfold.location.url)
-        # The first rows of the tenfold store, with a subject and a digest for each copy.
-        names = repeated(features.samples, 100_000).table
-        many = replace(many, samples=replace(many.samples.take(np.arange(100_000)), table=names))
-        matrix("50,000²", many.take(np.arange(50_000)))
-        unstored(many)
-        graph_sizes(model, test, features)
+    def unstored():
+        return evaluate_matrix(computed_matrix(*[Features.open(cheap)] * 2), MASKS)
+
+    steps.run(f"Evaluate {len(many):,}² cheap scores under three masks, unstored", unstored)
+    enter_gap()
+
+
+def measure(bench, sizes=None):
+    sizes, folder = sizes or bench.size(PAPER, TOY), bench.folder / "scale"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with distlbp.connect(workers=bench.size(2, 1), memory="2GB") as client:
+        table, steps = frgc_like(bench.folder / "frgc-like", sizes), Steps(client, folder)
+        times = "Time", "Work", "Critical path", "Of it, the driver"
+        print_header("Step", *times, "Work ÷ path", "Peak of a worker", "Peak of the driver")
+        training, test, model, features = papers_experiment(steps, table, sizes)
+        table = table[table["split"] == "test"]
+        beyond(bench, steps, table, sizes, training, model, features)
+    graph_sizes(sizes.many, model, table, open_faces(test), Features.open(features), folder)
     shutil.rmtree(folder)

@@ -1,28 +1,38 @@
-"""Whole stages: against a peer, against their own kernel, and on one worker against two."""
+"""Whole stages: against a peer, their floor and the release, and on one worker against two."""
 
+import json
+import os
 import shutil
 import time
-from collections import defaultdict
-from unittest import mock
+from contextlib import nullcontext
 
+import cv2
 import dask
 import numpy as np
 import zarr
-from sklearn.metrics import roc_curve
+from PIL import Image
 from zarr.codecs import Crc32cCodec
 
 import distlbp
 from benchmarks.common import print_header, print_row, timed
-from distlbp.learning.candidate_search import CandidateSearch
-from distlbp.runtime.tasks import map_tasks
+from benchmarks.processes import CHECKOUT
+from benchmarks.stage_times import stage_times
+from distlbp.formats.sources import read_source
+from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.stores.features import Features
 from distlbp.stores.store import Store
 
-FRGC_IMAGES = 16_028
+#: Each decodes a file to an array of grey levels. Pillow is the one that ingest uses.
+DECODERS = {
+    "Pillow": lambda file: np.asarray(Image.open(file).convert("L")),
+    "OpenCV": lambda file: cv2.imread(file, cv2.IMREAD_GRAYSCALE),
+}
 
 
-def evaluation(bench):
+def evaluation(features, path):
     """Queries against other targets, so that no half of the matrix comes for free."""
-    features, path = bench.features(), bench.folder / "halves.zarr"
+    from sklearn.metrics import roc_curve
+
     rows = np.arange(len(features.samples))
     scores = distlbp.match(features.take(rows[::2]), features.take(rows[1::2]), path)
     with dask.config.set(num_workers=1):
@@ -44,10 +54,20 @@ def evaluation(bench):
     )
 
 
-def fresh(path, write):
-    """A call that writes `path` anew each time, and is timed without the deletion."""
-    shutil.rmtree(path, ignore_errors=True)
-    return timed(write)[0]
+def decode(files, decoder):
+    for file in files:
+        decoder(file)
+
+
+def decoding(bench, ours):
+    """The same workers only decode the files, and keep nothing."""
+    files = read_source(bench.source)["location"].tolist()
+    work = f"Ingest of {len(files):,} images, cluster already up"
+    for name, decoder in DECODERS.items():
+        floor = timed(lambda d=decoder: map_tasks("decode", decode, batches(files, 16), d), 2)[0]
+        peer = f"decoding the files alone with {name}"
+        print_row(work, f"{ours:.2f} s", peer, f"{floor:.2f} s", f"{ours / floor:.2f}× the time")
+        bench.gap(work, ours, peer, floor, 1 / 1.5)
 
 
 def kernel_and_write(units, features, layout, path):
@@ -73,57 +93,44 @@ def match_overhead(features, ours, folder, workers):
     layout, path = Store.open(folder / "scores.zarr").layout, folder / "bare"
     units = [unit for unit in np.ndindex(layout.grid) if unit[0] <= unit[1]]
     shares, times = [units[k::workers] for k in range(workers)], []
-    for _ in range(3):
+    for _ in range(2):
         options = {"shape": layout.shape, "chunks": layout.chunks, "compressors": [Crc32cCodec()]}
         zarr.create_array(path, dtype="float32", overwrite=True, **options)
         times.append(np.mean(map_tasks("bare", kernel_and_write, shares, features, layout, path)))
     stored = zarr.open_array(folder / "scores.zarr/score")
     np.testing.assert_array_equal(zarr.open_array(path)[-3000:], stored[-3000:])
     shutil.rmtree(path)
-    work = f"The `match` stage at {FRGC_IMAGES:,}², two workers"
+    work = f"The `match` stage at {len(features.samples):,}², two workers"
     peer = "its kernel plus a bare Zarr write"
     print_row(
         work, f"{ours:.2f} s", peer, f"{min(times):.2f} s", f"{ours / min(times):.2f}× the time"
     )
 
 
-def stage_times(bench, model, features):
-    folder, times, screens = bench.folder, {}, []
-    faces = bench.faces.take(np.resize(np.arange(len(bench.faces)), FRGC_IMAGES))
-    real_screen = CandidateSearch.screen
-
-    def screen(*arguments):
-        seconds, pool = timed(lambda: real_screen(*arguments))
-        screens.append(seconds)
-        return pool
-
-    def best(name, write):
-        return min(fresh(folder / name, lambda: write(folder / name)) for _ in range(3))
-
-    times["Encode"] = best("encoded.zarr", lambda path: distlbp.encode(model, faces, path))
-    times["Match"] = best("scores.zarr", lambda path: distlbp.match(features, features, path))
-    training, path = bench.faces.where("split == 'train'"), folder / "trained.zarr"
-    with mock.patch.object(CandidateSearch, "screen", screen):
-        times["Whole training"] = fresh(path, lambda: distlbp.train(training, path))
-    assert distlbp.open_dataset(path)["stump_weight"].equals(model.dataset["stump_weight"])
-    # The first screen also loads the shards.
-    times["Candidate screening"] = sum(screens[1:])
-    return times
-
-
 def measure(bench):
-    model, features = bench.model(), bench.features()
-    features = features.take(np.resize(np.arange(len(features.samples)), FRGC_IMAGES))
+    folder, method = bench.folder / "stages", bench.size("mblbp-boost", "lbp-chi2")
+    arguments, repeats = (str(bench.source), folder, method), bench.size(3, 1)
+    search = {"PYTHONPATH": f"{bench.release.folder}{os.pathsep}{CHECKOUT}"}
+    script = "-m", "benchmarks.stage_times", *arguments, bench.size(2, 0)
+    release = json.loads(bench.release.python(*script, environment=search).output)
+
+    def cluster(workers):
+        return nullcontext() if bench.is_toy else distlbp.connect(workers=workers)
+
+    with cluster(1):
+        one = stage_times(*arguments, min(2, repeats))
     print_header("Work", "distlbp", "Against", "Its time", "Ratio")
-    evaluation(bench)
-    times = defaultdict(list)
-    for workers in (1, 2):
-        with distlbp.connect(workers=workers):
-            for stage, seconds in stage_times(bench, model, features).items():
-                times[stage].append(seconds)
-            if workers == 2:
-                match_overhead(features, times["Match"][-1], bench.folder, workers)
-    shutil.rmtree(bench.folder / "scores.zarr")
-    print_header("Stage", "One worker", "Two workers", "Ratio")
-    for stage, (one, two) in times.items():
-        print_row(stage, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}×")
+    with cluster(2):
+        two = stage_times(*arguments, repeats)
+        decoding(bench, two["Ingest"])
+        features = Features.open(folder / "features.zarr")
+        match_overhead(features, two["Match"], folder, 2)
+    evaluation(features, folder / "halves.zarr")
+    print_header("Stage", "One worker", "Two workers", "Ratio", "The release, on two", "Ratio")
+    for stage, ours in two.items():
+        cells = [f"{one[stage]:.2f} s", f"{ours:.2f} s", f"{one[stage] / ours:.2f}×"]
+        work = f"{stage} {len(features.samples):,} images"
+        print_row(work, *cells, f"{release[stage]:.2f} s", f"{release[stage] / ours:.1f}×")
+        bench.gap(work, ours, "the release", release[stage], 1)
+    for name in ("faces", "features", "scores"):
+        shutil.rmtree(folder / f"{name}.zarr")
