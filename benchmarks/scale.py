@@ -50,7 +50,7 @@ MASKS = {
 }
 
 
-def frgc_like(folder, sizes):
+def frgc_like(folder, sizes=PAPER):
     """FRGC's numbers of images and subjects, with the test images in sittings of four."""
     parts = []
     for seed, split in enumerate(("train", "test")):
@@ -143,7 +143,8 @@ class Steps:
     def encode(self, model, faces):
         forget(faces)
         path, count = faces.with_suffix(".features"), len(open_faces(faces))
-        self.run(f"Encode {count:,}", lambda: distlbp.encode(model, faces, path))
+        # The chunks that 160 workers or more would get.
+        self.run(f"Encode {count:,}", lambda: distlbp.encode(model, faces, path, chunk_rows=256))
         return path
 
     def match(self, name, query, target):

@@ -12,6 +12,7 @@ from PIL import Image, ImageFile
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import grey_levels
+from distlbp.kernels.warp import MOST_SIDE
 
 #: For the caller to check before it reads a file.
 MAX_IMAGE_BYTES = 512 * 2**20
@@ -86,6 +87,8 @@ def decode_image(data: bytes) -> Array:
 
 def grey_image(pixels: Array) -> Array:
     """What `decode_image` gives for a lossless file of these pixels, (height, width[, colours])."""
+    if pixels.ndim == 2 and pixels.dtype == np.uint8:
+        return np.ascontiguousarray(pixels)
     pixels = np.atleast_3d(pixels)
     pixels = np.ascontiguousarray(pixels[..., :3] if pixels.shape[2] > 1 else pixels[..., 0])
     if pixels.dtype.kind == "u" and pixels.itemsize == 2:
@@ -174,6 +177,8 @@ def _decode_heic(data: bytes) -> Array:
 def _check_size(width: int, height: int, most: int) -> None:
     if width * height > most:
         raise UnreadableImageError(f"{width:,} × {height:,} is more than {most:,} pixels")
+    if max(width, height) > MOST_SIDE:
+        raise UnreadableImageError(f"{width:,} × {height:,} is more than {MOST_SIDE:,} a side")
 
 
 def _orientation(image: Image.Image) -> int:

@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen
 from distlbp.kernels.jit import inline, kernel
 
 _FRACTION_BITS = 24
 _WEIGHT_BITS = 10
+_DROPPED_BITS = _FRACTION_BITS - _WEIGHT_BITS
+#: Positions are 32 bits wide, and a view may reach several times as far as its image.
+MOST_SIDE = 2**18
 
 
 def warp(images: Array, to_source: Array, shape: tuple[int, int]) -> Array:
@@ -27,6 +31,10 @@ def warp(images: Array, to_source: Array, shape: tuple[int, int]) -> Array:
     matrices = np.reshape(to_source, (-1, 2, 3))
     if len(matrices) not in (1, len(images)):
         raise ValueError(f"{len(matrices)} transforms for {len(images)} images")
+    if max(images.shape[1:]) > MOST_SIDE:
+        raise DistlbpError(
+            f"An image has at most {MOST_SIDE:,} pixels a side; got {images.shape[1:]}."
+        )
     if min(images.shape[1:]) < 2:  # The kernel reads two pixels each way.
         images = np.pad(images, [(0, 0), (0, 1), (0, 1)], "edge")
     warped = np.empty((len(images), *shape), np.uint8)
@@ -68,12 +76,18 @@ def resize_transform(source: tuple[int, int], shape: tuple[int, int]) -> Array:
 
 
 @inline
-def _cell(position: float, length: float) -> tuple[Any, Any]:
-    """The first of the two pixels around a position, and the second's weight."""
-    inside = position if position > 0 else 0.0
-    inside = inside if inside < length - 1 else length - 1
-    first = np.int32(inside if inside < length - 2 else length - 2)
-    return first, np.int32((inside - first) * (1 << _WEIGHT_BITS))
+def _split(position: int) -> tuple[Any, Any]:
+    """A position's bits that make the pixel and the weight, and those below. Both fit 32 bits."""
+    return np.int32(position >> _DROPPED_BITS), np.int32(position & (1 << _DROPPED_BITS) - 1)
+
+
+@inline
+def _cell(start: tuple[Any, Any], high: Any, low: Any, length: Any) -> tuple[Any, Any]:
+    """The first of the two pixels around the sum of split positions, and the second's weight."""
+    position = np.int32(start[0] + high + (np.int32(start[1] + low) >> _DROPPED_BITS))
+    inside = min(max(position, np.int32(0)), np.int32(length - 1 << _WEIGHT_BITS))
+    first = min(np.int32(inside >> _WEIGHT_BITS), np.int32(length - 2))
+    return first, np.int32(inside - (first << _WEIGHT_BITS))
 
 
 @inline
@@ -84,15 +98,12 @@ def _blend(first: Any, second: Any, weight: Any) -> Any:
 
 @kernel
 def _warp(images: Array, matrices: Array, warped: Array) -> None:
-    """A row takes several loops, so that only the fetching of pixels is left unvectorised.
-
-    Positions are whole multiples of 2**-24, which float64 adds without rounding.
-    """
+    """A row takes several loops, so that only the fetching of pixels is left unvectorised."""
     one, full = 1 << _FRACTION_BITS, 1 << _WEIGHT_BITS
-    half_weight = 1 << _FRACTION_BITS - _WEIGHT_BITS - 1
+    half_weight = 1 << _DROPPED_BITS - 1
     height, width, columns = images.shape[1], images.shape[2], warped.shape[2]
     next_column, next_row = np.uint64(1), np.uint64(width)
-    offsets, sums = np.empty((2, columns)), np.zeros(columns)
+    offsets, sums = np.empty((4, columns), np.int32), np.zeros(columns)
     work = np.empty((5, columns), np.uint32)
     corners, easts, souths, uppers, lowers = work[0], work[1], work[2], work[3], work[4]
     for index in range(len(images)):
@@ -103,20 +114,21 @@ def _warp(images: Array, matrices: Array, warped: Array) -> None:
         across, down = max(1, math.ceil(step_across - 0.1)), max(1, math.ceil(step_down - 0.1))
         gap_across = (1 - 1 / step_across) / (across - 1) if across > 1 else 0.0
         gap_down = (1 - 1 / step_down) / (down - 1) if down > 1 else 0.0
-        step_x, step_y = round(m[0, 0] * one) / one, round(m[1, 0] * one) / one
+        step_x, step_y = round(m[0, 0] * one), round(m[1, 0] * one)
         for column in range(columns):
-            offsets[0, column], offsets[1, column] = column * step_x, column * step_y
+            offsets[0, column], offsets[1, column] = _split(column * step_x)
+            offsets[2, column], offsets[3, column] = _split(column * step_y)
         samples = across * down
         for row in range(warped.shape[1]):
             line = warped[index, row]
             for sample in range(samples):
                 u = (sample % across - (across - 1) / 2) * gap_across
                 v = (sample // across - (down - 1) / 2) * gap_down + row
-                x = (round((m[0, 0] * u + m[0, 1] * v + m[0, 2]) * one) + half_weight) / one
-                y = (round((m[1, 0] * u + m[1, 1] * v + m[1, 2]) * one) + half_weight) / one
+                x = _split(round((m[0, 0] * u + m[0, 1] * v + m[0, 2]) * one) + half_weight)
+                y = _split(round((m[1, 0] * u + m[1, 1] * v + m[1, 2]) * one) + half_weight)
                 for column in range(columns):
-                    left, easts[column] = _cell(x + offsets[0, column], float(width))
-                    top, souths[column] = _cell(y + offsets[1, column], float(height))
+                    left, easts[column] = _cell(x, offsets[0, column], offsets[1, column], width)
+                    top, souths[column] = _cell(y, offsets[2, column], offsets[3, column], height)
                     corners[column] = top * width + left
                 for column in range(columns):
                     above = np.uint64(corners[column])

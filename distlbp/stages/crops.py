@@ -17,7 +17,7 @@ from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.detection import chosen_detector
 from distlbp.stages.photos import Preparation
 from distlbp.stages.pictures import Pictures, map_rows
-from distlbp.stages.reading import Picture, read_picture
+from distlbp.stages.reading import Picture, read_decoded
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.faces import source_places
 from distlbp.stores.shelf import NO_SHELF, Shelf
@@ -155,7 +155,12 @@ class Cropper:
 
 
 def stack_of(cuts: Array) -> Array:
-    return np.stack([crop for crop, _, _ in cuts])
+    """The crops. Those that were cut together lie in one array already."""
+    crops = [crop for crop, _, _ in cuts]
+    block = crops[0].base
+    if getattr(block, "shape", ()) == (len(crops), *crops[0].shape) and crops[-1].base is block:
+        return np.asarray(block)
+    return np.stack(crops)
 
 
 def _with_stack(function: Callable[..., Any], item: Any, cuts: Array) -> Any:
@@ -164,12 +169,15 @@ def _with_stack(function: Callable[..., Any], item: Any, cuts: Array) -> Any:
 
 def _cut(preparation: Preparation, pictures: Iterable[Picture], columns: pa.Table) -> Array:
     places = columns["place"].combine_chunks().flatten().to_numpy().reshape(len(columns), -1)
-    read = map(read_picture, pictures, columns["expected"].to_pylist())
-    cuts = (
-        (*preparation.crop(content, place), digest)
-        for (content, digest), place in zip(read, places, strict=True)
-    )
-    return np.fromiter(cuts, object)
+    # Each crop in memory of its own would take nine page faults.
+    crops = np.empty((len(places), *preparation.crop_shape), np.uint8)
+    cuts = np.empty(len(places), object)
+    for row, (content, digest) in enumerate(
+        read_decoded(pictures, columns["expected"].to_pylist())
+    ):
+        crops[row], note = preparation.crop(content, places[row])
+        cuts[row] = crops[row], note, digest
+    return cuts
 
 
 def _names(table: pd.DataFrame) -> "pd.Series[str]":

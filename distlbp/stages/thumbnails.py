@@ -99,9 +99,13 @@ class Frames:
 
 
 def thumbnails(crops: Array) -> Array:
-    bands = crops.reshape(len(crops), -1, _CELL, crops.shape[2]).sum(axis=2, dtype=np.uint16)
-    sums = sum((bands[..., k::_CELL] for k in range(_CELL)), np.uint16(_CELL**2 // 2))
-    return np.asarray(sums // _CELL**2, np.uint8)
+    """The means of cells. A cell's row is one 64-bit word, in which four sums grow side by side."""
+    words, bytes_apart = np.ascontiguousarray(crops).view(np.uint64), 0x00FF00FF00FF00FF
+    rows, small = words.reshape(-1, _CELL, words.shape[2]), []
+    for block in row_groups(rows):
+        lanes = np.einsum("ijk->ik", (block & bytes_apart) + (block >> 8 & bytes_apart))
+        small.append(((lanes * 0x0001000100010001 >> 48) + _CELL**2 // 2) // _CELL**2)
+    return np.concatenate(small).astype(np.uint8).reshape(len(crops), -1, words.shape[2])
 
 
 def proposed(small: Sequence[Parcel], rows: Array, frames: Frames, shelf: Shelf) -> Array:
