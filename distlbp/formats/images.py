@@ -11,14 +11,14 @@ from PIL import Image, ImageFile
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import grey_levels
-from distlbp.kernels.warp import MOST_SIDE
 
 #: For the caller to check before it reads a file.
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_IMAGE_PIXELS = 128_000_000
 #: A JPEG decodes straight to grey, which takes a fraction of the memory.
 MAX_JPEG_PIXELS = 210_000_000
+#: The most that the warp takes.
+MAX_IMAGE_SIDE = 2**18
 #: How much of a file `image_format` needs.
 SIGNATURE_BYTES = 16
 
@@ -97,6 +97,8 @@ def grey_image(pixels: Array) -> Array:
             return _eight_bits(pixels)
         grey = grey_image((pixels >> 8).astype(np.uint8))
         return _eight_bits(_luma(pixels)) if _is_dark(grey) and not _is_widened(pixels) else grey
+    from distlbp.faces import grey_levels  # It loads numba, which listing a folder must not.
+
     try:
         pixels = grey_levels(pixels)
     except DistlbpError as error:
@@ -177,8 +179,8 @@ def _decode_heic(data: bytes) -> Array:
 def _check_size(width: int, height: int, most: int) -> None:
     if width * height > most:
         raise UnreadableImageError(f"{width:,} × {height:,} is more than {most:,} pixels")
-    if max(width, height) > MOST_SIDE:
-        raise UnreadableImageError(f"{width:,} × {height:,} is more than {MOST_SIDE:,} a side")
+    if max(width, height) > MAX_IMAGE_SIDE:
+        raise UnreadableImageError(f"{width:,} × {height:,} is more than {MAX_IMAGE_SIDE:,} a side")
 
 
 def _orientation(image: Image.Image) -> int:
