@@ -40,7 +40,7 @@ def _commands(version, folder, out):
     shutil.rmtree(out, ignore_errors=True)
     features, gallery = out / "features.zarr", out / "gallery.zarr"
     imported = version.command("import", folder / "rows.npy", folder / "rows.csv", features)
-    yield imported, distlbp.open_dataset(features).load()
+    yield imported, distlbp.open_dataset(features).coords.to_dataset()
     enrolled = version.command("gallery", "enroll", gallery, features)
     yield enrolled, distlbp.Gallery(gallery).entries()
     for name in ("list.txt", "matrix.txt"):

@@ -20,7 +20,6 @@ from distlbp.formats.sources import read_source
 from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
-from distlbp.methods import METHODS
 from distlbp.runtime.tasks import batches, map_tasks, thread_count
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import Index
@@ -44,9 +43,7 @@ class Embeddings:
     largest_norm: float | None = None
 
     def __post_init__(self) -> None:
-        if self.name and (
-            not _NAME.fullmatch(self.name) or self.name.lower() in (*METHODS.built_in, "previous")
-        ):
+        if self.name and (not _NAME.fullmatch(self.name) or _is_reserved(self.name)):
             raise DistlbpError(
                 "Embeddings need a name of letters, digits, - and _ that is not one of distlbp's "
                 f"own; got {self.name!r}."
@@ -184,6 +181,12 @@ def import_embeddings(
             "Give one on every row, or for probes on none."
         )
     return source.store(np.arange(len(table)), table, features)
+
+
+def _is_reserved(name: str) -> bool:
+    from distlbp.methods import METHODS
+
+    return name.lower() in (*METHODS.built_in, "previous")
 
 
 def require_listed_order(source: Location) -> None:

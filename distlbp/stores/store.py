@@ -107,11 +107,12 @@ def open_dataset(path: PathLike) -> xr.Dataset:
     return Store.open(path).to_xarray()
 
 
-def write_contents(location: Location, kind: str, small: xr.Dataset, layout: Layout | None) -> None:
-    """Write the small arrays and the Zarr metadata, which makes the store a finished one."""
-    objects = _zarr_objects(
-        kind, small.assign_attrs(kind=kind, format_version=FORMAT_VERSION), layout
-    )
+def write_contents(
+    location: Location, kind: str, small: xr.Dataset, layout: Layout | None
+) -> xr.Dataset:
+    """Write and return the small arrays with their attributes. That finishes the store."""
+    small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
+    objects = _zarr_objects(kind, small, layout)
     # Without the root's metadata no Zarr reader opens the store, so it goes last.
     for key in sorted(objects, key=lambda key: key == ROOT_METADATA):
         if not _holds(location / key, objects[key]):
@@ -128,6 +129,7 @@ def write_contents(location: Location, kind: str, small: xr.Dataset, layout: Lay
         "checksums": {key: checksum(data) for key, data in objects.items()},
     }
     write_json(location / CONTENTS, contents)
+    return small
 
 
 def _holds(location: Location, data: bytes) -> bool:
