@@ -26,6 +26,8 @@ _DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600
 #: Jobs that the queue starts together connect a little apart.
 _SECONDS_FOR_STRAGGLERS = 5
 _MOST_SECONDS_TO_ANSWER = 30
+#: Dask would allow twice the time to answer, which a short `wait` makes too little.
+_SECONDS_TO_CLOSE = 60
 #: A worker's libraries, compiled kernels and working arrays, in bytes.
 _BESIDES_RESULTS = 500 * 10**6
 #: For the clusters that distlbp starts.
@@ -63,10 +65,10 @@ class _Connection(Client):
         except Exception:
             # Left to the garbage collector, the client may stop its event loop while another is
             # starting, which deadlocks.
-            super().close()  # type: ignore[no-untyped-call]
+            super().close(_SECONDS_TO_CLOSE)  # type: ignore[no-untyped-call]
             raise
         self._to_stop = started
-        started.callback(super().close)
+        started.callback(super().close, _SECONDS_TO_CLOSE)
         started.callback(setattr, self, "_to_stop", None)
         started.callback(atexit.unregister, atexit.register(started.close))
 

@@ -51,9 +51,9 @@ def add_worker(cluster, tmp_path):
 def test_waiting_is_visible_and_limited(cluster):
     events = []
     with (
-        pytest.raises(DistlbpError, match=r"No worker came within 0\.5 seconds"),
+        pytest.raises(DistlbpError, match=r"No worker came within 3 seconds"),
         listening(events.append),
-        connect(scheduler=cluster.scheduler_address, wait=0.5),
+        connect(scheduler=cluster.scheduler_address, wait=3),
     ):
         pass
     assert events == [Progress("waiting for workers", 0, 1)]

@@ -84,8 +84,8 @@ def test_losing_every_worker_for_good_ends_the_run(slurm, tmp_path):
         map_tasks("sleep", time.sleep, [60])
 
     with (
-        pytest.raises(DistlbpError, match="workers were lost, and none came within 20 seconds"),
-        connect(cluster_file=slurm.cluster_file(tmp_path, ""), wait=20),
+        pytest.raises(DistlbpError, match="workers were lost, and none came within 30 seconds"),
+        connect(cluster_file=slurm.cluster_file(tmp_path, ""), wait=30),
     ):
         lose_workers_and_compute()
 
@@ -116,7 +116,7 @@ def test_a_signal_while_submitting_cancels_the_queued_jobs(slurm, tmp_path, numb
 
 
 def test_jobs_of_a_killed_driver_end_by_themselves(slurm, tmp_path):
-    file = slurm.cluster_file(tmp_path, "jobs = 2\njob_cpu = 4\ndeath_timeout = 5")
+    file = slurm.cluster_file(tmp_path, "jobs = 2\njob_cpu = 4\ndeath_timeout = 20")
     command = sys.executable, "-c", textwrap.dedent(DRIVER), file
     with running(*command, stdout=subprocess.PIPE, stderr=None) as driver:
         assert driver.stdout.readline() == b"connected\n"

@@ -5,7 +5,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from faults.jobs import METHOD, SETTINGS, arguments, assert_same_outcome, first_counts
+from faults.jobs import MASKS, METHOD, SETTINGS, assert_same_outcome
+from helpers import counting_tasks
 from servers import free_port
 
 import distlbp
@@ -18,19 +19,21 @@ from distlbp.locations import Location, for_each
 pytestmark = pytest.mark.slow
 
 
-def test_a_changed_parameter_replaces_the_stores_in_a_bucket(s3, job, reference):
-    bucket, folder = Location(s3), job.source.parent
-    names = [str(path.relative_to(folder)) for path in (job.source, *folder.rglob("*.png"))]
+def test_a_changed_parameter_replaces_the_stores_in_a_bucket(s3, drawn, tmp_path):
+    def run(source, out, settings=SETTINGS):
+        with counting_tasks() as tasks:
+            distlbp.run(source, out, methods=[METHOD], settings=settings, masks=MASKS)
+        return tasks
+
+    bucket, folder = Location(s3), drawn.parent
+    names = [str(path.relative_to(folder)) for path in (drawn, *folder.rglob("*.png"))]
     for_each(lambda name: (bucket / name).write((folder / name).read_bytes()), names)
-    out = bucket / "results [1]"
-    command = bucket / job.source.name, out, "--workers", 2
+    source, out = bucket / drawn.name, bucket / "results [1]"
 
-    fewer = SETTINGS | {f"{METHOD}.stumps": 10}
-    job.start("distlbp", *arguments(*command, settings=fewer)).expect(0)
-    log = job.start("distlbp", *arguments(*command)).expect(0)
-
-    assert "ingest" not in first_counts(log)
-    assert_same_outcome(out, reference)
+    assert run(source, out, SETTINGS | {f"{METHOD}.stumps": 10})["ingest"]
+    assert not run(source, out)["ingest"]
+    run(drawn, tmp_path / "local")
+    assert_same_outcome(out, tmp_path / "local")
     assert (out / METHOD).names() == ["features.zarr", "model.zarr", "previous", "scores.zarr"]
     (kept,) = (out / METHOD / "previous").names()
     assert distlbp.open_dataset(out / METHOD / "previous" / kept).sizes["stump"] == 10
