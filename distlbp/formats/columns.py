@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from decimal import Decimal
 
 from distlbp.variables import RESERVED_NAMES
 
@@ -35,7 +36,9 @@ VECTOR_NAME = re.compile(
 _NUMBERED = re.compile(r"([^\W\d]*[-_ .]?)([0-9]{1,5})")
 
 _WIDE_DIGITS = {0xFF10 + digit: str(digit) for digit in range(10)}
-_ZERO_DECIMALS = re.compile(r"(-?(?:0|[1-9][0-9]*))[.,](?:00?|0{4,})")
+_MAY_BE_WHOLE = re.compile(
+    r"-?(?:(?:0|[1-9]\d{0,30})[.,](?:00?|0{4,30})|\d[.,]\d{1,30}[eE]\+\d\d)", re.ASCII
+)
 
 #: Names that the stores use for themselves.
 _RESERVED = re.compile("|".join(RESERVED_NAMES))
@@ -93,7 +96,10 @@ def plain_label(text: str) -> str:
     ['7', '7', '7', '7.10', '007']
     """
     text = text if text.isascii() else plain_digits(plain_text(text))
-    return whole[1] if (whole := _ZERO_DECIMALS.fullmatch(text)) else text
+    if not _MAY_BE_WHOLE.fullmatch(text):
+        return text
+    number = Decimal(text.replace(",", "."))
+    return str(int(number)) if number == int(number) else text
 
 
 def plain_name(name: str) -> str:

@@ -107,11 +107,10 @@ def listed_faces(
 def _without_vectors(table: Table) -> Table:
     """A table of embeddings may be its own manifest."""
     numbered = numbered_columns(table.header)
-    is_vector = len(numbered) > len(table.header) / 2 and not FOLD_COLUMN.fullmatch(
-        manifest_names(table.header)[numbered[0]]
-    )
-    table = without_margins(table, numbered) if is_vector else table
-    dropped = set(numbered if is_vector else ())
+    if numbered and FOLD_COLUMN.fullmatch(manifest_names(table.header)[numbered[0]]):
+        numbered = []
+    table = without_margins(table, numbered) if numbered else table
+    dropped = set(numbered if len(numbered) > len(table.header) / 2 else ())
     for n, (title, cells) in enumerate(zip(table.header, table.columns, strict=False)):
         is_named = VECTOR_NAME.fullmatch(column_key(title)) and cells.is_scalar and len(cells)
         if is_named and cells.at(0).startswith("["):

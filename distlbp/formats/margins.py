@@ -46,7 +46,9 @@ def _ends_in_total(table: Table, numeric: Sequence[int]) -> bool:
     if not is_named and not any(map(_SUM_OR_MEAN.fullmatch, words)):
         return False
     given = [table.columns[n] for n in numeric if is_number(table.columns[n].at(last))]
-    numbers = np.array([cells.floats() for cells in given]).reshape(-1, len(table))
+    if not given:
+        return False
+    numbers = np.array([cells.floats() for cells in given])
     sums = np.nansum(numbers[:, :-1], axis=1)
     # A spreadsheet may round a total to two decimals.
     if any(np.allclose(numbers[:, -1], sums / count, 1e-3, 0.006) for count in (1, last)):

@@ -19,7 +19,7 @@ from distlbp.locations import Location
 LINKS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), min_size=1, max_size=40)
 
 
-@pytest.mark.parametrize("seven", ["7.0", "7.00", "\uff17"])
+@pytest.mark.parametrize("seven", ["7.0", "7.00", "7.000000e+00", "\uff17"])
 def test_a_whole_number_names_one_template_however_it_is_typed(tmp_path, seven):
     manifest, pairs = tmp_path / "faces.csv", tmp_path / "pairs.txt"
     manifest.write_text(f"path,subject,template\na.jpg,A,{seven}\nb.jpg,A,7\nc.jpg,B,07", "utf-8")

@@ -117,3 +117,10 @@ def test_what_only_resembles_units_or_a_total_is_not_dropped(tmp_path):
     file.write_text("subject,f0,f1\n,mm,mm\nAnn,1.5,2\nBo,1,2.5\nTotal,3,1")
     with pytest.raises(DistlbpError, match="line 5 is called a total"):
         read_vectors(Location.of(file))
+
+
+def test_a_total_is_left_out_beside_many_labels(tmp_path):
+    text = "path,subject,age,f0,f1\na.jpg,A,20,0.5,1\nb.jpg,B,30,1,1.5\nTotal,,50,1.5,2.5"
+    (file := tmp_path / "a.csv").write_text(text)
+    assert distlbp.import_embeddings(file, None, tmp_path / "f")["age"].values.tolist() == [20, 30]
+    assert read_source(file, needs_images=False)["age"].tolist() == [20, 30]
