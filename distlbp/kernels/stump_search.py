@@ -8,9 +8,10 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, with_slack
 from distlbp.kernels.jit import kernel
+from distlbp.kernels.prefetch import prefetch
 from distlbp.kernels.vectors import load, splat, total, where
 
-_LANES = 16
+_LANES, _PAIRS_AHEAD = 16, 6
 #: A vote is at most 2, so those of a lane group add up within 32 bits.
 _VOTE_UNIT, _MOST_VOTES = 2**22, 240
 #: Successive pairs often have one distance. In histograms of their own, none waits for another.
@@ -194,7 +195,9 @@ def _add_votes(
     width, none, zero = counts.shape[1], splat(np.int32(0), _LANES), splat(np.int16(0), _LANES)
     for pair in range(sums.shape[0]):
         first, second, voted = pairs[pair, 0] * width, pairs[pair, 1] * width, none
+        ahead = pairs[min(pair + _PAIRS_AHEAD, sums.shape[0] - 1), 1] * width
         for k in range(0, width, _LANES):
+            prefetch(counts, ahead + k)
             gap = load(counts, first + k, _LANES) - load(counts, second + k, _LANES)
             near = where(gap >= zero, gap, zero - gap) <= load(limits, k, _LANES)
             voted = voted + where(near, load(votes, k, _LANES), none)

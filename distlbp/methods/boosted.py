@@ -55,8 +55,8 @@ _VIEW_BUDGET = 12_000
 #: number that it follows, and its limits.
 _USUAL_VIEWS = 10_000
 _EFFORT = {
-    "strips": (64, 0.5, 16, 256),
-    "screen_pairs": (20_000, 0.5, 4000, 20_000),
+    "strips": (50, 1, 24, 256),
+    "screen_pairs": (16_000, 0.5, 4000, 20_000),
     "round_pairs": (60_000, 0.5, 12_000, 60_000),
     "impostor_pairs": (2_000_000, 1, 200_000, 2_000_000),
 }
@@ -110,7 +110,7 @@ class Boosted(Coded):
     jitter: Annotated[float, Field(ge=0, le=10)] = 1.0
     screen_pairs: DrawnPairs | None = None
     strips: Few | None = None
-    pool: Few = 512
+    pool: Few = 384
     rounds: Few = 128
     round_pairs: DrawnPairs | None = None
     bands: Few = 1
