@@ -1,125 +1,36 @@
-"""Training against LightGBM's stumps on materialised pair differences, both on two cores.
+"""Boosting against the release on two cores, from a faces store, with the kernels compiled.
 
-LightGBM gets the same features, a random sample of the bank that fits in memory, and the quickest
-of several settings. Making its table is not counted; distlbp's time is all of `train`.
+The release trains on two workers, which are already up. The paper's experiment is on drawn faces.
 """
 
-import shutil
-import time
-
-import lightgbm
-import numpy as np
-import pandas as pd
-import xarray as xr
-
 import distlbp
-from benchmarks.common import print_header, print_row, timed
-from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
-from distlbp.faces import FaceBlock
-from distlbp.kernels.stump_search import bin_differences
-from distlbp.kernels.stump_sum import MOST_WEIGHT, StumpSum
-from distlbp.learning.boosting import integer_weights
-from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.learning.windows import CANDIDATE_FIELDS, window_bank
-from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box
-
-CANDIDATES, GENUINE, IMPOSTOR, STUMPS = 12_000, 20_000, 60_000, 2346
-SETTINGS = [
-    {"learning_rate": 0.5, "feature_fraction": 0.02},
-    {"learning_rate": 1.0, "feature_fraction": 0.01},
-]
-#: The defaults aim at the best final model. The lighter search is for when time matters more.
-OURS = {"default": {}, "lighter search": {"strips": 12, "impostor_pairs": 500_000}}
-FIXED = {"objective": "binary", "num_leaves": 2, "num_threads": 2, "force_col_wise": True}
-BINNING = {"max_bin": 31, "bin_construct_sample_cnt": 10_000, "enable_bundle": False, "verbose": -1}
-
-
-def sampled_bank(model, rng):
-    method = model.method
-    bands = window_bank(method.size, method.labellings(model.learnt), method.sides)
-    drawn = [
-        band.candidates(rng.integers(len(band.strips)), rng.integers(len(band.spans), size=1), bin)
-        for band, bin in zip(
-            rng.choice(bands, CANDIDATES), rng.integers(64, size=CANDIDATES), strict=True
-        )
-    ]
-    columns = zip(CANDIDATE_FIELDS, np.concatenate(drawn).T, strict=True)
-    learnt = xr.Dataset({f"stump_{name}": ("stump", values) for name, values in columns})
-    return learnt.assign(code_label=model.learnt["code_label"])
-
-
-def encoded(method, learnt, faces):
-    blocks = np.array_split(np.arange(len(faces)), -(-len(faces) // 256))
-    landmarks = landmarks_in_box(faces)
-    crops = (FaceBlock(faces.array.take(faces.rows[b]), landmarks[b]) for b in blocks)
-    return np.concatenate([method.encode(learnt, block) for block in crops])
-
-
-def rates_by_stumps(rows, comparator, table, step):
-    """The test VR at FAR 0.1% after each `step` stumps."""
-    scores, rates = np.zeros((len(rows), len(rows)), np.float32), {}
-    for start in range(0, rows.shape[1], step):
-        part = slice(start, start + step)
-        stumps = StumpSum(comparator.thresholds[part], comparator.weights[part])
-        scores += stumps.compare(rows[:, part], stumps.prepare(rows[:, part]))
-        found = evaluate_matrix(ScoreMatrix(ArrayTiles(scores, symmetric=True), table, table))
-        rates[min(start + step, rows.shape[1])] = found.to_json()["masks"]["all"]["vr_at_far"][
-            "0.001"
-        ]
-    return rates
-
-
-def lightgbm_runs(model, training, test):
-    """For each setting, (seconds, test VR, stumps) as training goes."""
-    rng = np.random.default_rng(0)
-    bank, subjects = sampled_bank(model, rng), pd.factorize(training.table["subject"])[0]
-    counts, test_counts = (encoded(model.method, bank, faces) for faces in (training, test))
-    genuine = genuine_pairs(subjects, 1, GENUINE, rng)
-    pairs = np.concatenate([genuine, impostor_pairs(subjects, 1, IMPOSTOR, rng)])
-    table = bin_differences(counts.T, pairs).T.astype(np.float32)
-    labels = np.arange(len(pairs)) < len(genuine)
-    binning, data = timed(lambda: lightgbm.Dataset(table, labels, params=BINNING).construct())
-    for settings in SETTINGS:
-        moments = [time.perf_counter()]
-        note_time = [lambda _, moments=moments: moments.append(time.perf_counter())]
-        booster = lightgbm.train(FIXED | BINNING | settings, data, STUMPS, callbacks=note_time)
-        roots = [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]
-        answers = [
-            [root[f"{side}_child"]["leaf_value"] for side in ("left", "right")] for root in roots
-        ]
-        thresholds = np.array([root["threshold"] for root in roots]).astype(int)
-        comparator = StumpSum(thresholds, integer_weights(np.array(answers), MOST_WEIGHT)[0])
-        rows = test_counts[:, [root["split_feature"] for root in roots]]
-        rates = rates_by_stumps(rows, comparator, test.table, 138)
-        yield [(binning + moments[k] - moments[0], rate, k) for k, rate in rates.items()]
+from benchmarks.common import print_header, print_row
+from benchmarks.training_jobs import TOY, experiment, paper_manifest, run, training
 
 
 def measure(bench):
-    model = bench.model()
-    training, test = (bench.faces.where(f"split == '{split}'") for split in ("train", "test"))
-    runs = list(lightgbm_runs(model, training, test))
-    target = max(rate for run in runs for _, rate, _ in run)
-    theirs, _, trees = min(point for run in runs for point in run if point[1] >= target)
-    path = bench.folder / "equal.zarr"
+    distlbp.ingest(bench.small_source, small := bench.folder / "small-faces.zarr")
+    stores, settings = [bench.faces.location.url, small], bench.size({}, TOY)
+    workers = bench.size(2, 0)
 
-    def train(settings):
-        shutil.rmtree(path, ignore_errors=True)
-        return timed(lambda: distlbp.train(training, path, settings=settings))[0]
+    def both(job, **options):
+        ours = run(bench.ours, job, settings=settings, **options)
+        return ours, ours if bench.is_toy else run(bench.release, job, settings=settings, **options)
 
-    print_header("Settings", "Test VR at FAR 0.1%", "distlbp", "LightGBM", "Ratio")
-    with distlbp.connect(workers=2):
-        for name, settings in OURS.items():
-            train(settings | {"stumps": 720})
-            ours = Model.open(path)
-            rows = encoded(ours.method, ours.learnt, test)
-            rates = rates_by_stumps(rows, ours.comparator, test.table, ours.method.rounds)
-            stumps = min(count for count, rate in rates.items() if rate >= target)
-            seconds = min(train(settings | {"stumps": stumps}) for _ in range(2))
-            print_row(
-                name,
-                f"{target:.1%}",
-                f"{seconds:.1f} s, {stumps:,} stumps",
-                f"{theirs:.1f} s, {trees:,} stumps",
-                f"{theirs / seconds:.1f}×",
-            )
+    on_workers, released = both(training, stores=stores, workers=workers)
+    on_threads = on_workers
+    if workers:
+        on_threads = run(bench.ours, training, settings=settings, stores=stores, workers=0)
+    print_header("Training", "On threads", "On two workers", "The release", "Test VR at FAR 0.1%")
+    sets = [("the large set", 3), ("the small set", 5)]
+    for (name, goal), *runs in zip(sets, on_threads, on_workers, released, strict=True):
+        seconds, rates = zip(*runs, strict=True)
+        assert rates[0] == rates[1]
+        compared = f"{rates[0] or 0:.1%} against {rates[2] or 0:.1%}"
+        print_row(name, *(f"{each:.1f} s" for each in seconds), compared)
+        bench.gap(f"Boosting on {name}", seconds[0], "the release", seconds[2], goal)
+
+    ours, released = both(experiment, manifest=paper_manifest(bench), workers=workers)
+    print_header("Work", "On two workers", "The release")
+    print_row("The paper's experiment", f"{ours:.1f} s", f"{released:.1f} s")
+    bench.gap("The paper's experiment", ours, "the release", released, 2)

@@ -42,16 +42,6 @@ class _Shard:
         """Dask decides what to spill by this."""
         return self.labels.nbytes
 
-    def __reduce__(self) -> tuple[Callable[..., "_Shard"], tuple[Band, Array]]:
-        return _with_slack, (self.band, self.labels)
-
-
-def _with_slack(band: Band, labels: Array) -> _Shard:
-    """A shard that was spilled or sent needs its slack again."""
-    shard = _Shard(band, with_slack(labels.shape, np.uint8))
-    shard.labels[:] = labels
-    return shard
-
 
 class CandidateSearch:
     """Searches the windows of `views`, uint8 (faces, views, height, width).
@@ -137,7 +127,7 @@ def spread_strips(total: int, count: int, screen: int, seed: int) -> Array:
 def _load_shard(description: tuple[Rows, Band]) -> _Shard:
     views, band = description
     faces, copies, height, width = views.shape
-    labels = with_slack((faces * copies, *band.shape(width)), np.uint8)
+    labels = np.empty((faces * copies, *band.shape(width)), np.uint8)
     for block in row_blocks(faces):
         images = views[block].reshape(-1, height, width)
         labels[block.start * copies : block.stop * copies] = band.labelling(images, band.rows)
@@ -160,12 +150,13 @@ def _screen(shard: _Shard, work: tuple[Distance, WeightedPairs, Array, int]) -> 
 
 def _search_all(shard: _Shard, work: tuple[Distance, WeightedPairs]) -> tuple[float, Pool]:
     distance, pairs = work
-    band = shard.band
+    band, labels = shard.band, with_slack(shard.labels.shape, np.uint8)
+    labels[:] = shard.labels
 
     def best_of(place: tuple[Any, ...]) -> tuple[float, Pool]:
         strip, span = place
         candidates = band.candidates(strip, np.array([span]), np.arange(distance.bins))
-        features = distance.features(shard.labels, band.in_shard(candidates))
+        features = distance.features(labels, band.in_shard(candidates))
         pool = Pool(candidates, features.swapaxes(0, 1))
         gains = best_splits(distance.between(pool, pairs.pairs), pairs.weights, pairs.genuine).gain
         return gains.max(), pool.take([gains.argmax()])
