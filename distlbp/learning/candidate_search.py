@@ -22,7 +22,7 @@ from distlbp.learning.shares import Rows, row_blocks
 from distlbp.learning.windows import Band, Pool
 from distlbp.runtime.reserve import call_up_workers
 from distlbp.runtime.resident import SAFE_SHARE, Resident
-from distlbp.runtime.tasks import thread_count, usable_memory
+from distlbp.runtime.tasks import memory_per_task, thread_count, usable_memory
 
 #: Two screens are under way at a time, and at the paper's size they have about so many strips.
 MOST_SHARDS = 128
@@ -55,7 +55,8 @@ class CandidateSearch:
         self._bands = [part for band in bank for part in band.split(max(bands, for_memory))]
         if sum(self._sizes()) > SAFE_SHARE * usable_memory():
             call_up_workers()  # Only they can spill.
-        self._per_thread = _SHARDS_PER_THREAD if for_memory == 1 else 1
+        are_small = _SHARDS_PER_THREAD * max(self._sizes()) <= SAFE_SHARE * memory_per_task()
+        self._per_thread = _SHARDS_PER_THREAD if are_small else 1
         self._planned, self._shards = len(self._bands), self._resident()
         self._cut(thread_count() * self._per_thread)
 

@@ -2,6 +2,7 @@
 
 from itertools import combinations, product
 
+import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -235,3 +236,17 @@ def test_a_faces_view_does_not_depend_on_the_landmarks_of_its_batch(block):
     mixed = method.view(FaceBlock(block.images, landmarks))
     np.testing.assert_array_equal(mixed[1:], method.view(block)[1:])
     assert (mixed[0] != method.view(block)[0]).any()
+
+
+def _own_points(faces):
+    return faces.mesh[:, 0] + faces.landmarks[:, 0]
+
+
+def test_large_points_reach_the_tasks_through_files(rng, tmp_path):
+    landmarks, mesh = rng.random((900, 5, 2)), rng.random((900, 468, 2), np.float32)
+    images = da.zeros((900, 2, 2), dtype=np.uint8, chunks=((300, 500, 100), 2, 2))
+    scratch = Scratch(Location.of(tmp_path))
+    training = Training(images, landmarks, np.arange(900), 0, scratch, mesh)
+    lazy = training.map_blocks(_own_points)
+    assert len(cloudpickle.dumps(lazy)) < mesh.nbytes / 10
+    np.testing.assert_array_equal(training.compute("points", lazy), mesh[:, 0] + landmarks[:, 0])
