@@ -4,10 +4,10 @@
 """
 
 import json
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
 import xarray as xr
 import zarr
 from zarr.buffer.cpu import Buffer
@@ -20,7 +20,6 @@ from distlbp.locations import Location, PathLike
 from distlbp.outputs import CONTENTS as CONTENTS
 from distlbp.outputs import PLAN as PLAN
 from distlbp.outputs import is_store as is_store
-from distlbp.stores import texts
 from distlbp.stores.checked import (
     checksum,
     damaged,
@@ -30,11 +29,11 @@ from distlbp.stores.checked import (
     write_json,
 )
 from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stores.columns import column_objects, plain_columns, stored_column
 from distlbp.variables import BULK_NAMES as BULK_NAMES
 
 FORMAT_VERSION = 1
 ROOT_METADATA = "zarr.json"
-_LONG_TEXTS = 1024
 
 
 def stored_kind(store: Location) -> str | None:
@@ -72,7 +71,7 @@ class Store:
             if checksum(data) != crc:
                 raise damaged(location / key, "fails its checksum")
             objects[key] = data
-        small = _loaded(objects, BULK_NAMES.get(contents["kind"]))
+        small = _loaded(objects, contents["kind"], {})
         return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
 
     @property
@@ -109,10 +108,14 @@ def open_dataset(path: PathLike) -> xr.Dataset:
 
 def write_contents(
     location: Location, kind: str, small: xr.Dataset, layout: Layout | None
-) -> xr.Dataset:
-    """Write and return the small arrays with their attributes. That finishes the store."""
-    small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
-    objects = _zarr_objects(kind, small, layout)
+) -> Store:
+    """Write the small arrays and the Zarr metadata, which makes the store a finished one.
+
+    Returns it as `Store.open` would.
+    """
+    objects = _zarr_objects(
+        kind, small.assign_attrs(kind=kind, format_version=FORMAT_VERSION), layout
+    )
     # Without the root's metadata no Zarr reader opens the store, so it goes last.
     for key in sorted(objects, key=lambda key: key == ROOT_METADATA):
         if not _holds(location / key, objects[key]):
@@ -129,7 +132,8 @@ def write_contents(
         "checksums": {key: checksum(data) for key, data in objects.items()},
     }
     write_json(location / CONTENTS, contents)
-    return small
+    texts = {name: each for name, each in plain_columns(small).items() if each.dtype.kind == "T"}
+    return Store(location, _loaded(objects, kind, texts), layout)
 
 
 def _holds(location: Location, data: bytes) -> bool:
@@ -139,35 +143,33 @@ def _holds(location: Location, data: bytes) -> bool:
         return False
 
 
-def _long_texts(dataset: xr.Dataset) -> dict[str, xr.Variable]:
-    """The variables whose one chunk is worth coding without Zarr, by the key of that chunk."""
-    return {
-        f"{name}/c/0": array
-        for name, array in dataset.variables.items()
-        if array.dtype.kind == "T" and array.ndim == 1 and array.size >= _LONG_TEXTS
-        if name not in dataset.xindexes
-    }
-
-
-def _loaded(objects: dict[str, bytes], bulk: str | None) -> xr.Dataset:
+def _loaded(objects: dict[str, bytes], kind: str, known: Mapping[str, xr.Variable]) -> xr.Dataset:
+    """The small arrays. xarray gets a root without the large array and the plain columns."""
+    root, columns = json.loads(objects[ROOT_METADATA]), dict(known)
+    members = root["consolidated_metadata"]["metadata"]
+    listed = root["attributes"].pop("coordinates", "").split()
+    for name in listed:
+        if name not in known:
+            column = stored_column(members[name], objects.get(f"{name}/c/0"))
+            columns |= {} if column is None else {name: column}
+    for name in (*columns, BULK_NAMES.get(kind)):
+        members.pop(name, None)
+    if others := [name for name in listed if name not in columns]:
+        root["attributes"]["coordinates"] = " ".join(others)
+    objects = objects | {ROOT_METADATA: json.dumps(root).encode()}
     memory = MemoryStore({key: Buffer.from_bytes(data) for key, data in objects.items()})
-    dataset: xr.Dataset = xr.open_zarr(memory, chunks=None, zarr_format=3).drop_vars(bulk or [])
-    for key, array in _long_texts(dataset).items():
-        array.data = texts.decoded(objects[key])
-    return dataset.load().drop_encoding()
+    dataset: xr.Dataset = xr.open_zarr(memory, chunks=None, zarr_format=3)
+    return dataset.load().drop_encoding().assign_coords(dict(sorted(columns.items())))
 
 
 def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
     objects: dict[str, Any] = {}
-    memory = MemoryStore(objects)
+    memory, columns = MemoryStore(objects), plain_columns(small)
+    small = small.drop_vars(columns)
     encoding = {
         name: {"chunks": tuple(max(1, n) for n in array.shape), "compressors": [Crc32cCodec()]}
         for name, array in small.variables.items()
     }
-    small, chunks = small.copy(), {}
-    for key, array in _long_texts(small).items():
-        # Zarr writes the metadata, and a chunk of blanks that is then replaced.
-        chunks[key], array.data = texts.encoded(array.data), np.empty(array.shape, array.dtype)
     small.to_zarr(
         memory, zarr_format=3, consolidated=False, encoding=encoding, write_empty_chunks=True
     )
@@ -184,11 +186,11 @@ def _zarr_objects(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[s
             compressors=[Crc32cCodec()],
             dimension_names=layout.dims,
         )
-    files = {key: buffer.to_bytes() for key, buffer in objects.items()} | chunks
-    return files | {ROOT_METADATA: _consolidated(files)}
+    files = {key: buffer.to_bytes() for key, buffer in objects.items()} | column_objects(columns)
+    return files | {ROOT_METADATA: _consolidated(files, columns)}
 
 
-def _consolidated(files: dict[str, bytes]) -> bytes:
+def _consolidated(files: dict[str, bytes], columns: Iterable[str]) -> bytes:
     """The root's metadata with its members' inside, without which `xarray.open_zarr` warns.
 
     Zarr's own function for this always warns, and threads cannot safely silence a warning.
@@ -201,4 +203,6 @@ def _consolidated(files: dict[str, bytes]) -> bytes:
     inline = {"kind": "inline", "must_understand": False, "metadata": members}
     members["record"]["consolidated_metadata"] = inline | {"metadata": {}}
     root = json.loads(files[ROOT_METADATA]) | {"consolidated_metadata": inline}
+    if listed := sorted([*root["attributes"].get("coordinates", "").split(), *columns]):
+        root["attributes"]["coordinates"] = " ".join(listed)
     return json.dumps(root, indent=2).encode()
