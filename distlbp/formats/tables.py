@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -130,9 +131,13 @@ def _layout(
             return 0, False, False
         return as_header(row), delimiter != SPACES, (len(row) > 1) == (len(below) > 1)
 
-    places = list(product(range(len(lines)), delimiters))
-    best = max(places, key=lambda place: rating(*place), default=None)
-    if best and rating(*best)[0] > 0:
+    best, highest = None, (0.0, True, True)
+    for place in product(range(len(lines)), delimiters):
+        if (rated := rating(*place)) > highest:
+            best, highest = place, rated
+        if highest == (math.inf, True, True):  # No later line can beat it.
+            break
+    if best:
         return best[0] + 1, best[1], cells[best[1]][best[0]]
 
     def fit(delimiter: str) -> tuple[float, int]:

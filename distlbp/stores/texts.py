@@ -21,7 +21,7 @@ def encoded(texts: Array) -> bytes:
     """The number of texts, each one's length and bytes, and the checksum."""
     parts = [len(texts).to_bytes(_WORD, "little")]
     parts += [_joined(texts[start : start + _AT_ONCE]) for start in range(0, len(texts), _AT_ONCE)]
-    crc: Any = google_crc32c.Checksum()
+    crc: Any = google_crc32c.Checksum()  # type: ignore[no-untyped-call]
     for part in parts:
         crc.update(part)
     return b"".join([*parts, crc.digest()[::-1]])
