@@ -253,8 +253,8 @@ def _with_added(
 def _write(
     work: tuple[Samples, Array], absorbed: list[Shard], like: xr.Dataset, permit: Permit
 ) -> Shard:
-    parts, _ = zip(work, *((shard.samples(), shard.keys()) for shard in absorbed), strict=True)
-    return write_shard(parts, like, permit)
+    parts, keys = zip(work, *((shard.samples(), shard.keys()) for shard in absorbed), strict=True)
+    return write_shard(parts, np.concatenate(keys), like, permit)
 
 
 def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:
@@ -269,4 +269,5 @@ def _rewrite(work: tuple[Shard, Array], permit: Permit) -> Shard | None:
     shard, dropped = work
     store = shard.store()
     kept = Samples.of(store, store.small.drop_isel(sample=dropped))
-    return write_shard([kept], store.small.drop_dims("sample"), permit) if len(kept) else None
+    keys = np.delete(shard.keys(), dropped)
+    return write_shard([kept], keys, store.small.drop_dims("sample"), permit) if len(kept) else None

@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.fingerprints import text_digests
-from distlbp.locations import Location
+from distlbp.gallery.keys import KEY, entry_order
+from distlbp.locations import Location, for_each
 from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.checked import damaged, read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Layout
@@ -26,13 +25,11 @@ from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
 from distlbp.stores.tables import joined
 
 SHARDS = "shards"
-#: What enrolment, removal and calibration need of an entry, without reading its metadata.
-KEY = np.dtype([("image", "<u8"), ("subject", "<u8"), ("is_seen", "?")])
 
 _SHARD_BYTES, _MOST_SHARD_ROWS = 2**27, 2**15
 _MOST_CHUNK_ROWS = 2**11
-#: Comparators take targets in panels, whose widths all divide this.
-_PANEL_ROWS = 128
+#: Comparators take targets in panels. With AVX2, their widths all divide this.
+_PANEL_ROWS = 256
 _KEYS = "record/keys"
 
 
@@ -97,11 +94,13 @@ class _Held(Shard):
         return np.concatenate(self._chunks).take(rows, axis=0)
 
 
-def write_shard(parts: Sequence[Samples], like: xr.Dataset, permit: Permit) -> Shard:
-    """A shard with the model and the comparator of `like`. It is not in use until a commit."""
+def write_shard(parts: Sequence[Samples], keys: Array, like: xr.Dataset, permit: Permit) -> Shard:
+    """A shard with the model and the comparator of `like`. It is not in use until a commit.
+
+    `keys` are those of the parts' rows, in their order.
+    """
     table = joined([part.table for part in parts])
-    names = list(zip(table["subject"], table["path"], table["digest"], strict=True))
-    order = np.array(sorted(range(len(names)), key=names.__getitem__))
+    order = entry_order(table)
     table = table.iloc[order].reset_index(drop=True)
     features = np.concatenate([part.array.take(part.rows) for part in parts])
     permit.confirm()  # A task that outlives its run must not bring back the removed.
@@ -110,12 +109,16 @@ def write_shard(parts: Sequence[Samples], like: xr.Dataset, permit: Permit) -> S
     shard = Shard(permit.output / SHARDS / name, layout)
     for index in layout.row_chunks():
         shard.features.write(index, features[order[layout.region(index)[0]]])
-    write_checked(shard.location / _KEYS, keys_of(table))
+    write_checked(shard.location / _KEYS, keys[order])
     small = sample_dataset(table, **like.attrs | {"fingerprint": name}).assign(like.data_vars)
     write_contents(shard.location, "features", small, layout)
     if shard.location.is_local:
-        for folder, _, files in os.walk(shard.location.url):
-            flush(*(Location(folder) / file for file in files), Location(folder))
+        places = [
+            os.path.join(folder, name)
+            for folder, _, files in os.walk(shard.location.url)
+            for name in (*files, "")
+        ]
+        for_each(lambda place: flush(Location(place)), places)  # A disk commits them together.
     flush(shard.location.parent)
     return shard
 
@@ -130,19 +133,6 @@ def stored_keys(shard: Location) -> Array:
     return read_checked(shard / _KEYS)[0].view(KEY)
 
 
-def keys_of(table: pd.DataFrame) -> Array:
-    keys = np.zeros(len(table), KEY)
-    keys["image"] = _numbers(table["digest"].tolist())
-    keys["subject"] = subject_keys(table["subject"].tolist())
-    if "seen_subject" in table:
-        keys["is_seen"] = table["seen_subject"] | table["seen_image"]
-    return keys
-
-
-def subject_keys(subjects: Sequence[str]) -> Array:
-    return _numbers(text_digests(subjects))
-
-
 def flush(*places: Location) -> None:
     """Nothing can recompute a gallery, so old data goes only once the new is on the disk."""
     for place in places:
@@ -152,7 +142,3 @@ def flush(*places: Location) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-
-
-def _numbers(digests: Sequence[str]) -> Array:
-    return np.frombuffer(bytes.fromhex("".join(each[:16] for each in digests)), "<u8")
