@@ -1,11 +1,10 @@
 """The exact best subjects: each shard is reduced where it lies, and the driver merges lists."""
 
-import heapq
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, product
-from typing import Any
+from itertools import chain, groupby, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -26,8 +25,21 @@ from distlbp.stores.features import stored_comparator
 _KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
 _NAME_BYTES = 128
 _MOST_PROBES, _PROBE_BYTES, _MOST_CANDIDATES = 2048, 2**23, 2**21
-_TILE_PROBES = 512
+_TILE_PROBES = 1024
 _LEAST_TASK_PROBES = 64
+_ROUND_GROWTH = 4
+
+#: A subject, a path and a score.
+_Entry = tuple[str, str, float]
+
+
+class _Candidates(NamedTuple):
+    """A shard's best subjects for some probes, in one list."""
+
+    probes: Array
+    scores: Array
+    subjects: Array
+    paths: Array
 
 
 @dataclass(frozen=True)
@@ -57,12 +69,16 @@ class Ranker:
         self.state, self._client, self._threads = state, current_client(), thread_count()
         # Small shards come first: enrolment may delete those while a search is under way.
         shards = sorted(state.shards, key=lambda shard: (len(shard), shard.location.name))
-        sizes, memory = [shard.nbytes for shard in shards], memory_per_task()
+        memory = memory_per_task()
         room = (_KEPT_SHARE * memory - _LIBRARY_BYTES) * self._threads - _NAME_BYTES * len(state)
         if state.model:
             stored_method(state.model.dataset.attrs)  # Refuse at once if a plug-in is missing.
         # Here, since a plug-in's comparator may exist in this process alone.
-        comparator = shards and suited(stored_comparator(shards[0].store().small), shards)
+        comparator: Any = shards and suited(stored_comparator(shards[0].store().small), shards)
+        sizes = [
+            len(shard) * comparator.prepared_bytes(shard.layout.shape[1], shard.layout.row_bytes)
+            for shard in shards
+        ]
         described = list(zip(shards, np.cumsum(sizes) <= room, strict=True))
         self._resident = Resident("load gallery", partial(_load, comparator), described, sizes)
 
@@ -84,32 +100,51 @@ class Ranker:
         shards = len(self.state.shards)
         if not shards or not len(probes):
             return [[] for _ in probes]
+        # In rounds: the best so far set floors, below which later shards neither score nor report.
+        floors, found, done = np.full(len(probes), -np.inf, np.float32), list[_Candidates](), 0
+        while True:
+            stop = done * _ROUND_GROWTH or self._threads
+            if 2 * stop > shards or len(probes) < _LEAST_TASK_PROBES:
+                stop = shards
+            found += self._candidates(range(done, stop), probes, floors, top)
+            ranked, done = _best(found, len(probes), top), stop
+            if done == shards:
+                return [[Hit(*entry) for entry in entries] for entries in ranked]
+            last = [entries[-1][2] if len(entries) == top else -np.inf for entries in ranked]
+            # An equal score may still win by its name.
+            floors = np.nextafter(np.array(last, np.float32), -np.inf)
+
+    def _candidates(
+        self, shards: range, probes: Array, floors: Array, top: int
+    ) -> list[_Candidates]:
         # Few shards cannot keep every worker busy, so the probes are shared out too.
-        wanted = -(-2 * self._threads // shards)
-        parts = np.array_split(probes, max(1, min(wanted, len(probes) // _LEAST_TASK_PROBES)))
-        work = [(number, (part, top)) for part, number in product(parts, range(shards))]
+        wanted = -(-2 * self._threads // len(self.state.shards))
+        count = max(1, min(wanted, len(probes) // _LEAST_TASK_PROBES))
+        parts = [np.array_split(each, count) for each in (np.arange(len(probes)), probes, floors)]
+        work = [(shard, (*part, top)) for part in zip(*parts, strict=True) for shard in shards]
         try:
-            results = iter(self._resident.map("search", _rank_shard, work))
+            return self._resident.map("search", _rank_shard, work)
         except BaseException:
             self.close()  # Or a failed load would outlast its cause.
             raise
-        ranked = []
-        for part in parts:
-            leaders = list(islice(results, shards))
-            for k in range(len(part)):
-                lists = [zip(*(column[k] for column in each), strict=True) for each in leaders]
-                ranked.append(_best(lists, top))
-        return ranked
 
 
-def _best(lists: Iterable[Iterable[tuple[float, str, str]]], top: int) -> list[Hit]:
-    hits: dict[str, Hit] = {}
-    for negated, subject, path in heapq.merge(*lists):
-        if subject not in hits:
-            hits[subject] = Hit(subject, path, -float(negated))
-            if len(hits) == top:
+def _best(found: list[_Candidates], count: int, top: int) -> list[list[_Entry]]:
+    probes, scores, subjects, paths = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((-scores, probes))
+    ranked, starts = [], probes[order].searchsorted(np.arange(count + 1)).tolist()
+    columns = subjects[order], paths[order], scores[order].tolist()
+    for start, stop in pairwise(starts):
+        entries = zip(*(column[start:stop] for column in columns), strict=True)
+        best: dict[str, _Entry] = {}
+        for entry in chain.from_iterable(
+            sorted(tied) for _, tied in groupby(entries, itemgetter(2))
+        ):
+            best.setdefault(entry[0], entry)
+            if len(best) == top:
                 break
-    return list(hits.values())
+        ranked.append(list(best.values()))
+    return ranked
 
 
 def _load(comparator: Any, description: tuple[Shard, bool]) -> _Loaded:
@@ -121,15 +156,17 @@ def _load(comparator: Any, description: tuple[Shard, bool]) -> _Loaded:
     return _Loaded(shard, comparator, subjects, numbers, small["path"].to_numpy(), blocks)
 
 
-def _rank_shard(loaded: _Loaded, work: tuple[Array, int]) -> tuple[Array, Array, Array]:
-    """Negated scores, subjects and paths, each (probes, places), so that rows sort as tuples."""
-    probes, top = work
-    numbers, chunk = loaded.subject_numbers, loaded.shard.layout.chunks[0]
-    scores, rows = no_leaders(len(probes), min(top, numbers[-1] + 1))
+def _rank_shard(loaded: _Loaded, work: tuple[Array, Array, Array, int]) -> _Candidates:
+    numbers, probes, floors, top = work
+    subjects, chunk = loaded.subject_numbers, loaded.shard.layout.chunks[0]
+    scores, rows = no_leaders(floors, min(top, subjects[-1] + 1))
+    parts = [slice(start, start + _TILE_PROBES) for start in range(0, len(probes), _TILE_PROBES)]
+    searchers = [loaded.comparator.searcher(probes[part]) for part in parts]
     blocks = loaded.blocks or map(loaded.comparator.prepare, loaded.shard.chunks())
     for position, prepared in enumerate(blocks):
-        for start in range(0, len(probes), _TILE_PROBES):
-            part = slice(start, start + _TILE_PROBES)
-            tile = loaded.comparator.compare(probes[part], prepared)
-            update_leaders(tile, position * chunk, numbers, scores[part], rows[part])
-    return -scores, loaded.subjects[rows].astype(object), loaded.paths[rows].astype(object)
+        for part, search in zip(parts, searchers, strict=True):
+            strips = search(prepared, scores[part, -1])
+            update_leaders(strips, position * chunk, subjects, scores[part], rows[part])
+    is_taken = rows >= 0
+    names = (each[rows[is_taken]].astype(object) for each in (loaded.subjects, loaded.paths))
+    return _Candidates(numbers.repeat(is_taken.sum(axis=1)), scores[is_taken], *names)

@@ -7,7 +7,6 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.kernels.jit import kernel
 
 _CACHE_LINE = 64
 _SLACK_ELEMENTS = 64
@@ -29,7 +28,7 @@ def frozen(array: Any, dtype: Any) -> Array:
 
 
 def image_stack(images: Array, operator: str, side: int) -> Array:
-    """Check that an operator which spans `side` pixels can code a stack of images."""
+    """A copy with slack, if an operator which spans `side` pixels can code this stack of images."""
     if images.dtype != np.uint8 or images.ndim != 3:
         raise DistlbpError(
             f"{operator} needs uint8 images of shape (images, height, width); "
@@ -40,22 +39,6 @@ def image_stack(images: Array, operator: str, side: int) -> Array:
             f"{operator} needs images of at least {side}×{side} pixels; "
             f"got {images.shape[1]}×{images.shape[2]}."
         )
-    return frozen(images, np.uint8)
-
-
-def transposed_panels(rows: Array, lanes: int) -> Array:
-    """Turn uint16 (rows, features) into (panels, features, lanes): one row in each lane."""
-    panels = with_slack((-(-len(rows) // lanes), rows.shape[1], lanes), np.uint16)
-    panels[-1:] = 0
-    _transpose(frozen(rows, np.uint16), panels)
-    return panels
-
-
-@kernel
-def _transpose(rows: Array, panels: Array) -> None:
-    features, lanes = panels.shape[1:]
-    for panel in range(len(panels)):
-        members = rows[panel * lanes : (panel + 1) * lanes]
-        for feature in range(features):
-            for lane in range(len(members)):
-                panels[panel, feature, lane] = members[lane, feature]
+    copy = with_slack(images.shape, np.uint8)
+    copy[:] = images
+    return frozen(copy, np.uint8)

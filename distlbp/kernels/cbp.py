@@ -78,16 +78,15 @@ def _code_images(
     codes: Array,
 ) -> None:
     count, rows, columns = codes.shape
-    width, points = columns + 2 * radius, len(offsets)
+    width, area, points = columns + 2 * radius, images.shape[1], offsets.shape[0]
     pairs = points // 2
     pair_above, pair_below = splat(np.int32(above), _LANES), splat(np.int32(below), _LANES)
     # The centre's test is multiplied through by points + 1, which outgrows 32 bits.
     centre_above = splat(np.int64(above * (points + 1)), _LANES)
     centre_below = splat(np.int64(below * (points + 1)), _LANES)
     for index in range(count):
-        image = images[index]
-        for pixel in range(len(image)):
-            pixels[pixel] = image[pixel]
+        for at in range(0, area, _LANES):
+            store(pixels, at, convert(load(images, index * area + at, _LANES), np.int32))
         for y in range(rows):
             for x in range(0, columns, _LANES):
                 middle = (y + radius) * width + x + radius

@@ -1,19 +1,25 @@
 """The weighted chi-square distance between histograms, negated into a similarity."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.kernels.buffers import frozen, transposed_panels, with_slack
+from distlbp.kernels.buffers import with_slack
 from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.distinct import distinct_values
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, splat, store, where
+from distlbp.kernels.panels import transposed_panels
+from distlbp.kernels.vectors import convert, item, load, splat, store, where
 
 #: Positive weights lie within this factor of 1, which keeps every product in float32's range.
 WEIGHT_RANGE = 1000
-_LANES = REGISTER_BYTES // 2
+_LANES = 32
+#: So many pairs of bins share a table, which stays in the second cache.
+_GROUP = 4
+_BLOCK_QUERIES = 2048
 # Stands in for an empty bin, so that two of them give 0 / tiny instead of 0 / 0.
 _EMPTY = np.float32(2.0**-40)
 
@@ -23,7 +29,8 @@ class ChiSquare(Comparator):
     """``-sum(weight * (a - b)**2 / (a + b))`` over uint16 counts, with a weight for each bin.
 
     Each target has a vector lane to itself and bins are added in order, so the rounding does not
-    depend on the CPU's vector width.
+    depend on the CPU's vector width. Bins go in twos. Many queries have the same two counts, so
+    their terms are worked out once for a panel of targets, and then looked up.
     """
 
     name = "chi-square"
@@ -34,82 +41,100 @@ class ChiSquare(Comparator):
         return transposed_panels(self.counts(targets, len(self.weights)), _LANES), len(targets)
 
     def compare(self, queries: Array, prepared: tuple[Array, int]) -> Array:
-        panels, target_count = prepared
-        weights, weighted = frozen(self.weights, np.float32), self._weighted(queries)
-        panel = with_slack((weighted.shape[1], _LANES), np.float32)
-        scores = with_slack((len(queries), len(panels) * _LANES), np.float32)
-        _sum_terms(weighted, weights, panels, panel, scores)
-        return scores[:, :target_count]
+        return self.scorer(queries)(prepared)
+
+    def scorer(self, queries: Array) -> Callable[[tuple[Array, int]], Array]:
+        queries, (bins, weights) = self.counts(queries, len(self.weights)), self._padded(2 * _GROUP)
+        blocks = []
+        for first in range(0, len(queries), _BLOCK_QUERIES):
+            part = slice(first, first + _BLOCK_QUERIES)
+            values, starts, slots = distinct_values(queries[part], bins[::2], bins[1::2], _GROUP)
+            weighted = _weighted(values, weights.reshape(-1, 2).repeat(np.diff(starts), axis=0))
+            blocks.append((part, weighted, starts, slots, np.diff(starts[::_GROUP]).max()))
+
+        def score(prepared: tuple[Array, int]) -> Array:
+            panels, target_count = prepared
+            scores = with_slack((len(queries), len(panels) * _LANES), np.float32)
+            for part, weighted, starts, slots, table_size in blocks:
+                table = with_slack((table_size, _LANES), np.float32)
+                sums = with_slack((len(scores[part]), _LANES), np.float32)
+                _sum_terms(
+                    weighted, starts, slots, bins, weights, panels, table, sums, scores[part]
+                )
+            return scores[:, :target_count]
+
+        return score
 
     def pairs(self, queries: Array, targets: Array) -> Array:
-        return _sum_pairs(self._weighted(queries), self._weighted(targets))
+        bins, weights = self._padded(2)
+        a, b = (self.counts(rows, len(self.weights)).take(bins, 1) for rows in (queries, targets))
+        a, b = _weighted(a, weights), _weighted(b, weights)
+        terms = _fraction(a[:, ::2], a[:, 1::2], b[:, ::2], b[:, 1::2])
+        # Added in order, as in `_sum_terms`, which `sum` does not promise.
+        scores: Array = 0 - terms.cumsum(axis=1)[:, -1]
+        return scores
 
-    def _weighted(self, rows: Array) -> Array:
-        """Weighting both counts weights their term. Bins go in twos, so an odd count is padded."""
-        bins, weights = len(self.weights), np.asarray(self.weights, np.float32)
-        weighted = np.full((len(rows), bins + bins % 2), _EMPTY)
-        np.maximum(self.counts(rows, bins) * weights, _EMPTY, out=weighted[:, :bins])
-        return weighted
+    def _padded(self, multiple: int) -> tuple[Array, Array]:
+        """Bins and their weights. Those that fill up the multiple weigh nothing."""
+        count = len(self.weights)
+        weights = np.zeros(count + -count % multiple, np.float32)
+        weights[:count] = self.weights
+        return np.arange(len(weights)) % count, weights
 
 
-@inline
+def _weighted(counts: Array, weights: Array) -> Array:
+    """Weighting both counts weights their term."""
+    weighted: Array = counts * weights
+    return np.maximum(weighted, _EMPTY, out=weighted)
+
+
 def _fraction(a: Any, b: Any, first: Any, second: Any) -> Any:
     """Two bins' terms over a common denominator, since division is the slow step."""
     gap_a, sum_a, gap_b, sum_b = a - first, a + first, b - second, b + second
     return (gap_a * gap_a * sum_b + gap_b * gap_b * sum_a) / (sum_a * sum_b)
 
 
-@kernel
-def _sum_pairs(queries: Array, targets: Array) -> Array:
-    scores = np.zeros(len(queries), np.float32)
-    for pair in range(len(queries)):
-        a, b, total = queries[pair], targets[pair], np.float32(0)
-        for k in range(0, len(a), 2):
-            total -= _fraction(a[k], a[k + 1], b[k], b[k + 1])
-        scores[pair] = total
-    return scores
-
-
-@inline
-def _two_terms(queries: Array, query: int, k: Any, first: Any, second: Any) -> Any:
-    a, b = splat(queries[query, k], _LANES), splat(queries[query, k + np.uint64(1)], _LANES)
-    return _fraction(a, b, first, second)
-
-
-@inline
-def _weighted(panels: Array, index: int, weights: Array, k: int) -> Any:
-    """One bin of a panel's targets. The bin that pads an odd count is empty."""
-    empty = splat(_EMPTY, _LANES)
-    if k == len(weights):
-        return empty
-    counts = convert(load(panels, (index * len(weights) + k) * _LANES, _LANES), np.float32)
-    weighted = counts * splat(weights[k], _LANES)
-    return where(weighted >= empty, weighted, empty)
+_lane_fractions = inline(_fraction)
 
 
 @kernel
-def _sum_terms(queries: Array, weights: Array, panels: Array, panel: Array, scores: Array) -> None:
-    pitch, zero = scores.shape[1], splat(np.float32(0), _LANES)
-    paired = len(queries) // 2 * 2
-    for index in range(len(panels)):
-        if paired < len(queries):
-            # A lone probe is limited by memory, so it works while the targets stream in.
-            sums = zero
-            for k in range(0, len(panel), 2):
-                first = _weighted(panels, index, weights, k)
-                second = _weighted(panels, index, weights, k + 1)
-                sums = sums - _two_terms(queries, paired, np.uint64(k), first, second)
-            store(scores, paired * pitch + index * _LANES, sums)
-        if not paired:
-            continue
-        for k in range(len(panel)):
-            store(panel, k * _LANES, _weighted(panels, index, weights, k))
-        for query in range(0, paired, 2):
-            sums = next_sums = zero
-            for k in range(0, len(panel), 2):
-                first = load(panel, k * _LANES, _LANES)
-                second = load(panel, (k + 1) * _LANES, _LANES)
-                sums = sums - _two_terms(queries, query, np.uint64(k), first, second)
-                next_sums = next_sums - _two_terms(queries, query + 1, np.uint64(k), first, second)
-            store(scores, query * pitch + index * _LANES, sums)
-            store(scores, (query + 1) * pitch + index * _LANES, next_sums)
+def _sum_terms(
+    values: Array,
+    starts: Array,
+    slots: Array,
+    bins: Array,
+    weights: Array,
+    panels: Array,
+    table: Array,
+    sums: Array,
+    scores: Array,
+) -> None:
+    queries, pitch, empty = sums.shape[0], slots.shape[1], splat(_EMPTY, _LANES)
+    for panel in range(panels.shape[0]):
+        origin = panel * panels.shape[1]
+        for query in range(queries):
+            store(sums, query * _LANES, empty - empty)
+        for group in range(0, slots.shape[0], _GROUP):
+            entry = least = item(starts, group)
+            for pair in range(group, group + _GROUP):
+                first = load(panels, (origin + item(bins, 2 * pair)) * _LANES, _LANES)
+                first = convert(first, np.float32) * splat(item(weights, 2 * pair), _LANES)
+                first = where(first <= empty, empty, first)
+                second = load(panels, (origin + item(bins, 2 * pair + 1)) * _LANES, _LANES)
+                second = convert(second, np.float32) * splat(item(weights, 2 * pair + 1), _LANES)
+                second = where(second <= empty, empty, second)
+                stop = item(starts, pair + 1)
+                while entry < stop:
+                    a, b = item(values, 2 * entry), item(values, 2 * entry + 1)
+                    terms = _lane_fractions(splat(a, _LANES), splat(b, _LANES), first, second)
+                    store(table, (entry - least) * _LANES, terms)
+                    entry += 1
+            for query in range(queries):
+                running = load(sums, query * _LANES, _LANES)
+                for k in range(_GROUP):
+                    slot = item(slots, (group + k) * pitch + query)
+                    running = running - load(table, slot * _LANES, _LANES)
+                store(sums, query * _LANES, running)
+        for query in range(queries):
+            finished = load(sums, query * _LANES, _LANES)
+            store(scores, query * scores.shape[1] + panel * _LANES, finished)

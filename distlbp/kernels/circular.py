@@ -9,7 +9,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, image_stack, with_slack
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.vectors import load, splat, store, where
+from distlbp.kernels.vectors import convert, item, load, splat, store, where
 
 _LANES = 32
 MOST_RADIUS = 16
@@ -92,11 +92,10 @@ def _code_images(
     images: Array, radius: int, offsets: Array, weights: Array, pixels: Array, codes: Array
 ) -> None:
     count, rows, columns = codes.shape
-    width = columns + 2 * radius
+    width, area = columns + 2 * radius, images.shape[1]
     for index in range(count):
-        image = images[index]
-        for pixel in range(len(image)):
-            pixels[pixel] = image[pixel]
+        for at in range(0, area, _LANES):
+            store(pixels, at, convert(load(images, index * area + at, _LANES), np.int32))
         for y in range(rows):
             for x in range(0, columns, _LANES):
                 middle = (y + radius) * width + x + radius
@@ -104,12 +103,12 @@ def _code_images(
                 scaled_centre = centre * splat(np.int32(TAP_UNIT), _LANES)
                 code = splat(np.uint8(0), _LANES)
                 for point in range(0, 8, 2):
-                    on_axis = load(pixels, middle + offsets[point, 0], _LANES) >= centre
+                    on_axis = load(pixels, middle + item(offsets, 4 * point), _LANES) >= centre
                     code = where(on_axis, code + splat(np.uint8(1 << point), _LANES), code)
                     sample = splat(np.int32(0), _LANES)
-                    for tap in range(4):
-                        corner = load(pixels, middle + offsets[point + 1, tap], _LANES)
-                        sample = sample + corner * splat(weights[point + 1, tap], _LANES)
+                    for tap in range(4 * point + 4, 4 * point + 8):
+                        corner = load(pixels, middle + item(offsets, tap), _LANES)
+                        sample = sample + corner * splat(item(weights, tap), _LANES)
                     diagonal = sample >= scaled_centre
                     code = where(diagonal, code + splat(np.uint8(2 << point), _LANES), code)
                 store(codes, (index * rows + y) * columns + x, code)

@@ -1,12 +1,38 @@
 """What every comparator offers."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+
+
+class Strips(NamedTuple):
+    """Parts of the rows of a tile. A probe's come from left to right.
+
+    Attributes
+    ----------
+    probes, firsts : int64 (strips,), each strip's row and its first column
+    scores : float32 (strips, width)
+    columns : the width of the tile; what a strip holds beyond it means nothing
+    """
+
+    probes: Array
+    firsts: Array
+    scores: Array
+    columns: int
+
+    @classmethod
+    def whole(cls, tile: Array) -> "Strips":
+        return cls(np.arange(len(tile)), np.zeros(len(tile), np.int64), tile, tile.shape[1])
+
+
+#: From prepared targets and a float32 floor for each probe, at least the scores above the floors.
+Searcher = Callable[[Any, Array], Strips]
 
 
 class Comparator(ABC):
@@ -27,9 +53,22 @@ class Comparator(ABC):
         """Lay out target rows for `compare`; worth keeping when they are used again."""
         return targets
 
+    def prepared_bytes(self, length: int, stored_bytes: int) -> int:
+        """About how much memory a row takes after `prepare`."""
+        return stored_bytes
+
     @abstractmethod
     def compare(self, queries: Array, prepared: Any) -> Array:
         """Return float32 (queries, targets), higher meaning more alike."""
+
+    def scorer(self, queries: Array) -> Callable[[Any], Array]:
+        """`compare` for these queries and any number of blocks of targets."""
+        return partial(self.compare, queries)
+
+    def searcher(self, queries: Array) -> Searcher:
+        """`scorer` for a search, which may leave out the scores that cannot make its lists."""
+        score = self.scorer(queries)
+        return lambda prepared, _: Strips.whole(score(prepared))
 
     def pairs(self, queries: Array, targets: Array) -> Array:
         """float32 (pairs,): each query with the target in its place, as `compare` scores them."""

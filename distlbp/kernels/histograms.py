@@ -6,7 +6,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, with_slack
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.vectors import convert, load, splat, total, where
+from distlbp.kernels.vectors import convert, item, load, put, splat, total, where
 
 #: The most pixels in a region or window. Half of 16 bits, so that differences fit as well.
 MOST_COUNT = 2**15 - 1
@@ -62,8 +62,8 @@ def region_histograms(codes: Array, grid: tuple[int, int], table: Array) -> Arra
     _count_regions(
         _unsigned(codes),
         _unsigned(table),
-        row_starts,
-        column_starts.astype(np.uint32),
+        np.add.outer(np.arange(count) * histograms.shape[1], row_starts),
+        column_starts,
         histograms,
     )
     return histograms.reshape(count, *grid, bins)
@@ -82,7 +82,7 @@ def count_labels(labels: Array, windows: Array) -> Array:
     uint16 array (images, windows)
     """
     counts = np.empty((len(labels), len(windows)), np.uint16)
-    _count_labels(frozen(labels, np.uint8), _inside(labels, windows), counts)
+    _count_labels(frozen(labels, np.uint8), _inside(labels, windows), _LANE_NUMBERS, counts)
     return counts
 
 
@@ -140,61 +140,63 @@ def _inside(labels: Array, windows: Array) -> Array:
 
 @kernel
 def _count_codes(codes: Array, counts: Array) -> None:
-    # Neighbours often share a code; separate counters keep their increments independent.
-    for index in range(len(codes)):
-        image, counters = codes[index], counts[index]
-        for position in range(len(image)):
-            counters[position & 3, image[position]] += 1
+    length, values = codes.shape[1], counts.shape[2]
+    for index in range(codes.shape[0]):
+        for k in range(index * length, (index + 1) * length):
+            # Neighbours often share a code; separate counters keep their increments independent.
+            at = (4 * index + (k & 3)) * values + item(codes, k)
+            put(counts, at, item(counts, at) + 1)
 
 
 @kernel
 def _look_up(codes: Array, table: Array, labels: Array) -> None:
-    for position in range(len(codes)):
-        labels[position] = table[codes[position]]
+    for k in range(codes.size):
+        put(labels, k, item(table, item(codes, k)))
 
 
 @kernel
 def _count_regions(
     codes: Array, table: Array, row_starts: Array, column_starts: Array, histograms: Array
 ) -> None:
-    for index in range(len(codes)):
-        for y in range(codes.shape[1]):
-            row, regions = codes[index, y], histograms[index, row_starts[y] :]
-            for x in range(len(row)):
-                regions[column_starts[x] + table[row[x]]] += 1
+    width = column_starts.size
+    for row in range(row_starts.size):
+        start = item(row_starts, row)
+        for x in range(width):
+            at = start + item(column_starts, x) + item(table, item(codes, row * width + x))
+            put(histograms, at, item(histograms, at) + 1)
 
 
 @kernel
-def _count_labels(labels: Array, windows: Array, counts: Array) -> None:
-    count, rows, columns = labels.shape
+def _count_labels(labels: Array, windows: Array, numbers: Array, counts: Array) -> None:
+    rows, columns = labels.shape[1], labels.shape[2]
     zero, one = splat(np.uint16(0), _LANES), splat(np.uint16(1), _LANES)
-    lane_numbers = load(_LANE_NUMBERS, 0, _LANES)
-    for index in range(count):
-        for window in range(len(windows)):
-            top, left = windows[window, 0], windows[window, 1]
-            height, width = windows[window, 2], windows[window, 3]
-            wanted = splat(np.uint16(windows[window, 4]), _LANES)
-            found = zero
+    for index in range(labels.shape[0]):
+        for window in range(windows.shape[0]):
+            k, found = 5 * window, zero
+            corner = (index * rows + item(windows, k)) * columns + item(windows, k + 1)
+            wanted, width = splat(np.uint16(item(windows, k + 4)), _LANES), item(windows, k + 3)
             for x in range(0, width, _LANES):
-                start, hits = (index * rows + top) * columns + left + x, zero
-                for y in range(height):
-                    row = convert(load(labels, start + y * columns, _LANES), np.uint16)
+                hits = zero
+                for y in range(item(windows, k + 2)):
+                    row = convert(load(labels, corner + y * columns + x, _LANES), np.uint16)
                     hits = where(row == wanted, hits + one, hits)
-                outside = lane_numbers >= splat(np.uint16(width - x), _LANES)
+                outside = load(numbers, 0, _LANES) >= splat(np.uint16(width - x), _LANES)
                 found = found + where(outside, zero, hits)
-            counts[index, window] = total(found)
+            put(counts, index * windows.shape[0] + window, total(found))
 
 
 @kernel
 def _count_windows(labels: Array, windows: Array, histograms: Array) -> None:
-    for index in range(len(labels)):
-        for window in range(len(windows)):
-            top, left = windows[window, 0], windows[window, 1]
-            histogram = histograms[index, window]
-            for y in range(top, top + windows[window, 2]):
-                row = labels[index, y, left : left + windows[window, 3]]
-                for x in range(len(row)):
-                    histogram[row[x]] += 1
+    rows, columns = labels.shape[1], labels.shape[2]
+    for index in range(labels.shape[0]):
+        for window in range(windows.shape[0]):
+            k = window * windows.shape[1]
+            start = (index * windows.shape[0] + window) * histograms.shape[2]
+            for y in range(item(windows, k + 2)):
+                left = (index * rows + item(windows, k) + y) * columns + item(windows, k + 1)
+                for x in range(left, left + item(windows, k + 3)):
+                    at = start + item(labels, x)
+                    put(histograms, at, item(histograms, at) + 1)
 
 
 @kernel

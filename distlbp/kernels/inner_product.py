@@ -12,17 +12,28 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, with_slack
-from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.byte_bounds import LANES, QUERIES, Bounds
+from distlbp.kernels.comparator import Comparator, Searcher, Strips
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.paired_products import paired_products
-from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store
+from distlbp.kernels.vectors import (
+    REGISTER_BYTES,
+    convert,
+    item,
+    load,
+    paired_products,
+    reinterpret,
+    splat,
+    store,
+)
 
 MOST_NORM = 4096
 #: Offsets are int32, kept in a row's last two int16 columns.
 OFFSET_COLUMNS = 2
-# Four queries' sums, and the targets, must stay in registers: AVX-512 has 32, the others 16.
-_LANES = 64 if REGISTER_BYTES == 64 else REGISTER_BYTES // 2
-_QUERIES = 4
+#: With fewer, rounding the targets to bytes takes more time than their bounds save.
+_LEAST_BOUNDED_QUERIES, _LEAST_BOUNDED_PAIRS = 64, 16
+
+#: Targets as int32 (panels, pairs, lanes), their float32 offsets, and how many they are.
+Panels = tuple[Array, Array, int]
 
 
 def gain_for(largest_norm: float, length: int) -> float:
@@ -64,23 +75,30 @@ class InnerProduct(Comparator):
 
     gain: float
 
-    def prepare(self, targets: Array) -> tuple[Array, Array, int]:
-        pairs, offsets = _split(targets, _LANES)
-        panels = with_slack((len(pairs) // _LANES, pairs.shape[1], _LANES), np.int32)
-        panels[:] = pairs.reshape(len(panels), _LANES, pairs.shape[1]).transpose(0, 2, 1)
+    def prepare(self, targets: Array) -> Panels:
+        pairs, offsets = _split(targets, LANES)
+        panels = with_slack((len(pairs) // LANES, pairs.shape[1], LANES), np.int32)
+        panels[:] = pairs.reshape(len(panels), LANES, pairs.shape[1]).transpose(0, 2, 1)
         return frozen(panels, np.int32), offsets, len(targets)
 
-    def compare(self, queries: Array, prepared: tuple[Array, Array, int]) -> Array:
-        panels, target_offsets, target_count = prepared
-        pairs, offsets = _split(queries, _QUERIES)
-        scores = with_slack((len(pairs), len(target_offsets)), np.float32)
-        _multiply(pairs, offsets, panels, target_offsets, np.float32(self.gain**-2), scores)
-        return scores[: len(queries), :target_count]
+    def compare(self, queries: Array, prepared: Panels) -> Array:
+        return Products(self, queries).tile(prepared)
+
+    def searcher(self, queries: Array) -> Searcher:
+        def terms(offsets: Array) -> Array:
+            scale = self.gain**-2
+            return np.array([np.full(len(offsets), 1 / self.gain), offsets.astype(float) * scale])
+
+        products = Products(self, queries)
+        own = terms(products.offsets)
+        return lambda prepared, floors: products.above(prepared, floors, own, terms(prepared[1]))
 
     def pairs(self, queries: Array, targets: Array) -> Array:
         (a, a_offsets), (b, b_offsets) = _split(queries, 1), _split(targets, 1)
-        sums = _multiply_pairs(a.view(np.int16), b.view(np.int16))
-        scores: Array = (sums + (a_offsets + b_offsets)) * np.float32(self.gain**-2)
+        sums = np.einsum("pk,pk->p", a.view(np.int16), b.view(np.int16), dtype=np.int32)
+        scores: Array = (sums.astype(np.float32) + (a_offsets + b_offsets)) * np.float32(
+            self.gain**-2
+        )
         return scores
 
 
@@ -88,10 +106,72 @@ def cosine(length: int) -> InnerProduct:
     return InnerProduct(gain_for(1, length))
 
 
+class Products:
+    """The scores of some queries with one block of targets after another."""
+
+    def __init__(self, comparator: InnerProduct, queries: Array) -> None:
+        self._comparator, self._queries = comparator, queries
+        self._pairs, self.offsets = _split(queries, 1)
+        self._bounds: Bounds | None = None
+        self._rest = self._last_rest = 0
+
+    def tile(self, prepared: Panels) -> Array:
+        panels, count = len(prepared[0]), len(self._queries)
+        spans = np.zeros(panels, int), np.full(panels, count)
+        return self._scores(prepared, np.arange(count), *spans, panels * LANES)[:, : prepared[2]]
+
+    def above(self, prepared: Panels, floors: Array, own: Array, others: Array) -> Strips:
+        """At least the products that pass the floors under the rows' terms, as in `Bounds`."""
+        contested = self._contested(prepared[0], floors, own, others)
+        if contested is None:
+            return Strips.whole(self.tile(prepared))
+        probes, starts = contested
+        firsts = np.arange(0, prepared[2], LANES).repeat(starts[1:] - starts[:-1])
+        scores = self._scores(prepared, probes, starts[:-1], starts[1:], LANES)
+        return Strips(probes, firsts, scores, prepared[2])
+
+    def _contested(
+        self, panels: Array, floors: Array, own: Array, others: Array
+    ) -> tuple[Array, Array] | None:
+        is_small = len(floors) < _LEAST_BOUNDED_QUERIES or panels.shape[1] < _LEAST_BOUNDED_PAIRS
+        if is_small or REGISTER_BYTES < 32 or not np.isfinite(floors).all():
+            return None
+        if self._rest:
+            self._rest -= 1
+            return None
+        self._bounds = self._bounds or Bounds(self._comparator.prepare(self._queries)[0], own)
+        contested = self._bounds.contested(panels, others, floors)
+        # Where scores lie too close for the bounds, they are tried less and less often.
+        self._rest = self._last_rest = 2 * self._last_rest + 1 if contested is None else 0
+        return contested
+
+    def _scores(
+        self, prepared: Panels, probes: Array, starts: Array, stops: Array, width: int
+    ) -> Array:
+        """A row for each of `probes`. Each panel scores those from its start to its stop."""
+        listed = np.zeros(len(probes) + QUERIES, np.int64)
+        listed[: len(probes)] = probes
+        scores, scale = with_slack((len(listed), width), np.float32), self._comparator.gain**-2
+        _multiply(
+            self._pairs,
+            self.offsets,
+            listed,
+            starts,
+            stops,
+            *prepared[:2],
+            np.float32(scale),
+            scores,
+        )
+        return scores[: len(probes)]
+
+
 def _split(rows: Array, multiple: int) -> tuple[Array, Array]:
-    """Two elements to an int32, and float32 offsets, padded to a multiple of rows."""
+    """An even number of int32 with two elements each, and float32 offsets. Rows are padded too."""
     count, length = -(-len(rows) // multiple) * multiple, rows.shape[1] - OFFSET_COLUMNS
-    vectors, offsets = np.zeros((count, length + length % 2), np.int16), np.zeros(count, np.float32)
+    vectors, offsets = (
+        np.zeros((count, length + -length % 4), np.int16),
+        np.zeros(count, np.float32),
+    )
     vectors[: len(rows), :length] = rows[:, :length]
     offsets[: len(rows)] = np.ascontiguousarray(rows[:, length:]).view("<i4")[:, 0]
     return vectors.view(np.int32), offsets
@@ -99,48 +179,44 @@ def _split(rows: Array, multiple: int) -> tuple[Array, Array]:
 
 @inline
 def _terms(targets: Any, pair: Any) -> Any:
-    return paired_products(targets, reinterpret(splat(pair, _LANES), np.int16))
+    return paired_products(targets, reinterpret(splat(pair, LANES), np.int16))
 
 
 @inline
-def _scores(sums: Any, query_offset: Any, target_offsets: Any, scale: Any) -> Any:
+def _scaled(sums: Any, query_offset: Any, target_offsets: Any, scale: Any) -> Any:
     # The offsets are added first, so that swapping the two rows rounds alike.
-    offsets = splat(query_offset, _LANES) + target_offsets
-    return (convert(sums, np.float32) + offsets) * splat(scale, _LANES)
-
-
-@kernel
-def _multiply_pairs(queries: Array, targets: Array) -> Array:
-    sums = np.empty(len(queries), np.float32)
-    for pair in range(len(queries)):
-        a, b, total = queries[pair], targets[pair], np.int32(0)
-        for k in range(len(a)):
-            total = np.int32(total + np.int32(a[k]) * np.int32(b[k]))
-        sums[pair] = total
-    return sums
+    offsets = splat(query_offset, LANES) + target_offsets
+    return (convert(sums, np.float32) + offsets) * splat(scale, LANES)
 
 
 @kernel
 def _multiply(
-    queries: Array, offsets: Array, panels: Array, target_offsets: Array, scale: Any, scores: Array
+    queries: Array,
+    offsets: Array,
+    listed: Array,
+    starts: Array,
+    stops: Array,
+    panels: Array,
+    target_offsets: Array,
+    scale: Any,
+    scores: Array,
 ) -> None:
     pairs, pitch = queries.shape[1], scores.shape[1]
-    for panel in range(len(panels)):
-        for query in range(0, len(queries), _QUERIES):
-            sums0 = sums1 = sums2 = sums3 = splat(np.int32(0), _LANES)
-            # An unsigned index spares numba's test for negative ones.
-            for k in range(np.uint64(pairs)):
-                packed = load(panels, (panel * pairs + np.int64(k)) * _LANES, _LANES)
-                targets = reinterpret(packed, np.int16)
-                sums0 = sums0 + _terms(targets, queries[query, k])
-                sums1 = sums1 + _terms(targets, queries[query + 1, k])
-                sums2 = sums2 + _terms(targets, queries[query + 2, k])
-                sums3 = sums3 + _terms(targets, queries[query + 3, k])
-            others, at = (
-                load(target_offsets, panel * _LANES, _LANES),
-                query * pitch + panel * _LANES,
-            )
-            store(scores, at, _scores(sums0, offsets[query], others, scale))
-            store(scores, at + pitch, _scores(sums1, offsets[query + 1], others, scale))
-            store(scores, at + 2 * pitch, _scores(sums2, offsets[query + 2], others, scale))
-            store(scores, at + 3 * pitch, _scores(sums3, offsets[query + 3], others, scale))
+    for panel in range(panels.shape[0]):
+        others = load(target_offsets, panel * LANES, LANES)
+        # Rows beyond the stop are spare, or are written again by a later panel.
+        for row in range(item(starts, panel), item(stops, panel), QUERIES):
+            a, b = item(listed, row), item(listed, row + 1)
+            c, d = item(listed, row + 2), item(listed, row + 3)
+            sums0 = sums1 = sums2 = sums3 = splat(np.int32(0), LANES)
+            for k in range(pairs):
+                targets = reinterpret(load(panels, (panel * pairs + k) * LANES, LANES), np.int16)
+                sums0 = sums0 + _terms(targets, item(queries, a * pairs + k))
+                sums1 = sums1 + _terms(targets, item(queries, b * pairs + k))
+                sums2 = sums2 + _terms(targets, item(queries, c * pairs + k))
+                sums3 = sums3 + _terms(targets, item(queries, d * pairs + k))
+            at = row * pitch + (panel * LANES if pitch > LANES else 0)
+            store(scores, at, _scaled(sums0, item(offsets, a), others, scale))
+            store(scores, at + pitch, _scaled(sums1, item(offsets, b), others, scale))
+            store(scores, at + 2 * pitch, _scaled(sums2, item(offsets, c), others, scale))
+            store(scores, at + 3 * pitch, _scaled(sums3, item(offsets, d), others, scale))

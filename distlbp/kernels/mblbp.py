@@ -7,14 +7,16 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, image_stack, with_slack
-from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import convert, last, load, running_sum, splat, store, where
+from distlbp.kernels.jit import kernel
+from distlbp.kernels.vectors import convert, item, last, load, running_sum, splat, store, where
 
 _LANES = 32
 #: The largest scale whose block sums fit 32 bits.
 MOST_SCALE = 3 * 4096
 # An integral image may wrap, so long as the block sums taken from it fit.
 _MOST_16_BIT_SCALE = 3 * 16
+#: Blocks down and across from the centre.
+_CLOCKWISE = np.array([(-1, -1), (-1, 0), (-1, 1), (0, 1), (1, 1), (1, 0), (1, -1), (0, -1)])
 
 
 def mblbp_codes(images: Array, scales: Sequence[int]) -> list[Array]:
@@ -54,10 +56,9 @@ def mblbp_codes(images: Array, scales: Sequence[int]) -> list[Array]:
     pitch = (width // _LANES + 2) * _LANES
     scratch = with_slack((2, height + 1, pitch), sum_type)
     scratch[:] = 0
-    pixels = with_slack((height * width,), np.uint8)
     blocks = frozen(np.asarray(scales) // 3, np.int64)
-    flat_images = images.reshape(count, height * width)
-    _code_images(flat_images, width, blocks, pixels, scratch[0], scratch[1], starts, codes)
+    neighbours = np.outer(blocks, _CLOCKWISE @ [pitch, 1])
+    _code_images(images, blocks, neighbours, scratch[0], scratch[1], starts, codes)
     return [
         codes[start : start + size].reshape(shape)
         for start, size, shape in zip(starts, sizes, shapes, strict=False)
@@ -77,75 +78,41 @@ def semb_table(code_counts: Array, kept: int) -> Array:
 @kernel
 def _code_images(
     images: Array,
-    width: int,
     blocks: Array,
-    pixels: Array,
+    neighbours: Array,
     integral: Array,
     sums: Array,
     starts: Array,
     codes: Array,
 ) -> None:
-    height = len(integral) - 1
-    for index in range(len(images)):
-        # The caller's array has no slack for a vector to overrun.
-        image = images[index]
-        for pixel in range(len(image)):
-            pixels[pixel] = image[pixel]
-        _integrate(pixels, height, width, integral)
-        for scale in range(len(blocks)):
-            block = blocks[scale]
+    height, width, pitch = images.shape[1], images.shape[2], integral.shape[1]
+    for index in range(images.shape[0]):
+        for y in range(height):  # The integral image.
+            carried = splat(item(integral, 0), _LANES)
+            for x in range(0, width, _LANES):
+                row = load(images, (index * height + y) * width + x, _LANES)
+                along_row = running_sum(convert(row, integral.dtype.type)) + carried
+                carried, above = last(along_row), y * pitch + x + 1
+                store(integral, above + pitch, along_row + load(integral, above, _LANES))
+        for scale in range(blocks.shape[0]):
+            block = item(blocks, scale)
+            for y in range(height - block + 1):  # The sum of every block.
+                for top in range(y * pitch, y * pitch + width - block + 1, _LANES):
+                    low = top + block * pitch
+                    right = load(integral, low + block, _LANES) - load(
+                        integral, top + block, _LANES
+                    )
+                    left = load(integral, low, _LANES) - load(integral, top, _LANES)
+                    store(sums, top, right - left)
             rows, columns = height - 3 * block + 1, width - 3 * block + 1
-            _sum_blocks(integral, height, width, block, sums)
-            _compare_blocks(
-                sums, block, rows, columns, codes, starts[scale] + index * rows * columns
-            )
-
-
-@inline
-def _integrate(pixels: Array, height: int, width: int, integral: Array) -> None:
-    pitch = integral.shape[1]
-    for y in range(height):
-        carried = splat(integral[0, 0], _LANES)
-        for x in range(0, width, _LANES):
-            row = convert(load(pixels, y * width + x, _LANES), integral.dtype.type)
-            along_row = running_sum(row) + carried
-            carried = last(along_row)
-            above = y * pitch + x + 1
-            store(integral, above + pitch, along_row + load(integral, above, _LANES))
-
-
-@inline
-def _sum_blocks(integral: Array, height: int, width: int, block: int, sums: Array) -> None:
-    pitch = integral.shape[1]
-    for y in range(height - block + 1):
-        for top in range(y * pitch, y * pitch + width - block + 1, _LANES):
-            bottom = top + block * pitch
-            right = load(integral, bottom + block, _LANES) - load(integral, top + block, _LANES)
-            store(sums, top, right - (load(integral, bottom, _LANES) - load(integral, top, _LANES)))
-
-
-@inline
-def _compare_blocks(
-    sums: Array, block: int, rows: int, columns: int, codes: Array, start: int
-) -> None:
-    pitch = sums.shape[1]
-    east, south = block, block * pitch
-    clockwise = (
-        -south - east,
-        -south,
-        east - south,
-        east,
-        south + east,
-        south,
-        south - east,
-        -east,
-    )
-    for y in range(rows):
-        for x in range(0, columns, _LANES):
-            middle = y * pitch + x + south + east
-            centre = load(sums, middle, _LANES)
-            code = splat(np.uint8(0), _LANES)
-            for bit in range(8):
-                at_least = load(sums, middle + clockwise[bit], _LANES) >= centre
-                code = where(at_least, code + splat(np.uint8(128 >> bit), _LANES), code)
-            store(codes, start + y * columns + x, code)
+            start = item(starts, scale) + index * rows * columns
+            for y in range(rows):
+                for x in range(0, columns, _LANES):
+                    middle = (y + block) * pitch + x + block
+                    centre, code = load(sums, middle, _LANES), splat(np.uint8(0), _LANES)
+                    for bit in range(8):
+                        other = load(sums, middle + item(neighbours, 8 * scale + bit), _LANES)
+                        code = where(
+                            other >= centre, code + splat(np.uint8(128 >> bit), _LANES), code
+                        )
+                    store(codes, start + y * columns + x, code)

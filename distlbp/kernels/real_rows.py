@@ -7,10 +7,10 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, with_slack
-from distlbp.kernels.comparator import Comparator
-from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
+from distlbp.kernels.comparator import Comparator, Searcher, Strips
+from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct, Products
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import REGISTER_BYTES, load, splat, store
+from distlbp.kernels.vectors import REGISTER_BYTES, item, load, put, splat, store
 
 COSINE, EUCLIDEAN, INNER_PRODUCT = range(3)
 #: The product of two rows of this norm fits an int32.
@@ -84,64 +84,102 @@ class RoundedRows(RealRows):
         rows, norms = self._rounded(targets)
         return InnerProduct(LONGEST_INTEGER_ROW).prepare(rows), norms
 
+    def prepared_bytes(self, length: int, stored_bytes: int) -> int:
+        return 2 * length + 16
+
     def compare(self, queries: Array, prepared: Any) -> Array:
         rows, norms = self._rounded(queries)
         scores = InnerProduct(LONGEST_INTEGER_ROW).compare(rows, prepared[0])
-        if self.metric != COSINE:
-            scores = np.ascontiguousarray(scores)
-            _from_cosines(scores, norms, prepared[1], 0.5 * (self.metric == EUCLIDEAN))
-        return scores
+        return self._of_cosines(Strips.whole(scores), norms, prepared[1]).scores
+
+    def searcher(self, queries: Array) -> Searcher:
+        rows, norms = self._rounded(queries)
+        products, own = Products(InnerProduct(LONGEST_INTEGER_ROW), rows), self._terms(norms)
+
+        def search(prepared: Any, floors: Array) -> Strips:
+            cosines = products.above(prepared[0], floors, own, self._terms(prepared[1]))
+            return self._of_cosines(cosines, norms, prepared[1])
+
+        return search
 
     def pairs(self, queries: Array, targets: Array) -> Array:
         (first, a), (second, b) = self._rounded(queries), self._rounded(targets)
         cosines = InnerProduct(LONGEST_INTEGER_ROW).pairs(first, second)
         if self.metric == COSINE:
             return cosines
-        scores = cosines * (a * b) - (a * a + b * b) * (0.5 * (self.metric == EUCLIDEAN))
+        scores = cosines * (a * b) - (a * a + b * b) * self._square_weight
         return np.asarray(scores.clip(-_MOST_SCORE, _MOST_SCORE), np.float32)
+
+    @property
+    def _square_weight(self) -> float:
+        return 0.5 * (self.metric == EUCLIDEAN)
+
+    def _terms(self, norms: Array) -> Array:
+        norms = np.ones(len(norms)) if self.metric == COSINE else norms
+        return np.array([norms / LONGEST_INTEGER_ROW, norms * norms * -self._square_weight])
+
+    def _of_cosines(self, strips: Strips, norms: Array, target_norms: Array) -> Strips:
+        if self.metric == COSINE:
+            return strips
+        scores, own = np.ascontiguousarray(strips.scores), norms[strips.probes]
+        _from_cosines(scores, strips.firsts, own, target_norms, self._square_weight)
+        return strips._replace(scores=scores)
 
     def _rounded(self, rows: Array) -> tuple[Array, Array]:
         whole = np.zeros((len(rows), rows.shape[1] + OFFSET_COLUMNS), np.int16)
-        largest, relative_norms = _normalise(frozen(rows, rows.dtype), True, whole)
+        largest, relative_norms = _normalised(rows, True, whole)
         return whole, self._scaled(largest) * relative_norms
 
 
 def directions(rows: Array) -> Array:
     """Float64 rows of norm 1, however large or small the values are."""
     units = np.zeros(rows.shape)
-    _normalise(frozen(rows, rows.dtype), False, units)
+    _normalised(rows, False, units)
     return units
 
 
-@kernel
-def _normalise(rows: Array, is_whole: bool, out: Array) -> tuple[Array, Array]:
+def _normalised(rows: Array, is_whole: bool, out: Array) -> tuple[Array, Array]:
     """Each row's largest magnitude and its norm in that unit, since their product may overflow."""
-    largest, norms, scaled = np.zeros(len(rows)), np.zeros(len(rows)), np.empty(rows.shape[1])
-    for index in range(len(rows)):
-        row, target, most, squares = rows[index], out[index], 0.0, 0.0
-        for value in row:
-            most = max(most, abs(value))
-        if most == 0:
-            continue
-        for k in range(len(row)):
-            scaled[k] = row[k] / most
-        for value in scaled:
-            squares += value * value
-        largest[index], norms[index] = most, np.sqrt(squares)
-        gain = (LONGEST_INTEGER_ROW if is_whole else 1) / norms[index]
-        for k in range(len(row)):
-            target[k] = np.rint(scaled[k] * gain) if is_whole else scaled[k] * gain
+    largest, norms = np.zeros(len(rows)), np.zeros(len(rows))
+    _normalise(frozen(rows, rows.dtype), is_whole, np.empty(rows.shape[1]), out, largest, norms)
     return largest, norms
 
 
 @kernel
-def _from_cosines(scores: Array, norms: Array, target_norms: Array, square_weight: float) -> None:
-    for query in range(len(norms)):
-        a, row = norms[query], scores[query]
-        for target in range(len(target_norms)):
-            b = target_norms[target]
-            score = row[target] * (a * b) - (a * a + b * b) * square_weight
-            row[target] = min(max(score, -_MOST_SCORE), _MOST_SCORE)
+def _normalise(
+    rows: Array, is_whole: bool, scaled: Array, out: Array, largest: Array, norms: Array
+) -> None:
+    length = rows.shape[1]
+    for row in range(rows.shape[0]):
+        most = squares = 0.0
+        for k in range(length):
+            size = abs(item(rows, row * length + k))
+            most = size if size > most else most
+        if most == 0:
+            continue
+        for k in range(length):
+            put(scaled, k, item(rows, row * length + k) / most)
+        for k in range(length):
+            squares += item(scaled, k) * item(scaled, k)
+        largest[row], norms[row] = most, np.sqrt(squares)
+        gain = (LONGEST_INTEGER_ROW if is_whole else 1) / norms[row]
+        for k in range(length):
+            value = item(scaled, k) * gain
+            put(out, row * out.shape[1] + k, np.rint(value) if is_whole else value)
+
+
+@kernel
+def _from_cosines(
+    scores: Array, firsts: Array, norms: Array, target_norms: Array, square_weight: float
+) -> None:
+    pitch, columns = scores.shape[1], target_norms.shape[0]
+    for strip in range(scores.shape[0]):
+        a, first = item(norms, strip), item(firsts, strip)
+        for k in range(pitch if first + pitch < columns else columns - first):
+            b = item(target_norms, first + k)
+            score = item(scores, strip * pitch + k) * (a * b) - (a * a + b * b) * square_weight
+            score = -_MOST_SCORE if score < -_MOST_SCORE else score
+            put(scores, strip * pitch + k, _MOST_SCORE if score > _MOST_SCORE else score)
 
 
 @inline
@@ -156,14 +194,20 @@ def _term(value: Any, targets: Any, is_distance: bool) -> Any:
 def _sum_terms(queries: Array, panels: Array, is_distance: bool, scores: Array) -> None:
     length, pitch = queries.shape[1], scores.shape[1]
     factor = splat(-0.5 if is_distance else 1.0, _LANES)
-    for panel in range(len(panels)):
-        for query in range(0, len(queries), _QUERIES):
+    for panel in range(panels.shape[0]):
+        for query in range(0, queries.shape[0], _QUERIES):
             sums0 = sums1 = sums2 = sums3 = splat(0.0, _LANES)
-            for k in range(np.uint64(length)):
-                targets = load(panels, (panel * length + np.int64(k)) * _LANES, _LANES)
-                sums0 = sums0 + _term(queries[query, k], targets, is_distance)
-                sums1 = sums1 + _term(queries[query + 1, k], targets, is_distance)
-                sums2 = sums2 + _term(queries[query + 2, k], targets, is_distance)
-                sums3 = sums3 + _term(queries[query + 3, k], targets, is_distance)
-            for row, sums in enumerate((sums0, sums1, sums2, sums3)):
-                store(scores, (query + row) * pitch + panel * _LANES, sums * factor)
+            for k in range(length):
+                targets, at = (
+                    load(panels, (panel * length + k) * _LANES, _LANES),
+                    query * length + k,
+                )
+                sums0 = sums0 + _term(item(queries, at), targets, is_distance)
+                sums1 = sums1 + _term(item(queries, at + length), targets, is_distance)
+                sums2 = sums2 + _term(item(queries, at + 2 * length), targets, is_distance)
+                sums3 = sums3 + _term(item(queries, at + 3 * length), targets, is_distance)
+            at = query * pitch + panel * _LANES
+            store(scores, at, sums0 * factor)
+            store(scores, at + pitch, sums1 * factor)
+            store(scores, at + 2 * pitch, sums2 * factor)
+            store(scores, at + 3 * pitch, sums3 * factor)

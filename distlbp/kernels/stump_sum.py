@@ -1,26 +1,29 @@
 """The boosted score of MB-LBP: a weighted count of bins that lie close together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.kernels.buffers import frozen, transposed_panels, with_slack
+from distlbp.kernels.adders import Circuit, weighing_circuit
+from distlbp.kernels.buffers import with_slack
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import REGISTER_BYTES, convert, load, reinterpret, splat, store, where
+from distlbp.kernels.panels import transposed_panels
+from distlbp.kernels.stump_tables import PANEL, STAGE_STUMPS, doubled, tabled
+from distlbp.kernels.vectors import convert, item, load, reinterpret, splat, store, where
 
 #: Weights have ten bits, so that at least 64 of them add up in a 16-bit lane.
 MOST_WEIGHT = 1023
 #: With more stumps a sum could pass 2²⁴ and be rounded as float32.
 MOST_STUMPS = 16_384
-# Four queries' sums, and the targets, must stay in registers: AVX-512 has 32, the others 16.
-_LANES = 128 if REGISTER_BYTES == 64 else REGISTER_BYTES
-_DOUBLE_LANES = _LANES // 2
-_QUERIES = 4
-_BLOCK_QUERIES = 256
+#: The sums of so many targets stay in eight registers.
+_LANES, _PAIRS = PANEL // 2, PANEL // 4
+_RUN_STUMPS = 64
+_LEAST_TABLED_QUERIES, _BLOCK_QUERIES = 256, 2048
 
 
 @dataclass(frozen=True)
@@ -33,35 +36,60 @@ class StumpSum(Comparator):
     weights: Array
 
     def prepare(self, targets: Array) -> tuple[Array, int]:
-        return transposed_panels(self.counts(targets, len(self.weights)), _LANES), len(targets)
+        counts = self.counts(targets, len(self.weights))
+        return transposed_panels(counts, PANEL, self._order), len(targets)
 
     def compare(self, queries: Array, prepared: tuple[Array, int]) -> Array:
-        (panels, target_count), queries = prepared, self.counts(queries, len(self.weights))
-        # Either test is one wrapping range: b - (a + start) <= span, in unsigned arithmetic.
-        thresholds, near = self.thresholds.astype(np.int64), self.weights > 0
-        starts = np.where(near, -thresholds, thresholds + 1).astype(np.uint16)
-        spans = np.where(near, 2 * thresholds, 2**16 - 2 - 2 * thresholds)
-        doubled = _doubled(spans), _doubled(np.abs(self.weights))
-        rows = -(-len(queries) // _QUERIES) * _QUERIES
-        scores = with_slack((rows, len(panels) * _LANES), np.float32)
-        lows = np.zeros((min(rows, _BLOCK_QUERIES), len(starts)), np.uint32)
-        for first in range(0, rows, _BLOCK_QUERIES):
-            block = slice(first, first + _BLOCK_QUERIES)
-            _fill_lows(frozen(queries[block], np.uint16), starts, lows)
-            _sum_stumps(lows, *doubled, self._runs, panels, scores[block])
-        return scores[: len(queries), :target_count]
+        return self.scorer(queries)(prepared)
+
+    def scorer(self, queries: Array) -> Callable[[tuple[Array, int]], Array]:
+        queries = self.counts(queries, len(self.weights))
+        parts = [slice(k, k + _BLOCK_QUERIES) for k in range(0, len(queries), _BLOCK_QUERIES)]
+        fills = [self._filler(queries[part]) for part in parts]
+
+        def score(prepared: tuple[Array, int]) -> Array:
+            panels, target_count = prepared
+            scores = with_slack((len(queries), len(panels) * PANEL), np.float32)
+            for part, fill in zip(parts, fills, strict=True):
+                fill(panels, scores[part])
+            return scores[:, :target_count]
+
+        return score
 
     def pairs(self, queries: Array, targets: Array) -> Array:
         gaps = np.maximum(queries, targets) - np.minimum(queries, targets)
         return votes(gaps <= self.thresholds, self.weights)
 
+    def _filler(self, queries: Array) -> Callable[[Array, Array], None]:
+        offsets, spans, weights = self._stumps
+        if len(queries) >= _LEAST_TABLED_QUERIES:
+            return tabled(queries, self._order, offsets, spans, self._circuit)
+        lows = queries.take(self._order, axis=1) + offsets
+        ends_run = np.zeros(len(spans), np.uint8)
+        ends_run[_RUN_STUMPS - 1 :: _RUN_STUMPS] = ends_run[-1] = 1
+        return partial(_sum_stumps, doubled(lows), doubled(spans), doubled(weights), ends_run)
+
     @cached_property
-    def _runs(self) -> Array:
-        """The bounds of the longest runs of stumps whose weights add up within 16 bits."""
-        passed, bounds = np.r_[0, np.abs(self.weights).cumsum(dtype=np.int64)], [0]
-        while bounds[-1] < len(self.weights):
-            bounds.append(int(passed.searchsorted(passed[bounds[-1]] + 2**16)) - 1)
-        return np.array(bounds, np.uint64)
+    def _order(self) -> Array:
+        return np.argsort(abs(self.weights), kind="stable")
+
+    @cached_property
+    def _stumps(self) -> tuple[Array, Array, Array]:
+        """Offsets, spans and weights. Either test is one range: ``b - (a + offset) <= span``.
+
+        It wraps in 16 bits. Both sides are moved by 2¹⁵, since AVX2 compares signed numbers alone.
+        """
+        thresholds, weights = (
+            self.thresholds[self._order].astype(np.int64),
+            self.weights[self._order],
+        )
+        offsets = np.where(weights > 0, -thresholds, thresholds + 1) + 2**15
+        spans = np.where(weights > 0, 2 * thresholds, 2**16 - 2 - 2 * thresholds) + 2**15
+        return offsets.astype(np.uint16), spans.astype(np.int16), abs(weights).astype(np.uint16)
+
+    @cached_property
+    def _circuit(self) -> Circuit:
+        return weighing_circuit(self._stumps[2].tolist(), STAGE_STUMPS)
 
 
 def votes(is_near: Array, weights: Array) -> Array:
@@ -70,56 +98,29 @@ def votes(is_near: Array, weights: Array) -> Array:
     return scores
 
 
-def _doubled(values: Array) -> Array:
-    """Each 16-bit value twice in 32 bits, which CPUs broadcast from memory at no cost."""
-    return values.astype(np.uint32) * np.uint32(0x10001)
-
-
-@kernel
-def _fill_lows(queries: Array, starts: Array, lows: Array) -> None:
-    for query in range(len(queries)):
-        for stump in range(len(starts)):
-            lows[query, stump] = np.uint16(queries[query, stump] + starts[stump]) * 0x10001
-
-
 @inline
-def _broadcast(doubled: Any) -> Any:
-    return reinterpret(splat(doubled, _DOUBLE_LANES), np.uint16)
-
-
-@inline
-def _vote(sums: Any, targets: Any, low: Any, span: Any, weight: Any) -> Any:
-    return where(targets - _broadcast(low) <= span, sums + weight, sums)
-
-
-@inline
-def _carry(totals: Array, query: int, sums: Any) -> None:
-    store(totals, query * _LANES, load(totals, query * _LANES, _LANES) + convert(sums, np.int32))
+def _broadcast(values: Array, k: int) -> Any:
+    return reinterpret(splat(item(values, k), _PAIRS), np.int16)
 
 
 @kernel
 def _sum_stumps(
-    lows: Array, spans: Array, weights: Array, runs: Array, panels: Array, scores: Array
+    lows: Array, spans: Array, weights: Array, ends_run: Array, panels: Array, scores: Array
 ) -> None:
-    stumps = len(spans)
-    totals = np.empty(_QUERIES * _LANES, np.int32)
-    for panel in range(len(panels)):
-        for query in range(0, len(scores), _QUERIES):
-            totals[:] = 0
-            for run in range(len(runs) - 1):
-                sums0 = sums1 = sums2 = sums3 = splat(np.uint16(0), _LANES)
-                # An unsigned index spares numba's test for negative ones.
-                for k in range(runs[run], runs[run + 1]):
-                    targets = load(panels, (panel * stumps + np.int64(k)) * _LANES, _LANES)
-                    span, weight = _broadcast(spans[k]), _broadcast(weights[k])
-                    sums0 = _vote(sums0, targets, lows[query, k], span, weight)
-                    sums1 = _vote(sums1, targets, lows[query + 1, k], span, weight)
-                    sums2 = _vote(sums2, targets, lows[query + 2, k], span, weight)
-                    sums3 = _vote(sums3, targets, lows[query + 3, k], span, weight)
-                _carry(totals, 0, sums0)
-                _carry(totals, 1, sums1)
-                _carry(totals, 2, sums2)
-                _carry(totals, 3, sums3)
-            for row in range(_QUERIES):
-                finished = convert(load(totals, row * _LANES, _LANES), np.float32)
-                store(scores, (query + row) * scores.shape[1] + panel * _LANES, finished)
+    stumps, pitch = spans.size, scores.shape[1]
+    for panel in range(panels.shape[0]):
+        for first in range(0, stumps, _RUN_STUMPS):
+            for task in range(2 * lows.shape[0]):
+                query, lane = task >> 1, (task & 1) * _LANES
+                k, sums = first, splat(np.int16(0), _LANES)
+                # LLVM would unroll a loop of known length, and then run out of registers.
+                while True:
+                    counts = load(panels, (panel * stumps + k) * PANEL + lane, _LANES)
+                    gaps = reinterpret(counts, np.int16) - _broadcast(lows, query * stumps + k)
+                    sums = where(gaps <= _broadcast(spans, k), sums + _broadcast(weights, k), sums)
+                    if item(ends_run, k):
+                        break
+                    k += 1
+                at = query * pitch + panel * PANEL + lane
+                added = convert(reinterpret(sums, np.uint16), np.float32)
+                store(scores, at, added + load(scores, at, _LANES) if first else added)

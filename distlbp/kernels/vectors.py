@@ -1,8 +1,8 @@
 """SIMD vectors as numba values, for loops that the compiler does not vectorise well.
 
 They are LLVM's portable vectors: any lane count compiles for any CPU, with the same results.
-Unlike numba's scalars they never widen, so integers wrap at their own width. `load` and `store`
-take an element offset from the start of a C-contiguous array and check no bounds.
+Unlike numba's scalars they never widen, so integers wrap at their own width. `load`, `store`,
+`item` and `put` take an element offset from the start of a C-contiguous array and check no bounds.
 """
 
 import operator
@@ -12,18 +12,22 @@ from typing import Any
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.cgutils import get_or_insert_function
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 
-def _register_bytes() -> int:
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
-    return 64 if "+avx512bw" in features else 32 if "+avx2" in features else 16
+def _cpu_features() -> list[str]:
+    features: str | None = numba.config.CPU_FEATURES
+    return (binding.get_host_cpu_features().flatten() if features is None else features).split(",")
 
 
+_FEATURES = _cpu_features()
 #: The width of the CPU's vector registers. It shapes loops, never results.
-REGISTER_BYTES = _register_bytes()
+REGISTER_BYTES = 64 if "+avx512bw" in _FEATURES else 32 if "+avx2" in _FEATURES else 16
+# LLVM does not find these instructions in the portable form once one factor is a broadcast.
+_WORD_PAIRS = {64: "avx512.pmaddw.d.512", 32: "avx2.pmadd.wd"}.get(REGISTER_BYTES)
+_BYTE_PAIRS = {64: "avx512.pmaddubs.w.512", 32: "avx2.pmadd.ub.sw"}.get(REGISTER_BYTES)
+_HAS_BYTE_FOURS = {64: "+avx512vnni", 32: "+avxvnni"}.get(REGISTER_BYTES) in _FEATURES
 _INDEX = ir.IntType(32)
 
 
@@ -49,10 +53,34 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INDEX, len(lanes))(lanes))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, vector: Vector) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
+    data = context.data_model_manager[signature.args[0]].get(builder, arguments[0], "data")
     offset = context.cast(builder, arguments[1], signature.args[1], types.intp)
-    return builder.bitcast(builder.gep(data, [offset]), context.get_value_type(vector).as_pointer())
+    return builder.bitcast(builder.gep(data, [offset]), context.get_value_type(kind).as_pointer())
+
+
+@_intrinsic
+def item(_: Any, array: Any, offset: Any) -> Any:
+    """One number. Unlike an index, the offset is not tested for counting from the end."""
+    if array.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, signature, arguments, array.dtype))
+
+    return array.dtype(array, offset), generate
+
+
+@_intrinsic
+def put(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Store one number, cast to the array's type."""
+    if array.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, signature, arguments, array.dtype))
+
+    return types.void(array, offset, array.dtype), generate
 
 
 @_intrinsic
@@ -171,18 +199,125 @@ def last(_: Any, vector: Any) -> Any:
     return vector(vector), generate
 
 
-def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool = False) -> None:
-    @_intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        result = Vector(types.boolean, left.lanes) if compares else left
-        return result(left, right), lambda _, builder, __, values: emit(builder, left, *values)
+@_intrinsic
+def square_root(_: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name = f"llvm.sqrt.v{vector.lanes}f{vector.element.bitwidth}"
+        return _call_llvm(builder, name, arguments[0].type, arguments)
 
-    def choose(left: Any, right: Any) -> Any:
-        if isinstance(left, Vector) and left == right:
-            return lambda left, right: apply(left, right)
+    return vector(vector), generate
+
+
+@_intrinsic
+def all_lanes(_: Any, mask: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = ir.IntType(mask.lanes)
+        return builder.icmp_signed("==", builder.bitcast(arguments[0], bits), bits(-1))
+
+    return types.boolean(mask), generate
+
+
+@_intrinsic
+def paired_products(_: Any, left: Any, right: Any) -> Any:
+    """``left[2k] * right[2k] + left[2k + 1] * right[2k + 1]``, as int32, from int16 vectors.
+
+    The vectors fill a power of two of registers, as they do for `add_byte_products`.
+    """
+    if left != right or left.element != types.int16:
+        return None
+    result = Vector(types.int32, left.lanes // 2)
+    return result(left, right), lambda _, builder, __, values: _word_products(builder, *values)
+
+
+@_intrinsic
+def add_byte_products(_: Any, tally: Any, unsigned: Any, signed: Any) -> Any:
+    """Add the products of each int32 lane's four bytes to a tally, which starts as zeros.
+
+    Only `tallied` can read it. Some CPUs keep the products of the first two bytes, and of the last
+    two, in 16 bits each: any such two must add up within int16, and so must each half's final sum.
+    """
+    if not tally == unsigned == signed or tally.element != types.int32:
         return None
 
-    overload(function, strict=False, jit_options={"forceinline": True})(choose)
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        sums, (left, right) = values[0], (_as_lanes(builder, each, 8) for each in values[1:])
+        if _HAS_BYTE_FOURS:
+            return _x86(builder, f"avx512.vpdpbusd.{8 * REGISTER_BYTES}", 32, [sums, left, right])
+        if _BYTE_PAIRS:
+            products = _x86(builder, _BYTE_PAIRS, 16, [left, right])
+            return _as_lanes(builder, builder.add(_as_lanes(builder, sums, 16), products), 32)
+        wide = ir.VectorType(_INDEX, left.type.count)
+        products = builder.mul(builder.zext(left, wide), builder.sext(right, wide))
+        return builder.add(sums, _add_neighbours(builder, _add_neighbours(builder, products)))
+
+    return tally(tally, unsigned, signed), generate
+
+
+@_intrinsic
+def tallied(_: Any, tally: Any) -> Any:
+    """The int32 sums that `add_byte_products` has kept."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        if _HAS_BYTE_FOURS or not _BYTE_PAIRS:
+            return values[0]
+        halves = _as_lanes(builder, values[0], 16)
+        return _word_products(builder, halves, halves.type([1] * halves.type.count))
+
+    return tally(tally), generate
+
+
+def _word_products(builder: Any, left: Any, right: Any) -> Any:
+    if _WORD_PAIRS:
+        return _x86(builder, _WORD_PAIRS, 32, [left, right])
+    wide = ir.VectorType(_INDEX, left.type.count)
+    return _add_neighbours(
+        builder, builder.mul(builder.sext(left, wide), builder.sext(right, wide))
+    )
+
+
+def _add_neighbours(builder: Any, vector: Any) -> Any:
+    lanes = (list(range(first, vector.type.count, 2)) for first in (0, 1))
+    return builder.add(*(_shuffle(builder, vector, vector, each) for each in lanes))
+
+
+def _as_lanes(builder: Any, vector: Any, bits: int) -> Any:
+    lanes = vector.type.count * vector.type.element.width // bits
+    return builder.bitcast(vector, ir.VectorType(ir.IntType(bits), lanes))
+
+
+def _x86(builder: Any, name: str, result_bits: int, vectors: list[Any]) -> Any:
+    """An instruction, on one register of the vectors after another."""
+    lanes = vectors[0].type.count * vectors[0].type.element.width // result_bits
+    if lanes * result_bits == 8 * REGISTER_BYTES:
+        result = ir.VectorType(ir.IntType(result_bits), lanes)
+        return _call_llvm(builder, f"llvm.x86.{name}", result, vectors)
+
+    def half(vector: Any, which: int) -> Any:
+        count = vector.type.count // 2
+        return _shuffle(builder, vector, vector, list(range(which * count, (which + 1) * count)))
+
+    low, high = (_x86(builder, name, result_bits, [half(v, k) for v in vectors]) for k in (0, 1))
+    return _shuffle(builder, low, high, list(range(lanes)))
+
+
+def _call_llvm(builder: Any, name: str, result: Any, arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool = False) -> None:
+    """Not with `overload`, which compiles a function for each operator and type of vector."""
+
+    def result(left: Any, right: Any) -> Any:
+        if isinstance(left, Vector) and left == right:
+            return Vector(types.boolean, left.lanes) if compares else left
+        return None
+
+    def generate(_: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, signature.args[0], *values)
+
+    type_callable(function)(lambda _: result)
+    lower_builtin(function, Vector, Vector)(generate)
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
@@ -199,7 +334,14 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     return emit
 
 
-for _function in (operator.add, operator.sub, operator.mul):
+for _function in (
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.and_,
+    operator.or_,
+    operator.xor,
+):
     _define_operator(_function, _arithmetic(_function.__name__))
 _define_operator(operator.truediv, _arithmetic("div"))
 for _function, _symbol in ((operator.le, "<="), (operator.ge, ">="), (operator.eq, "==")):

@@ -51,7 +51,8 @@ def small_machine(monkeypatch):
     @contextmanager
     def for_rows_of(length):
         with monkeypatch.context() as patch:
-            patch.setattr(tasks, "MEMORY_LIMIT", tasks.CPU_COUNT * 8 * 20 * length * 8)
+            memory = tasks.thread_count() * 8 * 20 * length * 8
+            patch.setattr(tasks, "usable_memory", lambda: memory)
             yield
 
     return for_rows_of

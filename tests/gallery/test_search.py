@@ -69,6 +69,29 @@ def test_hits_equal_brute_force_in_a_shard_of_several_chunks(gallery, imported, 
     assert hits(gallery.search(probes, top=40, strangers=probes)) == expected
 
 
+@pytest.mark.parametrize("metric", ["cosine", "euclidean"])
+def test_the_floors_of_early_shards_cost_later_ones_no_hit(
+    metric, gallery, rng, tmp_path, small_machine
+):
+    """Each vector is enrolled twice or so, under any name, so that ties span the shards."""
+    vectors = rng.normal(size=(100, 64))[rng.integers(100, size=250)]
+    np.save(tmp_path / "rows.npy", vectors)
+    subjects = [f"s{k}" for k in rng.integers(150, size=250)]
+    pd.DataFrame({"path": range(250), "subject": subjects}).to_csv(
+        tmp_path / "rows.csv", index=False
+    )
+    rows = distlbp.import_embeddings(
+        tmp_path / "rows.npy", tmp_path / "rows.csv", tmp_path / "rows", name="net", metric=metric
+    )
+    entries, probes = rows.isel(sample=slice(180)), rows.isel(sample=slice(180, None))
+    with small_machine(64):
+        gallery.enroll(entries)
+    assert gallery.info()["shards"] >= 8
+    expected = brute_force(probes, entries, tmp_path / "scores", 50)
+    for top in (1, 3, 50):
+        assert hits(gallery.search(probes, top=top)) == [each[:top] for each in expected]
+
+
 @pytest.mark.parametrize("method", ["lbp-chi2", "mblbp-boost"])
 def test_photos_faces_and_features_give_the_scores_of_match(
     method, gallery, drawn, faces, tmp_path

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics.pairwise import additive_chi2_kernel, cosine_similarity
 
 from distlbp import DistlbpError
+from distlbp.kernels.adders import FIRST_PLANE, weighing_circuit
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.histograms import MOST_COUNT
 from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, integer_rows, unit_rows
@@ -39,10 +40,36 @@ def test_stump_sum_equals_the_definition(queries, targets, stumps, seed):
     np.testing.assert_array_equal(found, votes(abs(a[:, None] - b) <= thresholds, weights))
 
 
-def test_the_largest_stump_sum_is_exact():
-    rows = np.zeros((1, MOST_STUMPS), np.uint16)
+@pytest.mark.parametrize("queries", [1, 256])
+def test_the_largest_stump_sum_is_exact(queries):
+    rows = np.zeros((queries, MOST_STUMPS), np.uint16)
     weights = np.r_[np.full(MOST_STUMPS - 1, MOST_WEIGHT), 2]
-    assert int(scores(StumpSum(rows[0], weights), rows, rows)[0, 0]) == weights.sum()
+    assert int(scores(StumpSum(rows[0], weights), rows, rows[:1])[0, 0]) == weights.sum()
+
+
+@given(st.lists(st.integers(0, MOST_WEIGHT) | st.integers(0, 3), min_size=1), st.integers(1, 40))
+def test_the_circuit_adds_the_weights_of_the_bits_that_are_set(weights, stage):
+    circuit, rng = weighing_circuit(weights, stage), np.random.default_rng(0)
+    bits, digits = rng.random((len(weights), 8)) < np.linspace(0, 1, 8), circuit.planes.shape[1]
+    wires, sums = np.zeros((circuit.wires, 8), int), np.zeros((digits, 8), int)
+    for number, planes in enumerate(circuit.planes):
+        inputs = np.r_[sums, bits[number * stage :][:stage]]
+        wires[FIRST_PLANE:][: len(inputs)] = inputs
+        for *taken, low, carry in circuit.adders[slice(*circuit.stages[number : number + 2])]:
+            wires[carry], wires[low] = divmod(wires[taken].sum(axis=0), 2)
+        sums = wires[planes]
+    np.testing.assert_array_equal(2 ** np.arange(digits) @ sums, weights @ bits)
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_thousands_of_queries_score_as_each_does_alone(kind, rng):
+    """They go through tables, in several blocks. Some counts are alike, and some all differ."""
+    comparator, rows = comparators(rng)[kind]
+    queries = rows[rng.integers(len(rows), size=2400)]
+    queries[::2, 3], queries[:, 70] = rng.integers(MOST_COUNT, size=1200), np.arange(2400)
+    first, second = np.arange(2400), rng.integers(40, size=2400)
+    found = scores(comparator, queries, rows[:40])[first, second]
+    assert found.tobytes() == comparator.pairs(queries[first], rows[second]).tobytes()
 
 
 @shapes
@@ -56,15 +83,22 @@ def test_chi_square_equals_the_definition_and_scikit_learn(queries, targets, bin
     np.testing.assert_allclose(found, additive_chi2_kernel(a * weights, b * weights), rtol=1e-5)
 
 
-def test_window_stumps_equal_the_definition(rng):
-    a, b = (rng.poisson(3, (rows, 5, 64)) for rows in (7, 11))
+@pytest.mark.parametrize("sides", [(7, 11), (130, 70)])
+def test_window_stumps_equal_the_definition(sides, rng):
+    a, b = (rng.poisson(3, (rows, 17, 64)) for rows in sides)
+    for side in (a, b):
+        side[..., 59:] = 0
+        side[::3, 1:3] *= 40  # Distances beyond 16 bits,
+        side[::4, 3, 0] = 5000  # and single terms.
     distances = (16 * (a[:, None] - b) ** 2 // np.maximum(a[:, None] + b, 1)).sum(axis=-1)
-    windows, weights = rng.integers(0, 5, 30), rng.integers(-1023, 1024, 30)
-    limits = rng.choice(distances.ravel(), 30)
+    windows, weights = np.arange(40) % 17, rng.integers(-1023, 1024, 40)
+    limits = rng.choice(distances[..., 0].ravel(), 40)
+    limits[1:4] = distances[0, 1, 1], 2**16 - 2, 50_000
+    assert limits[1] > 2**16
     rows = [side.reshape(len(side), -1).astype(np.uint16) for side in (a, b)]
     found = scores(WindowStumpSum(windows, limits, weights), *rows)
     np.testing.assert_array_equal(found, votes(distances[..., windows] <= limits, weights))
-    pairs, units = np.c_[np.arange(7), 7 + np.arange(7)], np.arange(1, 6)
+    pairs, units = np.c_[np.arange(7), len(a) + np.arange(7)], np.arange(3, 20)
     listed = window_distances(np.concatenate([a, b]), pairs, units)
     np.testing.assert_array_equal(listed, distances[range(7), range(7)] // units)
 

@@ -15,65 +15,104 @@ import pytest
 import distlbp
 from distlbp.kernels.jit import kernel
 
-KERNELS = """
+VECTOR_KERNELS = """
 import hashlib, json, numpy as np
-from distlbp.kernels import chi_square, circular, histograms, mblbp, screening, stump_sum, warp
-from distlbp.kernels import gradients, inner_product, window_stumps
+from distlbp.kernels import byte_bounds, chi_square, circular, inner_product, mblbp, stump_sum
+from distlbp.kernels import stump_tables, window_stumps
 rng = np.random.default_rng(0)
 images = rng.integers(0, 256, (3, 50, 70), np.uint8)
-counts = rng.integers(0, 9, (140, 192)).astype(np.uint16)
+counts = rng.integers(0, 9, (530, 192)).astype(np.uint16)
 weights = rng.integers(-999, 999, 192)
+results = [*mblbp.mblbp_codes(images, [3, 21]), circular.lbp_codes(images, 2)]
+vectors = inner_product.integer_rows(counts - 4.0, 100, rng.integers(-99, 99, 530) / 7)
+product = inner_product.InnerProduct(100)
+for comparator, rows in (
+    (stump_sum.StumpSum(counts[0] // 3, weights), counts),
+    (chi_square.ChiSquare(rng.integers(1, 40, 192) / 7), counts),
+    (window_stumps.WindowStumpSum(counts[0] % 3, weights + 2000, weights), counts),
+    (product, vectors),
+):
+    results += [comparator.compare(rows[:count], comparator.prepare(rows)) for count in (9, 259)]
+panels, terms = product.prepare(vectors)[0], np.array([np.ones(530), np.zeros(530)])
+floors = np.square(vectors[:, :-2], dtype=float).sum(axis=1).astype(np.float32)
+results.append(byte_bounds.Bounds(panels, terms).contested(panels, terms, floors)[0])
+"""
+OTHER_KERNELS = """
+from distlbp.kernels import gradients, histograms, screening, warp
 labels = histograms.relabel(images, np.arange(256) % 64)
-results = [
-    *mblbp.mblbp_codes(images, [3, 21]),
-    circular.lbp_codes(images, 2),
+results += [
     gradients.gradient_histograms(images[:, :22, :22], 5),
     warp.warp(images, np.array([[1.7, 0.3, 1.1], [-0.3, 1.7, 2.2]]), (20, 30)),
     histograms.count_labels(labels, np.array([[1, 2, 30, 40, 5]])),
     screening.count_near(screening.running_histograms(labels, 2, 20, 4), [[0, 2]], [[1, 9]]),
 ]
-for comparator in (
-    stump_sum.StumpSum(counts[0] // 3, weights),
-    chi_square.ChiSquare(rng.integers(1, 40, 192) / 7),
-    window_stumps.WindowStumpSum(counts[0] % 3, weights + 2000, weights),
-):
-    results.append(comparator.compare(counts[:9], comparator.prepare(counts)))
-    results.append(comparator.pairs(counts[:9], counts[9:18]))
-vectors = inner_product.integer_rows(counts - 4.0, 100, rng.integers(-99, 99, 140) / 7)
-product = inner_product.InnerProduct(100)
-results.append(product.compare(vectors[:9], product.prepare(vectors)))
-results.append(product.pairs(vectors[:9], vectors[9:18]))
-fast = {"mblbp": mblbp._code_images, "lbp": circular._code_images,
-        "stumps": stump_sum._sum_stumps, "chi-square": chi_square._sum_terms,
-        "inner product": inner_product._multiply}
-print(json.dumps({
-    "digests": [hashlib.sha256(result.tobytes()).hexdigest() for result in results],
-    "assembly": {
-        name: "".join(each.inspect_asm(*each.signatures) for each in kernel.compiled.values())
-        for name, kernel in fast.items()
-    },
-}))
 """
-PACKED = {"mblbp": "psubw", "lbp": "pcmpgtd", "stumps": "psubw", "chi-square": "divps"}
-PACKED["inner product"] = "paddd"
+#: For processors that this one cannot stand in for.
+NO_RUNNING = "import numba.core.registry as r; r.CPUDispatcher.__call__ = lambda *_: True"
+#: An instruction that each kernel has only if it works on vectors.
+PACKED = {
+    "mblbp._code_images": "psubw",
+    "circular._code_images": "pcmp[a-z]*d",
+    "stump_sum._sum_stumps": "psubw",
+    "stump_tables._sum_stumps": "psubw",
+    "chi_square._sum_terms": "divps",
+    "window_stumps._vote_directly": "divps",
+    "window_stumps._vote_by_tables": "paddusw",
+    "inner_product._multiply": "(paddd|pdpwssd)",
+    "byte_bounds._contest": "(paddw|paddd|pdpbusd)",
+}
+DIGESTS = "print(json.dumps([hashlib.sha256(result.tobytes()).hexdigest() for result in results]))"
+ASSEMBLY = f"""
+for kernel in ({", ".join(PACKED)}):
+    print(json.dumps("".join(k.inspect_asm(*k.signatures) for k in kernel.compiled.values())))
+"""
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86 processors")
 
 
-def run_kernels(cache, **environment):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)} | environment
-    command = [sys.executable, "-c", KERNELS]
-    return json.loads(subprocess.check_output(command, env=environment))
+def printed(*parts, **environment):
+    command = [sys.executable, "-c", "\n".join(parts)]
+    output = subprocess.check_output(command, env=os.environ | environment, text=True)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def target(cache, name, features):
+    return {"NUMBA_CACHE_DIR": str(cache), "NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+
+
+def check_vectorised(listings, register):
+    for (name, instruction), listing in zip(PACKED.items(), listings, strict=True):
+        assert re.search(rf"{instruction}\s.*%{register}", listing), name
+        assert ("%zmm" in listing) == (register == "zmm"), name
+
+
+@pytest.fixture(scope="module")
+def native_digests():
+    return printed(VECTOR_KERNELS, OTHER_KERNELS, DIGESTS)[0]
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 processors")
-def test_other_cpus_give_the_same_bits_from_vector_code(tmp_path):
-    native = run_kernels(tmp_path / "native")
-    for name, features, register in [("haswell", "+avx2", "ymm"), ("generic", "", "xmm")]:
-        other = run_kernels(tmp_path / name, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
-        assert other["digests"] == native["digests"]
-        for loop, instruction in PACKED.items():
-            assert re.search(rf"{instruction}\s.*%{register}", other["assembly"][loop]), loop
-            assert "%zmm" not in other["assembly"][loop]
+@on_x86
+@pytest.mark.parametrize(
+    ("name", "features", "register", "others"),
+    [("haswell", "+avx2", "ymm", ""), ("generic", "", "xmm", OTHER_KERNELS)],
+    ids=["avx2", "generic"],
+)
+def test_other_cpus_give_the_same_bits_from_vector_code(
+    name, features, register, others, native_digests, tmp_path
+):
+    environment = target(tmp_path, name, features)
+    digests, *listings = printed(VECTOR_KERNELS, others, DIGESTS, ASSEMBLY, **environment)
+    assert digests == native_digests[: len(digests)]
+    check_vectorised(listings, register)
+
+
+@pytest.mark.slow
+@on_x86
+def test_avx_512_gets_its_own_vector_code(tmp_path):
+    environment = target(tmp_path, "icelake-server", "+avx2,+avx512bw,+avx512vnni")
+    listings = printed(NO_RUNNING, VECTOR_KERNELS, ASSEMBLY, **environment)
+    check_vectorised(listings, "zmm")
+    assert "vpdpbusd" in listings[-1]
 
 
 def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):

@@ -2,19 +2,37 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distlbp.kernels.comparator import Strips
 from distlbp.kernels.leaders import no_leaders, update_leaders
 
 
-@given(st.integers(1, 300), st.integers(1, 12), st.integers(1, 200), st.sampled_from([3, 1000]))
-def test_leaders_equal_a_full_sort(targets, places, tile, levels):
+@given(
+    st.integers(1, 300),
+    st.integers(1, 12),
+    st.integers(1, 200),
+    st.sampled_from([3, 1000]),
+    st.booleans(),
+)
+def test_leaders_equal_a_full_sort(targets, places, tile, levels, is_cut):
     rng = np.random.default_rng(targets)
     matrix = rng.integers(-levels, levels, (3, targets)).astype(np.float32)
-    subjects = rng.integers(0, 40, targets)
-    scores, rows = no_leaders(3, min(places, len(set(subjects))))
+    subjects, floors = rng.integers(0, 40, targets), np.array([-np.inf, 0, levels - 2])
+    scores, rows = no_leaders(floors, places)
     for first in range(0, targets, tile):
-        update_leaders(matrix[:, first : first + tile], first, subjects, scores, rows)
-    for line, best_scores, best_rows in zip(matrix, scores, rows, strict=True):
-        order = np.argsort(-line, kind="stable")
+        part = matrix[:, first : first + tile]
+        strips = cut(part, 20) if is_cut else Strips.whole(part)
+        update_leaders(strips, first, subjects, scores, rows)
+    for line, floor, best_scores, best_rows in zip(matrix, floors, scores, rows, strict=True):
+        order = np.argsort(-line, kind="stable")[: (line > floor).sum()]
         expected = order[np.sort(np.unique(subjects[order], return_index=True)[1])][:places]
-        assert best_rows.tolist() == expected.tolist()
-        assert best_scores.tolist() == line[expected].tolist()
+        assert best_rows.tolist() == expected.tolist() + [-1] * (places - len(expected))
+        assert best_scores[: len(expected)].tolist() == line[expected].tolist()
+
+
+def cut(tile, width):
+    """As strips, with scores beyond the tile that would win."""
+    rows, columns = tile.shape
+    padded = np.pad(tile, [(0, 0), (0, -columns % width)], constant_values=np.inf)
+    firsts = np.arange(0, columns, width)
+    probes = np.arange(rows).repeat(len(firsts))
+    return Strips(probes, np.tile(firsts, rows), padded.reshape(-1, width), columns)
