@@ -1,6 +1,6 @@
-"""Gallery search against FAISS, the bare stump kernel and OpenCV's LBPH, on generated features.
+"""Gallery search against FAISS, NumKong, the hardware, the bare stump kernel and OpenCV's LBPH.
 
-Needs faiss-cpu and opencv-contrib-python-headless, and 5 GB of temporary disk for a million.
+Needs the `bench` extra, and 3 GB of temporary disk.
 """
 
 import shutil
@@ -14,11 +14,11 @@ import pandas as pd
 import xarray as xr
 
 import distlbp
+from benchmarks import limits
 from benchmarks.common import peak_memory, print_header, print_row, timed
 from distlbp.fingerprints import text_digests
 from distlbp.gallery import calibration
 from distlbp.kernels.inner_product import cosine, unit_rows
-from distlbp.kernels.stump_sum import StumpSum
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
 from distlbp.stores.building import building
@@ -26,39 +26,56 @@ from distlbp.stores.features import Features, feature_layout, with_comparator
 from distlbp.stores.samples import sample_dataset
 
 ENTRIES, PROBES, TOP, WORKERS = 1_000_000, 1000, 10, 2
-EMBEDDING_LENGTH, STUMPS = 512, 2346
+EMBEDDING_LENGTH = 512
 #: Features are generated and enrolled so many at a time, to spare the disk.
 PART_ENTRIES = 250_000
 LBPH_ENTRIES = 2000
 
 
-def embeddings(rng, rows):
-    return unit_rows(rng.standard_normal((rows, EMBEDDING_LENGTH), np.float32))
+def embeddings(rows):
+    shape = rows.stop - rows.start, EMBEDDING_LENGTH
+    return unit_rows(np.random.default_rng(rows.start).standard_normal(shape, np.float32))
 
 
-class Counts:
-    """Histogram counts under 32. No kernel's time depends on the values."""
+def drawn_from(examples, rows):
+    return examples[
+        np.random.default_rng(rows.start).integers(len(examples), size=rows.stop - rows.start)
+    ]
 
-    def __init__(self, length):
-        self.length = length
 
-    def __call__(self, rng, rows):
-        words = rng.bit_generator.random_raw(-(-rows * self.length // 8))
-        counts = words.view(np.uint8)[: rows * self.length].reshape(rows, -1) & 31
-        return counts.astype(np.uint16)
+def stump_model(bench):
+    if not bench.is_toy:
+        return bench.model()
+    settings = {
+        "stumps": 24,
+        "views": 1,
+        "screen_pairs": 200,
+        "impostor_pairs": 1000,
+        "scales": [3],
+    }
+    faces = bench.faces.where("split == 'train'")
+    return Model.open(
+        distlbp.train(faces, bench.folder / "few-stumps.zarr", "mblbp-boost", settings)
+    )
+
+
+def real_features(bench, model, count):
+    """Rows of the last faces, and their comparator. Tables make times depend on the values."""
+    faces = bench.faces.take(np.arange(len(bench.faces))[-count:])
+    rows = distlbp.encode(model, faces)["feature"].to_numpy()
+    return rows[np.arange(count) % len(rows)], Model.open(model).comparator
 
 
 def write_chunks(positions, writer, generate, first):
     for position in positions:
         index = writer.array.layout.row_chunk(position)
         rows = writer.array.layout.region(index)[0]
-        rng = np.random.default_rng(first + rows.start)
-        writer.write_one(index, generate(rng, rows.stop - rows.start))
+        writer.write_one(index, generate(slice(first + rows.start, first + rows.stop)))
 
 
 def features(path, numbers, generate, comparator, attrs):
-    """A features store in which each number is a subject with one image."""
-    example = generate(np.random.default_rng(), 1)
+    """A features store of ``generate(slice)``, with a subject and an image for each number."""
+    example = generate(slice(0, 1))
     layout = feature_layout(len(numbers), example.shape[1], example.dtype)
     names = [f"{number:08}" for number in numbers]
     table = pd.DataFrame({"path": names, "subject": names, "digest": text_digests(names)})
@@ -68,8 +85,8 @@ def features(path, numbers, generate, comparator, attrs):
         return build.publish(with_comparator(sample_dataset(table, **attrs), comparator)).location
 
 
-def enrolled(folder, entries, generate, comparator, model=None, watch=lambda rows: None):
-    """A gallery, and probes for it."""
+def enrolled(folder, entries, count, generate, comparator, model=None, watch=lambda rows: None):
+    """A gallery, and `count` probes for it."""
     attrs = {"method": "generated", "model": "generated"}
     if model:
         attrs = {"method": model.method.name, "model": model.identity}
@@ -81,7 +98,7 @@ def enrolled(folder, entries, generate, comparator, model=None, watch=lambda row
         watch(part)
         part.remove()
     probes = features(
-        folder / "probes", range(entries, entries + PROBES), generate, comparator, attrs
+        folder / "probes", range(entries, entries + count), generate, comparator, attrs
     )
     return gallery, distlbp.open_dataset(probes)
 
@@ -91,20 +108,21 @@ def chunks(store):
     return (array.read(array.layout.row_chunk(k)) for k in range(array.layout.grid[0]))
 
 
-def against_faiss(folder, entries, workers):
+def against_faiss(bench, folder):
     import faiss
 
-    faiss.omp_set_num_threads(workers)
+    entries, count = bench.size((ENTRIES, PROBES), (2200, 70))
+    faiss.omp_set_num_threads(WORKERS)
     index, comparator = faiss.IndexFlatIP(EMBEDDING_LENGTH), cosine(EMBEDDING_LENGTH)
 
     def vectors(store):
         return np.concatenate(list(chunks(store)))[:, :EMBEDDING_LENGTH].astype(np.float32)
 
     gallery, probes = enrolled(
-        folder, entries, embeddings, comparator, watch=lambda part: index.add(vectors(part))
+        folder, entries, count, embeddings, comparator, watch=lambda part: index.add(vectors(part))
     )
     with gallery:
-        ours, found = timed(lambda: gallery.search(probes, top=TOP), 3)
+        ours, found = timed(lambda: gallery.search(probes, top=TOP), bench.size(4, 1))
     queries, attempts = vectors(probes), []
     for block in (1024, 8192):
         faiss.cvar.distance_compute_blas_database_bs = block
@@ -117,34 +135,67 @@ def against_faiss(folder, entries, workers):
     is_tied = np.diff(scores, axis=1, prepend=np.inf, append=scores[:, -1:]) == 0
     is_clear = ~(is_tied[:, 1:] | is_tied[:, :-1])
     np.testing.assert_array_equal(subjects[is_clear], rows[is_clear])
-    work = f"{PROBES:,} probes × {entries:,}, inner product of {EMBEDDING_LENGTH}"
-    return work, ours, "FAISS `IndexFlatIP`", theirs
+    work, peer = (
+        f"{count:,} probes × {entries:,}, inner product of {EMBEDDING_LENGTH}",
+        "FAISS `IndexFlatIP`",
+    )
+    bench.gap(f"Exact search, {work}, {limits.LEVEL}", ours, peer, theirs, 3)
+    in_bytes = numkong_seconds(queries, index.reconstruct_n(0, 2048))
+    least = EMBEDDING_LENGTH / (WORKERS * limits.byte_products(bench))
+    return (
+        work,
+        ours,
+        {
+            peer: theirs,
+            "NumKong `dots_packed`: 8-bit products alone, scaled from a block in cache": in_bytes
+            * count
+            * entries,
+            "The limit: multiplying and adding bytes": least * count * entries,
+        },
+    )
 
 
-def against_kernel(folder, entries, workers):
-    rng = np.random.default_rng(0)
-    comparator = StumpSum(rng.integers(0, 16, STUMPS), rng.integers(-1023, 1024, STUMPS))
-    gallery, probes = enrolled(folder, entries, Counts(STUMPS), comparator)
+def numkong_seconds(queries, targets):
+    """For one product of two rows in 8 bits, on every core, with no ranking and no exact scores."""
+    import numkong
+
+    if limits.LEVEL == "AVX2":  # It has no variable for that.
+        for name, is_on in numkong.get_capabilities().items():
+            if is_on and name not in ("serial", "haswell"):
+                numkong.disable_capability(name)
+    a, b = ((rows / 8).clip(-127, 127).astype(np.int8) for rows in (queries, targets))
+
+    def seconds(rows, columns):
+        packed = numkong.dots_pack(b[:columns])
+        outputs = [numkong.dots_packed(a[:rows], packed) for _ in range(WORKERS)]
+        repeats = max(1, len(a) * len(b) * 4 // (len(a[:rows]) * len(b[:columns])))
+
+        def multiply(out):
+            for _ in range(repeats):
+                numkong.dots_packed(a[:rows], packed, out=out)
+
+        with ThreadPoolExecutor(WORKERS) as pool:
+            time, _ = timed(lambda: list(pool.map(multiply, outputs)), 2)
+        return time / (WORKERS * repeats * len(a[:rows]) * len(b[:columns]))
+
+    return min(seconds(*shape) for shape in ((1000, 256), (1000, 2048), (128, 512)))
+
+
+def against_kernel(bench, folder):
+    entries, count = bench.size((ENTRIES // 4, PROBES), (300, 70))
+    examples, comparator = real_features(bench, stump_model(bench), bench.size(4096, 64))
+    gallery, probes = enrolled(folder, entries, count, partial(drawn_from, examples), comparator)
     with gallery:
         gallery.search(probes.isel(sample=[0]))
         ours, found = timed(lambda: gallery.search(probes, top=TOP), 1)
     queries = np.concatenate(list(chunks(probes)))
     check_best(gallery, comparator, queries[:4], found)
-
-    def seconds_per_pair(rows, columns):
-        prepared = comparator.prepare(Counts(STUMPS)(rng, columns))
-
-        def compare(_):
-            for _ in range(10):
-                comparator.compare(queries[:rows], prepared)
-
-        with ThreadPoolExecutor(workers) as pool:
-            seconds, _ = timed(lambda: list(pool.map(compare, range(workers))), 3)
-        return seconds / (10 * workers * rows * columns)
-
-    theirs = min(seconds_per_pair(*shape) for shape in ((128, 4096), (512, 2048), (1000, 4096)))
-    work = f"{PROBES:,} probes × {entries:,}, {STUMPS:,} stumps"
-    return work, ours, "the kernel alone on one tile, scaled", theirs * PROBES * entries
+    score, prepared = comparator.scorer(queries), comparator.prepare(examples)
+    with ThreadPoolExecutor(WORKERS) as pool:
+        seconds, _ = timed(lambda: list(pool.map(score, [prepared] * 2 * WORKERS)), 3)
+    theirs = seconds * entries / (2 * WORKERS * len(examples))
+    work = f"{count:,} probes × {entries:,}, {examples.shape[1]:,} stumps"
+    return work, ours, {"The kernel alone on one tile, scaled": theirs}
 
 
 def check_best(gallery, comparator, queries, found):
@@ -157,55 +208,53 @@ def check_best(gallery, comparator, queries, found):
         np.testing.assert_array_equal([hit.score for hit in probe.hits], np.sort(row)[::-1][:TOP])
 
 
-def full_size_model(method, faces, folder):
-    """What the stumps are does not matter to the time, so a few are learnt and then repeated."""
-    settings = {"stumps": 50, "views": 1, "screen_pairs": 200} if method == "mblbp-boost" else {}
-    model = Model.open(distlbp.train(faces, folder / "model", method, settings))
-    if not settings:
-        return model
-    repeated = np.arange(STUMPS) % model.dataset.sizes["stump"]
-    return Model(model.method, model.dataset.isel(stump=repeated))
-
-
-def against_lbph(method, folder, entries, workers):
+def against_lbph(method, bench, folder):
     import cv2
 
-    entries = min(entries, 100_000)
-    images = Path(distlbp.write_drawn_faces(folder / "drawn", subjects=6, images=3).url).parent
+    entries, lbph_entries = bench.size((100_000, LBPH_ENTRIES), (50, 5))
+    images = Path(distlbp.write_drawn_faces(folder / "drawn", subjects=2, images=2).url).parent
     faces = distlbp.ingest(images / "images", folder / "faces")
-    model = full_size_model(method, faces, folder)
-    generate = Counts(len(model.comparator.weights))
-    gallery, _ = enrolled(folder, entries - 1, generate, model.comparator, model)
+    model = stump_model(bench) if method == "mblbp-boost" else bench.model(method)
+    generate = partial(drawn_from, real_features(bench, model, 256)[0])
+    gallery, _ = enrolled(folder, entries - 1, 1, generate, model.comparator, model)
     gallery.enroll(faces.isel(sample=[0]))
-    mate, photo = (images / "images" / path for path in faces["path"].values[:2])
+    photo, repeats = images / "images" / faces["path"].values[0], bench.size(20, 1)
     with gallery:
         gallery.search(photo)
-        ours, found = timed(lambda: gallery.search(photo), 20, statistics.median)
-    assert found.probes[0].hits[0].subject == mate.parent.name
+        ours, found = timed(lambda: gallery.search(photo), repeats, statistics.median)
+    assert bench.is_toy or found.probes[0].hits[0].subject == photo.parent.name
 
-    def crop(path):
-        return cv2.resize(cv2.imread(str(path), cv2.IMREAD_GRAYSCALE), (112, 144))
-
-    noise = np.random.default_rng(0).integers(0, 256, (LBPH_ENTRIES - 1, 144, 112), np.uint8)
+    probe = cv2.resize(cv2.imread(str(photo), cv2.IMREAD_GRAYSCALE), (112, 144))
+    noise = np.random.default_rng(0).integers(0, 256, (lbph_entries - 1, 144, 112), np.uint8)
     recognizer = cv2.face.LBPHFaceRecognizer.create()
-    recognizer.train([*noise, crop(mate)], np.arange(LBPH_ENTRIES))
-    probe = crop(photo)
-    theirs, (label, _) = timed(lambda: recognizer.predict(probe), 20, statistics.median)
-    assert label == LBPH_ENTRIES - 1
-    peer = f"OpenCV LBPH `predict` (it uses one core), scaled from {LBPH_ENTRIES:,}"
-    return f"One photo × {entries:,}, {method}", ours, peer, theirs * entries / LBPH_ENTRIES
+    recognizer.train([*noise, probe], np.arange(lbph_entries))
+    theirs, (label, _) = timed(lambda: recognizer.predict(probe), repeats, statistics.median)
+    assert label == lbph_entries - 1
+    peer = f"OpenCV LBPH `predict` (it uses one core), scaled from {lbph_entries:,}"
+    return f"One photo × {entries:,}, {method}", ours, {peer: theirs * entries / lbph_entries}
+
+
+def compare_all(comparisons, bench):
+    # Calibration is one more search, of 5,000 probes, after each change. It is not timed here.
+    calibration.MOST_ENROLLED_PROBES = 4
+    folder = bench.folder / "gallery"
+    title = f"Warm search, with {limits.LEVEL}"
+    print_header(title, "distlbp", "Against", "Its time", "Speed ratio", "Peak of a worker")
+    with distlbp.connect(workers=bench.size(WORKERS, 1), memory="2GB") as client:
+        for comparison in comparisons:
+            shutil.rmtree(folder, ignore_errors=True)
+            with peak_memory(client) as peaks:
+                work, ours, others = comparison(bench, folder)
+            for peer, theirs in others.items():
+                ratio, peak = f"{theirs / ours:.2f}×", f"{peaks.worker:.2f} GB"
+                print_row(work, f"{ours:.3g} s", peer, f"{theirs:.3g} s", ratio, peak)
+    shutil.rmtree(folder)
 
 
 def measure(bench):
-    # Calibration is one more search, of 5,000 probes, after each change. It is not timed here.
-    calibration.MOST_ENROLLED_PROBES = 4
     single_photo = [partial(against_lbph, method) for method in ("mblbp-boost", "lbp-chi2")]
-    folder = bench.folder / "gallery"
-    print_header("Warm search", "distlbp", "Peer", "Its time", "Speed ratio", "Peak of a worker")
-    for comparison in [*single_photo, against_faiss, against_kernel]:
-        shutil.rmtree(folder, ignore_errors=True)
-        with distlbp.connect(workers=WORKERS, memory="2GB") as client, peak_memory(client) as peaks:
-            work, ours, peer, theirs = comparison(folder, ENTRIES, WORKERS)
-        ratio, peak = f"{theirs / ours:.2f}×", f"{peaks.worker:.2f} GB"
-        print_row(work, f"{ours:.3g} s", peer, f"{theirs:.3g} s", ratio, peak)
-    shutil.rmtree(folder)
+    comparisons = [*single_photo, against_kernel, against_faiss]
+    limits.at_each_level(
+        partial(compare_all, comparisons), bench, partial(compare_all, [against_faiss])
+    )
+    print(f"\n{limits.METHOD}")
