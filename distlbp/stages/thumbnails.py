@@ -1,8 +1,9 @@
 """Where crops lie in their photos, and the pairs of faces whose thumbnails suggest copies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -140,6 +141,10 @@ class _Faces:
     to_photo: Parcel
     sizes: Parcel
     margin: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what was opened, since one worker may pass this on to another."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def frames(self) -> Frames:

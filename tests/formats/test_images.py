@@ -220,3 +220,17 @@ def test_a_changed_byte_decodes_or_is_refused(name, position, value):
     with suppress(UnreadableImageError):
         image = decode_image(bytes(data))
         assert (image.ndim, image.dtype) == (2, np.uint8)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("shape", [(37, 45), (37, 45, 3)])
+def test_a_jpeg_has_the_same_pixels_with_and_without_metadata(rng, shape, progressive):
+    pixels, exif = rng.integers(0, 256, shape, np.uint8), Image.Exif()
+    exif[0x0112] = 1
+    plain, tagged = (saved(pixels, "JPEG", progressive=progressive, exif=e) for e in (b"", exif))
+    np.testing.assert_array_equal(decode_image(plain), decode_image(tagged))
+
+
+def test_an_image_too_long_for_the_warp_is_refused():
+    with pytest.raises(UnreadableImageError, match="262,144 a side"):
+        decode_image(saved(np.zeros((1, 2**18 + 1), np.uint8)))

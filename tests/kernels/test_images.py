@@ -1,3 +1,5 @@
+import itertools
+
 import cv2
 import numpy as np
 import pytest
@@ -76,3 +78,44 @@ def test_tan_triggs_equals_its_equations(rng):
 def test_transposed_equals_numpy(rng):
     tile = rng.random((135, 304), np.float32)[:, 3:]
     np.testing.assert_array_equal(transposed(tile), tile.T)
+
+
+def naive_warp(image, matrix, shape):
+    """Positions have 24 bits of fraction, and weights 10."""
+    steps = np.hypot(*matrix[:, :2])
+    counts = np.maximum(1, np.ceil(steps - 0.1)).astype(int)
+    offsets = [
+        (np.arange(n) - (n - 1) / 2) * ((1 - 1 / step) / (n - 1) if n > 1 else 0)
+        for n, step in zip(counts, steps, strict=True)
+    ]
+    padded, (rows, columns) = np.pad(image, (0, 1)).astype(int), np.indices(shape)
+    sums = np.zeros(shape, int)
+    for u, v in itertools.product(*offsets):
+        starts = [np.rint((m[0] * u + m[1] * (v + rows) + m[2]) * 2**24) for m in matrix]
+        (x, east), (y, south) = (
+            np.divmod(
+                (start.astype(int) + 2**13 + columns * round(m[0] * 2**24) >> 14).clip(0, most),
+                1024,
+            )
+            for start, m, most in zip(
+                starts, matrix, (np.array(image.shape[::-1]) - 1) * 1024, strict=True
+            )
+        )
+        for down, weight in enumerate((1024 - south, south)):
+            sums += weight * (padded[y + down, x] * (1024 - east) + padded[y + down, x + 1] * east)
+    return (sums + counts.prod() * 2**19) // (counts.prod() * 2**20)
+
+
+def test_warp_equals_a_naive_one_to_the_bit(rng):
+    for case in range(150):
+        image = rng.integers(0, 256, rng.integers(1, [3, 40][case % 4 > 0], 2), np.uint8)
+        matrix, shape = rng.normal(0, [1, 1, 15], (2, 3)), tuple(rng.integers(1, 45, 2))
+        found = warp(image[None], matrix, shape)[0]
+        np.testing.assert_array_equal(found, naive_warp(image, matrix, shape))
+
+
+def test_a_crop_is_the_warp_by_the_similarity_of_its_eyes(rng):
+    image = rng.integers(0, 256, (90, 80), np.uint8)
+    for eyes in rng.uniform(0, 80, (30, 2, 2)):
+        expected = warp(image[None], similarity_transform(BOX_EYES + MARGIN, eyes), (208, 176))
+        np.testing.assert_array_equal(crop_face(image, eyes), expected[0])

@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from PIL import Image
 
 import distlbp
 from distlbp import DistlbpError
+from distlbp.locations import Location
+from distlbp.runtime.progress import listening
+from distlbp.stores.checked import read_json, write_json
 
 
 @pytest.fixture
@@ -145,3 +149,57 @@ def test_the_audit_finds_the_known_duplicates_of_lfw(shared):
         "under Bart_Hendricks and Ricky_Ray",
         "under Carlos_Beltran and Raul_Ibanez",
     }
+
+
+def test_a_first_ingest_opens_each_file_once_and_a_rerun_writes_nothing(folder, tmp_path):
+    with mock.patch("builtins.open", wraps=open) as opening:
+        first = distlbp.ingest(folder, tmp_path / "faces.zarr")
+    opened = [str(call.args[0]) for call in opening.call_args_list]
+    assert sorted(name for name in opened if name.endswith(".png")) == sorted(
+        map(str, folder.rglob("*.png"))
+    )
+    with counting_tasks() as tasks:
+        assert distlbp.ingest(folder, tmp_path / "faces.zarr").identical(first)
+    assert tasks["ingest"] == 0
+    assert not (tmp_path / "faces.zarr/record/scratch").exists()
+
+
+def test_an_unfinished_ingest_redoes_just_the_chunks_whose_inputs_changed(drawn, tmp_path):
+    def ingest(name):
+        with counting_tasks() as tasks:
+            stored = distlbp.ingest(save_manifest(table, tmp_path), tmp_path / name, chunk_faces=3)
+        return stored, tasks["ingest"]
+
+    table = read_manifest(drawn)[:12]
+    files = table["path"].tolist()
+    table.loc[0, "path"] = shutil.copy(files[0], str(tmp_path / "replaced.png"))
+    table.loc[11, "path"] = "late.png"
+    with pytest.raises(DistlbpError, match="no such file"):
+        ingest("faces.zarr")
+    shutil.copy(files[11], tmp_path / "late.png")
+    shutil.copy(files[7], tmp_path / "replaced.png")
+    table.loc[4, "eye1_x"] += 1
+    resumed, tasks = ingest("faces.zarr")
+    assert tasks == 3
+    assert resumed.identical(ingest("fresh.zarr")[0])
+
+
+def test_a_file_that_changes_during_a_repair_is_refused(folder, tmp_path):
+    def change(event):
+        if event.stage == "ingest":
+            shutil.copy(folder / "NA/00.png", folder / "s2/00.png")
+
+    distlbp.ingest(folder, tmp_path / "faces.zarr")
+    (chunk := tmp_path / "faces.zarr/image/c/0/0/0").unlink()
+    with listening(change), pytest.raises(DistlbpError, match=r"s2/00.png changed while"):
+        distlbp.ingest(folder, tmp_path / "faces.zarr")
+    assert not chunk.exists()
+
+
+def test_chunks_that_the_first_release_recorded_are_kept(folder, tmp_path):
+    stamp = distlbp.ingest(folder, tmp_path / "faces.zarr").attrs["fingerprint"]
+    entry = Location.of(tmp_path / "faces.zarr/record/chunks/0.0.0")
+    write_json(entry, read_json(entry) | {"fingerprint": stamp})
+    with counting_tasks() as tasks:
+        distlbp.ingest(folder, tmp_path / "faces.zarr")
+    assert tasks["ingest"] == 0

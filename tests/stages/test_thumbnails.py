@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from scipy.fft import dctn
+
+from distlbp.stages.copies import _waves
+from distlbp.stages.thumbnails import _nearest_in_tree, thumbnails
+
+
+def test_a_thumbnail_holds_the_rounded_means_of_its_cells(rng):
+    crops = rng.integers(0, 256, (20, 208, 176), np.uint8)
+    crops[0] = 255
+    means = crops.reshape(20, 26, 8, 22, 8).mean(axis=(2, 4))
+    np.testing.assert_array_equal(thumbnails(crops), np.floor(means + 0.5))
+
+
+def test_waves_equal_scipys(rng):
+    boxes = rng.uniform(0, 255, (2, 144, 112))
+    expected = dctn(boxes, axes=(1, 2), norm="ortho")[:, :18, :14] / 8
+    np.testing.assert_allclose(_waves(boxes), expected.reshape(2, -1), atol=1e-9)
+
+
+@pytest.mark.parametrize(("count", "levels"), [(2, 1021), (7, 1021), (300, 2), (2500, 1021)])
+def test_a_tree_pairs_faces_as_a_naive_one_does(count, levels, rng):
+    keys = rng.integers(0, levels, (count, 63))
+    keys[0], keys[-1] = 0, levels - 1
+    drawing, order, places = np.random.default_rng(3), np.arange(count), np.arange(count)
+    for level in range((count // 6).bit_length() + 1):
+        along = keys @ drawing.choice([-1, 1], 63)
+        order = order[np.lexsort((along[order], (places << level) // count))]
+    expected, steps = set(), np.arange(1, min(7, count))
+    for place, face in enumerate(order):
+        for near in (order[(place + steps) % count], order[(place - steps) % count]):
+            other = near[np.square(keys[near] - keys[face]).sum(axis=1).argmin()]
+            expected.add(min(face, other) * count + max(face, other))
+    assert _nearest_in_tree(3, keys.astype(np.int16)).tolist() == sorted(expected)
