@@ -124,7 +124,8 @@ def _decode(data: bytes, name: str) -> Array:
             if size := _plain_jpeg_size(data):
                 return np.array(Image.frombytes("L", size, data, "jpeg", "L", ""))
     stream, plugin = _Stream(data), import_module(f"PIL.{_READERS[name]}ImagePlugin")
-    with closing(getattr(plugin, f"{_READERS[name]}ImageFile")(stream)) as image:
+    image: ImageFile.ImageFile = getattr(plugin, f"{_READERS[name]}ImageFile")(stream)
+    with closing(image):
         _check_size(*image.size, MAX_JPEG_PIXELS if name == "JPEG" else MAX_IMAGE_PIXELS)
         # An unfinished download may be padded with zeros, which decode without complaint.
         if name.startswith("JPEG") and data.rfind(_JPEG_END, stream.tell()) < 0:

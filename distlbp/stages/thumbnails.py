@@ -162,7 +162,7 @@ class _Faces:
     @cached_property
     def allowed(self) -> Array:
         deviations = [(block / 4).std(axis=1) for block in row_groups(self.keys, _AT_ONCE)]
-        return _ROUGH_LEVELS + _ROUGH_SHARE * np.concatenate(deviations)
+        return np.asarray(_ROUGH_LEVELS + _ROUGH_SHARE * np.concatenate(deviations))
 
     def gaps(self, pairs: Array, rows: int | None = None) -> Array:
         """Under 1 where two thumbnails may be of copies. Their top `rows` give no more than all."""

@@ -98,7 +98,7 @@ def stacked(parcels: Sequence[Parcel], rows: Array) -> Array:
     order = np.argsort(rows)
     ends = np.searchsorted(rows[order], starts)
     taken = np.empty((len(rows), *parcels[0].shape[1:]), parcels[0].dtype)
-    for number in np.flatnonzero(np.diff(ends)):
+    for number in np.flatnonzero(np.diff(ends)).tolist():
         places = order[ends[number] : ends[number + 1]]
         taken[places] = parcels[number].open()[rows[places] - starts[number]]
     return taken
