@@ -21,6 +21,8 @@ from dask.utils import key_split
 from distributed import Future, SchedulerPlugin, WorkerPlugin, futures_of
 
 DRIVER = "driver"
+#: How the threads of Dask's profiler and of `peak_memory` end their names. They are no one's work.
+_SAMPLERS = ("Profile", "(watch)")
 
 
 @dataclass
@@ -132,7 +134,7 @@ class _Driver:
         async def loop_thread():
             return threading.get_ident()
 
-        samplers = [thread.ident for thread in threading.enumerate() if thread.name == "Profile"]
+        samplers = [t.ident for t in threading.enumerate() if t.name.endswith(_SAMPLERS)]
         threads = [client.sync(loop_thread), *samplers]
         self._clocks = [time.pthread_getcpuclockid(thread) for thread in threads]
         self._lock, self.events = threading.Lock(), []
