@@ -217,11 +217,13 @@ def against_lbph(method, bench, folder):
     model = stump_model(bench) if method == "mblbp-boost" else bench.model(method)
     generate = partial(drawn_from, real_features(bench, model, 256)[0])
     gallery, _ = enrolled(folder, entries - 1, 1, generate, model.comparator, model)
-    gallery.enroll(faces.isel(sample=[0]))
+    gallery.enroll(faces.isel(sample=[0]), assume_aligned=True)
     photo, repeats = images / "images" / faces["path"].values[0], bench.size(20, 1)
     with gallery:
-        gallery.search(photo)
-        ours, found = timed(lambda: gallery.search(photo), repeats, statistics.median)
+        gallery.search(photo, assume_aligned=True)
+        ours, found = timed(
+            lambda: gallery.search(photo, assume_aligned=True), repeats, statistics.median
+        )
     assert bench.is_toy or found.probes[0].hits[0].subject == photo.parent.name
 
     probe = cv2.resize(cv2.imread(str(photo), cv2.IMREAD_GRAYSCALE), (112, 144))
