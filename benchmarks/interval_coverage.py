@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the true rate, in simulated experiments.
 
-    python benchmarks/interval_coverage.py [--trials 500]
+    python benchmarks/interval_coverage.py [--trials 500] [--decisions]
 
 Scores are sums of normal effects of subjects, subject pairs, images and noise, so the true rates
 are known. Two methods share half of the variance of every effect.
@@ -32,10 +32,15 @@ class Design:
     noise: float = 0.7
     gallery: bool = False
 
-    def truth(self, gap):
+    @property
+    def spreads(self):
         common = 2 * self.image**2 + self.noise**2
         genuine = np.sqrt(common + self.hard_to_match**2)
         impostor = np.sqrt(common + 2 * self.easy_to_imitate**2 + self.look_alike**2)
+        return genuine, impostor
+
+    def truth(self, gap):
+        genuine, impostor = self.spreads
         rates = {far: norm.sf(impostor * norm.isf(float(far)), gap, genuine) for far in FIGURES[1:]}
         return {"eer": norm.sf(gap / (genuine + impostor)), **rates}
 
@@ -93,7 +98,7 @@ def coverage(design, trials, seed=0):
             scores = (common + design.effects(rng, rows, columns)) * 0.5**0.5
             scores[rows[:, None] == columns] += gap
             matrix = ScoreMatrix(ArrayTiles(scores), query, target)
-            methods.append(evaluate_matrix(matrix, intervals=True, seed=trial))
+            methods.append(evaluate_matrix(matrix, intervals=True, seed=trial, suspects=False))
         intervals = figures(methods[0].to_json()["masks"]["all"]["intervals"])
         differences = figures(compare(*methods)["masks"]["all"])
         for name in filter(intervals.get, FIGURES):
@@ -104,10 +109,61 @@ def coverage(design, trials, seed=0):
     return {key: float(np.mean(hits)) for key, hits in held.items()}
 
 
+def decision_coverage(design, trials, far=0.01, lead=0.0, seed=0):
+    """The same at a fixed threshold, and for two groups. The first's scores are `lead` higher."""
+    rng = np.random.default_rng(seed)
+    rows = np.repeat(np.arange(len(design.images)), design.images)
+    faces = samples(rows, "q").assign(group=rows % 2)
+    genuine, impostor = design.spreads
+    threshold = impostor * norm.isf(far)
+    frr = norm.cdf(threshold, design.gap, genuine)
+    shifts = np.array([lead, 0])
+    rates = {
+        "fmr": norm.sf(threshold, shifts, impostor),
+        "fnmr": norm.cdf(threshold, design.gap + shifts, genuine),
+    }
+    held = defaultdict(list)
+    for trial in range(trials):
+        scores = design.effects(rng, rows, rows) + design.gap * (rows[:, None] == rows)
+        scores += lead * np.outer(rows % 2 == 0, rows % 2 == 0)
+        matrix = ScoreMatrix(ArrayTiles(scores.astype(np.float32)), faces, faces)
+        asked = {"threshold": threshold, "by": ["group"], "intervals": True, "suspects": False}
+        whole = evaluate_matrix(matrix, seed=trial, **asked).masks["all"].details
+        checks = []
+        if not lead:
+            truths = {"far": far, "frr": frr, "hter": (far + frr) / 2}
+            checks += [(k, v, whole["at_threshold"]["intervals"][k]) for k, v in truths.items()]
+        for name, (a, b) in rates.items():
+            checks.append((name, a, whole["groups"]["group"][0]["intervals"][name]))
+            ends = whole["fairness"]["group"][name].get("intervals", {})
+            checks.append(("ratio", max(a / b, b / a) ** 0.5, ends.get("worst_to_geomean")))
+            checks.append(("gini", abs(a - b) / (a + b), ends.get("gini")))
+        for name, truth, interval in checks:
+            if interval:
+                held[name].append(interval[0] <= truth <= interval[1])
+    return {key: float(np.mean(hits)) for key, hits in held.items()}
+
+
+def print_decisions(trials):
+    names = "far", "frr", "hter", "fmr", "fnmr", "ratio", "gini"
+    print(f"| Design | FAR | Groups | {' | '.join(names)} |\n{'|---' * (3 + len(names))}|")
+    for title in list(DESIGNS)[:2]:
+        for far, lead in ((0.01, 0), (0.001, 0), (0.01, 0.5)):
+            held = decision_coverage(DESIGNS[title], trials, far, lead)
+            cells = (f"{100 * held[name]:.0f}" if name in held else "" for name in names)
+            groups = "unequal" if lead else "equal"
+            print(f"| {title} | {far} | {groups} | {' | '.join(cells)} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=500)
-    trials = parser.parse_args().trials
+    parser.add_argument("--decisions", action="store_true", help="fixed thresholds and groups")
+    arguments = parser.parse_args()
+    trials = arguments.trials
+    if arguments.decisions:
+        print_decisions(trials)
+        return
     print("Coverage in %: one method's rate / the difference of two\n")
     print("| Design | EER | " + " | ".join(f"VR at {far}" for far in FIGURES[1:]) + " |")
     print("|---" * (1 + len(FIGURES)) + "|")

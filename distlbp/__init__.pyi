@@ -13,13 +13,15 @@ from .gallery import Gallery as Gallery
 from .plugins import load_plugin as load_plugin
 from .report import write_report as write_report
 from .stages.audit import audit as audit
+from .stages.calibrate import calibrate as calibrate
 from .stages.embeddings import import_embeddings as import_embeddings
 from .stages.encode import encode as encode
-from .stages.encode import verify as verify
 from .stages.export import export as export
+from .stages.fusion import fuse as fuse
 from .stages.ingest import ingest as ingest
 from .stages.match import match as match
 from .stages.match import similarity as similarity
 from .stages.normalize import normalize as normalize
 from .stages.train import train as train
+from .stages.verify import verify as verify
 from .stores.store import open_dataset as open_dataset

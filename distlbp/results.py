@@ -54,6 +54,14 @@ class Mask(Rates, total=False):
     operating_point: dict[str, Any] | None
     worst: dict[str, list[dict[str, Any]]] | None
     groups: dict[str, list[dict[str, Any]]]
+    fairness: dict[str, dict[str, Any]]
+    at_dev_threshold: dict[str, dict[str, Any] | None] | None
+    at_threshold: dict[str, Any] | None
+    generalised: dict[str, dict[str, float] | None] | None
+    cllr: Rate
+    min_cllr: Rate
+    discard: dict[str, dict[str, list[Any]]]
+    gallery_sizes: dict[str, Any] | None
 
 
 class Figures(TypedDict, total=False):
@@ -69,6 +77,12 @@ class Figures(TypedDict, total=False):
     folds: list["Figures"]
     seeds: list["Figures"]
     seed: int
+    at_dev_threshold: dict[str, dict[str, Any] | None] | None
+    at_threshold: dict[str, Any] | None
+    calibration: dict[str, float]
+    failure_rates: dict[str, float]
+    suspect_labels: list[dict[str, Any]]
+    suspect_subjects: list[dict[str, Any]]
 
 
 class Sweep(TypedDict):
@@ -85,6 +99,8 @@ class Outcome(Figures, total=False):
     models: list[str]
     model_paths: list[str]
     folders: list[str]
+    inner_folders: list[str]
+    weights: dict[str, float]
     seconds: dict[str, float]
 
 
@@ -104,6 +120,7 @@ class Run(TypedDict, total=False):
     seeds: list[int]
     faces: str
     threads: int
+    earlier_labels: list[str]
     versions: dict[str, str]
 
 
@@ -152,14 +169,39 @@ class Results(dict[str, Any]):
     def notes(self) -> list[str]:
         """What belongs beside the table."""
         notes = ["Rates in %. VR is the verification rate at the given false accept rate."]
-        if _MISSED in next(iter(self.table()), ()):
+        header = next(iter(self.table()), [])
+        if _MISSED in header:
             notes.append("FNIR is the share of mates missed when 1% of strangers get a name.")
+        if "HTER" in header:
+            notes.append("HTER is the mean of FAR and FRR at the dev faces' EER threshold.")
+        if "FRR" in header:
+            notes.append("FAR and FRR are at the given threshold.")
         if over := next(filter(None, map(_repeats, self.methods.values())), None):
             notes.append(f"± gives the standard deviation over the {over}.")
         notes += self.caveats()
         if skipped := self.get("skipped"):
             notes.append(f"Images left out because they cannot be used: {len(skipped):,}.")
-        return notes
+        return notes + self._failures() + self._doubts()
+
+    def _failures(self) -> list[str]:
+        if not (rates := next(iter(self.methods.values()), {}).get("failure_rates")):
+            return []
+        shares = f"{rates['enrol']:.2%} and to acquire {rates['acquire']:.2%}"
+        return [f"The test's failures to enrol are {shares}. GFRR counts them, at the EER."]
+
+    def _doubts(self) -> list[str]:
+        methods = self.methods.values()
+        images = {each["path"] for m in methods for each in m.get("suspect_labels", ())}
+        pairs = {
+            " and ".join(e["subjects"]) for m in methods for e in m.get("suspect_subjects", ())
+        }
+        found = {"Probably under the wrong subject": images, "Probably one person": pairs}
+        return [
+            f"{what}: {'; '.join(sorted(names)[:3])}"
+            + (f"; and {len(names) - 3:,} more." if len(names) > 3 else ".")
+            for what, names in found.items()
+            if names
+        ]
 
     def caveats(self) -> list[str]:
         """The protocol's notes, and a score file's failures."""
@@ -205,6 +247,8 @@ def rate_title(name: str) -> str:
 
 
 def point_name(name: str) -> str:
+    if name == "threshold":
+        return "the given score"
     return "the EER" if name == "eer" else f"FAR {100 * float(name):g}%"
 
 
@@ -272,6 +316,15 @@ def _row(label: str, method: Figures, mask: str) -> dict[str, str]:
     for title, both in (rates | {_MISSED: missed_and_deviation(figures, "0.01")}).items():
         shown = both[: 2 if _repeats(method) else 1]
         row[title] = " ± ".join(f"{100 * each:.2f}" for each in shown if each is not None)
+    given, cost = figures.get("at_threshold") or {}, figures.get("cllr")
+    decided = {
+        "GFRR": ((figures.get("generalised") or {}).get("eer") or {}).get("gfrr"),
+        "HTER": ((figures.get("at_dev_threshold") or {}).get("eer") or {}).get("hter"),
+        "FAR": given.get("far"),
+        "FRR": given.get("frr"),
+    }
+    row |= {title: "" if each is None else f"{100 * each:.2f}" for title, each in decided.items()}
+    row["Cllr"] = "" if cost is None else f"{cost:.3f}"
     if row["Accuracy"]:  # Under kfold it is the same figure.
         row["Rank 1"] = ""
     seconds = method.get("seconds_per_probe") if is_whole else None

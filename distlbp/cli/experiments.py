@@ -42,7 +42,8 @@ def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
 
 @command(
     app,
-    """methods models embeddings settings sweeps seeds masks by protocol pairs pooling folds config
+    """methods models embeddings fuse settings sweeps seeds masks by far threshold calibrate quality
+    gallery_sizes exclude protocol pairs pooling folds config
     pattern detect detector where min_images template_size noise skip_unreadable allow_overlap
     assume_aligned frontalize mesh show_faces store_scores intervals""",
 )
@@ -73,7 +74,7 @@ def run(
     print_results(results, out)
 
 
-@command(app, "show_faces plugins")
+@command(app, "show_faces pdf plugins")
 def report(folder: Folder, **options: Any) -> None:
     """Write a run's report, tables and plots again."""
     with showing_progress():

@@ -46,6 +46,7 @@ OPTIONS = {
     "method": Option("--method NAME", "By default mblbp-boost."),
     "models": Option("--model LABEL=MODEL", "Test a model that was trained elsewhere.", dict),
     "embeddings": Option("--embeddings LABEL=FILE", "Also evaluate another model's rows.", dict),
+    "fuse": Option("--fuse LABEL=A+B", "Also test a weighted sum of these contenders.", dict),
     "settings": Option("--set LABEL.KEY=VALUE", "Set a parameter.", dict),
     "sweeps": Option("--sweep 'LABEL.KEY=A;B;C'", "Run each of these values.", dict),
     "seed": Option("--seed N", "Fixes every random choice; by default 0.", int),
@@ -64,7 +65,21 @@ OPTIONS = {
     "min_images": Option("--min-images N", "Leave out subjects with fewer images.", int),
     "template_size": Option("--template-size N", "Test on templates of N images each.", int),
     "masks": Option("--mask NAME=RULE_OR_FILE", "Also count the cells of this mask.", dict),
-    "by": Option("--by COLUMN", "Count errors for each group.", list[str]),
+    "by": Option("--by COLUMN", "Count errors for each group; A,B adds both together.", list[str]),
+    "far": Option("--far RATE", "The false accept rate to decide at; by default 0.001."),
+    "threshold": Option("--threshold SCORE", "Also count the errors at this score.", float),
+    "dev": Option("--dev SCORES", "Other people's scores, to set thresholds and calibrate."),
+    "dev_impostors": Option("--dev-impostors FILE", "As --impostors, for --dev."),
+    "llr": Option("--llr", "The scores are log likelihood ratios: give their Cllr.", bool),
+    "calibrate": Option("--calibrate", "Without dev faces, hold out training subjects.", bool),
+    "quality": Option(
+        "--quality COLUMN", "Error against discard; -COLUMN if low is good.", list[str]
+    ),
+    "gallery_sizes": Option("--gallery-sizes", "Give FNIR against the gallery's size.", bool),
+    "exclude": Option(
+        "--exclude WHAT", "Leave out an image, a .txt list of them, or an audit finding.", list[str]
+    ),
+    "pdf": Option("--pdf", "Write each plot as PDF too.", bool),
     "intervals": Option(
         "--intervals/--no-intervals", "Confidence intervals; `run` has them.", bool
     ),

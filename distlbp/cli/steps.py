@@ -1,13 +1,14 @@
 """One command for each stage."""
 
 import json
+import sys
 from typing import Annotated, Any
 
 import typer
 
 import distlbp
 from distlbp.cli.console import print_results, printable, showing_progress
-from distlbp.cli.options import argument, command
+from distlbp.cli.options import argument, command, with_flags
 from distlbp.cli.session import Cluster
 
 Faces = Annotated[str, argument("FACES", "A faces store.")]
@@ -30,7 +31,7 @@ def ingest(
     _print_stored(stored, f"{int((stored['failure'] == '').sum()):,} faces")
 
 
-@command(app, "method settings where seed frontalize mesh")
+@command(app, "method settings where seed frontalize mesh calibrate")
 def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     """Fit a method; by default to the faces whose split is `train`."""
     from distlbp.experiment.contenders import by_label
@@ -40,6 +41,31 @@ def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     with cluster.session([faces], [model]):
         stored = distlbp.train(faces, model, method, **options)
     _print_stored(stored, f"{method.name} model")
+
+
+@command(app, "where assume_aligned")
+def calibrate(cluster: Cluster, model: Model, faces: Faces, **options: Any) -> None:
+    """Teach a model what its scores mean, on people it was not trained on."""
+    with cluster.session([model, faces]):
+        found = distlbp.calibrate(model, faces, **options)
+    counts = f"{found['genuine']:,} genuine and {found['impostor']:,} impostor scores"
+    print(printable(f"{model}: calibrated on {counts}"))
+
+
+@command(app, "where assume_aligned")
+def fuse(
+    cluster: Cluster,
+    models: Annotated[list[str], argument("MODEL...", "Two or more model stores.")],
+    faces: Annotated[
+        str, argument("FACES", "A faces store, with people they were not trained on.")
+    ],
+    fused: Annotated[str, argument("FUSED", "The model store to write.")],
+    **options: Any,
+) -> None:
+    """Make one model whose score is a weighted sum of several models' scores."""
+    with cluster.session([*models, faces], [fused]):
+        stored = distlbp.fuse(models, faces, fused, **options)
+    _print_stored(stored, "fusion with the shares {shares}".format(**stored.attrs["parameters"]))
 
 
 @command(app, "where assume_aligned")
@@ -87,7 +113,7 @@ def match(
 @command(
     app,
     """out masks by intervals allow_overlap query_list target_list impostors score_column distances
-    seed as_json""",
+    seed dev dev_impostors threshold far llr quality gallery_sizes as_json""",
 )
 def evaluate(
     cluster: Cluster,
@@ -121,7 +147,7 @@ def export(
         print(printable(str(file)))
 
 
-@command(app, "detect detector assume_aligned as_json")
+@command(app, "far detect detector assume_aligned as_json")
 def verify(
     cluster: Cluster,
     model: Model,
@@ -130,10 +156,13 @@ def verify(
     as_json: bool = False,
     **options: Any,
 ) -> None:
-    """Score two photos; higher means more alike. This needs no workers, and starts none."""
+    """Score two photos, with a likelihood ratio and a decision. This starts no workers."""
     with showing_progress():
-        score = distlbp.verify(model, first, second, **options)
-    print(json.dumps({"score": score} if as_json else score))
+        verdict = distlbp.verify(model, first, second, **options)
+    print(json.dumps(verdict.to_json() if as_json else verdict), flush=True)
+    if not as_json:  # Unless a decision is asked for, scripts read the score alone.
+        stream = sys.stdout if "far" in options else sys.stderr
+        print(*map(with_flags, verdict.sentences()), sep="\n", file=stream)
 
 
 @command(app, "name metric largest_norm", name="import")

@@ -27,6 +27,8 @@ from distlbp.kernels.counting import (
 )
 
 _BINS_ALONG_CURVE = 1 << 12
+#: Cllr sums over the whole curve, so it takes finer bins than a plot does.
+BINS_FOR_COSTS = 1 << 17
 #: A coarse bin with this share of the curve may hold it all in a sliver, so it is split fully.
 _CROWDED_SHARE = 1 / 8
 
@@ -115,13 +117,13 @@ class FineBins(Collector):
     merge = staticmethod(Counts.sum)
 
     @classmethod
-    def refining(cls, counted: Counts) -> "FineBins":
+    def refining(cls, counted: Counts, along_curve: int = _BINS_ALONG_CURVE) -> "FineBins":
         coarse = counted.bins.astype(np.int64)
         if not len(coarse):
             return cls(coarse, coarse)
         curve = counted.curve((coarse << LOW_BITS) + NO_KEY, LOW_BITS, Scale())
         share = np.diff(curve.distance_along())
-        wanted = np.maximum(share, 1 / len(coarse) / 8) * _BINS_ALONG_CURVE
+        wanted = np.maximum(share, 1 / len(coarse) / 8) * along_curve
         shifts = LOW_BITS - np.ceil(np.log2(np.maximum(wanted, 1))).astype(np.int64)
         shifts[share > _CROWDED_SHARE] = 0
         shifts[[point.deciding_bin for point in curve.points.values()]] = 0

@@ -15,7 +15,7 @@ from distlbp.formats.files import reading
 from distlbp.stores.scratch import Scratch
 
 #: Raise this when a collector's result changes its meaning.
-REVISION = 3
+REVISION = 4
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ A replicate draws subjects with replacement. Counts per subject at a figure's th
 the error rates would change there, and the curve says where the threshold would then move to.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from pandas import DataFrame
@@ -39,23 +40,45 @@ class Estimate:
         The effective number of subjects behind the rate, which is small if a few dominate.
     pairs
         The most independent trials that the rate may be worth.
+    steady_trials
+        What it is worth if no replicate differs, where that is not `subjects`.
     """
 
     value: float
     replicates: Array
     subjects: float
     pairs: float
+    steady_trials: float | None = None
 
     def interval(self) -> list[float]:
         """Korn and Graubard: a binomial interval, for trials that vary as the replicates do."""
         rate, variance = self.value, float(np.var(self.replicates, ddof=1))
+        steady = self.steady_trials or self.subjects
         varies = 0 < rate < 1 and variance > _NO_VARIANCE
-        trials = min(self.pairs, rate * (1 - rate) / variance) if varies else self.subjects
+        trials = min(self.pairs, rate * (1 - rate) / variance) if varies else steady
         trials /= _caution(self.subjects) ** 2
         hits, misses = trials * rate, trials * (1 - rate)
         return [_lower_limit(hits, misses), 1 - _lower_limit(misses, hits)]
 
-    def minus(self, other: "Estimate") -> dict[str, float | list[float]]:
+    def plausible(self, seed: int) -> Array:
+        """(REPLICATES,): true rates, spread as the interval says and ordered as the replicates."""
+        from scipy.special import ndtri
+
+        order = self.replicates
+        if np.var(order) <= _NO_VARIANCE:
+            order = np.random.default_rng(seed).random(REPLICATES)
+        ranks = np.argsort(np.argsort(-order, kind="stable"))
+        reach = ndtri((ranks + 0.5) / REPLICATES) / ndtri((1 + LEVEL) / 2)
+        low, high = self.interval()
+        lower = self.value * (low / self.value) ** np.abs(reach) if self.value else 0
+        return np.where(reach < 0, lower, np.minimum(self.value + reach * (high - self.value), 1))
+
+    def mean_interval(self, other: "Estimate") -> list[float]:
+        """The interval of the mean of two rates, such as the HTER."""
+        complement = replace(other, value=1 - other.value, replicates=1 - other.replicates)
+        return [(1 + end) / 2 for end in self.minus(complement)["interval"]]
+
+    def minus(self, other: "Estimate") -> dict[str, Any]:
         """The paired difference from an estimate with the same resampling.
 
         The two intervals are combined by the correlation of the replicates (Newcombe's method),
@@ -77,12 +100,15 @@ class Resampling:
 
     Attributes
     ----------
+    lot_of
+        Each subject's lot.
     identity
         Equal for two resamplings that draw the same subjects.
     """
 
     seed: int
     lots: Partition
+    lot_of: Array
     identity: str
 
     @classmethod
@@ -91,7 +117,7 @@ class Resampling:
         count = min(subjects.count, MOST_LOTS)
         lot = (np.random.default_rng([seed, 0]).permutation(subjects.count) % count).astype("i4")
         identity = fingerprint(int(seed), sorted(Subjects.names(query, target).unique()))
-        return cls(seed, Partition(lot[subjects.query], lot[subjects.target], count), identity)
+        return cls(seed, Partition(lot[subjects.query], lot[subjects.target], count), lot, identity)
 
     @cached_property
     def _weights(self) -> Array:
@@ -110,7 +136,7 @@ class Resampling:
         impostor, genuine = counts.sum(axis=0).astype(np.float64)
         if min(np.count_nonzero(genuine[0]), np.count_nonzero(impostor[0])) < FEWEST_SUBJECTS:
             return {}
-        subjects = float(genuine[0].sum() ** 2 / np.square(genuine[0]).sum())
+        subjects = _weighed(genuine[0])
         # An impostor pair is drawn with either of its subjects, which doubles the change.
         far_changes = 2 * (self._change(impostor[1:], impostor[0]) - 1)
         # When a few subjects supply the false accepts, their spread is itself uncertain.
@@ -132,6 +158,25 @@ class Resampling:
             estimates[name] = Estimate(value, replicates, subjects, pairs)
         return estimates
 
+    def by_lot(self, subjects: Array, counts: Array) -> Array:
+        return np.bincount(self.lot_of[subjects], counts, self.lots.count)
+
+    def far(self, hits: Array, trials: Array) -> Estimate:
+        """At a fixed threshold, from each lot's false accepts and impostors on either side."""
+        hits, trials = hits.astype(np.float64), trials.astype(np.float64)
+        value, subjects = float(hits.sum() / trials.sum()), _weighed(trials)
+        replicates = value * (2 * self._change(hits[None], trials)[0] - 1)
+        steady = min(subjects * (subjects - 1) / 2, trials.sum() / 4)
+        effective = min(subjects, _effective(hits, trials))
+        return Estimate(value, replicates, effective, trials.sum() / 2, steady)
+
+    def frr(self, hits: Array, trials: Array) -> Estimate:
+        """Likewise, from false rejects and genuine pairs that each count once."""
+        hits, trials = hits.astype(np.float64), trials.astype(np.float64)
+        value = float(hits.sum() / trials.sum())
+        replicates = value * self._change(hits[None], trials)[0]
+        return Estimate(value, replicates, _weighed(trials), trials.sum())
+
     def _change(self, hits: Array, trials: Array) -> Array:
         """(levels, REPLICATES): each replicate's rate over the observed one, or 1 if undefined."""
         drawn = (hits @ self._weights.T) * trials.sum()
@@ -147,6 +192,11 @@ def _equal_errors(curve: Curve, far_factor: Array, frr_factor: Array) -> Array:
     balance, wanted = frr / (far + frr), far_factor / (far_factor + frr_factor)
     far, frr = np.interp(wanted, balance, far), np.interp(wanted, balance, frr)
     return np.asarray((far * far_factor + frr * frr_factor) / 2)
+
+
+def _weighed(trials: Array) -> float:
+    """The effective number of subjects, which is small if a few have most of the trials."""
+    return float(trials.sum() ** 2 / np.square(trials).sum())
 
 
 def _effective(hits: Array, trials: Array) -> float:

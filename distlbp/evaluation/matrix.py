@@ -1,20 +1,25 @@
 """Evaluate a score matrix in two streaming passes, or three with intervals or groups."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.analysis import Analysis, Evaluation, MaskResult
-from distlbp.evaluation.binning import CoarseBins, Counts, FineBins
+from distlbp.evaluation.binning import BINS_FOR_COSTS, CoarseBins, Counts, FineBins
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.collectors import Collectors
+from distlbp.evaluation.gallery_sizes import GallerySizes
 from distlbp.evaluation.identification import BestScores, Identification, Rivals
-from distlbp.evaluation.masks import Masks
+from distlbp.evaluation.masks import ALL, Masks
+from distlbp.evaluation.neighbours import Cells, Nearest
+from distlbp.evaluation.request import Request
 from distlbp.evaluation.samples import DistinctImpostors, Pairs, Subjects, sample_codes
 from distlbp.evaluation.scales import keyed, refined
+from distlbp.evaluation.suspects import suspects
 from distlbp.evaluation.sweep import CELLS_PER_TASK, Sweep
 from distlbp.evaluation.tiles import LazyTiles, ScoreMatrix
 from distlbp.evaluation.worst import WorstCells
@@ -29,13 +34,12 @@ _MOST_MASKS_AT_ONCE = 8
 def evaluate_matrix(
     matrix: ScoreMatrix,
     masks: Mapping[str, str] = MappingProxyType({}),
+    request: Request | None = None,
     *,
-    by: Sequence[str] = (),
-    intervals: bool = False,
-    seed: int = 0,
     stage: str = "evaluate",
     checkpoints: Checkpoints | None = None,
     cells_per_task: int = CELLS_PER_TASK,
+    **asked: Any,
 ) -> Evaluation:
     """Exact metrics under each mask, on the current Dask client or on threads.
 
@@ -43,10 +47,8 @@ def evaluate_matrix(
     ----------
     masks
         By name: a rule, or the path of a BEE mask file. The mask ``all`` is added.
-    by
-        Metadata columns for whose groups errors are counted.
-    intervals
-        Add 95% confidence intervals, from resampling subjects with `seed`.
+    request, **asked
+        What else to find, and changes to that by name, such as ``by`` and ``intervals``.
     stage
         The start of the passes' names in progress reports.
     checkpoints
@@ -56,10 +58,15 @@ def evaluate_matrix(
     """
     _check(matrix)
     bound = Masks.of(masks, matrix.tiles.shape, matrix.query, matrix.target)
-    analysis = Analysis.of(matrix.query, matrix.target, by, intervals, seed)
+    request = replace(request or Request(), **asked)
+    analysis = Analysis.of(request, matrix.query, matrix.target, matrix.tiles.shape)
+    if request.gallery_sizes and not bound.samples:
+        raise DistlbpError("`gallery_sizes` needs the subjects of the probes and of the gallery.")
     if checkpoints:
-        checkpoints = checkpoints.for_evaluation(matrix, masks, bound, by, intervals, int(seed))
+        checkpoints = checkpoints.for_evaluation(matrix, masks, bound, asdict(request))
     tiles, scale = keyed(matrix.tiles, stage)
+    if scale.values is not None and scale.is_sample:  # A fixed threshold must start a key.
+        scale = replace(scale, values=np.union1d(scale.values, list(request.fixed.values())))
     may_mirror = not matrix.identification
     sweep = Sweep(stage, tiles, scale, bound, may_mirror, checkpoints, cells_per_task)
     searched = bound.samples.subjects if matrix.identification and bound.samples else None
@@ -68,10 +75,12 @@ def evaluate_matrix(
         pairs = Pairs.of_samples(*sample_codes(matrix.query, matrix.target))
     at_once = min(max(1, memory_per_task() // _MEMORY_PER_MASK), _MOST_MASKS_AT_ONCE)
     results: dict[str, MaskResult] = {}
+    doubts: dict[str, Any] = {}
     for start in range(0, len(bound.names), at_once):
         masks_now = bound.names[start : start + at_once]
-        results |= _passes(sweep, masks_now, analysis, searched, pairs, not scale.is_sample)
-    return Evaluation(results, analysis.resampling)
+        found = _passes(sweep, masks_now, analysis, searched, pairs, not scale.is_sample)
+        results, doubts = results | found[0], doubts | found[1]
+    return analysis.evaluation(results, doubts)
 
 
 def _passes(
@@ -81,17 +90,37 @@ def _passes(
     searched: Subjects | None,
     pairs: Pairs | None,
     is_exact: bool,
-) -> dict[str, MaskResult]:
-    """Unless `is_exact`, a key that decides a figure may yet stand for several scores."""
-    scale = sweep.scale
+) -> tuple[dict[str, MaskResult], dict[str, Any]]:
+    """The masks' results, and the doubtful labels if ``all`` is among them.
+
+    Unless `is_exact`, a key that decides a figure may yet stand for several scores.
+    """
+    scale, request = sweep.scale, analysis.request
+    subjects = sweep.masks.samples.subjects if sweep.masks.samples else None
     counting: Collectors = {(mask, "coarse"): CoarseBins() for mask in masks}
     if searched:
         counting |= {(mask, "best"): BestScores(len(searched.query)) for mask in masks}
+    if subjects and request.suspects and ALL in masks and is_exact:
+        counting[ALL, "nearest"] = Nearest(len(subjects.query))
     found = sweep.run("count", counting)
 
     coarse = {mask: Counts(*found[mask, "coarse"]) for mask in masks}
     bins = {mask: FineBins.refining(coarse[mask]) for mask in masks}
-    refining: Collectors = {}
+    finer_bins = {
+        mask: FineBins.refining(coarse[mask], BINS_FOR_COSTS)
+        for mask in masks
+        if request.wants_costs and is_exact
+    }
+    refining: Collectors = {(mask, "finer"): each for mask, each in finer_bins.items()}
+    cells = sizes = None
+    if subjects and (ALL, "nearest") in found:
+        symmetric = getattr(sweep.tiles, "symmetric", False)
+        cells = refining[ALL, "cells"] = Cells.around(
+            found[ALL, "nearest"], subjects, scale, symmetric
+        )
+    if subjects and request.gallery_sizes and is_exact:
+        sizes = GallerySizes.of(subjects, request.seed)
+        refining |= {(mask, "sizes"): sizes for mask in masks}
     for mask in masks:
         refining |= {(mask, "fine"): bins[mask], (mask, "worst"): WorstCells()}
         if searched and is_exact:
@@ -129,9 +158,18 @@ def _passes(
         if searched:
             best, rivals = found[mask, "best"], found[mask, "rivals"]
             searches = Identification.of(best, rivals, searched, scale)
-        counts = {name: np.asarray(tally) for (of, name), tally in tallied.items() if of == mask}
-        results[mask] = analysis.result(curves[mask], counts, worst[mask], searches)
-    return results
+        counts = {name: tally for (of, name), tally in tallied.items() if of == mask}
+        detailed = None
+        if mask in finer_bins:
+            detailed = finer_bins[mask].curve(Counts(*found[mask, "finer"]), coarse[mask], scale)
+        results[mask] = analysis.result(curves[mask], counts, worst[mask], detailed, searches)
+        if sizes:
+            results[mask].details["gallery_sizes"] = sizes.describe(found[mask, "sizes"])
+    if cells is None or analysis.query is None or analysis.target is None:
+        return results, {}
+    assert subjects is not None
+    evidence = cells.evidence(found[ALL, "cells"], scale)
+    return results, suspects(evidence, curves[ALL], subjects, analysis.query, analysis.target)
 
 
 def _check(matrix: ScoreMatrix) -> None:

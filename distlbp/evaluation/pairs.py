@@ -1,42 +1,47 @@
 """Evaluate a list of scored pairs that fits in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pandas import DataFrame
+from pandas import DataFrame, concat, factorize
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.analysis import Analysis, Evaluation
-from distlbp.evaluation.binning import CoarseBins, FineBins
-from distlbp.evaluation.collectors import Block
+from distlbp.evaluation.binning import BINS_FOR_COSTS, CoarseBins, FineBins
+from distlbp.evaluation.collectors import Block, sorted_distinct
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
-from distlbp.evaluation.samples import distinct_impostors, sample_codes
-from distlbp.evaluation.scales import Scale
+from distlbp.evaluation.neighbours import listed_evidence
+from distlbp.evaluation.request import Request
+from distlbp.evaluation.samples import Subjects, distinct_impostors, sample_codes
+from distlbp.evaluation.scales import Scale, ranked
+from distlbp.evaluation.suspects import least_alike, suspects
 from distlbp.evaluation.worst import worst_pairs
 from distlbp.kernels.buffers import frozen
 from distlbp.kernels.counting import IMPOSTOR
 
 #: More float32 scores than this are counted in two passes, as those of a matrix are.
 _MOST_SORTED = 1 << 18
+#: So are more float64 scores than this, by rank: a bin for each would take 100 bytes.
+_MOST_SORTED_WIDE = 1 << 22
 
 
 def evaluate_pairs(
     scores: ArrayLike,
     genuine: ArrayLike,
     masks: Mapping[str, ArrayLike] = MappingProxyType({}),
+    request: Request | None = None,
     *,
     query: DataFrame | None = None,
     target: DataFrame | None = None,
     rows: tuple[Array, Array] | None = None,
     pairs: Array | None = None,
-    by: Sequence[str] = (),
-    intervals: bool = False,
-    seed: int = 0,
+    **asked: Any,
 ) -> Evaluation:
     """The metrics of `evaluate_matrix` for the listed pairs.
 
@@ -67,30 +72,63 @@ def evaluate_pairs(
     kept_by_mask: dict[str, Array | slice] = {ALL: slice(None)}
     for name, flags in masks.items():
         kept_by_mask[name] = _flags(flags, f"The mask '{name}'", len(scores))
-    analysis, codes = Analysis.of(query, target, by, intervals, seed), None
+    request, codes = replace(request or Request(), **asked), None
+    if request.gallery_sizes:
+        raise DistlbpError("`gallery_sizes` needs a matrix of scores, and not a list of pairs.")
+    shape = [len(scores) if table is None else len(table) for table in (query, target)]
+    analysis = Analysis.of(request, query, target, (shape[0], shape[1]))
     if pairs is None and query is not None and target is not None:
         codes = sample_codes(query, target) if "path" in query and "path" in target else None
     results = {}
     for name, kept in kept_by_mask.items():
         values, same, *sides = (each[kept] for each in (scores, genuine, *rows))
-        distinct = None if pairs is None else len(np.unique(pairs[kept][~same]))
+        distinct = None if pairs is None else _distinct(pairs[kept], same)
         if codes:
             distinct = distinct_impostors(*codes, sides, same)
         curve = replace(_curve(values, same), distinct=distinct)
         tallies = analysis.tallies(curve).items()
         counts = {key: tally.of_pairs(values, same, *sides) for key, tally in tallies}
-        results[name] = analysis.result(curve, counts, worst_pairs(values, same, sides))
-    return Evaluation(results, analysis.resampling)
+        finer = _curve(values, same, BINS_FOR_COSTS) if request.wants_costs else None
+        results[name] = analysis.result(curve, counts, worst_pairs(values, same, sides), finer)
+    doubts = {}
+    if request.suspects and query is not None and target is not None:
+        doubts = _suspects(scores, genuine, rows, results[ALL].curve, query, target)
+    return analysis.evaluation(results, doubts)
 
 
-def _curve(scores: Array, genuine: Array) -> Curve:
-    if scores.dtype != np.float32 or len(scores) <= _MOST_SORTED:
+def _suspects(
+    scores: Array,
+    genuine: Array,
+    rows: tuple[Array, Array],
+    curve: Curve,
+    query: DataFrame,
+    target: DataFrame,
+) -> dict[str, Any]:
+    if not all({"path", "subject"} <= set(table) for table in (query, target)) or not curve.points:
+        return {}
+    both = concat([table[["path", "subject"]] for table in (query, target)]).astype(str)
+    if both.isna().to_numpy().any() or (both["subject"] == "").any():
+        return {}
+    subjects, paths = Subjects.of(query, target), factorize(both["path"])[0]
+    codes = np.split(paths * subjects.count + np.r_[subjects.query, subjects.target], [len(query)])
+    evidence = listed_evidence(scores, genuine, rows, codes, subjects, least_alike(curve))
+    return suspects(evidence, curve, subjects, query, target)
+
+
+def _distinct(pairs: Array, genuine: Array) -> int:
+    return len(sorted_distinct(pairs[~genuine]))
+
+
+def _curve(scores: Array, genuine: Array, *along_curve: int) -> Curve:
+    is_wide = scores.dtype != np.float32
+    if len(scores) <= (_MOST_SORTED_WIDE if is_wide else _MOST_SORTED):
         return Curve.of_scores(scores, genuine)
+    scores, scale = ranked(scores) if is_wide else (scores, Scale())
     bits, labels = frozen(scores.view(np.int32)[None], np.int32), genuine[None] + np.uint8(IMPOSTOR)
     block = Block(ALL, slice(0, 1), slice(0, len(scores)), bits, labels, mirrored=False)
     coarse = CoarseBins().of_block(block)
-    bins = FineBins.refining(coarse)
-    return bins.curve(bins.of_block(block), coarse, Scale())
+    bins = FineBins.refining(coarse, *along_curve)
+    return bins.curve(bins.of_block(block), coarse, scale)
 
 
 def best_threshold(scores: ArrayLike, genuine: ArrayLike) -> float:
@@ -116,7 +154,7 @@ def best_threshold(scores: ArrayLike, genuine: ArrayLike) -> float:
 
 def _checked(scores: ArrayLike, genuine: ArrayLike) -> tuple[Array, Array]:
     values = np.asarray(scores)
-    values = values if values.dtype == np.float32 else values.astype(np.float64)
+    values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
     if values.ndim != 1:
         raise DistlbpError(f"Pairs need one score each, but the scores have shape {values.shape}.")
     if len(missing := np.flatnonzero(np.isnan(values))):

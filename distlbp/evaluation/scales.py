@@ -15,7 +15,7 @@ from distlbp.evaluation.collectors import sorted_distinct
 from distlbp.evaluation.tiles import ArrayTiles, LazyTiles, Tile, TileSource
 from distlbp.kernels.counting import INFINITE_KEY, NAN_KEY, keys_of, scores_of
 
-_CELLS_PER_BAND = 1 << 22
+_CELLS_PER_BAND = 1 << 20
 _SAMPLE, _SAMPLE_PER_KEY = 1 << 18, 64
 #: An odd factor shuffles 64-bit integers, and its inverse restores them.
 _SHUFFLE = 0x9E3779B97F4A7C15
@@ -53,7 +53,9 @@ class Scale:
     def keys(self, thresholds: Array) -> Array:
         """The lowest key that each float64 threshold accepts; NaN accepts nothing."""
         if self.values is None:
-            keys = keys_of(thresholds.astype(np.float32))
+            with np.errstate(over="ignore"):
+                rounded = thresholds.astype(np.float32)
+            keys = keys_of(rounded) + (rounded < thresholds)
         else:
             keys = np.searchsorted(self.values, thresholds).astype(np.int32)
         return np.where(np.isnan(thresholds), NAN_KEY, keys)
@@ -86,15 +88,21 @@ def keyed(tiles: TileSource | LazyTiles, stage: str) -> tuple[TileSource | LazyT
         return tiles, Scale(np.union1d(values, [-np.inf]) if is_sample else values, is_sample)
     if not isinstance(tiles, ArrayTiles) or _fits_float32(tiles.scores):
         return tiles, Scale()
-    scores = np.asarray(tiles.scores, np.float64)
+    ranks, scale = ranked(np.asarray(tiles.scores, np.float64))
+    return replace(tiles, scores=ranks.view(np.float32)), scale
+
+
+def ranked(scores: Array) -> tuple[Array, Scale]:
+    """int32 keys for float64 scores of any shape, and their scale."""
     values = np.unique(scores)
     if len(values) > INFINITE_KEY:
         raise DistlbpError(f"More than {INFINITE_KEY:,} distinct scores must be given as float32.")
-    scale = Scale(values[~np.isnan(values)] + 0)  # Adding 0 turns -0.0 into 0.0.
-    ranks, height = np.empty(scores.shape, np.int32), max(1, _CELLS_PER_BAND // scores.shape[1])
+    values += 0  # This turns -0.0 into 0.0.
+    scale, ranks = Scale(values[: values.searchsorted(np.nan)]), np.empty(scores.shape, np.int32)
+    height = max(1, _CELLS_PER_BAND * len(scores) // scores.size)
     for top in range(0, len(scores), height):
         ranks[top : top + height] = scale.bits(scores[top : top + height])
-    return replace(tiles, scores=ranks.view(np.float32)), scale
+    return ranks, scale
 
 
 def refined(tiles: LazyTiles, stage: str, scale: Scale, scores: Array) -> tuple[Scale, bool]:

@@ -1,7 +1,7 @@
 """One streaming pass over a matrix, which feeds every tile to a set of collectors."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from distlbp.arrays import Array
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.collectors import Block, Collected, Collectors
 from distlbp.evaluation.masks import ALL, Masks
+from distlbp.evaluation.packing import Travelling
 from distlbp.evaluation.scales import Scale
 from distlbp.evaluation.tiles import LazyTiles, Tile, TileSource, layout_of, tile_units
 from distlbp.fingerprints import fingerprint
@@ -49,9 +50,8 @@ class Sweep:
         stage, feed = f"{self.stage} {name}", _Feed(collectors, self.masks)
         merge = partial(_merge, {key: collector.merge for key, collector in collectors.items()})
         if isinstance(self.tiles, LazyTiles):
-            results: Collected = self.tiles.reduce(
-                stage, partial(feed.of_scores, self.scale), merge
-            )
+            of_tile = self._for_tasks(partial(feed.of_scores, self.scale))
+            results: Collected = self.tiles.reduce(stage, of_tile, merge)
         else:
             results = self._reduce(stage, self.tiles, feed, merge, whole)
         if whole:
@@ -78,10 +78,14 @@ class Sweep:
                 gaps.append(range(reached, part.start))
                 reached = part.stop
         if runs := self._tasks(tiles, [*gaps, range(reached, len(indices))]):
-            items = [(run, indices[run.start : run.stop]) for run in runs]
-            shared = tiles, feed, self.may_mirror, parts
-            counted.append(reduce_tasks(stage, _collect, merge, items, *shared))
+            narrow = np.min_scalar_type(indices.max())
+            items = [(run, indices[run.start : run.stop].astype(narrow)) for run in runs]
+            collect = self._for_tasks(partial(_collect, tiles, feed, self.may_mirror, parts))
+            counted.append(reduce_tasks(stage, collect, merge, items))
         return merge(counted) if len(counted) > 1 else counted[0]
+
+    def _for_tasks(self, function: Callable[[Any], Collected]) -> Callable[[Any], Collected]:
+        return Travelling(function, self.checkpoints.scratch if self.checkpoints else None)
 
     def _tasks(self, tiles: TileSource, gaps: list[range]) -> list[range]:
         """Cut the runs of tiles that are still to count into one run for each task."""
@@ -141,11 +145,11 @@ class _Feed:
 
 
 def _collect(
-    item: tuple[range, Array],
     tiles: TileSource,
     feed: _Feed,
     may_mirror: bool,
     parts: Checkpoints | None,
+    item: tuple[range, Array],
 ) -> Collected:
     run, indices = item
     # Dask repeats a finished task if the worker that held its result is lost.

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import dask.array as da
 import numpy as np
-from dask.delayed import delayed
 from pandas import DataFrame
 
 from distlbp.arrays import Array
@@ -16,6 +14,9 @@ from distlbp.evaluation.samples import Pairs
 from distlbp.formats.bee import BeeMatrix
 from distlbp.runtime.tasks import compute_blocks, task_name
 from distlbp.stores.chunks import Layout
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 #: The rows and the columns that some scores cover, and those scores.
 Tile = tuple[slice, slice, Array]
@@ -125,7 +126,7 @@ class BeeTiles:
 class LazyTiles:
     """A Dask array (queries, targets) with any chunks. It is evaluated without rounding."""
 
-    scores: da.Array
+    scores: "da.Array"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -137,6 +138,9 @@ class LazyTiles:
 
         It is one graph, so what the blocks share, such as a mean, is computed once.
         """
+        import dask.array as da
+        from dask.delayed import delayed
+
         blocks = self.scores.rechunk("auto", block_size_limit=self.scores.itemsize << 22)
         shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
         meta = np.empty((0, 0), object)

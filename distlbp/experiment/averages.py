@@ -1,6 +1,7 @@
 """Figures over folds or seeds, whose models' scores share no scale and so cannot be pooled."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from statistics import fmean, stdev
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 from distlbp.results import Figures, Mask, Searches
 
 _CURVE_POINTS = 120
+_DECISIONS = ("at_dev_threshold", "at_threshold", "cllr", "min_cllr", "generalised")
 
 #: What becomes of the counts.
 _Total: TypeAlias = Callable[[list[int]], int]
@@ -38,6 +40,7 @@ def mean_of_seeds(seeds: list[Figures]) -> Figures:
         for name in seeds[0]["masks"]
     }
     mean: Figures = {"masks": masks, "seeds": seeds}
+    add_decisions(mean, seeds)
     if "accuracy" in seeds[0]:
         accuracies = [seed["accuracy"] for seed in seeds]
         mean["accuracy"], mean["accuracy_deviation"] = _mean(accuracies), _deviation(accuracies)
@@ -45,6 +48,39 @@ def mean_of_seeds(seeds: list[Figures]) -> Figures:
         mean["fold_accuracies"] = [each for seed in seeds for each in seed["fold_accuracies"]]
     if "seconds_per_probe" in seeds[0]:
         mean["seconds_per_probe"] = _mean([seed["seconds_per_probe"] for seed in seeds])
+    return mean
+
+
+def add_decisions(whole: Any, parts: Sequence[Any]) -> None:
+    """Add the means of the folds' or seeds' decisions and costs, and what any of them doubts."""
+    for name, mask in whole["masks"].items():
+        for key in _DECISIONS:
+            if key in parts[0]["masks"][name] and key not in mask:
+                mask[key] = _mean_rates([part["masks"][name].get(key) for part in parts])
+    whole |= {
+        key: whole["masks"]["all"][key] for key in _DECISIONS[:2] if key in whole["masks"]["all"]
+    }
+    if "failure_rates" in parts[0]:
+        whole["failure_rates"] = parts[0]["failure_rates"]
+    for key, name in (("suspect_labels", "path"), ("suspect_subjects", "subjects")):
+        if key in parts[0]:
+            found = {str(each[name]): each for part in parts[::-1] for each in part.get(key, ())}
+            whole[key] = sorted(found.values(), key=itemgetter(name))
+
+
+def _mean_rates(values: list[Any]) -> Any:
+    """Nested as the parts are. Counts and intervals go, and so does a threshold that differs."""
+    if len(values) == 1 or None in values:
+        return values[0] if len(values) == 1 else None
+    if not isinstance(values[0], dict):
+        return _mean(values)
+    dropped = "genuine", "impostor", "false_accepts", "false_rejects", "intervals", "threshold"
+    mean = {k: _mean_rates([each[k] for each in values]) for k in values[0] if k not in dropped}
+    if "hter" in mean:
+        thresholds = {each["threshold"] for each in values}
+        mean["threshold"] = thresholds.pop() if len(thresholds) == 1 else None
+        rates = "far", "frr", "hter"
+        mean["deviations"] = {k: _deviation([each[k] for each in values]) for k in rates}
     return mean
 
 

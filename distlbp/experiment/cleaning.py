@@ -1,5 +1,6 @@
 """What earlier runs left in a run's folder, which may be other people's faces and features."""
 
+import json
 import os
 import re
 import shlex
@@ -8,11 +9,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from distlbp.errors import DistlbpError, some_of
+from distlbp.experiment.folder import run_labels
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
 from distlbp.stores.claims import claiming
 from distlbp.stores.runs import (
     CHECKPOINTS,
+    DEV,
     FACES,
     FEATURES,
     IMPORTED,
@@ -26,7 +29,7 @@ from distlbp.stores.runs import (
 )
 from distlbp.stores.store import CONTENTS, ROOT_METADATA, is_store, stored_kind
 
-_FOLD = re.compile(r"(fold|seed)-[0-9]+")
+_FOLD = re.compile(rf"(fold|seed|member)-[0-9]+|{DEV}")
 _PREVIOUS = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-(.+)")
 _FOLD_STORES = (MODEL, IMPORTED, FEATURES, SCORES)
 
@@ -35,8 +38,8 @@ def clean(folder: PathLike, *, dry_run: bool = False) -> list[str]:
     """Delete what earlier runs left in a run's folder and its ``results.json`` does not use.
 
     That is the stores of other methods and folds, unfinished stores, checkpoints, ``previous/``,
-    and a ``faces.zarr`` that is not the source. Galleries, your own files and whatever lies behind
-    a link stay.
+    and a ``faces.zarr`` that is not the source. Galleries, your own files and folders, and
+    whatever lies behind a link stay.
 
     Parameters
     ----------
@@ -80,7 +83,7 @@ def mention_superseded(out: Location, results: dict[str, Any]) -> None:
 def _superseded(out: Location, results: dict[str, Any]) -> list[Location]:
     names = {name for place in _used(out, results) for name in (place, place.resolved())}
     used = {_identity(each) for name in names for each in (name, *name.parents)}
-    unused = [place for place in _made_by_runs(out) if _identity(place) not in used]
+    unused = [place for place in _made_by_runs(out, results) if _identity(place) not in used]
     linked = [place for place in unused if _is_behind_link(place, out)]
     if linked:
         log.warning(
@@ -92,7 +95,9 @@ def _superseded(out: Location, results: dict[str, Any]) -> list[Location]:
 def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
     """The run's stores, and every input that its command names. The folder may have moved since."""
     for label, method in results["methods"].items():
-        listed = [out / name for name in method.get("folders", ())]
+        listed = [
+            out / name for name in (*method.get("folders", ()), *method.get("inner_folders", ()))
+        ]
         for folder in listed or fold_folders(out, label, len(results["protocol"]["folds"])):
             yield from (folder / name for name in _FOLD_STORES)
     words = shlex.split(results["run"]["command"])
@@ -109,14 +114,26 @@ def _used(out: Location, results: dict[str, Any]) -> Iterator[Location]:
             yield Location(path)
 
 
-def _made_by_runs(out: Location) -> Iterator[Location]:
+def _made_by_runs(out: Location, results: dict[str, Any]) -> Iterator[Location]:
     yield from _made_in(out, (FACES, MESH))
-    folders = list(filter(_is_for_folds, (out / name for name in out.names())))
-    for folder in folders:
-        folders += filter(_is_for_folds, (folder / n for n in folder.names() if _FOLD.fullmatch(n)))
-        yield from _made_in(folder, _FOLD_STORES)
-        if (folder / CHECKPOINTS).is_folder():
-            yield folder / CHECKPOINTS
+    known = run_labels(results) | set(results["methods"])
+    for top in filter(_is_for_folds, (out / name for name in out.names())):
+        folders = [top]
+        for folder in folders:
+            inner = (folder / name for name in folder.names() if _FOLD.fullmatch(name))
+            folders += filter(_is_for_folds, inner)
+        unfinished = [each / CHECKPOINTS for each in folders if (each / CHECKPOINTS).is_folder()]
+        if top.name in known or unfinished or top.name in _earlier_labels(out):
+            yield from (place for each in folders for place in _made_in(each, _FOLD_STORES))
+            yield from unfinished
+
+
+def _earlier_labels(out: Location) -> Iterator[str]:
+    """Those of the results in ``previous/``. Any other folder holds a user's own stores."""
+    for name in (out / "previous").names():
+        if (dated := _PREVIOUS.fullmatch(name)) and dated[1] == RESULTS:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                yield from json.loads((out / "previous" / name).read())["methods"]
 
 
 def _is_for_folds(folder: Location) -> bool:

@@ -1,4 +1,4 @@
-"""A contender is a label and a way to get features: a method, a trained model or embeddings."""
+"""A label and a way to get features: a method, a model, embeddings or a fusion."""
 
 import re
 from abc import ABC, abstractmethod
@@ -25,7 +25,8 @@ from distlbp.methods import Method, make_method
 from distlbp.methods.base import cohort_rows
 from distlbp.plugins import load_plugin, plain_name
 from distlbp.stages.embeddings import Embeddings
-from distlbp.stages.encode import encode
+from distlbp.stages.encode import encode_store
+from distlbp.stages.held_out import is_unseen
 from distlbp.stages.model import Model
 from distlbp.stages.normalize import normalize
 from distlbp.stages.pooling import has_pooled_rows
@@ -70,6 +71,10 @@ class Contender(ABC):
     def check(self, tested: Samples, experiment: Experiment) -> None:  # noqa: B027
         """Refuse faces that it cannot be tested on, before anything is trained."""
 
+    def is_unseen(self, table: pd.DataFrame) -> Array:
+        """The faces that it was not trained on before this run."""
+        return np.ones(len(table), bool)
+
     def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model | None:
         return None
 
@@ -81,7 +86,7 @@ class Contender(ABC):
     ) -> "Stored | Features":
         """Those of the fold's tested faces."""
         assert model is not None
-        return encode(model, faces.take(fold.tested), place, assume_aligned=True)
+        return encode_store(model, faces.take(fold.tested), place, assume_aligned=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +124,12 @@ class Trained(Contender):
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"method": self.given.method.name, "parameters": self.given.method.parameters}
+        method = self.given.method
+        parameters = self.given.dataset.attrs["parameters"] | method.parameters
+        return {"method": method.name, "parameters": parameters}
+
+    def is_unseen(self, table: pd.DataFrame) -> Array:
+        return is_unseen(self.given, table)
 
     @property
     def pools_features(self) -> bool:
@@ -199,7 +209,10 @@ class _FileRows(ChunkedArray):
 
     def take(self, rows: Array) -> Array:
         vectors = self.embeddings.read(rows, self.layout.dtype)
-        largest = np.maximum(vectors.max(axis=1), -vectors.min(axis=1))
+        with np.errstate(all="ignore"):  # One fast pass clears all usual rows.
+            squares = np.vecdot(vectors, vectors)
+        is_odd = ~((squares > 0) & (squares < np.inf))
+        rows, largest = rows[is_odd], abs(vectors[is_odd]).max(axis=1)
         if (is_bad := ~np.isfinite(largest) | (largest == 0)).any():
             raise DistlbpError(
                 f"{self.embeddings.location}: the rows {some_of(rows[is_bad])} (counted from 0) "
@@ -226,10 +239,52 @@ class Encoded(Contender):
     def check(self, tested: Samples, experiment: Experiment) -> None:
         _check_unseen(self.label, tested.table, experiment)
 
+    def is_unseen(self, table: pd.DataFrame) -> Array:
+        return ~table.filter(SEEN_COLUMNS).any(axis=1).to_numpy()
+
     def features(
         self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
     ) -> Features:
         return replace(self.given, samples=faces.take(fold.tested))
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion(Contender):
+    """A weighted sum of other contenders' scores. A `FusionJob` does its work."""
+
+    members: tuple[Contender, ...]
+
+    needs_images = False
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"method": "fusion", "parameters": {"members": [m.label for m in self.members]}}
+
+    @property
+    def learns(self) -> bool:
+        return True
+
+    @property
+    def pools_features(self) -> bool:
+        return False
+
+
+def _fusion(label: str, text: str, contenders: list[Contender]) -> Fusion:
+    """A label may hold a plus itself, so the longest that fits is taken."""
+    known = {plain_name(each.label): each for each in contenders}
+    words, members = text.split("+"), []
+    while words:
+        names = [plain_name("+".join(words[:count])) for count in range(1, len(words) + 1)]
+        if not (fitting := [count for count, name in enumerate(names, 1) if name in known]):
+            raise DistlbpError(
+                f"{label} fuses {words[0].strip()!r}, but the contenders are {some_of(known, 30)}. "
+                "Add it to `methods`, `models` or `embeddings`."
+            )
+        members.append(known[names[fitting[-1] - 1]])
+        del words[: fitting[-1]]
+    if len(members) < 2 or len(set(members)) < len(members):
+        raise DistlbpError(f"`fuse` takes two or more different labels, as in A+B; got {text!r}.")
+    return Fusion(label, tuple(members))
 
 
 def _check_unseen(label: str, marked: pd.DataFrame, experiment: Experiment) -> None:
@@ -258,6 +313,7 @@ def contenders_of(
     labels += [each.label for each in encoded]
     if not labels:
         raise DistlbpError("Name at least one method.")
+    labels += experiment.fuse or {}
     for label in labels:
         check_label(label)
     embeddings, given = experiment.embeddings or {}, dict(experiment.settings or {})
@@ -278,6 +334,7 @@ def contenders_of(
         *encoded,
         *imported,
     ]
+    contenders += [_fusion(*each, contenders) for each in (experiment.fuse or {}).items()]
     # Labels name folders, and some disks ignore letter case.
     for group in (labels, [each.label for each in contenders]):
         if twice := [label for label, n in Counter(map(plain_name, group)).items() if n > 1]:

@@ -5,14 +5,23 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
-from distlbp.errors import DistlbpError
-from distlbp.evaluation import ArrayTiles, BeeTiles, ScoreMatrix, evaluate_matrix
+from distlbp.errors import DistlbpError, some_of
+from distlbp.evaluation import (
+    ArrayTiles,
+    BeeTiles,
+    Calibration,
+    Evaluation,
+    Request,
+    ScoreMatrix,
+    evaluate_matrix,
+)
 from distlbp.evaluation.checkpoints import Checkpoints, file_digest
 from distlbp.evaluation.tiles import LazyTiles
 from distlbp.experiment.folder import claimed_folder, publish
@@ -35,6 +44,8 @@ from distlbp.stores.samples import Stored
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import Store, is_store
 
+Opened = ScoreMatrix | ScoreList | BareScores | PairScores
+
 
 def evaluate(
     scores: "Stored | xr.DataArray",
@@ -43,6 +54,13 @@ def evaluate(
     out: PathLike | None = None,
     by: Sequence[str] = (),
     intervals: bool = False,
+    dev: "Stored | xr.DataArray | None" = None,
+    dev_impostors: PathLike | None = None,
+    threshold: float | None = None,
+    far: float | str | None = None,
+    llr: bool = False,
+    quality: Sequence[str] = (),
+    gallery_sizes: bool = False,
     allow_overlap: bool = False,
     query_list: PathLike | None = None,
     target_list: PathLike | None = None,
@@ -59,9 +77,16 @@ def evaluate(
         coordinates `query_subject` and `target_subject`, lazy or not
     masks : by name, a rule or the path of a BEE mask file. The mask ``all`` is added.
     out : a folder for ``results.json`` and the report. An interrupted call resumes from it.
-    by : metadata columns for whose groups errors are counted
+    by : metadata columns for whose groups errors are counted. ``"a,b"`` adds their intersection.
     intervals, seed : add confidence intervals, from resampling subjects
-    allow_overlap : accept subjects and images that the model was trained on
+    dev, dev_impostors : scores of other people, of the same kind, that set thresholds and the
+        calibration; and their impostor scores, if those are a file of their own
+    threshold : also count the errors at this score. With `distances`, give it negated.
+    far : the operating point that groups, discards and worst errors share: a FAR, or ``"eer"``
+    llr : the scores are natural log likelihood ratios, so give their Cllr
+    quality : numeric columns for error against discard; with a leading minus, lower is better
+    gallery_sizes : give FNIR against the size of the gallery
+    allow_overlap : accept subjects and images that the model was trained on, or that are in `dev`
     query_list, target_list : a BEE matrix's signature sets, which give it subjects
     impostors : a file of impostor scores; `scores` is then a file of genuine ones
     score_column : the name of a table's column of scores, or its number from 1
@@ -83,39 +108,47 @@ def evaluate(
     folder = None if out is None else Location.of(out)
     if folder is not None and is_store(folder / FACES):
         raise DistlbpError(f"{folder} holds the results of a run. Choose another `out`.")
+    request = Request(
+        by, intervals, seed, far, threshold, llr=llr, quality=quality, gallery_sizes=gallery_sizes
+    )
+    if dev_impostors and dev is None:
+        raise DistlbpError("`dev_impostors` goes with `dev`, which then holds genuine scores.")
     layout = {"impostors": impostors, "score_column": score_column, "distances": distances}
     opened = open_scores(scores, query_list, target_list, **layout)
-    options: dict[str, Any] = {"by": by, "intervals": intervals, "seed": seed}
     if not allow_overlap and not isinstance(opened, ScoreList | BareScores):
         check_unseen(opened, scores)
     with nullcontext() if folder is None else claimed_folder(folder):
-        if isinstance(opened, ScoreList):
-            scored, failures = without_failures(opened)
-            figures = evaluate_file(scored, masks, **options).to_json() | failures
-        elif isinstance(opened, BareScores):
-            figures = evaluate_bare(opened, masks, **options).to_json()
-        elif isinstance(opened, PairScores):
-            figures = evaluate_listed(opened, masks, **options).to_json()
-        else:
-            if folder is not None:
-                scratch = Scratch(folder / CHECKPOINTS)
-                options["checkpoints"] = Checkpoints(scratch, _content(opened))
-            figures = evaluate_matrix(opened, masks, **options).to_json()
+        if dev is not None:
+            held = open_scores(dev, None, None, **layout | {"impostors": dev_impostors})
+            if len({_model_of(dev), _model_of(scores)} - {None}) > 1:
+                raise DistlbpError("`dev` holds scores of another model, which have another scale.")
+            if not allow_overlap:
+                _check_apart(held, opened)
+                if not isinstance(held, ScoreList | BareScores):
+                    check_unseen(held, dev)
+            curve = _evaluated(held, {}, Request(suspects=False)).masks["all"].curve
+            request = replace(request, calibration=Calibration.of(curve))
+        figures = _evaluated(opened, masks, request, folder).to_json()
         if folder is None:
             return Results(figures)
 
         label, source = _names(scores, opened)
         flags = [("--mask", f"{name}={mask}") for name, mask in masks.items()]
-        flags += [("--by", column) for column in by]
+        flags += [("--by", column) for column in request.by]
+        flags += [("--quality", column) for column in request.quality]
+        flags += [("--threshold", repr(request.threshold))] * (threshold is not None)
         given = {"--query-list": query_list, "--target-list": target_list, "--seed": seed}
         given |= {
             "--impostors": impostors and Location.of(impostors),
             "--score-column": score_column,
+            "--dev": None if dev is None else _names(dev, None)[1],
+            "--dev-impostors": dev_impostors and Location.of(dev_impostors),
+            "--far": request.far,
         }
         flags += [(flag, str(value)) for flag, value in given.items() if value]
         words = ["distlbp", "evaluate", source, "--out", str(folder), *chain(*flags)]
         words += ["--intervals"] * intervals + ["--allow-overlap"] * allow_overlap
-        words += ["--distances"] * distances
+        words += ["--distances"] * distances + ["--llr"] * llr + ["--gallery-sizes"] * gallery_sizes
         tables = [] if isinstance(opened, BareScores) else [opened.query, opened.target]
         seconds = {"evaluate": time.perf_counter() - start}
         results: dict[str, Any] = {
@@ -130,6 +163,42 @@ def evaluate(
         publish(results, folder)
         (folder / CHECKPOINTS).remove()
     return Results(figures)
+
+
+def _evaluated(
+    opened: Opened, masks: Mapping[str, str], request: Request, folder: Location | None = None
+) -> Evaluation:
+    if isinstance(opened, ScoreList):
+        scored, counts, rates = without_failures(opened)
+        found = evaluate_file(scored, masks, replace(request, failures=rates))
+        return replace(found, details=found.details | counts)
+    if isinstance(opened, BareScores):
+        return evaluate_bare(opened, masks, request)
+    if isinstance(opened, PairScores):
+        return evaluate_listed(opened, masks, request)
+    kept = None if folder is None else Checkpoints(Scratch(folder / CHECKPOINTS), _content(opened))
+    return evaluate_matrix(opened, masks, request, checkpoints=kept)
+
+
+def _check_apart(dev: Opened, test: Opened) -> None:
+    """Refuse development scores that are of people in the test."""
+    names = []
+    for opened in (dev, test):
+        tables = () if isinstance(opened, BareScores) else (opened.query, opened.target)
+        known = (t["subject"].astype(str) for t in tables if t is not None and "subject" in t)
+        names.append(set().union(*(each.unique() for each in known)))
+    if shared := sorted(names[0] & names[1]):
+        raise DistlbpError(
+            f"{len(shared):,} subjects are in both `dev` and the test ({some_of(shared)}), so the "
+            "figures would be too good. If they are other people, or are meant to recur, pass "
+            "`allow_overlap`."
+        )
+
+
+def _model_of(scores: "Stored | xr.DataArray") -> str | None:
+    if isinstance(scores, xr.Dataset | xr.DataArray | Store):
+        return scores.attrs.get("model")
+    return Store.open(scores).attrs.get("model") if is_store(Location.of(scores)) else None
 
 
 def _content(matrix: ScoreMatrix) -> str:
@@ -152,6 +221,7 @@ def _content(matrix: ScoreMatrix) -> str:
 
 def _names(scores: "Stored | xr.DataArray", opened: Any) -> tuple[str, str]:
     """The scores' label, and what stands for them in a command."""
+    scores = scores.location if isinstance(scores, Store) else scores
     if isinstance(opened, ScoreMatrix) and isinstance(opened.tiles, StoredTiles):
         store = Store.open(opened.tiles.scores.location.parent)
         return store.attrs["method"], str(store.location)

@@ -4,17 +4,30 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.evaluation import Evaluation, ScoreMatrix, best_threshold, evaluate_matrix
+from distlbp.evaluation import (
+    Calibration,
+    Evaluation,
+    Request,
+    ScoreMatrix,
+    best_threshold,
+    evaluate_matrix,
+)
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.masks import names_a_file
-from distlbp.experiment.averages import accuracy_of_folds, mean_of_folds, mean_of_searches
+from distlbp.experiment.averages import (
+    accuracy_of_folds,
+    add_decisions,
+    mean_of_folds,
+    mean_of_searches,
+)
 from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Prepared
 from distlbp.experiment.protocols import Fold
@@ -23,8 +36,9 @@ from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.runtime.progress import as_part
 from distlbp.runtime.tasks import map_tasks
+from distlbp.stages.calibrate import calibrate_by_default, calibration_of, keep_calibration
 from distlbp.stages.evaluate import PairScores, evaluate_listed
-from distlbp.stages.match import REVISION, match
+from distlbp.stages.match import REVISION, match_store
 from distlbp.stages.match_pairs import SIDES, match_pairs, score_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.pooling import has_pooled_rows, pooled
@@ -33,7 +47,7 @@ from distlbp.stages.tiles import computed_matrix, stored_matrix
 from distlbp.stores.building import retire
 from distlbp.stores.faces import landmarks_in_box
 from distlbp.stores.features import Features
-from distlbp.stores.runs import CHECKPOINTS, FEATURES, MODEL, SCORES
+from distlbp.stores.runs import CHECKPOINTS, DEV, FEATURES, MODEL, SCORES, STARTED
 from distlbp.stores.samples import Samples
 from distlbp.stores.scratch import Scratch
 
@@ -42,7 +56,7 @@ _TIMED_PROBES, _TIMED_GALLERY_BYTES = 16, 2**26
 
 @dataclass(eq=False)
 class Job:
-    """`run` leaves the model's path and fingerprint, and an evaluation or listed pairs' scores."""
+    """A contender on one fold. `score` makes the stores, and `evaluate` counts the errors."""
 
     contender: Contender
     prepared: Prepared
@@ -51,32 +65,37 @@ class Job:
     #: What tells it from the other jobs of its method, beside its progress.
     title: str
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    #: The model's path and fingerprint.
     model: tuple[str, str] | None = None
+    #: Those within `folder` that hold its stores too.
+    folders: list[Location] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    #: Of all the scores that `evaluate` will count.
+    fingerprints: list[str] = field(default_factory=list)
+    calibration: Calibration | None = None
     evaluation: Evaluation = field(init=False)
     listed: PairScores = field(init=False)
     searches: list[Evaluation] = field(default_factory=list)
     seconds_per_probe: float | None = None
+    _waiting: list[Callable[[], None]] = field(default_factory=list)
 
-    def run(self, like: Model | None) -> Model | None:
+    def score(self, like: Model | None) -> Model | None:
         faces, fold, protocol = self.prepared.faces, self.fold, self.prepared.protocol
+        (self.folder / CHECKPOINTS / STARTED).write(b"")
         with as_part(self.title):
             with self.timed("train"):
-                training = faces.take(fold.train)
-                model = self.contender.model(
-                    training, self.folder / MODEL, self.prepared.seed, like
-                )
+                model = self.train(like)
             with self.timed("encode"):
-                pooling, place = self.prepared.pooling(self.contender), self.folder / FEATURES
-                stored = self.contender.features(model, faces, fold, place, pooling)
-                samples = self._sampler(Features.open(stored), pooling)
+                samples = self._sampler(self.encode(model, fold, ""), fold)
             query, target = samples(fold.query), samples(fold.target)
+            self.fingerprints.append(query.samples.attrs["fingerprint"])
             if fold.pairs is None:
-                self._evaluate(query, target)
+                self._match_all(query, target)
             else:
                 with self.timed("match"):
                     self._match(computed_matrix(query, target), fold.pairs, query.samples.attrs)
-            for sides in fold.searches:
-                self._search(*map(samples, sides))
+            self._waiting += [partial(self._search, *map(samples, s)) for s in fold.searches]
+            self._calibrate(model)
             if model and protocol.searches_training and fold is protocol.folds[-1]:
                 probes, gallery = faces.take(fold.query), target.samples
                 self.seconds_per_probe = _seconds_per_probe(model, probes, gallery)
@@ -85,9 +104,55 @@ class Job:
             self.model = path.url, model.dataset.attrs["fingerprint"]
         return model
 
-    def _sampler(self, features: Features, pooling: str) -> Callable[[Array], Features]:
+    def evaluate(self) -> None:
+        with as_part(self.title), self.timed("evaluate"):
+            while self._waiting:
+                self._waiting.pop(0)()
+
+    def train(self, like: Model | None) -> Model | None:
+        training = self.prepared.faces.take(self.fold.train)
+        return self.contender.model(training, self.folder / MODEL, self.prepared.seed, like)
+
+    def encode(self, model: Model | None, fold: Fold, part: str) -> Features:
+        faces, pooling = self.prepared.faces, self.prepared.pooling(self.contender)
+        return Features.open(self.contender.features(model, faces, fold, self.place(part), pooling))
+
+    def place(self, part: str) -> Location:
+        """Where the features of the test go, or those of this part."""
+        return self.folder / part / FEATURES if part else self.folder / FEATURES
+
+    @property
+    def request(self) -> Request:
+        return replace(self.prepared.request, calibration=self.calibration)
+
+    def _calibrate(self, model: Model | None) -> None:
+        """Only a model that this run wrote keeps a calibration, and that is of single images."""
+        faces, fold, protocol = self.prepared.faces, self.fold, self.prepared.protocol
+        place = self.folder / MODEL
+        own = model if self.contender.model_path(place) == place else None
+        if len(fold.dev):
+            self.folders.append(self.folder / DEV)
+            with self.timed("calibrate"):
+                features = self.encode(model, fold.development, DEV)
+                dev = self._sampler(features, fold.development)(fold.dev)
+                stamp = fingerprint(dev.samples.attrs["fingerprint"], dev.samples.table)
+                self.fingerprints.append(stamp)
+                if own and "template" not in faces.table:
+                    self.calibration = keep_calibration(own, stamp, partial(calibration_of, dev))
+                    return
+                self._waiting.insert(0, partial(self._learn, dev))
+        if own and len(protocol.folds) == 1 and (len(fold.dev) or not own.has_learnt):
+            with self.timed("calibrate"):
+                spare = fold.train[: 0 if protocol.shares_subjects else None]
+                calibrate_by_default(own, faces.take(fold.dev), faces.take(spare))
+
+    def _learn(self, dev: Features) -> None:
+        self.calibration = calibration_of(dev)
+
+    def _sampler(self, features: Features, fold: Fold) -> Callable[[Array], Features]:
         """From some of the fold's faces to their features. Templates are pooled only once."""
-        place, templates = self.fold.tested.searchsorted, Templates.of(features.samples.table)
+        pooling = self.prepared.pooling(self.contender)
+        place, templates = fold.tested.searchsorted, Templates.of(features.samples.table)
         is_plain = templates.are_single_images and pooling == "scores"
         if is_plain or not has_pooled_rows(features.comparator, pooling):
             return lambda rows: features.take(place(rows))
@@ -104,40 +169,43 @@ class Job:
         assert matrix.query is not None
         assert matrix.target is not None
         rows = pairs["query"].to_numpy(), pairs["target"].to_numpy()
+        self.fingerprints.append(fingerprint(*rows, pairs["genuine"]))
         self.listed = PairScores(
             scores, matrix.query, matrix.target, rows, pairs["genuine"].to_numpy()
         )
 
-    def _evaluate(self, query: Features, target: Features) -> None:
-        prepared, place = self.prepared, self.folder / SCORES
-        if prepared.experiment.store_scores:
+    def _match_all(self, query: Features, target: Features) -> None:
+        place = self.folder / SCORES
+        if self.prepared.experiment.store_scores:
             retire(place, keep_kind="scores")
             with self.timed("match"):
-                matrix = stored_matrix(match(query, target, place))
+                matrix = stored_matrix(match_store(query, target, place))
         else:
             retire(place)  # Or an earlier run's scores would pass for this one's.
             matrix = computed_matrix(query, target)
-        rows = query.samples.rows, target.samples.rows
-        scores = fingerprint(REVISION, query.samples.attrs["fingerprint"], rows)
-        with self.timed("evaluate"):
-            self.evaluation = evaluate_matrix(
-                matrix,
-                prepared.masks,
-                by=prepared.experiment.by,
-                intervals=prepared.experiment.intervals and len(prepared.protocol.folds) == 1,
-                seed=prepared.seed,
-                stage=f"evaluate {query.samples.attrs['method']}",
-                checkpoints=Checkpoints(Scratch(self.folder / CHECKPOINTS), scores),
-            )
+        rows, attrs = (query.samples.rows, target.samples.rows), query.samples.attrs
+        scores = fingerprint(REVISION, attrs["fingerprint"], rows)
+        self._waiting.append(partial(self._count, matrix, attrs["method"], scores))
+
+    def _count(self, matrix: ScoreMatrix, method: str, scores: str) -> None:
+        prepared = self.prepared
+        self.evaluation = evaluate_matrix(
+            matrix,
+            prepared.masks,
+            self.request,
+            intervals=prepared.experiment.intervals and len(prepared.protocol.folds) == 1,
+            gallery_sizes=prepared.experiment.gallery_sizes and not self.fold.searches,
+            stage=f"evaluate {method}",
+            checkpoints=Checkpoints(Scratch(self.folder / CHECKPOINTS), scores),
+        )
 
     def _search(self, probes: Features, gallery: Features) -> None:
         # A mask file has the shape of the verification scores.
         rules = {name: rule for name, rule in self.prepared.masks.items() if not names_a_file(rule)}
-        with self.timed("evaluate"):
-            stage = f"search {probes.samples.attrs['method']}"
-            self.searches.append(
-                evaluate_matrix(computed_matrix(probes, gallery), rules, stage=stage)
-            )
+        sizes, stage = self.request.gallery_sizes, f"search {probes.samples.attrs['method']}"
+        request = Request(seed=self.prepared.seed, gallery_sizes=sizes, suspects=False)
+        matrix = computed_matrix(probes, gallery)
+        self.searches.append(evaluate_matrix(matrix, rules, request, stage=stage))
 
     def with_searches(self, figures: dict[str, Any]) -> dict[str, Any]:
         searched = [each.to_json()["masks"] for each in self.searches]
@@ -146,6 +214,8 @@ class Job:
             figures["masks"][name]["identification"] = (
                 mean_of_searches(found, sum, "In a gallery: ") if len(found) > 1 else found[0]
             )
+            if "gallery_sizes" in searched[0][name]:  # Of several galleries, the first.
+                figures["masks"][name]["gallery_sizes"] = searched[0][name]["gallery_sizes"]
         return figures
 
     @contextmanager
@@ -166,6 +236,7 @@ def over_folds(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation | None]:
         "masks": mean_of_folds([fold["masks"] for fold in folds]),
         "folds": folds,
     }
+    add_decisions(figures, folds)
     if jobs[0].prepared.protocol.searches_training:
         ranks = [fold["masks"]["all"]["identification"]["rank_1"] for fold in folds]
         figures |= accuracy_of_folds([rank for rank in ranks if rank is not None])
@@ -178,14 +249,28 @@ def _of_pairs(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation]:
     assert first.fold.pairs is not None
     accuracy, listed = _at_thresholds(jobs) if "is_test" in first.fold.pairs else ({}, first.listed)
     with first.timed("evaluate"):
-        evaluation = evaluate_listed(
-            listed,
-            prepared.masks,
-            by=prepared.experiment.by,
-            intervals=prepared.experiment.intervals,
-            seed=prepared.seed,
-        )
-    return accuracy | first.with_searches(evaluation.to_json()), evaluation
+        request = replace(first.request, gallery_sizes=False)
+        # Pooled scores are on no fold's own scale, so each fold's decisions are counted apart.
+        pooled = replace(request, calibration=None) if accuracy else request
+        evaluation = evaluate_listed(listed, prepared.masks, pooled)
+        figures = accuracy | first.with_searches(evaluation.to_json())
+        if accuracy and first.calibration:
+            folds: list[Any] = [_decisions(job, len(jobs) == 1) for job in jobs]
+            add_decisions(figures, folds)
+    return figures, evaluation
+
+
+def _decisions(job: Job, is_alone: bool) -> dict[str, Any]:
+    """The figures of a fold's test pairs at its dev thresholds."""
+    assert job.fold.pairs is not None
+    test, listed = job.fold.pairs["is_test"].to_numpy(), job.listed
+    rows = listed.rows[0][test], listed.rows[1][test]
+    genuine = job.fold.pairs["genuine"].to_numpy()[test]
+    tested = replace(listed, scores=listed.scores[test], rows=rows, genuine=genuine)
+    asked = {"by": (), "quality": (), "threshold": None, "gallery_sizes": False, "suspects": False}
+    intervals = job.request.intervals and is_alone
+    request = replace(job.request, intervals=intervals, **cast(Any, asked))
+    return evaluate_listed(tested, job.prepared.masks, request).to_json()
 
 
 def _at_thresholds(jobs: Sequence[Job]) -> tuple[dict[str, Any], PairScores]:

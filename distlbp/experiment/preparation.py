@@ -11,8 +11,11 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import check_groups, check_masks
 from distlbp.evaluation.masks import names_a_file
+from distlbp.evaluation.request import Failures, Request
 from distlbp.experiment import pair_protocols, protocols
 from distlbp.experiment.contenders import Contender
+from distlbp.experiment.development import with_development
+from distlbp.experiment.exclusion import excluded_paths
 from distlbp.experiment.inputs import Inputs
 from distlbp.experiment.protocols import Fold, Protocol, originals
 from distlbp.experiment.settings import Experiment
@@ -24,7 +27,7 @@ from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.audit import FINDINGS, audit_table, overlap
 from distlbp.stages.copies import stored_crops
-from distlbp.stages.ingest import Source, ingest, stored_faces
+from distlbp.stages.ingest import Source, ingest_store, stored_faces
 from distlbp.stages.pooling import Pooling, cannot_pool
 from distlbp.stages.templates import Templates
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
@@ -53,6 +56,15 @@ class Prepared:
     protocol: Protocol
     skipped: list[dict[str, Any]]
     findings: dict[str, list[dict[str, Any]]]
+    failures: Failures | None
+    excluded: list[str]
+
+    @property
+    def request(self) -> Request:
+        """What is asked of every evaluation, but for each contender's calibration."""
+        names = "by", "intervals", "far", "threshold", "quality", "gallery_sizes"
+        asked = {name: getattr(self.experiment, name) for name in names}
+        return Request(seed=self.seed, failures=self.failures, **asked)
 
     @property
     def masks(self) -> dict[str, str]:
@@ -79,9 +91,11 @@ class Prepared:
 
         folds = [
             {"train": size(fold.train), "query": size(fold.query), "target": size(fold.target)}
+            | ({"dev": size(fold.dev)} if len(fold.dev) else {})
             for fold in self.protocol.folds
         ]
         facts = {"folds": folds, "masks": self.masks, "notes": list(self.protocol.notes)}
+        facts |= {"excluded": self.excluded} if self.excluded else {}
         return {"name": self.protocol.name, **size(slice(None)), **facts}
 
 
@@ -92,19 +106,25 @@ def rehearse(inputs: Inputs) -> list[Prepared]:
     """
     experiment, listed = inputs.experiment, inputs.listed
     masks = experiment.masks or {}
-    words = re.findall(r"\w+", " ".join([experiment.where or "", *experiment.by, *masks.values()]))
+    texts = experiment.where or "", *experiment.by, *experiment.quality, *masks.values()
+    words = re.findall(r"\w+", " ".join(texts))
     if inputs.images is not None and (
         _FOUND.difference(() if experiment.detect or experiment.detector else listed.table)
         & {word.lower() for word in words}
         or (listed.table["path"] == "").any()
     ):
         return []
-    if inputs.images is not None and (experiment.skip_unreadable or experiment.detect):
+    if inputs.images is not None and (
+        experiment.skip_unreadable or experiment.detect or experiment.exclude
+    ):
         # A mask file fits the faces that will be left.
         rules = {name: rule for name, rule in masks.items() if not names_a_file(rule)}
         inputs = replace(inputs, experiment=experiment.model_copy(update={"masks": rules}))
-    faces = _chosen(usable(listed) if "failure" in listed.table else listed, experiment)
-    return _trials(inputs, listed, faces, {}, [_NO_IMAGES])
+    excluded = excluded_paths(experiment.exclude, listed.table, {})
+    if inputs.images is None and (kinds := set(experiment.exclude) & set(FINDINGS)):
+        raise DistlbpError(f"No image is read, so no audit finds {some_of(kinds)} for `exclude`.")
+    faces = _chosen(usable(listed) if "failure" in listed.table else listed, experiment, excluded)
+    return _trials(inputs, listed, faces, {}, [_NO_IMAGES], excluded)
 
 
 def prepare(inputs: Inputs, rehearsed: list[Prepared], out: Location) -> list[Prepared]:
@@ -112,7 +132,7 @@ def prepare(inputs: Inputs, rehearsed: list[Prepared], out: Location) -> list[Pr
     trials = rehearsed if inputs.images is None else _ingested(inputs, inputs.images, out)
     is_tested = np.zeros(len(trials[0].faces), bool)
     for fold in (fold for trial in trials for fold in trial.protocol.folds):
-        is_tested[fold.tested] = True
+        is_tested[fold.tested] = is_tested[fold.dev] = True
     for contender in inputs.contenders:
         contender.check(trials[0].faces.take(is_tested), inputs.experiment)
     for note in trials[0].protocol.notes:
@@ -127,8 +147,9 @@ def prepare(inputs: Inputs, rehearsed: list[Prepared], out: Location) -> list[Pr
 def _ingested(inputs: Inputs, images: Source, out: Location) -> list[Prepared]:
     experiment = inputs.experiment
     every = _faces(images, out / FACES, experiment)
-    faces = _chosen(usable(every), experiment)
     findings = audit_table(every.table, stored_crops(every))
+    excluded = excluded_paths(experiment.exclude, every.table, findings)
+    faces = _chosen(usable(every), experiment, excluded)
     if experiment.frontalize or experiment.mesh:
         from distlbp.stages.frontal import unmeshed, with_meshes
 
@@ -136,7 +157,7 @@ def _ingested(inputs: Inputs, images: Source, out: Location) -> list[Prepared]:
         findings["not_frontalized"] = unmeshed(faces)
     uses_pixels = any(each.needs_images for each in inputs.contenders)
     notes = [_UNCROPPED] * (bool(findings["uncropped"]) and uses_pixels)
-    return _trials(inputs, every, faces, findings, notes)
+    return _trials(inputs, every, faces, findings, notes, excluded)
 
 
 def _trials(
@@ -145,12 +166,14 @@ def _trials(
     faces: Samples,
     findings: dict[str, list[dict[str, Any]]],
     notes: list[str],
+    excluded: set[str],
 ) -> list[Prepared]:
     experiment, seeds = inputs.experiment, list(dict.fromkeys(inputs.experiment.seed))
     notes = [
         *[_SYNTHETIC] * (set(faces.table.get("synthetic", ())) == {"yes"}),
         *notes,
         *inputs.notes,
+        *[f"Images left out as asked: {len(excluded):,}."] * bool(experiment.exclude),
         *[_SEEDS.format(some_of(seeds, 20), seeds[0])] * (len(seeds) > 1),
     ]
     skipped = failures(every.table) if "failure" in every.table else []
@@ -159,11 +182,33 @@ def _trials(
         protocol = _protocol(every, faces, inputs, seed)
         # Overlap is by the folds, not by `split`.
         protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
+        protocol = with_development(protocol, seed, experiment.calibrate, experiment.allow_overlap)
         protocol = replace(protocol, notes=(*notes, *protocol.notes, *_unpooled(protocol, inputs)))
         chosen = replace(faces, table=protocol.table)
-        trials.append(Prepared(experiment, seed, chosen, protocol, skipped, findings | shared))
+        failed = _failure_rates(every, inputs, excluded) if skipped else None
+        found = skipped, findings | shared, failed, sorted(excluded)
+        trials.append(Prepared(experiment, seed, chosen, protocol, *found))
     _check(trials, inputs)
     return trials
+
+
+def _failure_rates(every: Samples, inputs: Inputs, excluded: set[str]) -> Failures | None:
+    """Among the images that are meant for the test, or among all where nothing says which are."""
+    table, experiment = every.table, inputs.experiment
+    meant = ~table["path"].isin(excluded).to_numpy()
+    if experiment.where:
+        meant = meant & Rule.parse(experiment.where).select(table)
+    sides = [meant, meant]
+    if isinstance(inputs.lists, Distribution):
+        lists = inputs.lists.target, inputs.lists.query
+        sides = [meant & np.isin(every.rows, listed) for listed in lists]
+    elif "split" in table and experiment.protocol_name in ("split", "holdout"):
+        roles = [["test", "gallery"], ["test", "probe"]]
+        roles = roles if experiment.protocol_name == "split" else [["train"]] * 2
+        sides = [meant & table["split"].isin(role).to_numpy() for role in roles]
+    has_failed = (table["failure"] != "").to_numpy()
+    rates = [float(has_failed[side].sum() / max(1, side.sum())) for side in sides]
+    return Failures(*rates) if any(rates) else None
 
 
 def _unpooled(protocol: Protocol, inputs: Inputs) -> list[str]:
@@ -186,7 +231,9 @@ def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
     if faces is None:
         names = "pattern", "detect", "detector", "skip_unreadable", "noise"
         options = {name: getattr(experiment, name) for name in names}
-        return Samples.open(ingest(source, place, seed=experiment.seed[0], **options), "faces")
+        return Samples.open(
+            ingest_store(source, place, seed=experiment.seed[0], **options), "faces"
+        )
     if experiment.noise or experiment.pattern:
         raise DistlbpError(
             f"{faces.location} is ingested already. Give `noise` and `pattern` to ingest."
@@ -198,7 +245,9 @@ def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
     return faces
 
 
-def _chosen(faces: Samples, experiment: Experiment) -> Samples:
+def _chosen(faces: Samples, experiment: Experiment, excluded: set[str]) -> Samples:
+    if excluded:
+        faces = faces.take(~faces.table["path"].isin(excluded).to_numpy())
     faces = faces.where(experiment.where)
     if experiment.min_images <= 1:
         return faces
@@ -266,15 +315,20 @@ def _check(trials: list[Prepared], inputs: Inputs) -> None:
         raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
     if folds[0].pairs is None:
         query, target = first.tables(folds[0])
-        check_groups(first.experiment.by, query, target)
+        check_groups(first.experiment.by, query, target, first.experiment.quality)
         check_masks(first.masks, query, target)
-    elif first.masks or first.experiment.by:
+    elif first.masks or first.experiment.by or first.experiment.quality:
         query, target = first.tables(folds[0])
-        check_groups(first.experiment.by, query, target)
+        check_groups(first.experiment.by, query, target, first.experiment.quality)
         for rule in first.masks.values():
             Rule.parse(rule).bind(query, target)
-    if inputs.learners and not min(len(fold.train) for fold in folds):
+    if first.experiment.gallery_sizes and folds[0].pairs is not None and not folds[0].searches:
+        raise DistlbpError("`gallery_sizes` needs searches, and this protocol lists pairs alone.")
+    has_dev = all(len(fold.dev) for fold in folds)
+    fusions = first.experiment.fuse or {}
+    learners = [label for label in inputs.learners if not (has_dev and label in fusions)]
+    if learners and not min(len(fold.train) for fold in folds):
         raise DistlbpError(
-            f"No face is left to train {some_of(inputs.learners)} on. Give some subjects the split "
+            f"No face is left to train {some_of(learners)} on. Give some subjects the split "
             "`train`, give `models`, or use a method that learns nothing, such as lbp-chi2."
         )

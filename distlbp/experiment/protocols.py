@@ -29,6 +29,7 @@ class Fold:
         `target`, and `genuine`. If some pairs set a threshold, `is_test` is false for them.
     searches : probes and a gallery, whose ranks and open-set rates join the figures; of several,
         the means
+    dev : the faces whose pairs set thresholds and the calibration
     """
 
     train: Array
@@ -36,6 +37,12 @@ class Fold:
     target: Array
     pairs: pd.DataFrame | None = None
     searches: tuple[tuple[Array, Array], ...] = ()
+    dev: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    @cached_property
+    def development(self) -> "Fold":
+        """The dev faces, as if they were the test."""
+        return Fold(self.train, self.dev, self.dev)
 
     @cached_property
     def tested(self) -> Array:
@@ -67,7 +74,7 @@ class Protocol:
     @property
     def fingerprint(self) -> str:
         """Equal for two seeds that test the same faces against each other."""
-        return fingerprint([[fold.query, fold.target] for fold in self.folds])
+        return fingerprint([[fold.query, fold.target, fold.dev] for fold in self.folds])
 
 
 def originals(table: pd.DataFrame) -> "pd.Series[str]":
@@ -95,13 +102,14 @@ def split_protocol(table: pd.DataFrame, seed: int, trains: bool = True) -> Proto
 
 
 def _marked(table: pd.DataFrame, column: str) -> Fold:
-    train, test, gallery, probe = (
-        np.flatnonzero(table[column] == name) for name in ("train", "test", "gallery", "probe")
+    train, dev, test, gallery, probe = (
+        np.flatnonzero(table[column] == name)
+        for name in ("train", "dev", "test", "gallery", "probe")
     )
     if len(test) and not len(gallery) and not len(probe):
-        return Fold(train, test, test)
+        return Fold(train, test, test, dev=dev)
     if len(gallery) and len(probe) and not len(test):
-        return Fold(train, probe, gallery)
+        return Fold(train, probe, gallery, dev=dev)
     raise DistlbpError(
         f"The {column} column must mark either test faces, or gallery and probe faces; it has "
         f"{len(test):,} test, {len(gallery):,} gallery and {len(probe):,} probe."
@@ -119,7 +127,7 @@ def _fold_of_column(table: pd.DataFrame, column: str) -> Fold:
             )
     fold = _marked(table, column)
     searches = () if fold.query is fold.target else ((fold.query, fold.target),)
-    return Fold(fold.train, fold.tested, fold.tested, searches=searches)
+    return Fold(fold.train, fold.tested, fold.tested, searches=searches, dev=fold.dev)
 
 
 def with_templates(protocol: Protocol, size: int) -> Protocol:
@@ -139,7 +147,7 @@ def with_templates(protocol: Protocol, size: int) -> Protocol:
     return replace(
         protocol,
         table=table.assign(template=number.astype(str)),
-        folds=[Fold(fold.train, query, target)],
+        folds=[Fold(fold.train, query, target, dev=fold.dev[is_whole[fold.dev]])],
         notes=(*protocol.notes, note),
     )
 

@@ -12,14 +12,19 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from distlbp.evaluation import Evaluation, compare
+from distlbp.evaluation.checkpoints import REVISION, file_digest
+from distlbp.evaluation.masks import names_a_file
 from distlbp.experiment.averages import mean_of_seeds
 from distlbp.experiment.cleaning import mention_superseded
-from distlbp.experiment.contenders import Contender
-from distlbp.experiment.folder import claimed_folder, publish
+from distlbp.experiment.contenders import Contender, Fusion
+from distlbp.experiment.folder import claimed_folder, publish, published
 from distlbp.experiment.folds import Job, over_folds
+from distlbp.experiment.fusing import FusionJob
 from distlbp.experiment.inputs import Inputs, read_inputs
 from distlbp.experiment.preparation import Prepared, prepare, rehearse
 from distlbp.experiment.settings import Experiment, path_of
+from distlbp.fingerprints import fingerprint
+from distlbp.formats.bee import BeeMatrix
 from distlbp.locations import Location, PathLike
 from distlbp.parts import validated
 from distlbp.results import Results
@@ -45,12 +50,19 @@ def run(
     methods: Sequence[str] | None = None,
     models: Mapping[str, Stored] | None = None,
     embeddings: Mapping[str, PathLike] | None = None,
+    fuse: Mapping[str, str | Sequence[str]] | None = None,
     settings: Mapping[str, Any] | None = None,
     sweeps: Mapping[str, Sequence[Any]] | None = None,
     seed: int | Sequence[int] = 0,
     plugins: Sequence[str | os.PathLike[str]] = (),
     masks: Mapping[str, str] | None = None,
     by: Sequence[str] = (),
+    far: float | str | None = None,
+    threshold: float | None = None,
+    calibrate: bool = False,
+    quality: Sequence[str] = (),
+    gallery_sizes: bool = False,
+    exclude: Sequence[str | os.PathLike[str]] = (),
     protocol: str | None = None,
     pairs: PathLike | None = None,
     pooling: Pooling | None = None,
@@ -83,11 +95,15 @@ def run(
         if there are images
     models : by label, a model that was trained elsewhere
     embeddings : by label, another model's rows, one for each image of the source
+    fuse : by label, the contenders whose scores it sums, as ``"A+B"`` or a list
     settings : parameters by ``"LABEL.KEY"``; a bare ``"KEY"`` is for every method
     sweeps : likewise, lists of values, of which every combination is run
     seed : fixes the split, folds, noise, training and intervals. Several give means.
     plugins : files or modules that register parts
     masks, by : by name, a rule or a BEE mask file; columns for whose groups errors are counted
+    far, threshold, quality, gallery_sizes : as for `evaluate`
+    calibrate : without faces of the split ``dev``, hold out a fifth of the training subjects
+    exclude : images to leave out: their paths, a .txt file of those, or findings of the audit
     protocol, pairs, folds : by default ``split``; a list of pairs; the folds of ``kfold``
     pooling : as for `match`; by default ``scores``, and for IJB ``features``
     pattern, detect, detector, noise, skip_unreadable : as for `ingest`
@@ -134,12 +150,19 @@ def run_plan(plan: Plan, out: Location) -> Results:
     with claimed_folder(out):
         trials = prepare(inputs, plan.rehearsed, out)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
-        work = {contender: _jobs(contender, trials, out) for contender in contenders}
+        work: dict[Contender, dict[int, list[Job]]] = {}
+        for contender in contenders:
+            work[contender] = _jobs(contender, trials, out, work)
         jobs = list(
             dict.fromkeys(job for seeds in work.values() for own in seeds.values() for job in own)
         )
         _check_room(jobs, out)
-        _run_all(jobs)
+        command = experiment.command(plan.source or trials[0].faces.location, out)
+        _score_all(jobs)
+        stamp = _fingerprint(command, trials, jobs)
+        if saved := published(out, stamp):
+            return _finished(saved, jobs, out)
+        side_by_side([job.evaluate for job in jobs], _jobs_at_once(jobs))
         outcomes = {each.label: _outcome(each, work[each], out) for each in contenders}
         seconds["total"] = round(time.perf_counter() - start, 2)
         first = trials[0]
@@ -151,21 +174,43 @@ def run_plan(plan: Plan, out: Location) -> Results:
             "failures_to_enrol": len(first.skipped),
             "audit": first.findings,
             "run": {
-                "command": experiment.command(plan.source or first.faces.location, out),
+                "command": command,
                 **({} if inputs.images is None else {"faces": str(first.faces.location)}),
                 "seed": first.seed,
                 "seeds": [trial.seed for trial in trials],
                 "seconds": seconds,
             },
         }
-        saved = publish(results, out, experiment.show_faces)
-        for job in jobs:
-            (job.folder / CHECKPOINTS).remove()
-        mention_superseded(out, saved)
+        return _finished(publish(results, out, experiment.show_faces, stamp), jobs, out)
+
+
+def _fingerprint(command: str, trials: list[Prepared], jobs: list[Job]) -> str:
+    """Of all that the results follow from."""
+    files = filter(names_a_file, trials[0].masks.values())
+    return fingerprint(
+        [REVISION, command, str(trials[0].faces.location), trials[0].faces.table],
+        [file_digest(BeeMatrix.open(file)) for file in files],
+        [
+            [t.description(), t.protocol.fingerprint, t.skipped, t.findings, t.failures]
+            for t in trials
+        ],
+        [[job.model, job.fingerprints, job.contender.facts, job.fold.searches] for job in jobs],
+    )
+
+
+def _finished(saved: dict[str, Any], jobs: list[Job], out: Location) -> Results:
+    for job in jobs:
+        (job.folder / CHECKPOINTS).remove()
+    mention_superseded(out, saved)
     return Results(saved)
 
 
-def _jobs(contender: Contender, trials: list[Prepared], out: Location) -> dict[int, list[Job]]:
+def _jobs(
+    contender: Contender,
+    trials: list[Prepared],
+    out: Location,
+    earlier: dict[Contender, dict[int, list[Job]]],
+) -> dict[int, list[Job]]:
     """For each seed, a job for each fold. Seeds that would change nothing share their jobs."""
     made: dict[object, list[Job]] = {}
     by_seed = {}
@@ -177,7 +222,12 @@ def _jobs(contender: Contender, trials: list[Prepared], out: Location) -> dict[i
             is_named = contender.label == contender.facts["method"] or not contender.needs_images
             label = "" if is_named else contender.label
             titles = label, seed.replace("-", " "), f"fold {number}/{len(folds)}" * (len(folds) > 1)
-            own.append(Job(contender, trial, fold, folder, ", ".join(filter(None, titles))))
+            given = contender, trial, fold, folder, ", ".join(filter(None, titles))
+            if isinstance(contender, Fusion):
+                members = [earlier[each][trial.seed][number - 1] for each in contender.members]
+                own.append(FusionJob(*given, members=members))
+            else:
+                own.append(Job(*given))
         key = trial.seed if contender.learns else trial.protocol.fingerprint
         by_seed[trial.seed] = made.setdefault(key, own)
     return by_seed
@@ -195,26 +245,31 @@ def _check_room(jobs: list[Job], out: Location) -> None:
     check_disk(out, sum(cells) * SCORE_BYTES)
 
 
-def _run_all(jobs: list[Job]) -> None:
+def _score_all(jobs: list[Job]) -> None:
     """Jobs that learn alike follow each other and learn once. The others may run side by side."""
     chains: dict[object, list[Job]] = defaultdict(list)
     contenders = list(dict.fromkeys(job.contender for job in jobs))
     leaders = {each: next(filter(each.learns_like, contenders)) for each in contenders}
-    for job in jobs:
+    fusions = [job for job in jobs if isinstance(job, FusionJob)]
+    for job in (job for job in jobs if not isinstance(job, FusionJob)):
         chains[leaders[job.contender], id(job.fold)].append(job)
 
     def run_chain(chain: list[Job]) -> None:
         model = None
         for job in chain:
-            model = job.run(like=model)
+            model = job.score(like=model)
 
-    threads = thread_count()
-    at_once = min(
-        threads * _FACES_FOR_A_THREAD // len(jobs[0].prepared.faces), threads, _MOST_JOBS_AT_ONCE
-    )
     # Training sets this limit too, and one thread would lift it while another relies on it.
     with threadpool_limits(1, "blas"):
-        side_by_side([partial(run_chain, chain) for chain in chains.values()], at_once)
+        side_by_side([partial(run_chain, chain) for chain in chains.values()], _jobs_at_once(jobs))
+        for job in fusions:  # One at a time, as two may share a member's stores.
+            job.score(None)
+
+
+def _jobs_at_once(jobs: list[Job]) -> int:
+    threads = thread_count()
+    busy = threads * _FACES_FOR_A_THREAD // len(jobs[0].prepared.faces)
+    return min(busy, threads, _MOST_JOBS_AT_ONCE)
 
 
 def _outcome(
@@ -234,7 +289,9 @@ def _outcome(
         "folders": [job.folder.url.removeprefix(f"{out}/") for job in jobs],
         "seconds": {stage: round(sum(job.seconds[stage] for job in jobs), 2) for stage in stages},
     }
-    return figures | contender.facts | facts, evaluation
+    if inner := [each.url.removeprefix(f"{out}/") for job in jobs for each in job.folders]:
+        facts["inner_folders"] = inner
+    return figures | contender.facts | jobs[0].facts | facts, evaluation
 
 
 def _comparisons(evaluations: dict[str, Evaluation | None]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.request import point_key
 from distlbp.formats.files import text_lines
 from distlbp.locations import Location, PathLike
 from distlbp.parts import validated
@@ -19,10 +20,13 @@ REPEATED = {
     "methods": "--method",
     "models": "--model",
     "embeddings": "--embeddings",
+    "fuse": "--fuse",
     "settings": "--set",
     "sweeps": "--sweep",
     "masks": "--mask",
     "by": "--by",
+    "quality": "--quality",
+    "exclude": "--exclude",
     "seed": "--seed",
 }
 
@@ -35,6 +39,10 @@ def _swept(value: Any) -> Any:
     return (
         [each.strip() for each in value.split(";")] if isinstance(value, str) else _several(value)
     )
+
+
+def _summed(value: Any) -> Any:
+    return "+".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 def _path(value: Any) -> Location:
@@ -79,12 +87,19 @@ class Experiment(BaseModel):
     methods: Annotated[tuple[str, ...], Several] | None = None
     models: dict[str, Path] | None = None
     embeddings: dict[str, Path] | None = None
+    fuse: dict[str, Annotated[str, BeforeValidator(_summed)]] | None = None
     settings: dict[str, Any] | None = None
     sweeps: dict[str, Annotated[list[Any], BeforeValidator(_swept), Field(min_length=1)]] | None = (
         None
     )
     masks: dict[str, Text] | None = None
     by: Annotated[tuple[str, ...], Several] = ()
+    far: Annotated[str, BeforeValidator(point_key)] | None = None
+    threshold: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    calibrate: bool = False
+    quality: Annotated[tuple[str, ...], Several] = ()
+    gallery_sizes: bool = False
+    exclude: Annotated[tuple[Text, ...], Several] = ()
     seed: Annotated[
         tuple[Annotated[int, Field(ge=0, lt=2**32)], ...], Several, Field(min_length=1)
     ] = (0,)
@@ -136,8 +151,8 @@ class Experiment(BaseModel):
                 continue
             if name == "sweeps":
                 value = {key: ";".join(map(as_text, each)) for key, each in value.items()}
-            elif name == "plugins":
-                value = [os.path.abspath(each) if os.path.isfile(each) else each for each in value]
+            elif name in ("plugins", "exclude"):
+                value = [os.path.abspath(each) if _is_list(name, each) else each for each in value]
             if isinstance(value, Mapping):
                 value = [f"{key}={as_text(each)}" for key, each in value.items()]
             words += [word for each in _several(value) for word in (flag, str(each))]
@@ -165,6 +180,10 @@ def read_config(path: PathLike) -> dict[str, Any]:
             config[key] = beside(value, False)
         elif key == "plugins":
             config[key] = [beside(each, True) for each in _several(value)]
+        elif key == "exclude":
+            config[key] = [
+                beside(e, True) if str(e).endswith(".txt") else e for e in _several(value)
+            ]
         elif key in ("masks", "models", "embeddings") and isinstance(value, dict):
             config[key] = {name: beside(each, key == "masks") for name, each in value.items()}
         elif key in ("settings", "sweeps") and isinstance(value, dict):
@@ -182,6 +201,11 @@ def path_of(source: object) -> Location | None:
 def as_text(value: Any) -> str:
     is_list = hasattr(value, "__iter__") and not isinstance(value, str)
     return ",".join(map(str, value)) if is_list else str(value)
+
+
+def _is_list(option: str, text: str) -> bool:
+    """Whether a value names a file to read. An image to exclude goes by its path in the source."""
+    return os.path.isfile(text) and (option == "plugins" or text.lower().endswith(".txt"))
 
 
 def _flat(table: dict[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def scores_of(keys: Array) -> Array:
 
 
 @inline
-def _key(bits: Any) -> Any:
+def key_of(bits: Any) -> Any:
     magnitude = np.int32(bits & 0x7FFFFFFF)
     key = np.int32(-magnitude) if bits < 0 else magnitude
     return np.int32(NAN_KEY) if magnitude > INFINITE_KEY else key
@@ -47,7 +47,7 @@ def _key(bits: Any) -> Any:
 
 @inline
 def _unsigned_key(bits: Any) -> Any:
-    return np.uint32(_key(bits) - NO_KEY)
+    return np.uint32(key_of(bits) - NO_KEY)
 
 
 @kernel
@@ -123,7 +123,7 @@ def row_extremes(bits: Array, labels: Array, out: Array) -> None:
         line, kinds = bits[row], labels[row]
         impostor = genuine = negated = none
         for column in range(len(line)):
-            key, kind = _key(line[column]), kinds[column]
+            key, kind = key_of(line[column]), kinds[column]
             impostor = max(impostor, key if kind == IMPOSTOR else none)
             genuine = max(genuine, key if kind == GENUINE else none)
             negated = max(negated, np.int32(-key) if kind == GENUINE else none)
@@ -147,7 +147,7 @@ def count_accepted(
             wanted = np.uint8(IMPOSTOR + side)
             highest = none
             for column in range(columns):
-                key = _key(line[column])
+                key = key_of(line[column])
                 key = key if kinds[column] == wanted else none
                 keys[column] = key
                 highest = max(highest, key)
@@ -180,11 +180,11 @@ def list_rivals(
             part = line[first : first + 128]
             highest = np.int32(NO_KEY)
             for column in range(len(part)):
-                highest = max(highest, _key(part[column]))
+                highest = max(highest, key_of(part[column]))
             if highest < floor or found == rivals.shape[1]:
                 continue
             for column in range(first, first + len(part)):
-                if _key(line[column]) >= floor and kinds[column] == IMPOSTOR:
+                if key_of(line[column]) >= floor and kinds[column] == IMPOSTOR:
                     subject = subjects[column]
                     if seen[subject] != row and found < rivals.shape[1]:
                         seen[subject] = row

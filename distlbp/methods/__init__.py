@@ -100,8 +100,25 @@ def make_method(method: str | Method, settings: Mapping[str, Any] | None = None)
     return validated(type(method), values | given, prefix)
 
 
+class Fusion(Method):
+    """Stands for the method of a fused model. It is in no registry, and cannot be trained."""
+
+    name = "fusion"
+
+    def extract(self, learnt: Any, faces: FaceBlock) -> Any:
+        raise DistlbpError("A fusion has no rows of its own. Use `fuse`.")
+
+
+def is_fusion(spec: Mapping[str, Any]) -> bool:
+    return spec["method"] == Fusion.name and "members" in spec
+
+
 def stored_method(spec: Mapping[str, Any]) -> Method:
     """The method that encodes as the one with this `Method.spec` did."""
+    if is_fusion(spec):
+        for member in spec["members"]:
+            stored_method(member)  # Refuse a member that could not encode.
+        return Fusion()
     kind, parameters = METHODS[spec["method"]], dict(spec["parameters"])
     parameters |= _as_revision(kind, spec["revision"])
     for slot in _SLOTS.keys() & kind.model_fields:

@@ -1,10 +1,11 @@
 """Plots of results, models and faces, among them the figures of both papers.
 
 Each function returns a matplotlib `Figure`, which Jupyter displays and `savefig` writes. None
-uses pyplot or changes matplotlib's settings.
+uses pyplot or leaves matplotlib's settings changed.
 """
 
 from distlbp.plots.curves import cmc, det, open_set, roc, score_distributions, sweep
+from distlbp.plots.decisions import discard, false_matches, gallery_sizes
 from distlbp.plots.faces import cbp_codes, coded_faces, difference_images
 from distlbp.plots.models import (
     chosen_scales,
@@ -23,6 +24,9 @@ __all__ = [
     "coded_faces",
     "det",
     "difference_images",
+    "discard",
+    "false_matches",
+    "gallery_sizes",
     "open_set",
     "region_weights",
     "roc",

@@ -3,11 +3,17 @@
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
+from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from distlbp.errors import DistlbpError
+
+#: A user's own axes to draw on: one for each panel.
+Surface: TypeAlias = Axes | Sequence[Axes] | None
 
 #: Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
@@ -26,11 +32,19 @@ _LONGEST_NAME = 36
 class Plot(Figure):
     """A figure that Jupyter displays even if pyplot was never imported."""
 
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        """PDF and PostScript get TrueType text, where publishers refuse the usual Type 3."""
+        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*arguments, **options)
+
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return self._saved("png", dpi=200), {"width": round(100 * self.get_figwidth())}
 
     def to_svg(self) -> bytes:
         return self._saved("svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+    def to_pdf(self) -> bytes:
+        return self._saved("pdf", metadata={"CreationDate": None})
 
     def _saved(self, kind: str, **options: Any) -> bytes:
         stream = io.BytesIO()
@@ -42,9 +56,26 @@ class Plot(Figure):
 
 
 def charts(
-    titles: Sequence[str], x: str, y: str, height: float = 3.0, footer: float = 0.0
+    titles: Sequence[str],
+    x: str,
+    y: str,
+    height: float = 3.0,
+    footer: float = 0.0,
+    ax: Surface = None,
+    indent: float = 0.0,
 ) -> tuple[Plot, list[Axes]]:
-    """A panel for each title, with these axis labels and `footer` inches of room under it."""
+    """A panel for each title, with these axis labels, and inches of room under and left of it.
+
+    A user's axes keep their own style, and their figure is returned.
+    """
+    if ax is not None:
+        given = [ax] if isinstance(ax, Axes) else list(ax)
+        if len(given) != len(titles):
+            raise DistlbpError(f"This plot has {len(titles)} panels, and `ax` has {len(given)}.")
+        for axes, title in zip(given, titles, strict=True):
+            axes.set(xlabel=x, ylabel=y)
+            axes.set_title(axes.get_title() or short_name(title), **LITERAL)
+        return cast(Plot, given[0].get_figure(root=True)), given
     columns = 2 if len(titles) == 4 else min(len(titles), _MOST_COLUMNS)
     rows = -(-len(titles) // columns)
     figure = _figure(columns * _PANEL_WIDTH, rows * (height + footer))
@@ -52,10 +83,12 @@ def charts(
     for number, title in enumerate(titles):
         row, column = divmod(number, columns)
         corner = (
-            column * _PANEL_WIDTH + _LEFT,
+            column * _PANEL_WIDTH + _LEFT + indent,
             (rows - 1 - row) * (height + footer) + footer + _BOTTOM,
         )
-        axes = _add_axes(figure, *corner, _PANEL_WIDTH - _LEFT - _RIGHT, height - _BOTTOM - _TOP)
+        axes = _add_axes(
+            figure, *corner, _PANEL_WIDTH - _LEFT - _RIGHT - indent, height - _BOTTOM - _TOP
+        )
         # Given positions spare matplotlib from measuring every tick label to find them.
         _set_title(axes, title, loc="left", fontweight="bold")
         axes.set_xlabel(x, fontsize=9, color=_INK, **LITERAL)
@@ -93,7 +126,7 @@ def pictures(
 
 def add_legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str], **style: Any) -> None:
     # Named afterwards, since matplotlib gives a leading underscore a meaning.
-    style |= {"fontsize": 8, "facecolor": "white", "edgecolor": "none", "handlelength": 1.6}
+    style |= {"fontsize": 8, "facecolor": "white", "edgecolor": "none", "handlelength": 2.6}
     legend = axes.legend(handles, ["name"] * len(names), **style)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=short_name(name), color=_INK, **LITERAL)
@@ -122,7 +155,7 @@ def _set_title(axes: Axes, title: str, **style: Any) -> None:
     axes.set_title(short_name(title), y=1, fontsize=9, color=_INK, **LITERAL, **style)
 
 
-def short_name(name: str) -> str:
+def short_name(name: str, most: int = _LONGEST_NAME) -> str:
     """Control characters are spelt out: SVG cannot hold them."""
     text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
-    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+    return text if len(text) <= most else text[: most - 1] + "…"

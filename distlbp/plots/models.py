@@ -16,7 +16,7 @@ from distlbp.faces import BOX_EYES, FACE_BOX
 from distlbp.kernels.circular import UNIFORM_BINS, uniform_table
 from distlbp.learning.windows import BIN, SCALE, stump_candidates
 from distlbp.locations import PathLike
-from distlbp.plots.canvas import BLUE, LITERAL, RED, Plot, add_legend, charts, pictures
+from distlbp.plots.canvas import BLUE, LITERAL, RED, Plot, Surface, add_legend, charts, pictures
 from distlbp.plots.faces import Faces, one_image
 from distlbp.stores.store import Store
 
@@ -28,7 +28,9 @@ FIRST_PICKS = 5
 _MOST_LABELLED_REGIONS = 10
 
 
-def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) -> Plot:
+def code_histograms(
+    model: StoredModel, *, scales: Sequence[int] | None = None, ax: Surface = None
+) -> Plot:
     """How common each MB-LBP code is in the training faces (Liao et al., figure 4).
 
     Codes are sorted by their share. Each title says how many of the top 58 are uniform.
@@ -49,7 +51,7 @@ def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) 
         f"{scale}×{scale}: {uniform_among_top(row)} of the top 58 are uniform"
         for scale, row in rows.items()
     ]
-    figure, panels = charts(titles, "Codes, commonest first", "Share of pixels (%)", 2.1)
+    figure, panels = charts(titles, "Codes, commonest first", "Share of pixels (%)", 2.1, ax=ax)
     for axes, row in zip(panels, rows.values(), strict=True):
         order = _commonest_first(row)
         shares, uniform = 100 * row[order] / row.sum(), uniform_table()[order] < UNIFORM_CODES
@@ -72,11 +74,11 @@ def code_histograms(model: StoredModel, *, scales: Sequence[int] | None = None) 
     return figure
 
 
-def chosen_scales(model: StoredModel) -> Plot:
+def chosen_scales(model: StoredModel, *, ax: Surface = None) -> Plot:
     """How many of a boosted model's stumps use each scale."""
     learnt = _holding(model, "stump_scale", "stumps")
     scales, chosen = _scales(learnt), learnt["stump_scale"].to_numpy()
-    figure, (axes,) = charts(["Chosen scales"], "Side of the filter (pixels)", "Stumps", 2.6)
+    figure, (axes,) = charts(["Chosen scales"], "Side of the filter (pixels)", "Stumps", 2.6, ax=ax)
     counts = [np.count_nonzero(chosen == scale) for scale in scales]
     axes.bar(range(len(scales)), counts, width=0.65, color=BLUE)
     axes.set_xticks(range(len(scales)), map(str, scales))
@@ -121,19 +123,21 @@ def chosen_windows(model: StoredModel, *, face: Faces | None = None) -> Plot:
     return figure
 
 
-def training_curve(model: StoredModel) -> Plot:
+def training_curve(model: StoredModel, *, ax: Surface = None) -> Plot:
     """A boosted model's errors on its training pairs, as stumps are added."""
     learnt = _holding(model, "curve_stumps", "a training curve")
-    figure, (axes,) = charts(["Training curve"], "Stumps", "Training error (%)", 2.6)
+    figure, (axes,) = charts(["Training curve"], "Stumps", "Training error (%)", 2.6, ax=ax)
     stumps = learnt["curve_stumps"].to_numpy()
-    for name, colour in (("false_rejects", BLUE), ("false_accepts", RED)):
+    for name, colour, dashes in (("false_rejects", BLUE, "-"), ("false_accepts", RED, "--")):
         errors = 100 * learnt[f"curve_{name}"].to_numpy()
         marker = "o" if len(stumps) < 10 else ""
-        axes.plot(stumps, errors, color=colour, marker=marker, markersize=3, clip_on=False)
+        axes.plot(
+            stumps, errors, ls=dashes, color=colour, marker=marker, markersize=3, clip_on=False
+        )
     axes.set(xlim=(0, stumps[-1]), ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(4))
-    add_legend(axes, list(axes.lines), ["false rejects", "false accepts"], loc="upper right")
+    add_legend(axes, axes.lines[-2:], ["false rejects", "false accepts"], loc="upper right")
     return figure
 
 

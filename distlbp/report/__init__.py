@@ -4,13 +4,14 @@ from distlbp.locations import Location, PathLike
 from distlbp.stores.runs import REPORT, read_results
 
 
-def write_report(folder: PathLike, *, show_faces: bool = False) -> Location:
+def write_report(folder: PathLike, *, show_faces: bool = False, pdf: bool = False) -> Location:
     """Write ``report.html``, ``tables/`` and ``plots/`` from a run's results and models.
 
     Parameters
     ----------
     folder : the output folder of `run` or `evaluate`
     show_faces : add pictures of the worst errors. Otherwise nothing in the report shows a face.
+    pdf : write each plot as PDF too
 
     Returns
     -------
@@ -19,5 +20,5 @@ def write_report(folder: PathLike, *, show_faces: bool = False) -> Location:
     from distlbp.report.page import write_page
 
     folder = Location.of(folder)
-    write_page(read_results(folder), folder, show_faces)
+    write_page(read_results(folder), folder, show_faces, pdf)
     return folder / REPORT

@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from distlbp import plots
 from distlbp.errors import DistlbpError
 from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.locations import Location
-from distlbp.plots import curves
 from distlbp.plots.canvas import COLOURS, Plot
-from distlbp.report import tables
+from distlbp.report import decisions, tables
 from distlbp.report.exports import Table, file_stem, replace_exports
 from distlbp.results import Outcome, Results, as_typed, headline, rate_and_deviation, sweep_of
 from distlbp.stages.model import Model
@@ -29,7 +29,8 @@ from distlbp.stores.store import is_store
 class Exports:
     """The page's tables and plots, by the names of their files."""
 
-    def __init__(self) -> None:
+    def __init__(self, pdf: bool) -> None:
+        self.pdfs: dict[str, bytes] | None = {} if pdf else None
         self.tables: dict[str, Table] = {}
         self.plots: dict[str, bytes] = {}
 
@@ -39,18 +40,21 @@ class Exports:
         return stem
 
     def add_plot(self, name: str, plot: Plot) -> bytes:
-        self.plots[file_stem(name, self.plots)] = svg = plot.to_svg()
+        self.plots[stem := file_stem(name, self.plots)] = svg = plot.to_svg()
+        if self.pdfs is not None:
+            self.pdfs[f"{stem}.pdf"] = plot.to_pdf()
         return svg
 
     def write(self, folder: Location) -> None:
         files = {f"{name}.csv": table.to_csv() for name, table in self.tables.items()}
         files |= {f"{name}.tex": table.to_latex() for name, table in self.tables.items()}
         replace_exports(folder / "tables", files)
-        replace_exports(folder / "plots", {f"{name}.svg": svg for name, svg in self.plots.items()})
+        plots = {f"{name}.svg": svg for name, svg in self.plots.items()}
+        replace_exports(folder / "plots", plots | (self.pdfs or {}))
 
 
-def write_page(results: Results, folder: Location, show_faces: bool) -> None:
-    exports, featured = Exports(), _featured(results)
+def write_page(results: Results, folder: Location, show_faces: bool, pdf: bool) -> None:
+    exports, featured = Exports(pdf), _featured(results)
     labels = {name: sweep_of(name, method)["label"] for name, method in results.methods.items()}
     order = [labels[name] for name in featured]
     errors = {name: list(tables.worst_errors(name, method)) for name, method in featured.items()}
@@ -62,10 +66,16 @@ def write_page(results: Results, folder: Location, show_faces: bool) -> None:
         loader=jinja2.PackageLoader("distlbp.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
+        optimized=False,  # Folding constants takes longer than one rendering saves.
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"exports": exports, "tables": tables, "draw": curves}
+    environment.globals |= {
+        "exports": exports,
+        "tables": tables,
+        "decisions": decisions,
+        "draw": plots,
+    }
     environment.filters |= {"base64": _base64, "grouped": "{:,}".format, "as_typed": as_typed}
     text = environment.get_template("page.html").render(
         results=results,
@@ -112,6 +122,8 @@ def _model(results: Results, label: str, folder: Location) -> dict[str, Any]:
 def _descriptions(results: Results, label: str, folder: Location) -> Iterator[Any]:
     method = results.methods[label]
     if not (fingerprints := method["models"]):
+        if shares := method.get("weights"):
+            yield f"It sums z-scores: {' + '.join(f'{v:g} × {k}' for k, v in shares.items())}."
         yield "Its features were computed elsewhere, so there is no model to show."
         return
     if paths := method.get("model_paths"):

@@ -1,6 +1,5 @@
 """The report's tables. The page leaves out one that has no rows."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, zip_longest
@@ -10,7 +9,7 @@ from distlbp.errors import some_of
 from distlbp.evaluation.curve import FARS
 from distlbp.evaluation.identification import FPIRS
 from distlbp.parts import Exhibit
-from distlbp.report.exports import MOST_ROWS, Number, Rows, Table, rate
+from distlbp.report.exports import Number, Rows, Table, rate
 from distlbp.results import (
     HEADLINE_FARS,
     Figures,
@@ -31,7 +30,6 @@ from distlbp.stages.audit import FINDINGS
 from distlbp.stages.templates import PATH_JOINER
 
 _VERIFICATION = {name: rate_title(name) for name in ("eer", *FARS)}
-_COUNTS = ("false_rejects", "genuine", "false_accepts", "impostor")
 _MOST_FINDINGS, _MOST_ERRORS, _MOST_PATHS = 20, 6, 4
 
 
@@ -153,49 +151,6 @@ def comparisons(results: Record) -> Table:
     return Table("comparisons", "Paired differences", header, rows, caption)
 
 
-def groups(results: Record) -> Iterator[Table]:
-    """A table for each column of `--by`. The counts of the first seed's folds are added."""
-    totals: dict[str, dict[Any, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    points = set()
-    for name, method in results["methods"].items():
-        for fold in first_seed(method):
-            if point := fold["masks"]["all"]["operating_point"]:
-                points.add(point_name(point["at"]))
-            for mask, figures in fold["masks"].items():
-                for column, entries in figures.get("groups", {}).items():
-                    for entry in entries:
-                        counts = totals[column][mask, entry["value"] or "(blank)", name]
-                        counts.update({key: entry[key] for key in _COUNTS})
-                        counts.update({f"within {key}": entry["within"][key] for key in _COUNTS})
-    for column, counted in totals.items():
-        order = {key: at for at, key in enumerate(dict.fromkeys(key[:2] for key in counted))}
-        keys = sorted(counted, key=lambda key: (key[0] != "all", order[key[:2]]))
-        rows = [[*key, *_group_cells(counted[key])] for key in keys]
-        header = ["Mask", "Group", "Method", "FRR", "FAR", "FAR within group"]
-        header += ["False rejects", "Genuine pairs", "False accepts", "Impostor pairs"]
-        caption = (
-            "A pair belongs to its query's group, and is within the group if its target does too. "
-            "Rates are in %. All groups share one threshold for each method, mask and fold: "
-            f"for the mask all, that of {' or '.join(sorted(points))}."
-        )
-        most = min(MOST_ROWS, sum(key[0] == "all" for key in keys))
-        yield Table(f"by-{column}", f"Errors by {column}", header, rows, caption, most)
-
-
-def _group_cells(counts: Counter[str]) -> list[Number]:
-    def share(errors: str, pairs: str) -> Number:
-        value = counts[errors] / counts[pairs] if counts[pairs] else None
-        style = ".3f" if "impostor" in pairs else ".2f"
-        return Number(value, style, 100, reason="The group has no such pairs.")
-
-    return [
-        share("false_rejects", "genuine"),
-        share("false_accepts", "impostor"),
-        share("within false_accepts", "within impostor"),
-        *(Number(counts[key]) for key in _COUNTS),
-    ]
-
-
 def worst_errors(label: str, method: Figures) -> Iterator[Table]:
     """Under the mask ``all``. The scores of folds share no scale, so the folds take turns."""
     folds = first_seed(method)
@@ -232,8 +187,8 @@ def exhibited(label: str, exhibit: Exhibit) -> Table:
 
 
 def folds(results: Record) -> Table:
-    roles, units = ("train", "query", "target"), ("images", "subjects")
-    listed = results["protocol"]["folds"]
+    listed, units = results["protocol"]["folds"], ("images", "subjects")
+    roles = [role for role in ("train", "dev", "query", "target") if all(role in f for f in listed)]
     rows: Rows = [
         [
             str(number) if len(listed) > 1 else "",
@@ -257,7 +212,7 @@ def masks(results: Record) -> Table:
 def skipped(results: Record) -> Table:
     rows = [[each["path"], each["reason"]] for each in results["skipped"]]
     title = f"Failures to enrol and skipped images ({len(rows):,})"
-    caption = "These images are in no pair, so the rates do not count them as errors."
+    caption = "These images are in no pair, so only the generalised rates count them."
     return Table("skipped", title, ["Image", "Reason"], rows, caption, _MOST_FINDINGS)
 
 

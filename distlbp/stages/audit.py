@@ -9,10 +9,8 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, MARGIN, box_landmarks, crop_face
 from distlbp.locations import PathLike
-from distlbp.runtime.tasks import compute_blocks
 from distlbp.stages.copies import Crops, stored_crops
 from distlbp.stages.ingest import Source, inspect, stored_faces
-from distlbp.stages.pictures import map_rows
 from distlbp.stores.faces import failures, source_landmarks
 
 #: What each finding's entries are, as in "3 blank images".
@@ -194,12 +192,12 @@ def uncropped(table: pd.DataFrame, crops: Crops) -> Array:
     found = np.zeros(len(table), bool)
     if len(rows) and "eye1_x" not in table:
         sample = rows[np.argsort(table["digest"].to_numpy()[rows])[:_SAMPLE]]
-        (likeness,) = compute_blocks(_FRAMING, map_rows(_FRAMING, _likeness, crops([sample])))
+        (likeness,) = crops.map(_FRAMING, _likeness, [sample], [None])
         found[rows] = likeness < _LEAST_LIKENESS
     return found
 
 
-def _likeness(images: Array) -> float:
+def _likeness(_: None, images: Array) -> float:
     """How well the images' average edges correlate with a face's, at the best place and size."""
     import cv2
 

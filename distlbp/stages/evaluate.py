@@ -14,10 +14,12 @@ from distlbp.evaluation import (
     ArrayTiles,
     BeeTiles,
     Evaluation,
+    Request,
     ScoreMatrix,
     evaluate_matrix,
     evaluate_pairs,
 )
+from distlbp.evaluation.request import Failures
 from distlbp.evaluation.samples import Pairs, Subjects
 from distlbp.evaluation.tiles import LazyTiles
 from distlbp.fingerprints import text_digests
@@ -30,7 +32,7 @@ from distlbp.stages.match import SEEN
 from distlbp.stages.templates import Templates
 from distlbp.stages.tiles import named_samples, stored_matrix
 from distlbp.stores.samples import Stored, open_store
-from distlbp.stores.store import open_dataset, stored_kind
+from distlbp.stores.store import Store, open_dataset, stored_kind
 from distlbp.stores.tables import from_coordinates
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
@@ -48,20 +50,16 @@ class PairScores:
     genuine: Array | None = None
 
 
-def evaluate_listed(listed: PairScores, masks: Mapping[str, str], **options: Any) -> Evaluation:
+def evaluate_listed(listed: PairScores, masks: Mapping[str, str], request: Request) -> Evaluation:
     """Evaluate pairs under masks that are rules."""
     query, target, rows, genuine = listed.query, listed.target, listed.rows, listed.genuine
     if genuine is None:
         subjects = Subjects.of(query, target)
         genuine = subjects.query[rows[0]] == subjects.target[rows[1]]
     kept = {name: Rule.parse(rule).bind(query, target).pairs(*rows) for name, rule in masks.items()}
-    options |= {"query": query, "target": target, "rows": rows}
-    return evaluate_pairs(listed.scores, genuine, kept, **options)
-
-
-def select_pairs(rule: str, query: pd.DataFrame, target: pd.DataFrame) -> Array:
-    rows = np.arange(len(query))
-    return Rule.parse(rule).bind(query, target).pairs(rows, rows)
+    return evaluate_pairs(
+        listed.scores, genuine, kept, request, query=query, target=target, rows=rows
+    )
 
 
 def check_unseen(matrix: ScoreMatrix | PairScores, scores: "Stored | xr.DataArray") -> None:
@@ -93,6 +91,7 @@ def open_scores(
 ) -> ScoreMatrix | ScoreList | BareScores | PairScores:
     """`layout` holds the options of `read_scores`."""
     is_file = is_matrix = False
+    scores = scores.location if isinstance(scores, Store) else scores
     if not isinstance(scores, xr.Dataset | xr.DataArray):
         location = Location.of(scores)
         if is_file := location.exists() and not location.is_folder():
@@ -202,9 +201,11 @@ def _signatures(path: PathLike, length: int) -> pd.DataFrame:
     return images if len(images) == length else Templates.of(images).sample_table(images)
 
 
-def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int]]:
+def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int], Failures | None]:
     """Leave out the probes and the models that have no score but NaN, and count them."""
     scored = ~np.isnan(listed.scores)
+    if scored.all():  # Millions of lines are then not copied.
+        return listed, {"failures_to_acquire": 0, "failures_to_enrol": 0}, None
     probes = np.bincount(listed.query_rows, scored) > 0
     models = np.bincount(listed.target_rows, scored) > 0
     kept = probes[listed.query_rows] & models[listed.target_rows]
@@ -233,29 +234,50 @@ def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int]]:
         genuine=listed.genuine[kept],
         pairs=listed.pairs[kept],
     )
-    return rest, failures
+    rates = Failures(float(np.mean(~models[tried])), float(np.mean(~probes)))
+    return rest, failures, rates if any(rates) else None
 
 
-def evaluate_bare(bare: BareScores, masks: Mapping[str, str], **options: Any) -> Evaluation:
+def evaluate_bare(bare: BareScores, masks: Mapping[str, str], request: Request) -> Evaluation:
     if masks:
         raise DistlbpError("These scores name no samples, so no mask can choose among them.")
-    return evaluate_pairs(bare.scores, bare.genuine, **options)
+    return evaluate_pairs(bare.scores, bare.genuine, request=request)
 
 
-def evaluate_file(listed: ScoreList, masks: Mapping[str, str], **options: Any) -> Evaluation:
+def _by_line(found: Evaluation, listed: ScoreList) -> Evaluation:
+    """In a list, the `index` of a worst error is the position of its pair."""
+    worst = [
+        e
+        for m in found.masks.values()
+        for side in (m.details["worst"] or {}).values()
+        for e in side
+    ]
+    is_named = np.zeros(len(listed.query), bool)
+    is_named[[error["query"]["index"] for error in worst]] = True
+    lines = np.flatnonzero(is_named[listed.query_rows])
+    rows, columns = listed.query_rows[lines], listed.target_rows[lines]
+    for query, target in ((error["query"], error["target"]) for error in worst):
+        (line,) = lines[(rows == query["index"]) & (columns == target["index"])]
+        query["index"] = target["index"] = int(line)
+    return found
+
+
+def evaluate_file(listed: ScoreList, masks: Mapping[str, str], request: Request) -> Evaluation:
     """Every probe against every model is a matrix, which gives ranks too."""
     shape = len(listed.query), len(listed.target)
     if not listed.identifies_probes or len(listed.scores) != shape[0] * shape[1]:
-        query = listed.query.take(listed.query_rows).reset_index(drop=True)
-        target = listed.target.take(listed.target_rows).reset_index(drop=True)
-        kept = {name: select_pairs(rule, query, target) for name, rule in masks.items()}
-        options |= {"query": query, "target": target, "pairs": listed.pairs}
-        return evaluate_pairs(listed.scores, listed.genuine, kept, **options)
-    scores, pairs = np.empty(shape), np.empty(shape, np.int32)
-    cells = listed.query_rows, listed.target_rows
-    scores[cells], pairs[cells] = listed.scores, listed.pairs
+        query, target, rows = listed.query, listed.target, (listed.query_rows, listed.target_rows)
+        kept = {n: Rule.parse(rule).bind(query, target).pairs(*rows) for n, rule in masks.items()}
+        named: dict[str, Any] = {"query": query, "target": target, "rows": rows}
+        return _by_line(
+            evaluate_pairs(
+                listed.scores, listed.genuine, kept, request, pairs=listed.pairs, **named
+            ),
+            listed,
+        )
+    scores, pairs = listed.as_matrices()
     # A probe and a model may share a label without being one image.
     query = listed.query.assign(digest=[f"q{row}" for row in range(shape[0])])
     target = listed.target.assign(digest=[f"t{row}" for row in range(shape[1])])
     matrix = ScoreMatrix(ArrayTiles(scores), query, target, True, Pairs.of_cells(pairs))
-    return evaluate_matrix(matrix, masks, **options)
+    return evaluate_matrix(matrix, masks, request)

@@ -1,10 +1,12 @@
 """A trained model, as the stages after training use it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
@@ -14,12 +16,16 @@ from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.frontal import framed_alike, frontalized
 from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.fused import joined
 from distlbp.learning.refiner import Refiner
-from distlbp.methods import stored_method
+from distlbp.locations import Location
+from distlbp.methods import Fusion, is_fusion, stored_method
 from distlbp.methods.base import Method
 from distlbp.parts import Exhibit
 from distlbp.stages import mesh
+from distlbp.stores.features import stored_comparator
 from distlbp.stores.samples import Stored, open_store
+from distlbp.stores.store import Store
 from distlbp.variables import ONE_OF_SEVERAL
 
 #: Hashes of whom and what the model was trained on.
@@ -34,10 +40,15 @@ _ALIGNMENTS = {
 @dataclass(frozen=True)
 class Model:
     dataset: xr.Dataset
+    location: Location | None = None
 
     @classmethod
     def open(cls, stored: "Stored | Model") -> "Model":
-        return stored if isinstance(stored, Model) else cls(open_store(stored, "model").small)
+        return stored if isinstance(stored, Model) else cls.of(open_store(stored, "model"))
+
+    @staticmethod
+    def of(store: Store) -> "Model":
+        return _model(store.to_xarray(), store.location)
 
     @cached_property
     def method(self) -> Method:
@@ -49,7 +60,12 @@ class Model:
 
     @cached_property
     def learnt(self) -> xr.Dataset:
-        return self.dataset.drop_vars(PROVENANCE)
+        return self.dataset.drop_vars(PROVENANCE, errors="ignore")
+
+    @property
+    def has_learnt(self) -> bool:
+        """Whether any face took part in its training."""
+        return bool(self.dataset["training_image"].size)
 
     def without_scoring(self) -> xr.Dataset | None:
         """What the method learnt before its scoring did, if the model says which that is."""
@@ -121,12 +137,73 @@ class Model:
         """Add `seen_subject` and `seen_image`: whether training met each sample's."""
         subjects, images = (set(self.dataset[name].to_numpy().tolist()) for name in PROVENANCE)
         originals = table.get("original", table["digest"]).astype(str)
+        codes, names = pd.factorize(table["subject"])
         # The faces of one photo share its digest.
         digests = table["digest"].mask(originals.str.startswith(ONE_OF_SEVERAL))
         return table.assign(
-            seen_subject=[each in subjects for each in text_digests(table["subject"])],
+            seen_subject=np.array([each in subjects for each in text_digests(names)], bool)[codes],
             seen_image=digests.isin(images) | originals.isin(images),
         )
+
+
+class FusedModel(Model):
+    """Whole models in one store, each under a prefix, with a comparator that sums their scores."""
+
+    @staticmethod
+    def packed(members: Sequence[Model]) -> xr.Dataset:
+        parts = [
+            member.learnt.rename(
+                {
+                    name: f"member{k}_{name}"
+                    for name in {*member.learnt.variables, *member.learnt.dims}
+                }
+            )
+            for k, member in enumerate(members)
+        ]
+        provenance = {
+            name: (f"{name}_index", np.array(sorted(set(chain(*hashes))), "T"))
+            for name in PROVENANCE
+            for hashes in [[member.dataset[name].to_numpy().tolist() for member in members]]
+        }
+        attrs = {"method": Fusion.name, "members": [member.dataset.attrs for member in members]}
+        return xr.merge(parts, combine_attrs="drop").assign(provenance).assign_attrs(attrs)
+
+    @cached_property
+    def members(self) -> list[Model]:
+        members = []
+        for k, attrs in enumerate(self.dataset.attrs["members"]):
+            prefix = f"member{k}_"
+            own = self.dataset[[n for n in self.dataset.variables if str(n).startswith(prefix)]]
+            own = own.rename({n: str(n).removeprefix(prefix) for n in {*own.variables, *own.dims}})
+            members.append(_model(own.drop_attrs(deep=False).assign_attrs(attrs)))
+        return members
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"members": self.members, "comparator": self.comparator}
+
+    @cached_property
+    def identity(self) -> str:
+        return str(self.dataset.attrs["identity"])
+
+    @cached_property
+    def comparator(self) -> Comparator:
+        return stored_comparator(self.dataset)
+
+    @cached_property
+    def encode(self) -> Callable[[FaceBlock], Array]:
+        return partial(_encode_each, [member.encode for member in self.members])
+
+    def describe(self) -> Iterator[str | Exhibit]:
+        terms = zip(*map(self.dataset.attrs["parameters"].get, ("shares", "members")), strict=True)
+        yield f"It sums z-scores: {' + '.join(f'{share:g} × {name}' for share, name in terms)}."
+
+
+def _model(dataset: xr.Dataset, location: Location | None = None) -> Model:
+    return (FusedModel if is_fusion(dataset.attrs) else Model)(dataset, location)
+
+
+def _encode_each(encoders: list[Callable[[FaceBlock], Array]], faces: FaceBlock) -> Array:
+    return joined(*(encode(faces) for encode in encoders))
 
 
 def _encode(

@@ -21,7 +21,9 @@ from distlbp.methods import make_method
 from distlbp.methods.base import Method
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import as_stage
+from distlbp.stages.calibrate import calibrate_by_default
 from distlbp.stages.copies import open_with_originals
+from distlbp.stages.held_out import CALIBRATION_ONE_IN, FEWEST_SUBJECTS, held_out, mated_subjects
 from distlbp.stages.mesh import REVISION as MESH_REVISION
 from distlbp.stages.mesh import Mesher
 from distlbp.stages.mesh_weights import mesh_weights
@@ -44,6 +46,7 @@ def train(
     seed: int = 0,
     frontalize: bool = False,
     mesh: PathLike | None = None,
+    calibrate: bool = False,
 ) -> xr.Dataset:
     """Fit a method and write its model store. An unchanged model is not trained again.
 
@@ -57,6 +60,8 @@ def train(
     seed : fixes every random choice
     frontalize : warp every face to a frontal view first, here and wherever the model is used
     mesh : the face mesh's weights or their wheel, instead of fetching them; implies `frontalize`
+    calibrate : without faces of the split ``dev``, hold out a fifth of the subjects to calibrate
+        on. With such faces, or if the method learns nothing, the model is calibrated anyway.
 
     Returns
     -------
@@ -65,11 +70,18 @@ def train(
     method = make_method(method, settings)
     check_seed(seed)
     chosen = usable(open_with_originals(faces))
+    splits = chosen.table.get("split", pd.Series("train", chosen.table.index)).to_numpy()
+    dev, spare = chosen.take(splits == "dev"), chosen.take(splits == "train")
     if where is None and method.learns and "split" in chosen.table:
         where = "split == 'train'"
     chosen = chosen.where(where)
+    if calibrate and method.learns and mated_subjects(dev.table) < FEWEST_SUBJECTS:
+        is_held = held_out(chosen.table["subject"], CALIBRATION_ONE_IN, seed)
+        chosen, dev = chosen.take(~is_held), chosen.take(is_held)
     weights = mesh_weights(mesh) if frontalize or mesh is not None else None
-    return trained_model(chosen, model, method, seed, weights=weights).dataset
+    trained = trained_model(chosen, model, method, seed, weights=weights)
+    calibrate_by_default(trained, dev, spare if where is None else chosen)
+    return trained.dataset
 
 
 def trained_model(
@@ -117,7 +129,7 @@ def trained_model(
             name: (f"{name}_index", np.array(sorted(set(values)), "T"))
             for name, values in zip(PROVENANCE, hashes, strict=True)
         }
-        return Model(build.publish(learnt.assign(provenance).assign_attrs(attrs)).to_xarray())
+        return Model.of(build.publish(learnt.assign(provenance).assign_attrs(attrs)))
 
 
 def _framing_sample(faces: Samples) -> Samples | None:

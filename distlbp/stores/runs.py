@@ -16,6 +16,10 @@ IMPORTED = "imported.zarr"
 
 #: In each fold's folder. The counts of an evaluation stay until the run's results are written.
 MODEL, FEATURES, SCORES, CHECKPOINTS = "model.zarr", "features.zarr", "scores.zarr", ".evaluation"
+#: The folder, within a fold's, of the features of its dev faces.
+DEV = "dev"
+#: Among the checkpoints: marks a folder as a run's until results name it.
+STARTED = "started"
 
 
 def fold_folders(out: Location, method: str, folds: int) -> list[Location]:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import distlbp
 from distlbp import plots
@@ -35,7 +36,9 @@ def test_roc_and_det_pass_through_the_reported_rates(split_run):
 
 def test_rates_are_labelled_in_round_percents(gallery_run):
     (axes,) = plots.roc(gallery_run).axes
-    assert [each.get_text() for each in axes.get_yticklabels()] == [*map(str, range(100, -1, -20))]
+    percents = [int(each.get_text()) for each in axes.get_yticklabels()]
+    assert percents[0] == 100
+    assert percents[-1] <= 100 * axes.lines[0].get_ydata().min() < percents[-2]
     assert [each.get_text() for each in axes.get_xticklabels()] == ["1", "10", "100"]
 
 
@@ -45,6 +48,27 @@ def test_one_methods_masks_share_a_panel_and_keep_their_names(split_run):
     picture, size = figure._repr_png_()  # As mathtext, \x would raise here.
     assert picture.startswith(b"\x89PNG")
     assert size["width"] > 300
+
+
+def test_several_runs_go_on_a_users_axes_in_their_own_styles(gallery_run, swept):
+    two = {"methods": {"x": swept["other"], "y": swept["other"]}}
+    figure = Figure()
+    axes = figure.subplots()
+    assert plots.det({"a": two, "b": gallery_run}, masks="all", ax=axes) is figure
+    plots.det(gallery_run, masks="all", ax=axes)
+    assert legend(axes) == ["a: x", "a: y", "b: lbp-chi2", "lbp-chi2"]
+    assert len({line.get_linestyle() for line in axes.lines if line.get_gid()}) == 4
+
+
+def test_bands_are_the_intervals_and_pdf_has_real_text(split_run):
+    figure = plots.roc(split_run, masks="all", methods="lbp-chi2")
+    whole = read_results(split_run)["methods"]["lbp-chi2"]["masks"]["all"]
+    (outline,) = figure.axes[0].collections[0].get_paths()
+    low, high = whole["intervals"]["vr_at_far"]["0.1"]
+    rates = low - 0.03, low + 0.03, high - 0.01
+    assert [outline.contains_point((0.1, rate)) for rate in rates] == [False, True, True]
+    assert b"/CIDFontType2" in figure.to_pdf()
+    assert b"/Type3" not in figure.to_pdf()
 
 
 def test_what_evaluate_returns_is_plotted(gallery_run):
@@ -139,6 +163,7 @@ def test_differences_count_bits(rng):
     [
         (lambda out: plots.roc(out, masks="al"), "no mask 'al'. Choose from all"),
         (lambda out: plots.sweep(out, rate="far"), "no rate 'far'. Choose from accuracy"),
+        (lambda out: plots.discard(out), "Evaluate with `quality`"),
         (lambda out: plots.roc({}), "what `run` or `evaluate` returned"),
         (lambda out: plots.code_histograms(out / "lbp-chi2/model.zarr"), "lbp-chi2 has none"),
         (lambda out: plots.code_histograms(out / "mblbp-boost/model.zarr", scales=[6]), "not 6"),
