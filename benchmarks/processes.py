@@ -18,11 +18,11 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 #: Limits numba, NumPy, OpenBLAS, OpenCV and FAISS to AVX2.
 AVX2_ONLY = {
     "NUMBA_CPU_NAME": "haswell",
-    "NUMBA_CPU_FEATURES": "",
+    "NUMBA_CPU_FEATURES": "+avx2",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
     "OPENBLAS_CORETYPE": "Haswell",
-    "OPENCV_CPU_DISABLE": "AVX512-SKX",
-    "FAISS_OPT_LEVEL": "AVX2",
+    "OPENCV_CPU_DISABLE": "AVX512-SKX,AVX512-CLX,AVX_VNNI",
+    "OPENCV_IPP": "avx2",
     "FAISS_SIMD_LEVEL": "AVX2",
 }
 

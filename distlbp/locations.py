@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, TypeVar
 
 import fsspec
 from fsspec.core import url_to_fs
@@ -22,6 +22,8 @@ from fsspec.core import url_to_fs
 from distlbp.errors import DistlbpError
 from distlbp.urls import ARCHIVES, Url, linked_name
 from distlbp.urls import URL_START as URL_START
+
+Result = TypeVar("Result")
 
 _UNFINISHED_SUFFIX = ".partial"
 _UNFINISHED_NAME = re.compile(rf"(.+)\.[0-9a-f]{{32}}\{_UNFINISHED_SUFFIX}", re.DOTALL)
@@ -335,6 +337,16 @@ class Location:
             with self._writing() as filesystem:  # One request, where a stream takes three.
                 filesystem.pipe_file(self.path, b"".join(parts))
 
+    def for_each(self, request: Callable[[str], Result], keys: list[str]) -> list[Result]:
+        """Many requests at once, where each is slow and they can share a connection.
+
+        fsspec's own bulk operations take a name with *, ? or [ for a pattern of other names.
+        """
+        if self.has_folders or self.is_chain:
+            return list(map(request, keys))
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            return list(pool.map(request, keys))
+
     def remove(self) -> None:
         """Delete a file or a whole folder, if it is there. Of a link, only the link goes."""
         with self._writing() as filesystem, suppress(FileNotFoundError):
@@ -343,7 +355,7 @@ class Location:
             elif self.is_local:
                 filesystem.rm(self.url, recursive=True)
             elif not self.has_folders:
-                for_each(filesystem.rm_file, filesystem.find(self.path))
+                self.for_each(filesystem.rm_file, filesystem.find(self.path))
             elif self.is_folder():
                 for name in self._entries():
                     (self / name).remove()
@@ -380,16 +392,10 @@ class Location:
                 ends = (f"{end.path}/{key}".rstrip("/") for end in (self, destination))
                 filesystem.cp_file(*ends)
 
-            for_each(copy, sorted(keys))
+            self.for_each(copy, sorted(keys))
 
 
 PathLike: TypeAlias = str | os.PathLike[str] | Location
-
-
-def for_each(action: Callable[[str], object], paths: list[str]) -> None:
-    """fsspec's own bulk operations take a name with *, ? or [ for a pattern of other names."""
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        list(pool.map(action, paths))
 
 
 def unreadable(location: Location, error: OSError) -> DistlbpError:

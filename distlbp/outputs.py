@@ -5,6 +5,7 @@ from distlbp.locations import Location
 
 PLAN = "record/plan"
 CONTENTS = "record/contents"
+ROOT_METADATA = "zarr.json"
 
 
 def is_store(location: Location) -> bool:

@@ -35,6 +35,7 @@ class WithAnotherRevision(Released):
 
 class WithNoWayBack(Released):
     revision = Released.revision + 1
+    earlier_revisions: ClassVar = {}
 
 
 @pytest.mark.parametrize("upgraded", [WithAnotherParameter, WithAnotherRevision])
