@@ -3,6 +3,7 @@
 import json
 import tarfile
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
