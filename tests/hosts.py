@@ -146,7 +146,7 @@ class Site(Slurm):
         self._monkeypatch.setenv("SLURM_CONF", str(self.folder / "slurm.conf"))
         wait_until((self.folder / "munge").exists)
         head.start("slurmctld", "-D")
-        wait_until(head.sockets)
+        wait_until(lambda: "slurmctld" in [program for *_, program in head.sockets()])
         for host in self.hosts.values():
             host.start("slurmd", "-D")
         wait_until(lambda: set(self.run("sinfo", "--noheader", "--format=%T").split()) == {"idle"})

@@ -145,6 +145,29 @@ def test_tasks_that_a_lost_worker_had_finished_are_not_run_again():
     assert sorted(CALLS.values())[:3] == [1, 1, 1]
 
 
+def write_once_allowed(writer, folder):
+    (folder / "writing").touch()
+    wait_until((folder / "go").exists)
+    try:
+        writer.write_one((0, 0), np.zeros((1, 1), "float32"))
+    finally:
+        (folder / "tried").touch()
+
+
+def test_the_task_of_a_lost_worker_writes_nothing_while_its_run_goes_on(tmp_path):
+    layout = Layout(("sample", "element"), (1, 1), (1, 1), "float32")
+    with threaded_cluster(1) as client, building(tmp_path / "store", "features", "", layout) as run:
+        (worker,) = client.cluster.workers.values()
+        future = client.submit(write_once_allowed, run.writer, tmp_path)
+        wait_until((tmp_path / "writing").exists)
+        lose(client, worker.address)
+        wait_until(lambda: worker.status.name != "running")
+        (tmp_path / "go").touch()
+        wait_until((tmp_path / "tried").exists)
+        assert future.status == "pending"
+        assert not run.writer.array.chunk_location((0, 0)).exists()
+
+
 def load_once_allowed(folder):
     (folder / "loading").touch()
     wait_until((folder / "go").exists)
