@@ -4,7 +4,7 @@ Each host has its own name, addresses, processes, temporary folder and kernel ca
 folders are shared. The bridge lies in a namespace too, and no host has a route out.
 
 The namespaces have no names. Each lasts as long as its first process, which ends when its pipe
-from this one closes, so nothing outlives the tests even if they are killed.
+from this one closes, so no process or link outlives the tests, even if they are killed.
 """
 
 import os
