@@ -184,7 +184,7 @@ class Results(dict[str, Any]):
         return notes + self._failures() + self._doubts()
 
     def _failures(self) -> list[str]:
-        if not (rates := next(iter(self.methods.values()), {}).get("failure_rates")):
+        if not (rates := next((m.get("failure_rates") for m in self.methods.values()), None)):
             return []
         shares = f"{rates['enrol']:.2%} and to acquire {rates['acquire']:.2%}"
         return [f"The test's failures to enrol are {shares}. GFRR counts them, at the EER."]

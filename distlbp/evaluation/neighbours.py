@@ -95,7 +95,8 @@ class Cells(Collector):
         rivals = subjects.target[_LAST - (other[chosen] & _LAST)]
         wanted = np.r_[subjects.query[rows[chosen]], rivals]
         order = np.argsort(subjects.target, kind="stable").astype(np.int32)
-        starts, stops = (subjects.target[order].searchsorted(wanted, s) for s in ("left", "right"))
+        edges = np.r_[0, np.bincount(subjects.target, minlength=subjects.count).cumsum()]
+        starts, stops = edges[wanted], edges[wanted + 1]
         which, turn = np.nonzero(np.arange(_MOST_IMAGES) < (stops - starts)[:, None])
         cells = np.array([samples[which], order[starts[which] + turn]])
         cells = np.sort(cells, axis=0) if symmetric else cells
@@ -106,7 +107,9 @@ class Cells(Collector):
         return [[np.empty(0, np.int32)] * 2]
 
     def add(self, state: list[list[Array]], block: Block) -> None:
-        start, stop = self.rows.searchsorted(np.int32([block.rows.start, block.rows.stop]))
+        start, stop = self.rows.searchsorted(
+            np.array([block.rows.start, block.rows.stop], np.int32)
+        )
         columns = self.columns[start:stop] - block.columns.start
         inside = np.flatnonzero((columns >= 0) & (columns < block.bits.shape[1]))
         cells = self.rows[start + inside] - block.rows.start, columns[inside]

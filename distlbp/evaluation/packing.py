@@ -51,7 +51,7 @@ class _Packed:
 
     @classmethod
     def of(cls, value: Any, scratch: Scratch | None) -> "_Packed":
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]
         from numcodecs import Blosc
 
         buffers: list[pickle.PickleBuffer] = []

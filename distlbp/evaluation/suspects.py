@@ -140,7 +140,7 @@ def _by_two_subjects(samples: pd.DataFrame, sizes: "pd.Series[int]") -> pd.DataF
     pairs = grouped[["own", "other"]].mean().assign(count=count)
     pairs = pairs.assign(agreeing=grouped.size()).reset_index()
     every = sum(pairs[side].map(sizes).fillna(0) for side in ("first", "second"))
-    return pairs[3 * pairs["agreeing"] >= 2 * every].copy()
+    return pd.DataFrame(pairs[3 * pairs["agreeing"] >= 2 * every])
 
 
 def _likeliest(table: pd.DataFrame) -> pd.DataFrame:

@@ -143,7 +143,7 @@ def evaluate(
             "--score-column": score_column,
             "--dev": None if dev is None else _names(dev, None)[1],
             "--dev-impostors": dev_impostors and Location.of(dev_impostors),
-            "--far": request.far,
+            "--far": str(request.far or ""),
         }
         flags += [(flag, str(value)) for flag, value in given.items() if value]
         words = ["distlbp", "evaluate", source, "--out", str(folder), *chain(*flags)]

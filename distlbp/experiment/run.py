@@ -217,7 +217,7 @@ def _jobs(
     for trial in trials:
         folds, seed = trial.protocol.folds, f"seed-{trial.seed}" * (len(trials) > 1)
         folders = fold_folders(out, f"{contender.label}/{seed}".rstrip("/"), len(folds))
-        own = []
+        own: list[Job] = []
         for number, (fold, folder) in enumerate(zip(folds, folders, strict=True), 1):
             is_named = contender.label == contender.facts["method"] or not contender.needs_images
             label = "" if is_named else contender.label

@@ -321,7 +321,7 @@ def _roc_band(mask: Mask) -> Array | None:
         return None
     known = sorted(ends, key=float)
     logs = np.log([*map(float, known), 1])
-    reach = [*(np.subtract(ends[far], mask["vr_at_far"][far]) for far in known), (0, 0)]
+    reach = [*(np.subtract(ends[far], mask["vr_at_far"][far] or 0) for far in known), (0, 0)]
     fars, rates = np.repeat(points[0], 2)[1:], np.repeat(points[1], 2)[:-1]
     edges = [rates + np.interp(np.log(fars), logs, side) for side in np.transpose(reach)]
     return np.array([fars, *np.clip(edges, 0, 1)])[:, fars >= float(known[0])]

@@ -15,21 +15,30 @@ _TOO_SMALL = f"A group's rate needs such pairs of at least {FEWEST_SUBJECTS} sub
 
 
 def fixed_thresholds(results: Record) -> Table:
-    """The page shows the mask ``all``."""
+    """The page shows the mask ``all``, at the dev EER and one FAR. The other rows follow."""
     rows: Rows = []
+    others: Rows = []
     for mask, label, figures in _by_mask(results):
-        points = figures.get("at_dev_threshold") or {}
-        points = {f"dev, {point_name(name)}": found for name, found in points.items()}
-        for name, found in (points | {"given": figures.get("at_threshold")}).items():
+        points = (figures.get("at_dev_threshold") or {}) | {"given": figures.get("at_threshold")}
+        shown = ["eer", "given", *[far for far in HEADLINE_FARS if points.get(far)][:1]]
+        for name, found in points.items():
             if found:
                 cells = [_fixed_rate(found, key) for key in ("far", "frr", "hter", "gfar", "gfrr")]
-                rows.append([mask, label, name, Number(found["threshold"], ",.6g"), *cells])
-    header = ["Mask", "Method", "Set by", "Threshold", "FAR", "FRR", "HTER", "GFAR", "GFRR"]
+                source = name if name == "given" else f"dev, {point_name(name)}"
+                row: list[str | Number] = [
+                    mask,
+                    label,
+                    source,
+                    *cells,
+                    Number(found["threshold"], ",.6g"),
+                ]
+                (rows if mask == "all" and name in shown else others).append(row)
+    header = ["Mask", "Method", "Set by", "FAR", "FRR", "HTER", "GFAR", "GFRR", "Threshold"]
     caption = (
         "The test's false accept and false reject rates in %, and their mean, at thresholds that "
         "were set without it."
     )
-    return Table("thresholds", "At fixed thresholds", header, rows, caption, _of_all(rows))
+    return Table("thresholds", "At fixed thresholds", header, rows + others, caption, _of_all(rows))
 
 
 def _fixed_rate(found: dict[str, Any], key: str) -> Number:

@@ -177,4 +177,4 @@ def _shares(genuine: Array, impostor: Array) -> Array:
             break
         kept[np.flatnonzero(kept)[weights[kept].argmin()]] = False
     weights = np.abs(weights) * kept if weights[kept].any() else kept / kept.sum()
-    return np.diff(np.rint(100 * weights.cumsum() / weights.sum()), prepend=0) / 100
+    return np.asarray(np.diff(np.rint(100 * weights.cumsum() / weights.sum()), prepend=0) / 100)

@@ -126,7 +126,7 @@ def _operating_point(
 ) -> tuple[float, float] | None:
     """The FAR and its threshold."""
     if far is None:
-        points = ((rate, calibration and calibration.threshold_at(rate)) for rate in _USUAL_FARS)
+        points = [(r, calibration.threshold_at(r)) for r in _USUAL_FARS] if calibration else []
         return next(((rate, found) for rate, found in points if found is not None), None)
     try:
         rate = float(far)
