@@ -297,46 +297,6 @@ def _labels(model: Model, faces: Samples) -> xr.Dataset:
     return with_comparator(small, model.comparator)
 
 
-def verify(
-    model: "Stored | Model",
-    first: PathLike,
-    second: PathLike,
-    *,
-    detect: bool = False,
-    detector: PathLike | None = None,
-    assume_aligned: bool = False,
-) -> float:
-    """Score two photos as `match` would, without storing anything. Higher means more alike.
-
-    Parameters
-    ----------
-    model : a model store
-    first, second : image files
-    detect : find the faces. A model that was trained on detected faces does so anyway.
-    detector : a file of YuNet's weights to detect with, instead of the model hub's
-    assume_aligned : accept faces that are aligned otherwise than the model's
-
-    Examples
-    --------
-    >>> photos = distlbp.write_drawn_faces(tmp_path / "photos", subjects=2, images=2)
-    >>> faces = distlbp.ingest(photos, tmp_path / "faces.zarr")
-    >>> model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2")
-    >>> ann, _, bob, _ = (tmp_path / "photos" / path for path in faces["path"].values)
-    >>> verify(model, ann, ann, assume_aligned=True) > verify(model, ann, bob, assume_aligned=True)
-    True
-    """
-    model = Model.open(model)
-    table = pd.DataFrame({"location": [Location.of(photo).url for photo in (first, second)]})
-    options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
-    encoder = options.encoder(model, table)
-    features, notes = encoder.block(table)
-    failures = encoder.table(table, [notes])["failure"]
-    for file, failure in zip(table["location"], failures, strict=True):
-        if failure:
-            raise DistlbpError(f"{file} cannot be used: {failure}.")
-    return float(model.comparator.pairs(features[:1], features[1:])[0])
-
-
 def table_of(faces: Faces) -> pd.DataFrame:
     return faces.table if isinstance(faces, Samples) else faces
 
