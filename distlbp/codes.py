@@ -8,9 +8,8 @@ only for the positions where the operator fits.
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 from pydantic import Field, create_model
@@ -25,9 +24,12 @@ from distlbp.kernels.mblbp import mblbp_codes
 from distlbp.parts import Part, validated
 from distlbp.plugins import Registry
 
+if TYPE_CHECKING:
+    import dask.array as da
+
 __all__ = ["apply", "cbp", "lbp", "mblbp", "register"]
 
-Stack = TypeVar("Stack", Array, da.Array, xr.DataArray)
+Stack = TypeVar("Stack", Array, "da.Array", xr.DataArray)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: Enough for ternary patterns of eight neighbours, and for filter banks of 14 bits.
@@ -210,6 +212,7 @@ def mblbp(images: Stack, scale: int = 3) -> Stack:
     --------
     >>> mblbp(np.array([[9, 0, 0], [7, 5, 0], [0, 0, 0]]))
     array([[129]], dtype=uint8)
+    >>> import dask.array as da
     >>> mblbp(da.zeros((1000, 64, 64), dtype="uint8", chunks=(100, 64, 64)), scale=9).chunksize
     (100, 56, 56)
     """
@@ -252,7 +255,8 @@ def _coded(images: Any, code: Code, scale: int, table: Array | None = None) -> A
         codes = _coded(images.data, code, scale, table)
         kept = images[..., *map(_centred, images.shape[-2:], codes.shape[-2:])]
         return xr.DataArray(codes, kept.coords, kept.dims, name=code.name)
-    images = images if isinstance(images, da.Array) else np.asarray(images)
+    is_lazy = hasattr(images, "__dask_graph__")
+    images = images if is_lazy else np.asarray(images)
     if images.ndim < 2 or (images.ndim > 3 and images.shape[-1] <= 4):
         raise DistlbpError(f"Codes take grey images (..., y, x); got the shape {images.shape}.")
     example = code(np.zeros((1, *images.shape[-2:]), np.uint8), scale)
@@ -263,7 +267,7 @@ def _coded(images: Any, code: Code, scale: int, table: Array | None = None) -> A
         shaped = codes.reshape(*block.shape[:-2], *example.shape[1:])
         return shaped if table is None else table[shaped]
 
-    if not isinstance(images, da.Array):
+    if not is_lazy:
         return code_block(images)
     whole = images.rechunk({-2: -1, -1: -1})
     chunks, meta = (

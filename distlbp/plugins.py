@@ -15,7 +15,6 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from dask.tokenize import tokenize
 
 from distlbp.errors import DistlbpError, check_label
 from distlbp.fingerprints import fingerprint
@@ -131,6 +130,8 @@ def _definition(value: Any, home: str, seen: set[int]) -> Iterator[str]:
 
 
 def _content(value: Any) -> str:
+    from dask.tokenize import tokenize
+
     return fingerprint(value) if isinstance(value, np.ndarray) else tokenize(value)
 
 

@@ -6,6 +6,7 @@ A shard's rows are in the order of subject and path, which is also how ties are 
 import os
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.gallery.keys import KEY, entry_order
-from distlbp.locations import Location, for_each
+from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.checked import damaged, read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Layout
@@ -118,7 +119,8 @@ def write_shard(parts: Sequence[Samples], keys: Array, like: xr.Dataset, permit:
             for folder, _, files in os.walk(shard.location.url)
             for name in (*files, "")
         ]
-        for_each(lambda place: flush(Location(place)), places)  # A disk commits them together.
+        with ThreadPoolExecutor(16) as pool:  # A disk commits them together.
+            list(pool.map(flush, map(Location, places)))
     flush(shard.location.parent)
     return shard
 
