@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import xarray as xr
 
 from distlbp.arrays import Array
@@ -14,7 +13,7 @@ from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
 from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
-from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
+from distlbp.stores.checked import intact_json, read_checked, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.claims import CLAIM_PREFIX, Claim, Permit, claiming
 from distlbp.stores.scratch import Scratch
@@ -28,6 +27,9 @@ from distlbp.stores.store import (
     stored_kind,
     write_contents,
 )
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 _NEXT = ".next"
 
@@ -72,7 +74,7 @@ class ChunkWriter:
         return self.array.location.parent / "record/chunks"
 
     def entry(self, unit: Index) -> Location:
-        return self.record / ".".join(map(str, unit))
+        return self.record / _entry_name(unit)
 
 
 @dataclass(frozen=True)
@@ -107,24 +109,21 @@ class Build:
         """The units that are still to do. Recorded chunks are read back, to repair any damage."""
         writer = self.writer
         names = set(writer.record.names())
-        recorded = [unit for unit in units if writer.entry(unit).name in names]
+        recorded = [unit for unit in units if _entry_name(unit) in names]
         work = batches(recorded, 8 * thread_count()) if recorded else []
         intact = set().union(*map_tasks(f"check {stage}", _finished_among, work, writer))
         return [unit for unit in units if unit not in intact]
 
-    def fill_from(self, stage: str, rows: da.Array) -> None:
+    def fill_from(self, stage: str, rows: "da.Array") -> None:
         """Compute and write the unfinished blocks of a Dask array that has the store's chunks."""
         units = self.unfinished(stage, self.writer.array.layout.row_chunks())
         consume_blocks(stage, rows, self.writer.write_one, units)
-
-    def notes(self, units: Sequence[Index]) -> Iterator[Any]:
-        return (read_json(self.writer.entry(unit))["notes"] for unit in units)
 
     def publish(self, small: xr.Dataset) -> Store:
         """Finish the store and put it in its predecessor's place."""
         self.claim.confirm()
         small = small.assign_attrs(fingerprint=self.fingerprint)
-        write_contents(self.folder, self.kind, small, self.layout)
+        store = write_contents(self.folder, self.kind, small, self.layout)
         self.scratch.location.remove()
         self.folder.remove_unfinished()
         if self.folder != self.destination:
@@ -132,7 +131,7 @@ class Build:
                 _move_store(self.destination, previous_place(self.destination))
             _remove_store(self.destination)
             _move_store(self.folder, self.destination)
-        return Store.open(self.destination, self.kind)
+        return replace(store, location=self.destination)
 
 
 @contextmanager
@@ -214,6 +213,10 @@ def _check_holds_no_store(store: Location) -> None:
     for name in store.names():
         if is_store(store / name):
             raise DistlbpError(f"Replacing {store} would delete {store / name}. Move that out.")
+
+
+def _entry_name(unit: Index) -> str:
+    return ".".join(map(str, unit))
 
 
 def _successor(store: Location) -> Location:

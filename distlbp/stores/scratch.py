@@ -3,8 +3,8 @@
 import io
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-import dask.array as da
 import numpy as np
 
 from distlbp.arrays import Array
@@ -14,6 +14,9 @@ from distlbp.runtime.tasks import consume_blocks
 from distlbp.stores.checked import read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.claims import Permit
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Scratch:
             return None
         return dict(np.load(io.BytesIO(payload.data), allow_pickle=False))
 
-    def spill(self, name: str, array: da.Array) -> ChunkedArray:
+    def spill(self, name: str, array: "da.Array") -> ChunkedArray:
         """Write a Dask array with regular chunks, so that any task can read any part of it.
 
         Blocks that an interrupted run wrote are kept.
