@@ -4,7 +4,9 @@ Vectors are rounded to integers of norm under 4,096. A product is then an intege
 float32 holds exactly. 16-bit integers also take half the memory of floats, and half the time.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import ge
 from typing import Any
 
 import numpy as np
@@ -29,8 +31,8 @@ from distlbp.kernels.vectors import (
 MOST_NORM = 4096
 #: Offsets are int32, kept in a row's last two int16 columns.
 OFFSET_COLUMNS = 2
-#: With fewer, rounding the targets to bytes takes more time than their bounds save.
-_LEAST_BOUNDED_QUERIES, _LEAST_BOUNDED_PAIRS = 64, 16
+#: With fewer queries, or pairs of elements, rounding targets to bytes costs more than it saves.
+_LEAST_BOUNDED_SHAPE = 160, 16
 
 #: Targets as int32 (panels, pairs, lanes), their float32 offsets, and how many they are.
 Panels = tuple[Array, Array, int]
@@ -85,13 +87,16 @@ class InnerProduct(Comparator):
         return Products(self, queries).tile(prepared)
 
     def searcher(self, queries: Array) -> Searcher:
-        def terms(offsets: Array) -> Array:
-            scale = self.gain**-2
-            return np.array([np.full(len(offsets), 1 / self.gain), offsets.astype(float) * scale])
-
         products = Products(self, queries)
-        own = terms(products.offsets)
-        return lambda prepared, floors: products.above(prepared, floors, own, terms(prepared[1]))
+
+        def terms(offsets: Array) -> Array:
+            factors = np.full(len(offsets), 1 / self.gain)
+            return np.array([factors, offsets.astype(float) * self.gain**-2])
+
+        def search(prepared: Panels, floors: Array) -> Strips:
+            return products.above(prepared, floors, terms, products.offsets, prepared[1])
+
+        return search
 
     def pairs(self, queries: Array, targets: Array) -> Array:
         (a, a_offsets), (b, b_offsets) = _split(queries, 1), _split(targets, 1)
@@ -114,36 +119,41 @@ class Products:
         self._pairs, self.offsets = _split(queries, 1)
         self._bounds: Bounds | None = None
         self._rest = self._last_rest = 0
+        is_large = all(map(ge, self._pairs.shape, _LEAST_BOUNDED_SHAPE))
+        self._is_large = is_large and REGISTER_BYTES >= 32  # Narrower ones multiply no bytes.
 
     def tile(self, prepared: Panels) -> Array:
         panels, count = len(prepared[0]), len(self._queries)
         spans = np.zeros(panels, int), np.full(panels, count)
         return self._scores(prepared, np.arange(count), *spans, panels * LANES)[:, : prepared[2]]
 
-    def above(self, prepared: Panels, floors: Array, own: Array, others: Array) -> Strips:
-        """At least the products that pass the floors under the rows' terms, as in `Bounds`."""
-        contested = self._contested(prepared[0], floors, own, others)
+    def above(
+        self,
+        prepared: Panels,
+        floors: Array,
+        terms: Callable[[Array], Array],
+        own: Array,
+        others: Array,
+    ) -> Strips:
+        """At least the products that pass the floors.
+
+        `terms` turns `own` and `others` into the queries' and the targets' terms for `Bounds`.
+        """
+        contested = None
+        if self._rest:
+            self._rest -= 1
+        elif self._is_large and np.isfinite(floors).all():
+            if self._bounds is None:
+                self._bounds = Bounds(self._comparator.prepare(self._queries)[0], terms(own))
+            contested = self._bounds.contested(prepared[0], terms(others), floors)
+            # Where scores lie too close for the bounds, they are tried less and less often.
+            self._rest = self._last_rest = 2 * self._last_rest + 1 if contested is None else 0
         if contested is None:
             return Strips.whole(self.tile(prepared))
         probes, starts = contested
         firsts = np.arange(0, prepared[2], LANES).repeat(starts[1:] - starts[:-1])
         scores = self._scores(prepared, probes, starts[:-1], starts[1:], LANES)
         return Strips(probes, firsts, scores, prepared[2])
-
-    def _contested(
-        self, panels: Array, floors: Array, own: Array, others: Array
-    ) -> tuple[Array, Array] | None:
-        is_small = len(floors) < _LEAST_BOUNDED_QUERIES or panels.shape[1] < _LEAST_BOUNDED_PAIRS
-        if is_small or REGISTER_BYTES < 32 or not np.isfinite(floors).all():
-            return None
-        if self._rest:
-            self._rest -= 1
-            return None
-        self._bounds = self._bounds or Bounds(self._comparator.prepare(self._queries)[0], own)
-        contested = self._bounds.contested(panels, others, floors)
-        # Where scores lie too close for the bounds, they are tried less and less often.
-        self._rest = self._last_rest = 2 * self._last_rest + 1 if contested is None else 0
-        return contested
 
     def _scores(
         self, prepared: Panels, probes: Array, starts: Array, stops: Array, width: int

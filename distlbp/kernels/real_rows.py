@@ -94,10 +94,10 @@ class RoundedRows(RealRows):
 
     def searcher(self, queries: Array) -> Searcher:
         rows, norms = self._rounded(queries)
-        products, own = Products(InnerProduct(LONGEST_INTEGER_ROW), rows), self._terms(norms)
+        products = Products(InnerProduct(LONGEST_INTEGER_ROW), rows)
 
         def search(prepared: Any, floors: Array) -> Strips:
-            cosines = products.above(prepared[0], floors, own, self._terms(prepared[1]))
+            cosines = products.above(prepared[0], floors, self._terms, norms, prepared[1])
             return self._of_cosines(cosines, norms, prepared[1])
 
         return search

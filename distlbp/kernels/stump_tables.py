@@ -31,6 +31,7 @@ _QUERIES = 4
 _ROW = _QUERIES * _LANES
 #: So many stumps share a table, which stays in the second cache.
 STAGE_STUMPS = 128
+_BAND = 32
 
 
 def tabled(
@@ -79,7 +80,9 @@ def _entries(queries: Array, order: Array) -> tuple[Array, Array, Array, Array]:
     # The last query is repeated to fill its team, and the first stumps to fill the last stage.
     stages = np.resize(order, (-(-len(order) // STAGE_STUMPS), STAGE_STUMPS))
     slots = np.empty((len(stages), count + -count % _QUERIES, STAGE_STUMPS), np.uint16)
-    slots[:, :count] = queries.take(stages, axis=1).transpose(1, 0, 2)
+    for first in range(0, count, _BAND):  # A band stays in cache between the two steps.
+        band = queries[first : first + _BAND].take(stages, axis=1, mode="wrap")
+        slots[:, first : first + len(band)] = band.transpose(1, 0, 2)
     slots[own // STAGE_STUMPS, :count, own % STAGE_STUMPS] = numbers.T
     slots[:, count:] = slots[:, count - 1 : count]
     return counts, starts, shifts, slots

@@ -22,7 +22,9 @@ from distlbp.kernels.vectors import convert, item, load, put, splat, store, tota
 #: Histograms are padded to this length.
 BINS = 64
 TERM_STEPS = 16
-#: Tabled distances stop at this, so they serve the windows whose limits are all lower.
+# Stands in for an empty bin, so that two of them give 0 instead of 0 / 0.
+_EMPTY = np.float32(2.0**-40)
+#: Tables work in 16 bits: they serve the windows with lower limits, whose votes fit an int16.
 _MOST_TABLED = 2**16 - 1
 _LEAST_TABLED_ROWS, _LEAST_TABLED_SCORES = 32, 2**13
 _LANES = 32
@@ -56,7 +58,10 @@ class WindowStumpSum(Comparator):
         base = -self.weights.clip(max=0).sum()
         scores = np.full((len(queries), count + -count % _BAND), base, np.int32)
         if min(len(queries), count) >= _LEAST_TABLED_ROWS and scores.size >= _LEAST_TABLED_SCORES:
-            is_far = np.isin(self.windows, self.windows[self.limits >= _MOST_TABLED])
+            is_far = np.isin(
+                self.windows, self.windows[(self.limits < 0) | (self.limits >= _MOST_TABLED)]
+            )
+            is_far |= np.bincount(self.windows, abs(self.weights))[self.windows] >= 2**15
             direct, tabled = self._stumps(is_far), self._stumps(~is_far)
             for first in range(0, len(queries), _BLOCK_QUERIES):
                 part = slice(first, first + _BLOCK_QUERIES)
@@ -96,6 +101,8 @@ def _by_tables(
     """Work out the terms of each distinct count among the queries once, and look them up."""
     sums = with_slack((-(-len(targets) // _LANES), len(queries), _LANES), np.int32)
     sums[:] = 0
+    # Of a set against itself, the lower half will do.
+    is_square = np.array_equal(queries[0], targets[0]) and np.array_equal(queries, targets)
     stumps = owners.searchsorted(np.arange(len(windows) + 1))
     for first in range(0, len(windows), _BATCH_WINDOWS):
         batch = windows[first : first + _BATCH_WINDOWS]
@@ -107,9 +114,14 @@ def _by_tables(
         values, starts, slots = distinct_values(a.reshape(len(a), -1), columns, columns, bins)
         panels = transposed_panels(b.reshape(len(b), -1), _LANES)
         table = with_slack((np.diff(starts[::bins]).max(), _LANES), np.uint16)
-        counts, bounds = values[:, 0].astype(np.float32), stumps[first : first + len(batch) + 1]
-        _vote_by_tables(counts, starts, slots, bins, panels, bounds, limits, weights, table, sums)
-    return sums.transpose(1, 0, 2).reshape(len(queries), -1)[:, : len(targets)]
+        counts, bounds = (
+            values[:, 0] * np.float32(TERM_STEPS),
+            stumps[first : first + len(batch) + 1],
+        )
+        entries, stumps_of_batch = (counts, starts, slots), (bounds, limits, weights)
+        _vote_by_tables(*entries, bins, panels, *stumps_of_batch, is_square, table, sums)
+    scores = sums.transpose(1, 0, 2).reshape(len(queries), -1)[:, : len(targets)]
+    return np.tril(scores) + np.tril(scores, -1).T if is_square else scores
 
 
 def window_distances(histograms: Array, pairs: Array, units: Array) -> Array:
@@ -122,18 +134,12 @@ def window_distances(histograms: Array, pairs: Array, units: Array) -> Array:
 
 
 @inline
-def _terms(a: Any, b: Any, steps: Any, one: Any) -> Any:
-    gap, both = a - b, a + b
-    return convert(gap * gap * steps / where(both <= one, one, both), np.int32)
-
-
-@inline
 def _distance(first: Array, at: int, second: Array, other: int) -> Any:
-    a, b = (
-        convert(load(first, at, BINS), np.float32),
-        convert(load(second, other, BINS), np.float32),
-    )
-    return total(_terms(a, b, splat(np.float32(TERM_STEPS), BINS), splat(np.float32(1), BINS)))
+    a = convert(load(first, at, BINS), np.float32)
+    b = convert(load(second, other, BINS), np.float32)
+    gap, both, one = a - b, a + b, splat(np.float32(1), BINS)
+    terms = gap * gap * splat(np.float32(TERM_STEPS), BINS) / where(both <= one, one, both)
+    return total(convert(terms, np.int32))
 
 
 @kernel
@@ -188,32 +194,47 @@ def _vote_by_tables(
     stumps: Array,
     limits: Array,
     weights: Array,
+    is_square: bool,
     table: Array,
     sums: Array,
 ) -> None:
     queries, pitch = sums.shape[1], slots.shape[1]
-    steps, one = splat(np.float32(TERM_STEPS), _LANES), splat(np.float32(1), _LANES)
+    steps, empty = splat(np.float32(TERM_STEPS), _LANES), splat(_EMPTY, _LANES)
     most, none = splat(np.int32(_MOST_TABLED), _LANES), splat(np.int32(0), _LANES)
+    full = convert(most, np.uint16)
     for window in range(stumps.shape[0] - 1):
         first = window * bins
         least = item(starts, first)
         for panel in range(panels.shape[0]):
             origin = panel * panels.shape[1] + window * BINS
             for k in range(bins):
-                counts = convert(load(panels, (origin + k) * _LANES, _LANES), np.float32)
+                b = convert(load(panels, (origin + k) * _LANES, _LANES), np.float32) * steps + empty
                 for entry in range(item(starts, first + k), item(starts, first + k + 1)):
-                    terms = _terms(splat(item(values, entry), _LANES), counts, steps, one)
+                    # As in `_distance`: scaling both counts by a power of two rounds alike.
+                    a = splat(item(values, entry), _LANES)
+                    terms = convert((a - b) * (a - b) / (a + b), np.int32)
                     terms = where(terms >= most, most, where(terms <= none, none, terms))
                     store(table, (entry - least) * _LANES, convert(terms, np.uint16))
-            for query in range(queries):
-                distances = convert(none, np.uint16)
+            for query in range(panel * _LANES * is_square, queries, 2):
+                other = query + 1 if query + 1 < queries else query
+                distance = other_distance = convert(none, np.uint16)
                 for k in range(first, first + bins):
-                    slot = item(slots, k * pitch + query)
-                    added = distances + load(table, slot * _LANES, _LANES)
-                    distances = where(added >= distances, added, convert(most, np.uint16))
-                at, wide = (panel * queries + query) * _LANES, convert(distances, np.int32)
-                score = load(sums, at, _LANES)
+                    added = distance + load(table, item(slots, k * pitch + query) * _LANES, _LANES)
+                    distance = where(added >= distance, added, full)
+                    added = other_distance + load(
+                        table, item(slots, k * pitch + other) * _LANES, _LANES
+                    )
+                    other_distance = where(added >= other_distance, added, full)
+                own_votes = other_votes = convert(none, np.int16)
                 for stump in range(item(stumps, window), item(stumps, window + 1)):
-                    is_near = wide <= splat(item(limits, stump), _LANES)
-                    score = score + where(is_near, splat(item(weights, stump), _LANES), none)
-                store(sums, at, score)
+                    limit = splat(np.uint16(item(limits, stump)), _LANES)
+                    weight = splat(np.int16(item(weights, stump)), _LANES)
+                    own_votes = where(distance <= limit, own_votes + weight, own_votes)
+                    other_votes = where(other_distance <= limit, other_votes + weight, other_votes)
+                at, other_at = (
+                    (panel * queries + query) * _LANES,
+                    (panel * queries + other) * _LANES,
+                )
+                other_score = load(sums, other_at, _LANES) + convert(other_votes, np.int32)
+                store(sums, at, load(sums, at, _LANES) + convert(own_votes, np.int32))
+                store(sums, other_at, other_score)

@@ -10,7 +10,7 @@ from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, intege
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, INNER_PRODUCT, RoundedRows
 from distlbp.kernels.vectors import REGISTER_BYTES
 
-PROBES, TARGETS = 67, 1000
+PROBES, TARGETS = 163, 1000
 KINDS = {
     "even": lambda rng, shape: rng.normal(size=shape),
     # These reach the limits of 16-bit sums, and their rounding errors all point one way.
