@@ -58,7 +58,8 @@ class Bounds:
     """
 
     def __init__(self, panels: Array, terms: Array) -> None:
-        words, _, measures = _in_bytes(panels, terms)
+        self._room = _room_for(panels)
+        words, _, measures = _in_bytes(panels, terms, self._room)
         self._words, self._measures = _in_teams(words) ^ _SIGN_BITS, _in_teams(measures)
         self._is_safe = _are_safe(terms[0])
 
@@ -73,7 +74,10 @@ class Bounds:
         with np.errstate(over="ignore", under="ignore"):
             bars[: len(floors)] = floors - abs(floors) * _MARGIN
         listed, starts = np.empty(len(panels) * len(bars), int), np.zeros(len(panels) + 1, int)
-        if _contest(self._words, self._measures, bars, *_in_bytes(panels, terms), listed, starts):
+        if len(self._room) < len(panels):  # It is kept, since fresh pages are slow.
+            self._room = _room_for(panels)
+        rounded = _in_bytes(panels, terms, self._room)
+        if _contest(self._words, self._measures, bars, *rounded, listed, starts):
             return listed[: starts[-1]], starts
         return None
 
@@ -89,10 +93,13 @@ def _in_teams(panels: Array) -> Array:
     return np.ascontiguousarray(teams)
 
 
-def _in_bytes(panels: Array, terms: Array) -> tuple[Array, Array, Array]:
+def _room_for(panels: Array) -> Array:
+    return with_slack((len(panels), panels.shape[1] // 2, LANES), np.int32)
+
+
+def _in_bytes(panels: Array, terms: Array, room: Array) -> tuple[Array, Array, Array]:
     """Panels of signed bytes, of tallies that cancel a query's 128s, and of the rows' measures."""
-    count, length = len(panels), panels.shape[1] // 2
-    words = with_slack((count, length, LANES), np.int32)
+    count, length, words = len(panels), room.shape[1], room[: len(panels)]
     tallies = np.empty((count, -(-length // _RUN_WORDS), LANES), np.int32)
     measures = with_slack((count, _MEASURES, LANES), np.float32)
     padded = np.zeros((2, count * LANES), np.float32)
