@@ -26,9 +26,11 @@ def ingest(
     **options: Any,
 ) -> None:
     """Decode and align images into a faces store."""
+    from distlbp.stages.ingest import ingest_store
+
     with cluster.session([source], [faces]):
-        stored = distlbp.ingest(source, faces, **options)
-    _print_stored(stored, f"{int((stored['failure'] == '').sum()):,} faces")
+        store = ingest_store(source, faces, **options)
+    print(printable(f"{store.location}: {int((store.small['failure'] == '').sum()):,} faces"))
 
 
 @command(app, "method settings where seed frontalize mesh calibrate")
@@ -73,9 +75,11 @@ def encode(
     cluster: Cluster, model: Model, faces: Faces, features: Features, **options: Any
 ) -> None:
     """Turn faces into features."""
+    from distlbp.stages.encode import encode_store
+
     with cluster.session([model, faces], [features]):
-        stored = distlbp.encode(model, faces, features, **options)
-    _print_stored(stored, "{:,} × {:,} features".format(*stored["feature"].shape))
+        store = encode_store(model, faces, features, **options)
+    print(printable("{}: {:,} × {:,} features".format(store.location, *store.bulk.layout.shape)))
 
 
 @command(app, "kind")

@@ -103,6 +103,10 @@ class Cells(Collector):
         by_row = np.argsort(cells[0], kind="stable")
         return cls(samples[which[by_row]], wanted[which[by_row]], *cells[:, by_row])
 
+    def __getstate__(self) -> dict[str, Array]:
+        """Tasks need not know what the cells are for."""
+        return {"rows": self.rows, "columns": self.columns}
+
     def start(self) -> list[list[Array]]:
         return [[np.empty(0, np.int32)] * 2]
 

@@ -123,7 +123,8 @@ def _made_by_runs(out: Location, results: dict[str, Any]) -> Iterator[Location]:
             inner = (folder / name for name in folder.names() if _FOLD.fullmatch(name))
             folders += filter(_is_for_folds, inner)
         unfinished = [each / CHECKPOINTS for each in folders if (each / CHECKPOINTS).is_folder()]
-        if top.name in known or unfinished or top.name in _earlier_labels(out):
+        is_a_runs = top.name in known or unfinished or top.name in _earlier_labels(out)
+        if is_a_runs or _is_behind_link(top, out):  # What is behind a link is only mentioned.
             yield from (place for each in folders for place in _made_in(each, _FOLD_STORES))
             yield from unfinished
 

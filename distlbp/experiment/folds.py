@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -251,25 +251,24 @@ def _of_pairs(jobs: Sequence[Job]) -> tuple[dict[str, Any], Evaluation]:
     with first.timed("evaluate"):
         request = replace(first.request, gallery_sizes=False)
         # Pooled scores are on no fold's own scale, so each fold's decisions are counted apart.
-        pooled = replace(request, calibration=None) if accuracy else request
+        pooled = replace(request, calibration=None, threshold=None) if accuracy else request
         evaluation = evaluate_listed(listed, prepared.masks, pooled)
         figures = accuracy | first.with_searches(evaluation.to_json())
-        if accuracy and first.calibration:
+        if accuracy and request.fixed:
             folds: list[Any] = [_decisions(job, len(jobs) == 1) for job in jobs]
             add_decisions(figures, folds)
     return figures, evaluation
 
 
 def _decisions(job: Job, is_alone: bool) -> dict[str, Any]:
-    """The figures of a fold's test pairs at its dev thresholds."""
+    """The figures of a fold's test pairs at the fixed thresholds."""
     assert job.fold.pairs is not None
     test, listed = job.fold.pairs["is_test"].to_numpy(), job.listed
     rows = listed.rows[0][test], listed.rows[1][test]
     genuine = job.fold.pairs["genuine"].to_numpy()[test]
     tested = replace(listed, scores=listed.scores[test], rows=rows, genuine=genuine)
-    asked = {"by": (), "quality": (), "threshold": None, "gallery_sizes": False, "suspects": False}
-    intervals = job.request.intervals and is_alone
-    request = replace(job.request, intervals=intervals, **cast(Any, asked))
+    request = replace(job.request, by=(), quality=(), gallery_sizes=False, suspects=False)
+    request = replace(request, intervals=request.intervals and is_alone)
     return evaluate_listed(tested, job.prepared.masks, request).to_json()
 
 

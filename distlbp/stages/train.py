@@ -70,8 +70,7 @@ def train(
     method = make_method(method, settings)
     check_seed(seed)
     chosen = usable(open_with_originals(faces))
-    splits = chosen.table.get("split", pd.Series("train", chosen.table.index)).to_numpy()
-    dev, spare = chosen.take(splits == "dev"), chosen.take(splits == "train")
+    dev = _of_split(chosen, "dev")
     if where is None and method.learns and "split" in chosen.table:
         where = "split == 'train'"
     chosen = chosen.where(where)
@@ -80,8 +79,14 @@ def train(
         chosen, dev = chosen.take(~is_held), chosen.take(is_held)
     weights = mesh_weights(mesh) if frontalize or mesh is not None else None
     trained = trained_model(chosen, model, method, seed, weights=weights)
-    calibrate_by_default(trained, dev, spare if where is None else chosen)
+    calibrate_by_default(trained, dev, _of_split(chosen, "train"))
     return trained.dataset
+
+
+def _of_split(faces: Samples, name: str) -> Samples:
+    """Without a split column, every face is a training face."""
+    splits = faces.table.get("split", pd.Series("train", faces.table.index))
+    return faces.take((splits == name).to_numpy())
 
 
 def trained_model(
