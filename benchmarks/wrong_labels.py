@@ -36,9 +36,7 @@ def main():
     parser.add_argument("scores", nargs="+")
     parser.add_argument("--trials", type=int, default=10)
     arguments = parser.parse_args()
-    print(
-        "| Scores | Swapped | Found | False alarms | Subjects joined |\n|---|---|---|---|---|"
-    )
+    print("| Scores | Swapped | Found | False alarms | Subjects joined |\n|---|---|---|---|---|")
     for path in arguments.scores:
         counts = count(path, arguments.trials)
         cells = (counts[key] for key in ("wrong", "found", "false", "merged"))

@@ -46,6 +46,7 @@ def scores_of(folder):
     return distlbp.open_dataset(folder / "scores.zarr")["score"].to_numpy()
 
 
+@pytest.mark.slow
 def test_thresholds_come_from_the_dev_faces(out, tmp_path):
     for label, method in results_of(out)["methods"].items():
         dev = out / label / "dev/features.zarr"
@@ -57,6 +58,7 @@ def test_thresholds_come_from_the_dev_faces(out, tmp_path):
     assert set(distlbp.open_dataset(dev)["split"].values) == {"dev"}
 
 
+@pytest.mark.slow
 def test_a_fusion_is_a_weighted_sum_and_a_model(out, people, tmp_path, command):
     both, a, b = (scores_of(out / label) for label in ("both", "a", "b"))
     model = out / "both/model.zarr"
@@ -80,6 +82,7 @@ def test_a_fusion_is_a_weighted_sum_and_a_model(out, people, tmp_path, command):
     assert str(float(both[1, ::4].max()))[:6] in found
 
 
+@pytest.mark.slow
 def test_verify_decides_as_the_run_does(out, people, command):
     photos, model = people["path"].iloc[[0, 1]].tolist(), out / "a/model.zarr"
     method = results_of(out)["methods"]["a"]
@@ -95,6 +98,7 @@ def test_verify_decides_as_the_run_does(out, people, command):
     assert "calibrated on 240" in command(*words, "--far", "0.001", status=2)
 
 
+@pytest.mark.slow
 def test_what_was_asked_is_in_the_report(out):
     names = {path.name for kind in ("tables", "plots") for path in (out / kind).iterdir()}
     tables = "thresholds", "generalised", "calibration", "fairness", "discard", "gallery-sizes"
@@ -106,6 +110,7 @@ def test_what_was_asked_is_in_the_report(out):
     assert shown == pytest.approx(100 * np.ravel(between["fmr"]), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_model_is_calibrated_only_on_people_it_has_not_seen(out, people, tmp_path):
     faces, photos = out / "faces.zarr", people["path"].iloc[[-1, -2]].tolist()
     model = distlbp.train(
