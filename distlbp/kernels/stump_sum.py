@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ from distlbp.kernels.vectors import convert, item, load, reinterpret, splat, sto
 MOST_WEIGHT = 1023
 #: With more stumps a sum could pass 2²⁴ and be rounded as float32.
 MOST_STUMPS = 16_384
-#: The sums of so many targets stay in eight registers.
-_LANES, _PAIRS = PANEL // 2, PANEL // 4
+#: Four such vectors of sums, half a panel, stay in registers.
+_LANES, _PAIRS = PANEL // 8, PANEL // 16
 _RUN_STUMPS = 64
 _LEAST_TABLED_QUERIES, _BLOCK_QUERIES = 256, 2048
 
@@ -65,9 +65,10 @@ class StumpSum(Comparator):
         if len(queries) >= _LEAST_TABLED_QUERIES:
             return tabled(queries, self._order, offsets, spans, self._circuit)
         lows = queries.take(self._order, axis=1) + offsets
-        ends_run = np.zeros(len(spans), np.uint8)
-        ends_run[_RUN_STUMPS - 1 :: _RUN_STUMPS] = ends_run[-1] = 1
-        return partial(_sum_stumps, doubled(lows), doubled(spans), doubled(weights), ends_run)
+        stumps = doubled(lows), doubled(spans), doubled(weights)
+        return lambda panels, scores: _sum_stumps(
+            *stumps, panels, np.empty(4 * _LANES, np.int16), scores
+        )
 
     @cached_property
     def _order(self) -> Array:
@@ -103,24 +104,38 @@ def _broadcast(values: Array, k: int) -> Any:
     return reinterpret(splat(item(values, k), _PAIRS), np.int16)
 
 
+@inline
+def _vote(sums: Any, counts: Any, low: Any, span: Any, weight: Any) -> Any:
+    return where(reinterpret(counts, np.int16) - low <= span, sums + weight, sums)
+
+
 @kernel
 def _sum_stumps(
-    lows: Array, spans: Array, weights: Array, ends_run: Array, panels: Array, scores: Array
+    lows: Array, spans: Array, weights: Array, panels: Array, sums: Array, scores: Array
 ) -> None:
     stumps, pitch = spans.size, scores.shape[1]
     for panel in range(panels.shape[0]):
         for first in range(0, stumps, _RUN_STUMPS):
+            stop = first + _RUN_STUMPS if first + _RUN_STUMPS < stumps else stumps
             for task in range(2 * lows.shape[0]):
-                query, lane = task >> 1, (task & 1) * _LANES
-                k, sums = first, splat(np.int16(0), _LANES)
-                # LLVM would unroll a loop of known length, and then run out of registers.
-                while True:
-                    counts = load(panels, (panel * stumps + k) * PANEL + lane, _LANES)
-                    gaps = reinterpret(counts, np.int16) - _broadcast(lows, query * stumps + k)
-                    sums = where(gaps <= _broadcast(spans, k), sums + _broadcast(weights, k), sums)
-                    if item(ends_run, k):
-                        break
-                    k += 1
-                at = query * pitch + panel * PANEL + lane
-                added = convert(reinterpret(sums, np.uint16), np.float32)
-                store(scores, at, added + load(scores, at, _LANES) if first else added)
+                query, lane = task >> 1, (task & 1) * 4 * _LANES
+                # As one vector, all its parts would be loaded at once, and overflow the registers.
+                a = b = c = d = splat(np.int16(0), _LANES)
+                for k in range(first, stop):
+                    at, low = (
+                        (panel * stumps + k) * PANEL + lane,
+                        _broadcast(lows, query * stumps + k),
+                    )
+                    span, weight = _broadcast(spans, k), _broadcast(weights, k)
+                    a = _vote(a, load(panels, at, _LANES), low, span, weight)
+                    b = _vote(b, load(panels, at + _LANES, _LANES), low, span, weight)
+                    c = _vote(c, load(panels, at + 2 * _LANES, _LANES), low, span, weight)
+                    d = _vote(d, load(panels, at + 3 * _LANES, _LANES), low, span, weight)
+                store(sums, 0, a)
+                store(sums, _LANES, b)
+                store(sums, 2 * _LANES, c)
+                store(sums, 3 * _LANES, d)
+                for part in range(0, 4 * _LANES, _LANES):
+                    at = query * pitch + panel * PANEL + lane + part
+                    added = convert(reinterpret(load(sums, part, _LANES), np.uint16), np.float32)
+                    store(scores, at, added + load(scores, at, _LANES) if first else added)
