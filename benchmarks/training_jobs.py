@@ -96,7 +96,7 @@ def path_on_many_threads(folder, store, settings, threads):
     def take_turns(dask_worker):
         dask_worker.executors["default"] = ThreadPoolExecutor(1)
 
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "1TB"}
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": None}
     as_connect_does = {
         "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
         "distributed.worker.profile.enabled": False,

@@ -40,7 +40,7 @@ def measure(bench):
     _, released = path("The release", bench.release, path_on_many_threads, **options)
     bench.gap("Boosting's critical path", ours, "the release", released, 3)
     work, longest = path(
-        "This one", bench.ours, path_of_many_images, settings={"stumps": 48}, times=10
+        "This one", bench.ours, path_of_many_images, settings={"stumps": 200}, times=10
     )
     bench.gap(
         "Boosting's path at ten times the images", longest, "its work", work, LEAST_PARALLELISM
