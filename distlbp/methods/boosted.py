@@ -55,7 +55,7 @@ _VIEW_BUDGET = 12_000
 #: number that it follows, and its limits.
 _USUAL_VIEWS = 10_000
 _EFFORT = {
-    "strips": (50, 1, 24, 256),
+    "strips": (50, 1, 24, 192),
     "screen_pairs": (16_000, 0.5, 4000, 20_000),
     "round_pairs": (60_000, 0.5, 12_000, 60_000),
     "impostor_pairs": (2_000_000, 1, 200_000, 2_000_000),
@@ -146,7 +146,8 @@ class Boosted(Coded):
         settings = dict(self) | self.effort(len(subjects) * copies)
         cut = partial(self._cut_views, copies, training.seed)
         views = training.store("views", training.map_blocks(cut))
-        first_views = replace(training, images=views.lazy(task_name("read"))[:, 0])
+        first, no_points = views.lazy(task_name("read"))[:, 0], training.landmarks[:, :0]
+        first_views = replace(training, images=first, landmarks=no_points, mesh=None)
         labels = self.learn_labels(first_views, _images, self.kept_codes)
         labellings = self.labellings(labels)
         bank = window_bank(self.size, labellings, self.sides)
