@@ -127,7 +127,7 @@ def _by_sample(evidence: Evidence, owners: Array) -> pd.DataFrame:
         table[count] = np.bincount(places[kept], minlength=len(rows))
         sums = np.bincount(places[kept], score[kept], len(rows))
         table[mean] = sums / np.where(table[count], table[count], np.nan)
-    return pd.DataFrame(table)[table["rival"] >= 0]
+    return pd.DataFrame({name: column[table["rival"] >= 0] for name, column in table.items()})
 
 
 def _by_two_subjects(samples: pd.DataFrame, sizes: "pd.Series[int]") -> pd.DataFrame:
