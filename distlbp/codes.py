@@ -55,7 +55,9 @@ class Code(Part):
 
     def side(self, scale: int, shape: tuple[int, ...]) -> int:
         """The pixels that the operator spans. Refuses a scale that cannot code such images."""
-        return shape[0] - int(self(np.zeros((1, *shape), np.uint8), scale).shape[1]) + 1
+        # A built-in code knows its shape without an image, and then loads no kernel.
+        images = np.zeros((int(self.name not in CODES.built_in), *shape), np.uint8)
+        return shape[0] - int(self(images, scale).shape[1]) + 1
 
     def counts(self, images: Array, scales: tuple[int, ...]) -> Array:
         """How often each code occurs in each image: int64 (images, scales, codes)."""

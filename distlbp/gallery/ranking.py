@@ -7,7 +7,6 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.sizeof import sizeof
 
 from distlbp.arrays import Array
 from distlbp.gallery.results import Hit
@@ -55,6 +54,8 @@ class _Loaded:
 
     def __sizeof__(self) -> int:
         """What Dask counts against the worker's memory."""
+        from dask.sizeof import sizeof
+
         return int(sum(map(sizeof, self.blocks))) + _NAME_BYTES * len(self.shard)
 
 

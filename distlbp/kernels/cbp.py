@@ -62,7 +62,8 @@ def cbp_codes(
     above = int(threshold) * TAP_UNIT
     below = _NEVER if signed else -above
     flat_images = images.reshape(count, height * width)
-    _code_images(flat_images, radius, offsets, weights, above, below, pixels, codes)
+    if count:
+        _code_images(flat_images, radius, offsets, weights, above, below, pixels, codes)
     return codes
 
 

@@ -83,7 +83,8 @@ def lbp_codes(images: Array, radius: int) -> Array:
     offsets = frozen(taps[..., 0] * width + taps[..., 1], np.int64)
     weights = frozen(taps[..., 2], np.int32)
     pixels = with_slack((height * width,), np.int32)
-    _code_images(images.reshape(count, height * width), radius, offsets, weights, pixels, codes)
+    if count:
+        _code_images(images.reshape(count, height * width), radius, offsets, weights, pixels, codes)
     return codes
 
 

@@ -1,4 +1,7 @@
-"""The one place that sets numba's options, and that keeps its disk cache safe."""
+"""The one place that sets numba's options, and that keeps its disk cache safe.
+
+Numba takes half a second to import, so that waits for the first call of a kernel.
+"""
 
 import hashlib
 import os
@@ -7,26 +10,46 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding as llvm
-import numba
 import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Serial and without the GIL, so that Dask owns the parallelism. No fastmath: it lets the
-# compiler reorder sums, and results would then differ between CPUs.
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+# compiler reorder sums, and results would then differ between CPUs. Nothing calls a kernel from C.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 #: Numba's cache folder is one setting for all threads.
 _COMPILING = threading.Lock()
-_KERNEL_IMPORT = re.compile(r"^from distlbp\.kernels(?:\.| import )(\w+)", re.MULTILINE)
+_KERNEL_IMPORT = re.compile(r"^ *from distlbp\.kernels(?:\.| import )(\w+)", re.MULTILINE)
+
+
+class Deferred:
+    """Stands in for an object of numba's among a module's globals, until a kernel needs it."""
+
+    def __init__(self, make: Callable[[], Any], names: dict[str, Any] | None = None) -> None:
+        self.make = cache(make)
+        #: The globals that the object uses in turn.
+        self.names = names or {}
+
+
+def _put_in_place(names: dict[str, Any]) -> None:
+    for name, value in list(names.items()):
+        if isinstance(value, Deferred):
+            names[name] = value.make()
+            if value.names is not names:
+                _put_in_place(value.names)
 
 
 def inline(function: Function) -> Function:
-    """Compile a step that only kernels call."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    """Compile a module's step that only kernels call."""
+
+    def make() -> Any:
+        return _numba().njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+    return cast(Function, Deferred(make, function.__globals__))
 
 
 def kernel(function: Function) -> Function:
@@ -41,7 +64,7 @@ def kernel(function: Function) -> Function:
     def call(*arguments: Any) -> Any:
         kinds = tuple(map(_kind, arguments))
         if kinds not in compiled:
-            compiled[kinds] = _compile(function, tuple(map(numba.typeof, arguments)))
+            compiled[kinds] = _compile(function, tuple(map(_numba().typeof, arguments)))
         return compiled[kinds](*arguments)
 
     vars(call)["compiled"] = compiled
@@ -52,12 +75,19 @@ def _kind(argument: Any) -> Any:
     """What decides an argument's numba type, which is slow to find for an array."""
     if isinstance(argument, np.ndarray):
         return argument.dtype, argument.ndim, argument.flags.num
-    return numba.typeof(argument)
+    return _numba().typeof(argument)
+
+
+@cache
+def _numba() -> Any:
+    return import_module("numba")
 
 
 @cache
 def _compile(function: Callable[..., Any], types: tuple[Any, ...]) -> Any:
+    numba = _numba()
     with _COMPILING:
+        _put_in_place(function.__globals__)
         users_folder, folder = numba.config.CACHE_DIR, _cache_folder(function, types)
         numba.config.CACHE_DIR = folder or users_folder
         try:
@@ -72,7 +102,9 @@ def _cache_folder(function: Callable[..., Any], types: tuple[Any, ...]) -> str |
     Numba does not notice a change in an imported file, and mixes up the entries of two processes
     that write different code to one folder. Not every file system has locks to prevent that.
     """
-    source = Path(function.__code__.co_filename)
+    import llvmlite.binding as llvm
+
+    source, numba = Path(function.__code__.co_filename), _numba()
     target = [numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES]
     target.append(llvm.get_host_cpu_name())
     with suppress(RuntimeError):  # LLVM cannot list the features of every processor.
@@ -90,7 +122,11 @@ def _cache_folder(function: Callable[..., Any], types: tuple[Any, ...]) -> str |
 
 @cache
 def _source_digest(source: Path) -> str:
-    text = source.read_text(encoding="utf-8")
-    imported = [Path(__file__).with_name(f"{name}.py") for name in _KERNEL_IMPORT.findall(text)]
-    parts = [text, *map(_source_digest, imported)]
-    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
+    """Of a file and of the kernel files that it imports, however indirectly."""
+    texts, waiting = {}, [source]
+    while waiting:
+        if (path := waiting.pop()) not in texts:
+            texts[path] = path.read_text(encoding="utf-8")
+            names = _KERNEL_IMPORT.findall(texts[path])
+            waiting += [Path(__file__).with_name(f"{name}.py") for name in names]
+    return hashlib.sha256("".join(texts.values()).encode()).hexdigest()[:16]

@@ -58,7 +58,8 @@ def mblbp_codes(images: Array, scales: Sequence[int]) -> list[Array]:
     scratch[:] = 0
     blocks = frozen(np.asarray(scales) // 3, np.int64)
     neighbours = np.outer(blocks, _CLOCKWISE @ [pitch, 1])
-    _code_images(images, blocks, neighbours, scratch[0], scratch[1], starts, codes)
+    if count:
+        _code_images(images, blocks, neighbours, scratch[0], scratch[1], starts, codes)
     return [
         codes[start : start + size].reshape(shape)
         for start, size, shape in zip(starts, sizes, shapes, strict=False)

@@ -11,11 +11,11 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, with_slack
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.prefetch import prefetch
 from distlbp.kernels.vectors import (
     REGISTER_BYTES,
     convert,
     load,
+    prefetch,
     reinterpret,
     splat,
     store,

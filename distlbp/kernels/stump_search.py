@@ -8,8 +8,7 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen, with_slack
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.prefetch import prefetch
-from distlbp.kernels.vectors import load, splat, total, where
+from distlbp.kernels.vectors import load, prefetch, splat, total, where
 
 _LANES, _PAIRS_AHEAD = 16, 6
 #: A vote is at most 2, so those of a lane group add up within 32 bits.
