@@ -241,6 +241,10 @@ class MblbpBoost(Boosted):
 
     name = "mblbp-boost"
     distance = BinDifference()
+    # Whole steps soon outdate a pool, so there are more and smaller ones.
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "paper": _PLAIN | {"screen_pairs": 20_000, "strips": 24, "pool": 96, "rounds": 32}
+    }
 
     code: Code = Mblbp()
     stumps: StumpCount = 2346
