@@ -8,16 +8,11 @@ The operations are those of `intrinsics`, which is imported when the first kerne
 """
 
 import os
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llvmlite import binding
 
 from distlbp.kernels.jit import Deferred
-
-if TYPE_CHECKING:
-    # Also tells the cache of compiled kernels that they depend on that file.
-    from distlbp.kernels import intrinsics  # noqa: F401
 
 
 def _cpu_features() -> str:
@@ -32,7 +27,30 @@ CPU_FEATURES = _cpu_features().split(",")
 REGISTER_BYTES = 64 if "+avx512bw" in CPU_FEATURES else 32 if "+avx2" in CPU_FEATURES else 16
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return Deferred(lambda: getattr(import_module("distlbp.kernels.intrinsics"), name))
+def _deferred(name: str) -> Any:
+    def definition() -> Any:
+        # The cache of compiled kernels finds their source files by such lines.
+        from distlbp.kernels import intrinsics
+
+        return getattr(intrinsics, name)
+
+    return Deferred(definition)
+
+
+item = _deferred("item")
+put = _deferred("put")
+load = _deferred("load")
+store = _deferred("store")
+splat = _deferred("splat")
+convert = _deferred("convert")
+reinterpret = _deferred("reinterpret")
+where = _deferred("where")
+running_sum = _deferred("running_sum")
+total = _deferred("total")
+last = _deferred("last")
+square_root = _deferred("square_root")
+all_lanes = _deferred("all_lanes")
+paired_products = _deferred("paired_products")
+add_byte_products = _deferred("add_byte_products")
+tallied = _deferred("tallied")
+prefetch = _deferred("prefetch")

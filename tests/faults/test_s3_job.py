@@ -14,7 +14,7 @@ from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.folders import list_files
 from distlbp.formats.manifest import read_manifest
 from distlbp.formats.sources import read_source
-from distlbp.locations import Location, for_each
+from distlbp.locations import Location
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ def test_a_changed_parameter_replaces_the_stores_in_a_bucket(s3, drawn, tmp_path
 
     bucket, folder = Location(s3), drawn.parent
     names = [str(path.relative_to(folder)) for path in (drawn, *folder.rglob("*.png"))]
-    for_each(lambda name: (bucket / name).write((folder / name).read_bytes()), names)
+    bucket.for_each(lambda name: (bucket / name).write((folder / name).read_bytes()), names)
     source, out = bucket / drawn.name, bucket / "results [1]"
 
     assert run(source, out, SETTINGS | {f"{METHOD}.stumps": 10})["ingest"]

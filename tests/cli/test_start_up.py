@@ -1,0 +1,34 @@
+"""A command imports only what it uses, and a small one starts no worker."""
+
+import subprocess
+import sys
+
+import pytest
+
+WATCHED = """
+import atexit, sys
+from distlbp.cli import main
+atexit.register(lambda: print(*sys.modules))
+main()
+"""
+
+
+def imported(*arguments, status=0):
+    command = [sys.executable, "-c", WATCHED, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return set(done.stdout.splitlines()[-1].split())
+
+
+def test_a_mistake_is_found_without_the_libraries_that_compute(drawn, tmp_path):
+    modules = imported("run", drawn, "--out", tmp_path, "--set", "lbp-chi2.grid=tall", status=2)
+    assert "pandas" in modules
+    assert not modules & {"cv2", "dask", "distributed", "matplotlib", "numba", "scipy", "zarr"}
+
+
+@pytest.mark.slow
+def test_a_small_run_stays_in_its_process_and_draws_its_report_once(drawn, tmp_path):
+    run = "run", drawn, "--out", tmp_path, "--method", "lbp-chi2"
+    first, again = imported(*run), imported(*run)
+    assert "matplotlib" in first - again
+    assert not first & {"cv2", "distributed", "sklearn"}
