@@ -69,7 +69,7 @@ def training(folder, stores, settings, workers):
         for number, faces in enumerate(map(open_faces, stores)):
             warm_up(faces.where(TRAIN), out := folder / str(number))
             start = time.perf_counter()
-            model = distlbp.train(faces, out / "model", settings=settings)
+            model = distlbp.train(faces, out / "model", settings=settings, where=TRAIN)
             seconds = time.perf_counter() - start
             features = distlbp.encode(model, faces, out / "features", where=TEST)
             found = distlbp.evaluate(distlbp.match(features, features, out / "scores"))
@@ -82,7 +82,7 @@ def experiment(folder, manifest, settings, workers):
     with distlbp.connect(workers=workers) if workers else nullcontext():
         start = time.perf_counter()
         faces = distlbp.ingest(manifest, folder / "faces")
-        model = distlbp.train(faces, folder / "model", settings=settings)
+        model = distlbp.train(faces, folder / "model", settings=settings, where=TRAIN)
         images = distlbp.encode(model, faces, folder / "features", where=TEST)
         templates = images.assign_coords(template=("sample", images["sitting"].values.astype(str)))
         for name, features in (("images", images), ("templates", templates)):
