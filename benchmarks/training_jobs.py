@@ -69,9 +69,9 @@ def training(folder, stores, settings, workers):
         for number, faces in enumerate(map(open_faces, stores)):
             warm_up(faces.where(TRAIN), out := folder / str(number))
             start = time.perf_counter()
-            model = distlbp.train(faces, out / "model", settings=settings, where=TRAIN)
+            model = distlbp.train(faces.where(TRAIN), out / "model", settings=settings)
             seconds = time.perf_counter() - start
-            features = distlbp.encode(model, faces, out / "features", where=TEST)
+            features = distlbp.encode(model, faces.where(TEST), out / "features")
             found = distlbp.evaluate(distlbp.match(features, features, out / "scores"))
             figures.append([seconds, found["masks"]["all"]["vr_at_far"].get("0.001")])
     return figures
