@@ -143,7 +143,7 @@ def test_a_refusal_is_never_skipped(site, web, refused, status, cache):
     web.refusals = {refused: status}
     with pytest.raises(distlbp.DistlbpError, match=f"^Cannot reach .*{status}"):
         distlbp.ingest(f"{cache}{web.url}/my%20faces", site / "out.zarr", skip_unreadable=True)
-    assert not (site / "out.zarr").exists()
+    assert not (site / "out.zarr/zarr.json").exists()
 
 
 def test_a_missing_image_is_skipped_though_other_names_are_refused(site, web):

@@ -78,3 +78,10 @@ def test_a_search_counts_the_faces_and_can_take_each(command, gallery, scene, we
     ]
     with pytest.raises(DistlbpError, match="takes photos"):
         gallery.search(scene / "faces", all_faces=True)
+
+
+def test_verify_names_the_face_that_it_takes_of_several(scene, weights, caplog):
+    photos = scene / "photos"
+    distlbp.verify(scene / "model", photos / "Ann/1.png", photos / "Ann/both.png", detector=weights)
+    (warning,) = caplog.messages
+    assert "both.png shows 2 faces. The one in the box" in warning

@@ -70,3 +70,12 @@ def test_latex_gives_percents_intervals_and_every_row():
     assert r"a & \textbf{50.00} {\scriptsize (25.00 to 75.00)} \\" in latex
     assert "b & 10.00 \\\\\n\\bottomrule" in latex
     assert "Empty" not in latex
+
+
+def test_the_report_adds_each_plot_as_pdf_with_real_text(command, copied):
+    command("report", copied, "--pdf")
+    plots = contents(copied / "plots")
+    assert {name.replace(".svg", ".pdf") for name in plots} == {n for n in plots if ".pdf" in n}
+    assert b"/FontFile2" in next(
+        data for name, data in plots.items() if name.startswith("roc") and ".pdf" in name
+    )
