@@ -65,7 +65,7 @@ def choose_rungs(running: Array, pairs: Array, edges: Array) -> Array:
     rungs = np.multiply.outer(np.array(_RUNG_FACTORS, np.float32), means).astype(np.int32)
     for rung in range(1, RUNGS):
         np.maximum(rungs[rung], rungs[rung - 1] + 1, out=rungs[rung])
-    return np.minimum(rungs, HIGHEST_RUNG).transpose(1, 0, 2)
+    return np.asarray(np.minimum(rungs, HIGHEST_RUNG).transpose(1, 0, 2))
 
 
 def count_near(running: Array, pairs: Array, edges: Array, rungs: Array | None = None) -> Array:
