@@ -4,6 +4,13 @@ import subprocess
 import sys
 
 import pytest
+from helpers import QUICK_RUN
+
+import distlbp
+from distlbp.cli.session import Cluster
+from distlbp.runtime.progress import listening
+from distlbp.runtime.reserve import call_up_workers
+from distlbp.runtime.tasks import current_client
 
 WATCHED = """
 import atexit, sys
@@ -32,3 +39,21 @@ def test_a_small_run_stays_in_its_process_and_draws_its_report_once(drawn, tmp_p
     first, again = imported(*run), imported(*run)
     assert "matplotlib" in first - again
     assert not first & {"cv2", "distributed", "sklearn"}
+
+
+@pytest.mark.slow
+def test_workers_that_start_in_the_middle_of_a_run_change_nothing(drawn, tmp_path):
+    def run(out):
+        methods = distlbp.run(drawn, tmp_path / out, settings=QUICK_RUN)["methods"]
+        return {label: (method["models"], method["masks"]) for label, method in methods.items()}
+
+    def call_up(event):
+        if event.stage == "train mblbp-boost" and event.done:
+            call_up_workers()
+
+    expected = run("threads")
+    with Cluster({}).session([str(drawn)], [str(tmp_path / "both")]), listening(call_up):
+        assert current_client() is None
+        assert run("both") == expected
+        assert current_client() is not None
+    assert current_client() is None
