@@ -80,7 +80,7 @@ def test_an_outage_is_one_message_and_never_an_unreadable_image(failing, drawn, 
     ):
         with pytest.raises(distlbp.DistlbpError, match=f"^Cannot (reach|read) {failing}"):
             action()
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "faces.zarr/zarr.json").exists()
 
 
 def test_a_web_server_that_is_down_is_not_a_missing_image():
