@@ -72,7 +72,9 @@ def training(folder, stores, settings, workers):
             model = distlbp.train(faces.where(TRAIN), out / "model", settings=settings)
             seconds = time.perf_counter() - start
             features = distlbp.encode(model, faces.where(TEST), out / "features")
-            found = distlbp.evaluate(distlbp.match(features, features, out / "scores"))
+            # One picture of LFW is in both splits, under two names.
+            scores = distlbp.match(features, features, out / "scores")
+            found = distlbp.evaluate(scores, allow_overlap=True)
             figures.append([seconds, found["masks"]["all"]["vr_at_far"].get("0.001")])
     return figures
 
