@@ -14,7 +14,7 @@ from distlbp.errors import DistlbpError
 from distlbp.learning.shares import Rows, add_all, row_runs
 from distlbp.runtime.tasks import reduce_tasks
 
-#: Rows up to this long get their whole covariance, and exact components.
+#: Rows up to this long get exact components, from their covariance or, if fewer, their products.
 MOST_EXACT_LENGTH = 2048
 #: Longer rows get this many passes of subspace iteration (Halko, Martinsson and Tropp 2011).
 _PASSES = 4
@@ -54,7 +54,10 @@ def fit_pca(rows: Rows, components: int, seed: int) -> Pca:
     def scatter_times(basis: Array | None) -> Array:
         return reduce_tasks("covariance", _scatter, add_all, runs, rows, mean, basis)
 
-    if length <= MOST_EXACT_LENGTH:
+    if count < length <= MOST_EXACT_LENGTH:
+        squares, axes = _singular_vectors((rows[:] - mean).T, _LEAST_VARIANCE)
+        squares, axes = squares[:components], fixed_signs(axes[:, :components])
+    elif length <= MOST_EXACT_LENGTH:
         squares, axes = leading_eigenvectors(scatter_times(None), components)
     else:
         squares, axes = _iterate(scatter_times, (count, length), components, seed)
