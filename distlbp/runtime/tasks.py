@@ -12,7 +12,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import cache
 from itertools import product
@@ -33,6 +33,7 @@ Key = tuple[Any, ...]
 #: The scheduler spends about a millisecond on a task, so larger jobs get larger tasks.
 MOST_TASKS = 2048
 _FAN_IN = 4
+_SECONDS_TO_GATHER = 0.5
 _warning_filters = threading.Lock()
 _caller = threading.local()
 
@@ -269,6 +270,7 @@ def _execute_on(
             for future in batch:
                 futures.pop(future.key).release()
                 finished(future.key)
+            _let_results_gather(list(futures.values()))
         return [results[key] for key in keys]
     except KilledWorker as error:
         raise workers_died(stage) from error
@@ -276,6 +278,15 @@ def _execute_on(
         # A traceback keeps this frame alive, and with it the tasks that are still queued.
         for future in futures.values():
             future.release()
+
+
+def _let_results_gather(futures: list[Any]) -> None:
+    """Many cost the driver little more than one. Waiting for one of them never delays the end."""
+    import distributed
+
+    if len(futures) > 1:
+        with suppress(TimeoutError):
+            distributed.wait(futures[len(futures) // 2], _SECONDS_TO_GATHER)
 
 
 @contextmanager
