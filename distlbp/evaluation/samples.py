@@ -72,16 +72,17 @@ class Samples:
         subjects = Subjects.of(query, target)
         by_content = "digest" in query and "digest" in target
         names = [_image_names(table, by_content) for table in (query, target)]
-        if by_content:  # The faces of one photo share its digest, so only `original` tells.
-            photos = _group_photos(query) & _group_photos(target)
+        # The faces of one photo share its digest, so only `original` tells them apart.
+        if by_content and (photos := _group_photos(query) & _group_photos(target)):
             names = [side[~side.isin(photos)] for side in names]
-        codes, _ = pd.factorize(pd.concat(names))
+        codes, distinct = pd.factorize(pd.concat(names))
         sides = np.split(codes.astype(np.int64), [len(names[0])])
-        shared = np.intersect1d(sides[0], sides[1])
-        images = []
-        for side, image in zip(names, sides, strict=True):
-            kept = np.isin(image, shared)
-            images.append(_Images(side.index.to_numpy(np.int64)[kept], image[kept]))
+        is_shared = np.logical_and(*(np.bincount(side, minlength=len(distinct)) for side in sides))
+        images = [
+            _Images(side.index.to_numpy(np.int64)[kept], image[kept])
+            for side, image in zip(names, sides, strict=True)
+            for kept in [is_shared[image]]
+        ]
         return cls(subjects, *images)
 
     def labels(self, rows: slice, columns: slice) -> Array:
@@ -101,13 +102,18 @@ class Samples:
 def sample_codes(query: pd.DataFrame, target: pd.DataFrame) -> tuple[Array, Array]:
     """A code for each query and each target: equal for the same images, or copies of them."""
     by_content = "digest" in query and "digest" in target
-    names = []
-    for table in (query, target):
-        contents = _contents(table)[1].tolist() if by_content else [""] * len(table)
-        for content, path in zip(contents, table["path"].tolist(), strict=True):
-            names.append(" ".join(sorted(content.split())) or str(path))
-    codes, _ = pd.factorize(np.array(names, object))
+    codes, _ = pd.factorize(pd.concat([_sample_names(t, by_content) for t in (query, target)]))
     return codes[: len(query)], codes[len(query) :]
+
+
+def _sample_names(table: pd.DataFrame, by_content: bool) -> "pd.Series[str]":
+    paths = table["path"].astype(str).fillna("nan").reset_index(drop=True)
+    if not by_content:
+        return paths
+    names = _contents(table)[1].reset_index(drop=True)
+    if (are_several := names.str.contains(" ", regex=False)).any():
+        names[are_several] = names[are_several].map(lambda each: " ".join(sorted(each.split())))
+    return names.where(names != "", paths)
 
 
 def _contents(table: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[str]"]:
@@ -120,7 +126,9 @@ def _contents(table: pd.DataFrame) -> tuple["pd.Series[str]", "pd.Series[str]"]:
 
 def _group_photos(table: pd.DataFrame) -> set[str]:
     """The digests of the photos from which several faces were taken."""
-    digests, originals = (" ".join(each).split() for each in _contents(table))
+    contents = _contents(table)
+    has_any = contents[1].str.contains(ONE_OF_SEVERAL, regex=False).to_numpy()
+    digests, originals = (" ".join(each[has_any]).split() for each in contents)
     return {d for d, o in zip(digests, originals, strict=False) if o.startswith(ONE_OF_SEVERAL)}
 
 
@@ -131,8 +139,11 @@ def _image_names(table: pd.DataFrame, by_content: bool) -> "pd.Series[str]":
     if not by_content:
         return paths
     digests, originals = _contents(table)
-    names = digests.where(digests == originals, digests + " " + originals).str.split().explode()
-    return names.astype(object).fillna(paths.astype(object))
+    names = digests.where(digests == originals, digests + " " + originals)
+    if (are_several := names.str.contains(" ", regex=False)).any():
+        each = names[are_several].str.split().explode().astype(str)
+        names = pd.concat([names[~are_several], each]).sort_index(kind="stable")
+    return names.mask(names == "").fillna(paths)
 
 
 @dataclass(frozen=True, eq=False)

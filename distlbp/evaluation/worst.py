@@ -77,8 +77,9 @@ def describe_worst(
     described = {}
     for name, listed in errors.items():
         pairs: dict[object, dict[str, Any]] = {}
-        for score, row, column in listed:
-            one, other = _describe(query, row), _describe(target, column)
+        rows, columns = [cell[1] for cell in listed], [cell[2] for cell in listed]
+        samples = _describe(query, rows), _describe(target, columns)
+        for (score, row, column), one, other in zip(listed, *samples, strict=True):
             named = one["path"] is not None and other["path"] is not None
             pair = frozenset([one["path"], other["path"]]) if named else (row, column)
             pairs.setdefault(pair, {"score": finite(score), "query": one, "target": other})
@@ -86,12 +87,15 @@ def describe_worst(
     return described
 
 
-def _describe(table: DataFrame | None, index: int) -> dict[str, Any]:
-    names = {
-        column: str(table[column].iloc[index]) if table is not None and column in table else None
+def _describe(table: DataFrame | None, indices: list[int]) -> list[dict[str, Any]]:
+    paths, subjects = (
+        map(str, table[column].array[indices])
+        if table is not None and column in table
+        else [None] * len(indices)
         for column in ("path", "subject")
-    }
-    return {"index": index, **names}
+    )
+    samples = zip(indices, paths, subjects, strict=True)
+    return [{"index": index, "path": path, "subject": subject} for index, path, subject in samples]
 
 
 def _lowest(values: Array, eligible: Array) -> Array:
