@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from distlbp.arrays import Array
 from distlbp.gallery.results import Hit
@@ -19,6 +20,7 @@ from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
 from distlbp.stages.precision import suited
 from distlbp.stores.features import stored_comparator
+from distlbp.stores.texts import in_one_piece
 
 #: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
 _KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
@@ -47,9 +49,9 @@ class _Loaded:
 
     shard: Shard
     comparator: Comparator
-    subjects: Array
+    subjects: pa.Array
     subject_numbers: Array
-    paths: Array
+    paths: pa.Array
     blocks: list[Any]
 
     def __sizeof__(self) -> int:
@@ -151,10 +153,10 @@ def _best(found: list[_Candidates], count: int, top: int) -> list[list[_Entry]]:
 def _load(comparator: Any, description: tuple[Shard, bool]) -> _Loaded:
     shard, is_kept = description
     small = shard.store().small
-    subjects = small["subject"].to_numpy()
-    numbers = np.r_[0, np.cumsum(subjects[1:] != subjects[:-1])].astype(np.int32)
+    subjects, paths = (in_one_piece(small[name].data) for name in ("subject", "path"))
+    numbers = subjects.dictionary_encode().indices.to_numpy()
     blocks = list(map(comparator.prepare, shard.chunks())) if is_kept else []
-    return _Loaded(shard, comparator, subjects, numbers, small["path"].to_numpy(), blocks)
+    return _Loaded(shard, comparator, subjects, numbers, paths, blocks)
 
 
 def _rank_shard(loaded: _Loaded, work: tuple[Array, Array, Array, int]) -> _Candidates:
@@ -169,5 +171,7 @@ def _rank_shard(loaded: _Loaded, work: tuple[Array, Array, Array, int]) -> _Cand
             strips = search(prepared, scores[part, -1])
             update_leaders(strips, position * chunk, subjects, scores[part], rows[part])
     is_taken = rows >= 0
-    names = (each[rows[is_taken]].astype(object) for each in (loaded.subjects, loaded.paths))
+    names = (
+        np.asarray(each.take(rows[is_taken]), object) for each in (loaded.subjects, loaded.paths)
+    )
     return _Candidates(numbers.repeat(is_taken.sum(axis=1)), scores[is_taken], *names)

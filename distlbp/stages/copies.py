@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from distlbp.arrays import Array
 from distlbp.faces import BOX_COLUMNS, FACE_BOX, LANDMARK_COLUMNS
 from distlbp.fingerprints import fingerprint
+from distlbp.runtime.tasks import thread_count
 from distlbp.stages.crops import Crops as Crops
 from distlbp.stages.crops import StoredCrops
 from distlbp.stages.pictures import BLOCK_PICTURES, row_groups
@@ -36,6 +37,7 @@ _IS_DETAIL = np.array([max(y, x) >= 4 for y, x in np.ndindex(CELLS)])
 _MOST_SHIFT = 0.3
 #: Two exposures of a still scene differ by more than JPEG does at quality 75, and by chance alone.
 _LEAST_NOISE, _CHANCE = 0.32, 0.075
+_FEWEST_PAIRS = 4
 
 
 def open_with_originals(stored: "Stored | Samples") -> Samples:
@@ -147,7 +149,9 @@ def _confirmed(pairs: Array, rows: Array, frames: Frames, crops: Crops) -> Array
         return pairs
     # Neighbouring rows are read together.
     pairs = pairs[np.lexsort(np.sort(rows[pairs] // BLOCK_PICTURES).T)]
-    parts = [part.ravel() for part in row_groups(pairs)]
+    # Two rows may take two whole chunks to read, so even a few pairs are shared out.
+    length = np.clip(-(-len(pairs) // thread_count()), _FEWEST_PAIRS, BLOCK_PICTURES)
+    parts = [part.ravel() for part in row_groups(pairs, int(length))]
     distinct, places = zip(*(np.unique(rows[p], return_inverse=True) for p in parts), strict=True)
     items = list(zip(places, map(frames.take, parts), strict=True))
     return np.asarray(pairs[np.concatenate(crops.map(STAGE, _confirm, distinct, items))])

@@ -136,9 +136,9 @@ class Cropper:
             inputs += [self.pictures.table.filter(["digest", "original"]), self.keeps_digests]
         return fingerprint(*inputs)
 
-    def table(self, notes: Iterable[list[Any]]) -> pd.DataFrame:
+    def table(self, findings: Iterable[pa.Table]) -> pd.DataFrame:
         given = self.pictures.table
-        table = self.preparation.with_findings(given, notes)
+        table = self.preparation.with_findings(given, findings)
         if self.preparation.is_cropped:
             failure = given["failure"].where(given["failure"] != "", table["failure"])
             digest = (given if self.keeps_digests else table)["digest"].where(failure == "", "")

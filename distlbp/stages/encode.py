@@ -22,7 +22,7 @@ from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.ingest import inspect, stored_faces
 from distlbp.stages.model import Model
 from distlbp.stages.photos import Preparation, check_failures, require_a_face
-from distlbp.stages.pictures import Source
+from distlbp.stages.pictures import BLOCK_PICTURES, Source
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.faces import INSPECTION_COLUMNS, content_fingerprint, landmarks_in_box, usable
@@ -31,6 +31,7 @@ from distlbp.stores.plans import latest_plan
 from distlbp.stores.samples import Meshes, Samples, Stored, sample_dataset
 from distlbp.stores.shipping import StoredTable
 from distlbp.stores.store import Store
+from distlbp.stores.texts import with_numpy_texts
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -39,8 +40,6 @@ if TYPE_CHECKING:
 Faces: TypeAlias = Samples | pd.DataFrame
 #: One row of features for each face, and the preparation's note on each photo.
 Encoded: TypeAlias = tuple[Array, list[Any]]
-
-_LEAST_CHUNK_FACES = 256
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,9 @@ class Encoder:
     def table(self, faces: Faces, notes: Iterable[list[Any]]) -> pd.DataFrame:
         """The faces' metadata, with each image's `digest` and `failure`."""
         table = table_of(faces)
-        return self.preparation.with_findings(table, notes) if self.preparation else table
+        if self.preparation is None:
+            return table
+        return self.preparation.with_findings(table, map(self.preparation.findings, notes))
 
     @property
     def stage(self) -> str:
@@ -242,9 +243,8 @@ def encode(
         ).to_xarray()
     encoder, chosen = _chosen(model, faces, where, assume_aligned)
     layout = _layout(encoder, chosen, chunk_rows)
-    lazy = _labels(encoder.model, chosen).assign(
-        feature=(layout.dims, encoder.lazy(chosen, layout))
-    )
+    labels = with_numpy_texts(_labels(encoder.model, chosen))
+    lazy = labels.assign(feature=(layout.dims, encoder.lazy(chosen, layout)))
     return lazy.assign_attrs(kind="features")
 
 
@@ -286,8 +286,9 @@ def _chosen(
 
 
 def _layout(encoder: Encoder, faces: Samples, chunk_rows: int | None) -> Layout:
-    # Enough chunks to keep every worker busy, but none so small that reading dominates.
-    spread = max(_LEAST_CHUNK_FACES, len(faces) // (4 * thread_count()))
+    # Enough chunks to keep every worker busy. Each is as long as some chunks of faces, so that
+    # few of those are read twice.
+    spread = max(1, len(faces) // (4 * thread_count() * BLOCK_PICTURES)) * BLOCK_PICTURES
     return encoder.layout(faces, min(chunk_rows or spread, MOST_CHUNK_ROWS))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import xarray as xr
 
 from distlbp.arrays import Array
@@ -144,8 +145,9 @@ def inspect(
     """The table that `ingest` would store, and a way to its crops, without storing any."""
     cropper = _cropper(source, pattern, detect, detector)
     groups = row_groups(np.arange(len(cropper.places)))
-    found = cropper.map_cuts("audit", _look, groups, [Shelf()] * len(groups))
-    table = cropper.table(each.notes for each in found)
+    look = partial(_look, cropper.preparation)
+    found = cropper.map_cuts("audit", look, groups, [Shelf()] * len(groups))
+    table = cropper.table(each.findings for each in found)
     return with_originals(table, cropper, [each.thumbnails for each in found]), cropper
 
 
@@ -184,17 +186,17 @@ def _filled(
     writer, rows = build.writer, np.arange(len(cropper.places))
     layout = writer.array.layout
     groups = {unit: rows[layout.region(unit)[0]] for unit in layout.row_chunks()}
-    notes = _finished_notes(writer, cropper, digests) if digests else {}
-    resumed, units = list(notes), [unit for unit in groups if unit not in notes]
+    findings = _finished_findings(writer, cropper, digests) if digests else {}
+    resumed, units = list(findings), [unit for unit in groups if unit not in findings]
     write = partial(_write, writer, shelf, cropper.preparation, cropper.attrs)
     places = [(unit, fingerprint(cropper.places[groups[unit]])) for unit in units]
     found = cropper.map_cuts("ingest", write, [groups[u] for u in units], places, shelf, digests)
-    notes.update(zip(units, (each.notes for each in found), strict=True))
-    table = cropper.table(notes[unit] for unit in groups)
+    findings.update(zip(units, (each.findings for each in found), strict=True))
+    table = cropper.table(findings[unit] for unit in groups)
     check_failures(table, skip_unreadable)
     require_a_face(table)
     if digests and (earlier := build.finished()):
-        return table.assign(original=earlier.small["original"].to_numpy().tolist()), digests
+        return table.assign(original=earlier.small["original"].data.astype("str")), digests
     # Noise would hide the copies, so they are looked for in crops made without it.
     crops: Crops = cropper if cropper.preparation.noise else StoredCrops(writer.array, rows)
     small = dict(zip(units, (each.thumbnails for each in found), strict=True))
@@ -209,26 +211,26 @@ def _chunk_stamp(attrs: dict[str, Any], digests: Sequence[str], places: str) -> 
     return fingerprint(attrs, digests, places)
 
 
-def _finished_notes(
+def _finished_findings(
     writer: ChunkWriter, cropper: Cropper, digests: list[str]
-) -> dict[Index, list[Any]]:
-    """The notes of the chunks that are intact, and were made from today's pictures."""
+) -> dict[Index, pa.Table]:
+    """The findings of the chunks that are intact, and were made from today's pictures."""
     layout, names, recorded = writer.array.layout, set(writer.record.names()), []
     for unit in layout.row_chunks():
         if writer.entry(unit).name in names:
             rows = layout.region(unit)[0]
             places = fingerprint(cropper.places[rows])
             recorded.append((unit, _chunk_stamp(cropper.attrs, digests[rows], places)))
-    work = batches(recorded, 8 * thread_count()) if recorded else []
-    return dict(chain(*map_tasks("check ingest", _notes_among, work, writer)))
+    work, preparation = batches(recorded, 8 * thread_count()), cropper.preparation
+    return dict(chain(*map_tasks("check ingest", _findings_among, work, writer, preparation)))
 
 
-def _notes_among(
-    recorded: Sequence[tuple[Index, str]], writer: ChunkWriter
-) -> list[tuple[Index, list[Any]]]:
+def _findings_among(
+    recorded: Sequence[tuple[Index, str]], writer: ChunkWriter, preparation: Preparation
+) -> list[tuple[Index, pa.Table]]:
     # Stores of the first release record each chunk with the fingerprint of the whole.
     return [
-        (unit, read_json(writer.entry(unit))["notes"])
+        (unit, preparation.findings(read_json(writer.entry(unit))["notes"]))
         for unit, stamp in recorded
         if replace(writer, fingerprint=stamp).is_finished(unit) or writer.is_finished(unit)
     ]
@@ -237,14 +239,17 @@ def _notes_among(
 class _Found(NamedTuple):
     """What a task found out about its pictures. The thumbnails are without noise."""
 
-    notes: list[Any]
+    findings: pa.Table
     digests: list[str]
     thumbnails: Parcel
 
 
-def _look(shelf: Shelf, cuts: Array, crops: Array | None = None) -> _Found:
+def _look(
+    preparation: Preparation, shelf: Shelf, cuts: Array, crops: Array | None = None
+) -> _Found:
     _, notes, digests = map(list, zip(*cuts, strict=True))
-    return _Found(notes, digests, shelf.put(thumbnails(stack_of(cuts) if crops is None else crops)))
+    small = thumbnails(stack_of(cuts) if crops is None else crops)
+    return _Found(preparation.findings(notes), digests, shelf.put(small))
 
 
 def _write(
@@ -256,9 +261,9 @@ def _write(
     cuts: Array,
 ) -> _Found:
     (unit, places), crops = chunk, stack_of(cuts)
-    found = _look(shelf, cuts, crops)
+    found, notes = _look(preparation, shelf, cuts, crops), [note for _, note, _ in cuts]
     if preparation.noise:
-        crops = np.stack(list(map(preparation.with_noise, crops, found.notes)))
+        crops = np.stack(list(map(preparation.with_noise, crops, notes)))
     stamp = _chunk_stamp(attrs, found.digests, places)
-    replace(writer, fingerprint=stamp).write_one(unit, crops, found.notes)
+    replace(writer, fingerprint=stamp).write_one(unit, crops, notes)
     return found

@@ -30,6 +30,7 @@ from distlbp.stores.features import COMPARATORS, METRICS, Features
 from distlbp.stores.samples import Stored
 from distlbp.stores.store import Store
 from distlbp.stores.tables import as_coordinates, from_coordinates
+from distlbp.stores.texts import with_numpy_texts
 
 REVISION = 1
 SCORE_BYTES = 4
@@ -82,7 +83,9 @@ def similarity(
     chunks = da.core.normalize_chunks(tiles.tile_shape, tiles.shape)
     lazy = da.map_blocks(tiles.block, chunks=chunks, meta=_NO_SCORES, name=task_name("similarity"))
     del labels.attrs["symmetric"]  # It would outlive any change to the scores.
-    return xr.DataArray(lazy, labels.coords, ("query", "target"), "score", labels.attrs)
+    return xr.DataArray(
+        lazy, with_numpy_texts(labels).coords, ("query", "target"), "score", labels.attrs
+    )
 
 
 def match(
@@ -210,7 +213,8 @@ def _of_embeddings(
     tables = [from_coordinates(a.coords.to_dataset(), str(a.dims[0])) for a in sides]
     tables = [t.reindex(range(len(a))) for t, a in zip(tables, sides, strict=True)]
     is_one_set = tokenize(first) == tokenize(second)
-    coordinates = _coordinates(*named_samples(tables[0], tables[1], is_one_set))
+    labels = xr.Dataset(coords=_coordinates(*named_samples(tables[0], tables[1], is_one_set)))
+    coordinates = with_numpy_texts(labels).coords
     return xr.DataArray(lazy, coordinates, ("query", "target"), "score", {"method": metric})
 
 

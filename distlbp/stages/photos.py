@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
@@ -85,7 +86,7 @@ class Preparation:
         return rows.reset_index(drop=True).assign(**columns)
 
     def crop(self, picture: Picture | Content, place: Array) -> tuple[Array, list[Any]]:
-        """The crop without noise, blank if it cannot be made, and a note for `with_findings`.
+        """The crop without noise, blank if it cannot be made, and a note for `findings`.
 
         `place` is a row of `source_places`.
         """
@@ -115,12 +116,16 @@ class Preparation:
         in_box[[not note[0] for note in notes]] = np.nan
         return FaceBlock(np.stack(list(map(self.with_noise, crops, notes))), in_box), list(notes)
 
-    def with_findings(self, table: pd.DataFrame, parts: Iterable[list[Any]]) -> pd.DataFrame:
-        """Add each image's `FINDING_COLUMNS` and what a detector found."""
+    def findings(self, notes: Sequence[list[Any]]) -> pa.Table:
+        """Each image's `FINDING_COLUMNS` and what a detector found."""
         columns = [*FINDING_COLUMNS, *(_DETECTIONS if self.detector else ())]
-        found = zip(*(note for part in parts for note in part), strict=True)
+        return pa.table(dict(zip(columns, zip(*notes, strict=True), strict=True)))
+
+    @staticmethod
+    def with_findings(table: pd.DataFrame, parts: Iterable[pa.Table]) -> pd.DataFrame:
+        found = pa.concat_tables(parts, promote_options="permissive").combine_chunks().to_pandas()
         kept = {name: column.array for name, column in table.items() if name != "location"}
-        return pd.DataFrame(kept | dict(zip(columns, found, strict=True)))
+        return pd.DataFrame(kept | dict(found.items()), copy=False)
 
     def _crop(self, image: Array, eyes: Array, place: Array) -> tuple[Array, list[Any]]:
         # Pixels, not bytes: one picture saved in two lossless formats is the same image.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from distlbp.arrays import Array
 from distlbp.stores import texts
 from distlbp.stores.checked import checksum
 
@@ -30,7 +29,7 @@ def plain_columns(dataset: xr.Dataset) -> dict[str, xr.Variable]:
         for name, column in dataset.variables.items()
         if isinstance(name, str) and name.isidentifier() and name in dataset.coords
         if column.ndim == 1 and column.dims[0] not in shared_dims and name not in dataset.xindexes
-        if column.size and not column.attrs and _type_name(column.dtype) in _FILL_VALUES
+        if column.size and not column.attrs and _type_name(column) in _FILL_VALUES
     }
 
 
@@ -39,8 +38,8 @@ def column_objects(columns: Mapping[str, xr.Variable]) -> dict[str, bytes]:
     for name, column in columns.items():
         # Both sides of a matrix may have the same arrays.
         if (key := id(column.data)) not in chunks:
-            chunks[key] = _encoded(column.data)
-        metadata = _metadata(_type_name(column.dtype), column.size, column.dims[0])
+            chunks[key] = _encoded(column)
+        metadata = _metadata(_type_name(column), column.size, column.dims[0])
         objects[f"{name}/zarr.json"] = json.dumps(metadata, indent=2).encode()
         objects[f"{name}/c/0"] = chunks[key]
     return objects
@@ -54,22 +53,22 @@ def stored_column(metadata: dict[str, Any], chunk: bytes | None) -> xr.Variable 
     if metadata != _metadata(kind, shape[0], dims[0]):
         return None
     if kind == _TEXT:
-        return xr.Variable(dims, texts.decoded(chunk))
+        return xr.Variable(dims, texts.decoded(np.frombuffer(chunk, np.uint8)[:-_TRAILER]))
     return xr.Variable(dims, np.frombuffer(chunk, _little(kind), shape[0]).astype(kind))
 
 
-def _type_name(dtype: Any) -> str:
-    return _TEXT if dtype.kind == "T" else str(dtype)
+def _type_name(column: xr.Variable) -> str:
+    return _TEXT if texts.is_held(column) or column.dtype.kind == "T" else str(column.dtype)
 
 
 def _little(dtype: Any) -> Any:
     return np.dtype(dtype).newbyteorder("<")
 
 
-def _encoded(values: Array) -> bytes:
-    if values.dtype.kind == "T":
-        return texts.encoded(values)
-    payload = np.ascontiguousarray(values, _little(values.dtype))
+def _encoded(column: xr.Variable) -> bytes:
+    if _type_name(column) == _TEXT:
+        return texts.encoded(column.data)
+    payload = np.ascontiguousarray(column.data, _little(column.dtype))
     return b"".join([payload.data, checksum(payload).to_bytes(_TRAILER, "little")])
 
 

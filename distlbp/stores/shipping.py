@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numcodecs import VLenUTF8
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
+from distlbp.stores import texts
 from distlbp.stores.checked import read_checked
 
 #: So few rows are quicker to send than to pick out of a store's columns.
@@ -52,7 +52,7 @@ class _StoredColumn:
         if self.checksum not in (None, checksum):
             raise DistlbpError(f"{self.chunk} changed while it was being read. Run again.")
         if isinstance(self.dtype, pd.StringDtype):
-            return pd.array(VLenUTF8().decode(payload)[rows], self.dtype), checksum
+            return texts.decoded(payload)[rows].astype(self.dtype), checksum
         return payload.view(self.dtype)[rows], checksum
 
 

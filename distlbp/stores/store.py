@@ -26,6 +26,7 @@ from distlbp.stores.checked import (
 )
 from distlbp.stores.chunks import ChunkedArray, Layout
 from distlbp.stores.columns import plain_columns
+from distlbp.stores.texts import is_held, with_numpy_texts
 from distlbp.variables import BULK_NAMES as BULK_NAMES
 
 FORMAT_VERSION = 1
@@ -38,6 +39,8 @@ def stored_kind(store: Location) -> str | None:
 
 @dataclass(frozen=True)
 class Store:
+    """In `small`, the columns of text are Arrow's."""
+
     location: Location
     small: xr.Dataset
     layout: Layout | None
@@ -88,7 +91,7 @@ class Store:
 
     def to_xarray(self) -> xr.Dataset:
         """As `xarray.open_zarr` gives it, except that damaged chunks raise."""
-        dataset = self.small.copy()
+        dataset = with_numpy_texts(self.small).copy()
         if self.layout is not None:
             lazy = self.bulk.lazy(self.dask_name)
             dataset[self.bulk.location.name] = (self.layout.dims, lazy)
@@ -135,7 +138,7 @@ def write_contents(
         "checksums": {key: checksum(data) for key, data in objects.items()},
     }
     write_json(location / CONTENTS, contents)
-    texts = {name: each for name, each in plain_columns(small).items() if each.dtype.kind == "T"}
+    texts = {name: each for name, each in plain_columns(small).items() if is_held(each)}
     return Store(location, decoded(objects, kind, texts), layout)
 
 

@@ -5,30 +5,31 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import xarray as xr
 
-from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.stores import texts
 
 #: xarray reads dates as 64-bit nanoseconds, both from 1970 and from the first of their array.
 _FIRST_YEAR, _LAST_YEAR, _MOST_YEARS = 1678, 2261, 292
 #: A float64 holds every integer below this.
 _EXACT = 2**53
-#: On their way to NumPy they are Python's strings, which are several times as large.
-_TEXTS_AT_ONCE = 2**14
 
 
 def as_coordinates(table: pd.DataFrame, dimension: str, prefix: str = "") -> dict[str, Any]:
-    return {prefix + name: (dimension, _storable(table[name])) for name in table.columns}
+    """For a store. What goes straight to a user passes through `texts.with_numpy_texts`."""
+    columns = {prefix + name: _storable(table[name]) for name in table.columns}
+    if dimension in columns and not isinstance(columns[dimension], np.ndarray):
+        columns[dimension] = texts.as_numpy(columns[dimension])  # It becomes an index.
+    return {name: (dimension, values) for name, values in columns.items()}
 
 
 def from_coordinates(dataset: xr.Dataset, dimension: str, prefix: str = "") -> pd.DataFrame:
     """The coordinates along a dimension: `path` and `subject` first, the others by name."""
     columns = {
-        str(name).removeprefix(prefix): _column(coordinate.to_numpy())
-        for name, coordinate in dataset.coords.items()
-        if coordinate.dims == (dimension,)
+        str(name).removeprefix(prefix): _column(variable)
+        for name, variable in dataset.coords.variables.items()
+        if variable.dims == (dimension,)
     }
     order = sorted(columns, key=lambda name: (name != "path", name != "subject", name))
     return pd.DataFrame({name: columns[name] for name in order})
@@ -83,17 +84,14 @@ def _text(column: "pd.Series[Any]") -> "pd.Series[str]":
     return text.str.lower() if kind == "b" else text.str.removesuffix(".0") if kind == "f" else text
 
 
-def _storable(column: "pd.Series[Any]") -> Array:
+def _storable(column: "pd.Series[Any]") -> Any:
     if column.dtype.kind == "M" and column.notna().any():
         _check_dates(column)
     # Zarr 3 has no stable fixed-width string type.
     if column.dtype.kind in "biufM":
         return column.to_numpy()
-    texts = np.empty(len(column), np.dtypes.StringDType())
-    for start in range(0, len(column), _TEXTS_AT_ONCE):
-        part = slice(start, start + _TEXTS_AT_ONCE)
-        texts[part] = column.array[part].to_numpy(object)
-    return texts
+    is_text = column.dtype == "str" and not column.hasnans
+    return texts.held(texts.in_one_piece(column.array if is_text else texts.as_numpy(column.array)))
 
 
 def _check_dates(dates: "pd.Series[Any]") -> None:
@@ -106,9 +104,9 @@ def _check_dates(dates: "pd.Series[Any]") -> None:
         )
 
 
-def _column(values: Array) -> Any:
-    if values.dtype.kind == "M":
+def _column(variable: xr.Variable) -> Any:
+    if texts.is_held(variable) or variable.dtype.kind == "T":
+        return pd.array(texts.in_one_piece(variable.compute().data), dtype="str")
+    if (values := variable.to_numpy()).dtype.kind == "M":
         return values.astype("datetime64[us]")
-    if values.dtype.kind == "T":
-        return pd.array(pa.array(values, pa.large_string()), dtype="str")
     return values if values.dtype.kind in "biuf" else pd.array(values.astype(object), dtype="str")

@@ -13,6 +13,7 @@ from zarr.storage import MemoryStore
 from distlbp.outputs import ROOT_METADATA
 from distlbp.stores.chunks import Layout
 from distlbp.stores.columns import column_objects, plain_columns, stored_column
+from distlbp.stores.texts import with_numpy_texts
 from distlbp.variables import BULK_NAMES
 
 
@@ -38,7 +39,7 @@ def decoded(objects: dict[str, bytes], kind: str, known: Mapping[str, xr.Variabl
 def encoded(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
     objects: dict[str, Any] = {}
     memory, columns = MemoryStore(objects), plain_columns(small)
-    small = small.drop_vars(columns)
+    small = with_numpy_texts(small.drop_vars(columns)).load()
     encoding = {
         name: {"chunks": tuple(max(1, n) for n in array.shape), "compressors": [Crc32cCodec()]}
         for name, array in small.variables.items()

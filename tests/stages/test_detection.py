@@ -123,7 +123,8 @@ def test_every_face_gets_a_row_that_needs_no_choice(people, weights, tmp_path, c
     preparation = Preparation("detected", Detector.load(weights), one_face=True)
     each = preparation.every_face(table)
     refused, found = (
-        preparation.with_findings(t, [preparation.faces(t)[1]]) for t in (table, each)
+        preparation.with_findings(t, [preparation.findings(preparation.faces(t)[1])])
+        for t in (table, each)
     )
     assert list(found["failure"]) == ["", "", "no such file"] * copies
     assert list(found["eye1_x"][:2] > 300) == [True, False]

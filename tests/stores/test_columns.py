@@ -33,6 +33,6 @@ def test_columns_are_stored_and_read_as_xarray_would(tmp_path):
     roots = [json.loads((each / "zarr.json").read_text())["attributes"] for each in (ours, theirs)]
     assert roots[0]["coordinates"] == roots[1]["coordinates"]
     expected = xr.open_zarr(ours).load()
-    for found in (written.small, Store.open(ours).small):
+    for found in (written.to_xarray(), Store.open(ours).to_xarray()):
         xr.testing.assert_identical(found, expected)
         assert all(found[name].dtype == expected[name].dtype for name in expected.variables)
