@@ -1,6 +1,7 @@
 """The paper's size and ten times it, on drawn faces, with two workers of 2 GB.
 
-Each step gives its work and its critical path. Needs 20 GB of disk.
+Each step gives its work and its critical path. For the larger set, the steps cut their work as they
+would for 128 threads. Needs 20 GB of disk.
 """
 
 import os
@@ -20,7 +21,7 @@ from benchmarks.common import peak_memory, print_header, print_row, timed
 from benchmarks.critical_path import profiled
 from distlbp.evaluation import evaluate_matrix
 from distlbp.formats.sources import read_source, write_manifest
-from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.runtime.tasks import batches, map_tasks, reduce_tasks, task_graph
 from distlbp.stages.tiles import computed_matrix
 from distlbp.stores.faces import open_faces
 from distlbp.stores.features import Features
@@ -42,7 +43,7 @@ class Sizes:
 
 PAPER = Sizes((12_776, 222, 58), (16_028, 466, 36), "mblbp-boost", {}, {"stumps": 48}, 10, 10**6)
 TOY = Sizes((8, 2, 4), (16, 2, 8), "lbp-chi2", {"grid": 2}, {"grid": 1}, 2, 100)
-LEAST_PARALLELISM = 100
+LEAST_PARALLELISM, MANY_THREADS = 100, 128
 MASKS = {
     "I": "query.semester == target.semester",
     "II": "abs(query.semester - target.semester) <= 1",
@@ -93,7 +94,10 @@ def multiplied(table, times, folder):
 
 
 def graph_sizes(count, model, table, faces, features, folder):
-    """Each stage is stopped as it hands over its first graph."""
+    """Each stage is stopped as it hands over its graph.
+
+    Evaluation plans each pass from the one before, so it counts the tiles on the diagonal.
+    """
     print_header(f"{count:,} images", "Tasks", "Pickled graph")
     rows = np.arange(count) % len(table)
     listed = table.iloc[rows][["subject"]].assign(location=[f"/faces/{n}" for n in range(count)])
@@ -103,7 +107,6 @@ def graph_sizes(count, model, table, faces, features, folder):
         "Ingest": lambda: distlbp.ingest(folder / "many.csv", folder / "many-faces"),
         "Encode": lambda: distlbp.encode(model, faces, folder / "many-features"),
         "Match": lambda: distlbp.match(features, features, folder / "many-scores"),
-        "A pass of evaluate": lambda: evaluate_matrix(computed_matrix(features, features), MASKS),
     }
     for name, stage in stages.items():
         with (
@@ -112,8 +115,20 @@ def graph_sizes(count, model, table, faces, features, folder):
             suppress(InterruptedError),
         ):
             stage()
-        graph = get.call_args.args[0]
-        print_row(name, f"{len(graph):,}", f"{len(cloudpickle.dumps(graph)) / 1e6:.1f} MB")
+        weigh(name, get.call_args.args[0])
+
+    def on_the_diagonal(stage, function, combine, items):
+        weigh(stage.capitalize(), task_graph(stage, function, items, ())[0])
+        tiles = np.concatenate([indices for _, indices in items])
+        parts = batches(tiles[tiles[:, 0] == tiles[:, 1]], 8)
+        return reduce_tasks(stage, function, combine, [(range(0), part) for part in parts])
+
+    with mock.patch("distlbp.evaluation.sweep.reduce_tasks", on_the_diagonal):
+        evaluate_matrix(computed_matrix(features, features), MASKS, intervals=True)
+
+
+def weigh(name, graph):
+    print_row(name, f"{len(graph):,}", f"{len(cloudpickle.dumps(graph)) / 1e6:.1f} MB")
 
 
 @dataclass
@@ -143,8 +158,7 @@ class Steps:
     def encode(self, model, faces):
         forget(faces)
         path, count = faces.with_suffix(".features"), len(open_faces(faces))
-        # The chunks that 160 workers or more would get.
-        self.run(f"Encode {count:,}", lambda: distlbp.encode(model, faces, path, chunk_rows=256))
+        self.run(f"Encode {count:,}", lambda: distlbp.encode(model, faces, path))
         return path
 
     def match(self, name, query, target):
@@ -172,7 +186,7 @@ def papers_experiment(steps, table, sizes):
     return training, test, model, path
 
 
-def beyond(bench, steps, table, sizes, training, model, features):
+def beyond(bench, steps, table, sizes, models, features):
     """The whole square would take 100 GB, or a quarter of an hour with the paper's model.
 
     A tenth of it, and cheaper scores, leave the driver nearly as much to do for less work. So the
@@ -189,13 +203,13 @@ def beyond(bench, steps, table, sizes, training, model, features):
             LEAST_PARALLELISM,
         )
 
+    model, light = models
     many = multiplied(table, sizes.times, steps.folder / "blends")
     faces = steps.ingest(many)
     enter_gap()
     shutil.rmtree(steps.folder / "blends")
     queries = steps.encode(model, faces)
     enter_gap()
-    light = distlbp.train(training, steps.folder / "light.zarr", sizes.method, sizes.light)
     cheap = steps.folder / "cheap.zarr"
     distlbp.encode(light, faces, cheap)
     shutil.rmtree(faces)
@@ -219,6 +233,9 @@ def measure(bench, sizes=None):
         print_header("Step", *times, "Work ÷ path", "Peak of a worker", "Peak of the driver")
         training, test, model, features = papers_experiment(steps, table, sizes)
         table = table[table["split"] == "test"]
-        beyond(bench, steps, table, sizes, training, model, features)
-    graph_sizes(sizes.many, model, table, open_faces(test), Features.open(features), folder)
+        light = distlbp.train(training, folder / "light.zarr", sizes.method, sizes.light)
+        with mock.patch.object(client, "nthreads", return_value={"": MANY_THREADS}):
+            beyond(bench, steps, table, sizes, (model, light), features)
+    cheap = Features.open(distlbp.encode(light, test, folder / "few-cheap.zarr"))
+    graph_sizes(sizes.many, model, table, open_faces(test), cheap, folder)
     shutil.rmtree(folder)

@@ -1,7 +1,6 @@
 """Boosting's work and critical path: at the paper's size against the release, and at ten times it.
 
-The larger set's shards spill, and need 30 GB of disk. It runs only its first screens, so making
-the shards weighs more there than in a whole training.
+The larger set's shards spill, which takes 30 GB of disk and most of an hour on two cores.
 """
 
 import pandas as pd
@@ -39,9 +38,7 @@ def measure(bench):
         return bench.gap("Boosting's critical path", ours, "itself", ours, 1)
     _, released = path("The release", bench.release, path_on_many_threads, **options)
     bench.gap("Boosting's critical path", ours, "the release", released, 3)
-    work, longest = path(
-        "This one", bench.ours, path_of_many_images, settings={"stumps": 200}, times=10
-    )
+    work, longest = path("This one", bench.ours, path_of_many_images, settings={}, times=10)
     bench.gap(
         "Boosting's path at ten times the images", longest, "its work", work, LEAST_PARALLELISM
     )
