@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -19,17 +20,15 @@ from distlbp.formats.spreadsheet import from_text
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
 _MISSING = {"", "na", "<na>", "n/a", "#n/a", "nan", "nat", "null", "\\n", "none", "-", "."}
 _GROUP_MARKS = {".": ", '\u2019\u00a0\u202f", ",": ". '\u2019\u00a0\u202f"}
-#: For each decimal mark, any number of numbers with a line break after each.
-_NUMBERS = {
-    mark: re.compile(
-        rf"(?:[-+\u2212]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+)(?:[{mark}]\d*)?"
-        rf"|[{mark}]\d+)(?:[eE][-+]?\d{{1,3}})?\n)*+",
-        re.ASCII,
-    )
+#: For each decimal mark, in the syntax of Arrow's regular expressions.
+_NUMBER = {
+    mark: "^[-+\u2212]?"
+    rf"(?:(?:\d+|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+    r"(?:[eE][-+]?\d{1,3})?$"
     for mark, groups in _GROUP_MARKS.items()
 }
 #: Leading zeros and very long integers mark identifiers, which a number would change.
-_IDENTIFIER = re.compile(r"^(?:0\d+|[-+]?\d{16,})$", re.MULTILINE)
+_IDENTIFIER = r"^(?:0\p{Nd}+|[-+]?\p{Nd}{16,})$"
 _FLAGS = {
     **dict.fromkeys(
         ("1", "+1", "true", "yes", "same", "genuine", "match", "mated", "target"), True
@@ -232,18 +231,33 @@ class Cells:
         return ~_as_numpy(pc.is_in(texts, pa.array(_MISSING, texts.type)))
 
     @cached_property
-    def filled(self) -> list[str]:
-        """The distinct values that do not stand for a blank."""
-        return list(self._encoded[1].filter(self._is_filled).to_pylist())
+    def _filled(self) -> Any:
+        return self._encoded[1].filter(self._is_filled)
 
     @cached_property
-    def _lines(self) -> str:
-        return "\n".join([*(value.replace("\n", "\r") for value in self.filled), ""])
+    def filled(self) -> list[str]:
+        """The distinct values that do not stand for a blank."""
+        return list(self._filled.to_pylist())
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether every value stands for a blank."""
+        return not len(self._filled)
+
+    def first_with(self, pattern: str) -> str:
+        """The first of `filled` in which a regular expression is found, or ""."""
+        found = _matching(self._filled, pattern)
+        return str(self._filled[found.argmax()]) if found.any() else ""
 
     @cached_property
     def decimal_marks(self) -> list[str]:
         """The decimal marks under which every value is a number."""
-        return [mark for mark, numbers in _NUMBERS.items() if numbers.fullmatch(self._lines)]
+        parts = self._filled[:_SAMPLE], self._filled[_SAMPLE:]
+        return [
+            mark
+            for mark, number in _NUMBER.items()
+            if all(_matching(part, number).all() for part in parts if len(part))
+        ]
 
     def text(self, change: Callable[[str], str] | None = None) -> "pd.Series[str]":
         """The column as `plain_text`, or with another change to each value."""
@@ -261,8 +275,8 @@ class Cells:
         return self.text(lambda value: "" if is_missing(value) else plain_label(value))
 
     def first_other_than_number(self) -> str:
-        fitting = max(m.end() for p in _NUMBERS.values() if (m := p.match(self._lines)))
-        return self.filled[self._lines.count("\n", 0, fitting)]
+        firsts = (_matching(self._filled, number).argmin() for number in _NUMBER.values())
+        return str(self._filled[max(firsts)])
 
     def numbers(self, usual_marks: Collection[str]) -> Array:
         """The column as float64, NaN for blanks. `usual_marks` settles the likes of 1,234."""
@@ -270,7 +284,7 @@ class Cells:
         if not marks:
             value = self.first_other_than_number()
             raise self.error(value, "which is not a number written like the others")
-        if len(marks) > 1 and (value := next(filter(re.compile("[.,]").search, self.filled), "")):
+        if len(marks) > 1 and (value := self.first_with("[.,]")):
             marks = list(usual_marks)
             if len(marks) != 1:
                 raise self.error(
@@ -278,8 +292,7 @@ class Cells:
                     "where the mark may set off decimals or thousands. "
                     "Write no mark for thousands, and more or fewer than three decimals",
                 )
-        plain = str.maketrans(marks[0] + "\u2212", ".-", _GROUP_MARKS[marks[0]])
-        return self._spread(np.array(self._lines.translate(plain).split(), np.float64), np.nan)
+        return self._spread(_parsed(self._filled, marks[0]), np.nan)
 
     def require_filled(self, cause: str) -> None:
         if not self._is_filled.all():
@@ -287,17 +300,17 @@ class Cells:
 
     def typed(self, usual_marks: Collection[str]) -> "Array | pd.Series[str]":
         """The column as int64, float64, datetime64 or text: the first that holds every value."""
-        if not self.filled or _IDENTIFIER.search(self._lines):
+        if self.is_blank or self.first_with(_IDENTIFIER):
             return self.text()
         if self.decimal_marks and not np.isinf(numbers := self.numbers(usual_marks)).any():
             is_whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
             return numbers.astype(np.int64) if is_whole else numbers
-        sample = self.filled[:_SAMPLE]
+        sample = self._filled[:_SAMPLE].to_pylist()
         if any(map(_DATE.fullmatch, sample)):
             day_first, month_first = _read_dates(sample)
             if day_first.fillna(month_first).notna().mean() > 0.5:
                 return self._dates(*_read_dates(self.filled))
-        if all(value.lower() in ("true", "false") for value in self.filled):
+        if _matching(self._filled, "(?i)^(?:true|false)$").all():
             return self.text(str.lower)  # Spreadsheets save these in capitals.
         return self.text()
 
@@ -327,6 +340,21 @@ def _as_numpy(values: Any) -> Array:
     return np.asarray(values.to_numpy(zero_copy_only=False))
 
 
+def _matching(texts: Any, pattern: str) -> Array:
+    return _as_numpy(pc.match_substring_regex(texts, pattern))
+
+
+def _parsed(numbers: Any, mark: str) -> Array:
+    """float64, from texts that are numbers under this decimal mark."""
+    if mark == ".":
+        with suppress(pa.ArrowInvalid):  # Few numbers have any other mark.
+            return _as_numpy(numbers.cast(pa.float64()))
+    changes = dict.fromkeys(_GROUP_MARKS[mark], "") | {mark: ".", "\u2212": "-"}
+    for old, new in changes.items():
+        numbers = pc.replace_substring(numbers, old, new)
+    return _as_numpy(numbers.cast(pa.float64()))
+
+
 def _changed(texts: Any, is_chosen: Any, change: Callable[[str], str]) -> Any:
     """An Arrow array of text, with only the chosen values passed through Python."""
     if not pc.any(is_chosen).as_py():
@@ -345,7 +373,7 @@ def usual_marks(columns: Iterable[Cells], may_use_commas: bool) -> Collection[st
     numeric = [cells for cells in columns if cells.decimal_marks]
     if shown := {cells.decimal_marks[0] for cells in numeric if len(cells.decimal_marks) == 1}:
         return shown
-    has_commas = any("," in value for cells in numeric for value in cells.filled)
+    has_commas = any(cells.first_with(",") for cells in numeric)
     return ".," if may_use_commas or has_commas else "."
 
 

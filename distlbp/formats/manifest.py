@@ -215,7 +215,7 @@ def face_table(
         if require_subject:
             columns["subject"].refuse([""], "but every image needs a subject")
         table["subject"] = columns["subject"].text()
-    if "split" in columns and columns["split"].filled:
+    if "split" in columns and not columns["split"].is_blank:
         table["split"] = _splits(columns["split"])
     folds = [name for name in columns if FOLD_COLUMN.fullmatch(name)]
     table |= {name: _splits(columns[name], may_be_blank=True) for name in folds}
@@ -223,7 +223,7 @@ def face_table(
 
     others = {name: cells for name, cells in columns.items() if name not in (*_LABELS, *folds)}
     marks = usual_marks(others.values(), may_use_commas)
-    if "weight" in others and others["weight"].filled:
+    if "weight" in others and not others["weight"].is_blank:
         table["weight"] = _weights(others.pop("weight"), marks)
     for name in _landmark_names(source, others):
         table[name] = others[name].numbers(marks)
@@ -273,7 +273,7 @@ def _box(
 
 
 def _landmark_names(source: Location, columns: Mapping[str, Cells]) -> list[str]:
-    present = [name for name in LANDMARKS if name in columns and columns[name].filled]
+    present = [name for name in LANDMARKS if name in columns and not columns[name].is_blank]
     for group in (EYES, NOSE, MOUTH):
         given = [name for name in group if name in present]
         missing = [name for name in dict.fromkeys(group + EYES) if name not in present]

@@ -72,10 +72,12 @@ class Frames:
 
     def same_place(self, pairs: Array) -> Array:
         """Those pairs whose faces lie in the same part of their photos."""
-        widths = np.sqrt(abs(np.linalg.det(self.to_photo[..., :2]))) * FACE_BOX[1]
-        sizes = self.sizes[pairs[:, 0]]
-        apart = np.subtract(*self.centres[pairs.T]) * np.sqrt(sizes / sizes[:, ::-1])
-        return np.asarray(pairs[np.hypot(*apart.T) < _SAME_PLACE * widths[pairs].min(axis=1)])
+        first, second = map(self.take, pairs.T)
+        areas = np.minimum(
+            *(abs(np.linalg.det(each.to_photo[..., :2])) for each in (first, second))
+        )
+        apart = (first.centres - second.centres) * np.sqrt(first.sizes / first.sizes[:, ::-1])
+        return np.asarray(pairs[np.hypot(*apart.T) < _SAME_PLACE * (np.sqrt(areas) * FACE_BOX[1])])
 
     @cached_property
     def _from_photo(self) -> Array:
