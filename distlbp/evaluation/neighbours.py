@@ -1,8 +1,9 @@
 """What tells of a wrong label: a sample's scores with its own subject and its nearest other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,20 +68,20 @@ class Nearest(Collector):
 
 @dataclass(frozen=True, eq=False)
 class Cells(Collector):
-    """Collects the keys of some cells, as their positions in `rows` and `columns`, and the keys.
+    """Collects the keys of the cells of query ``samples[k]`` with the images of ``subjects[k]``.
+
+    The result is the positions of the counted cells among all of those, and their keys.
 
     Attributes
     ----------
-    samples, subjects
-        For each cell: whom it is about, and with which subject.
-    rows, columns
-        int32, by ascending row. In a symmetric matrix they are in the upper triangle.
+    owners
+        The subject of each target.
     """
 
     samples: Array
     subjects: Array
-    rows: Array
-    columns: Array
+    owners: Array
+    symmetric: bool
 
     @classmethod
     def around(
@@ -91,32 +92,39 @@ class Cells(Collector):
         scores = [scale.scores(keys).astype(np.float64) for keys in (other >> 32, mate)]
         scores[1][mate == NO_KEY] = np.nan
         chosen = _most_doubtful(*scores)
-        samples = np.tile(rows[chosen], 2)
         rivals = subjects.target[_LAST - (other[chosen] & _LAST)]
         wanted = np.r_[subjects.query[rows[chosen]], rivals]
-        order = np.argsort(subjects.target, kind="stable").astype(np.int32)
-        edges = np.r_[0, np.bincount(subjects.target, minlength=subjects.count).cumsum()]
-        starts, stops = edges[wanted], edges[wanted + 1]
-        which, turn = np.nonzero(np.arange(_MOST_IMAGES) < (stops - starts)[:, None])
-        cells = np.array([samples[which], order[starts[which] + turn]])
-        cells = np.sort(cells, axis=0) if symmetric else cells
-        by_row = np.argsort(cells[0], kind="stable")
-        return cls(samples[which[by_row]], wanted[which[by_row]], *cells[:, by_row])
+        return cls(np.tile(rows[chosen], 2), wanted, subjects.target, symmetric)
 
-    def __getstate__(self) -> dict[str, Array]:
-        """Tasks need not know what the cells are for."""
-        return {"rows": self.rows, "columns": self.columns}
+    @cached_property
+    def _cells(self) -> tuple[Array, Array, Array]:
+        """Each cell's `k`, and its int32 row and column, by ascending row.
+
+        In a symmetric matrix they are in the upper triangle.
+        """
+        order = np.argsort(self.owners, kind="stable").astype(np.int32)
+        sizes = np.bincount(self.owners, minlength=1 + self.subjects.max(initial=0))
+        edges = np.r_[0, sizes.cumsum()]
+        starts, stops = edges[self.subjects], edges[self.subjects + 1]
+        which, turn = np.nonzero(np.arange(_MOST_IMAGES) < (stops - starts)[:, None])
+        cells = np.array([self.samples[which], order[starts[which] + turn]])
+        rows, columns = np.sort(cells, axis=0) if self.symmetric else cells
+        by_row = np.argsort(rows, kind="stable")
+        return which[by_row], rows[by_row], columns[by_row]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each worker lists the cells for itself, since they are many times as large."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def start(self) -> list[list[Array]]:
         return [[np.empty(0, np.int32)] * 2]
 
     def add(self, state: list[list[Array]], block: Block) -> None:
-        start, stop = self.rows.searchsorted(
-            np.array([block.rows.start, block.rows.stop], np.int32)
-        )
-        columns = self.columns[start:stop] - block.columns.start
+        _, rows, columns = self._cells
+        start, stop = rows.searchsorted(np.array([block.rows.start, block.rows.stop], np.int32))
+        columns = columns[start:stop] - block.columns.start
         inside = np.flatnonzero((columns >= 0) & (columns < block.bits.shape[1]))
-        cells = self.rows[start + inside] - block.rows.start, columns[inside]
+        cells = rows[start + inside] - block.rows.start, columns[inside]
         counted = block.labels[cells] != IGNORED
         keys = keys_of(block.bits[cells][counted].view(np.float32))
         state.append([(start + inside[counted]).astype(np.int32), keys])
@@ -131,7 +139,8 @@ class Cells(Collector):
     def evidence(self, result: list[Array], scale: Scale) -> Evidence:
         order = np.argsort(result[0])
         places, keys = (each[order] for each in result)
-        return Evidence(self.samples[places], self.subjects[places], scale.scores(keys))
+        which = self._cells[0][places]
+        return Evidence(self.samples[which], self.subjects[which], scale.scores(keys))
 
 
 def listed_evidence(

@@ -13,7 +13,12 @@ from sklearn.linear_model import LogisticRegression
 import distlbp
 from distlbp import DistlbpError
 from distlbp.evaluation import Calibration, evaluate_pairs
+from distlbp.evaluation.collectors import Block
+from distlbp.evaluation.neighbours import Cells
 from distlbp.evaluation.packing import Travelling
+from distlbp.evaluation.samples import Subjects
+from distlbp.evaluation.scales import Scale
+from distlbp.kernels.counting import IMPOSTOR, keys_of
 from distlbp.locations import Location
 from distlbp.stores.scratch import Scratch
 
@@ -246,3 +251,19 @@ def test_arrays_travel_compressed_or_by_the_scratch_folder(rng, tmp_path):
         sent = pickle.dumps(Travelling(values.take, scratch))
         assert len(sent) < 200_000
         assert pickle.loads(sent)([3, 999_999]).tolist() == values[[3, 999_999]].tolist()
+
+
+def test_the_cells_that_tell_of_wrong_labels_travel_unlisted(rng):
+    count = 200_000
+    owners = np.arange(count, dtype=np.int32) // 20
+    impostors, mates = (keys_of(rng.random(count, np.float32)).astype(np.int64) for _ in range(2))
+    nearest = impostors << 32 | 2**31 - 1 - rng.integers(count, size=count)
+    found = [np.arange(count, dtype=np.int32), np.array([nearest, mates])]
+    cells = Cells.around(found, Subjects(owners, owners, count // 20), Scale(), symmetric=True)
+    bits, labels = np.zeros((2000, 2000), np.int32), np.full((2000, 2000), IMPOSTOR, np.uint8)
+    block = Block("all", slice(0, 2000), slice(0, 2000), bits, labels, mirrored=False)
+    places, _ = cells.of_block(block)
+    sent = pickle.dumps(Travelling(cells.of_block, None))
+    assert len(places) > 100
+    assert pickle.loads(sent)(block)[0].tolist() == places.tolist()
+    assert len(sent) < 200_000  # The 262,144 cells take over a megabyte.
