@@ -23,13 +23,16 @@ def measure(bench):
     training = manifest.with_name("training.csv")
     pd.read_csv(manifest).query("split == 'train'").to_csv(training, index=False)
     distlbp.ingest(training, store := bench.folder / "paper-training.zarr")
-    print_header("Version", "Images", "Screens", "Work", "Of the driver", "Critical path", "Ratio")
+    times = "Work", "Of the driver", "Critical path"
+    print_header("Version", "Images", "Screens", *times, "Ratio", "On the path")
 
     def path(name, version, job, **options):
         found = run(version, job, store=store, **options)
         work, driver, longest = (found[key] for key in ("work", "driver", "critical_path"))
         seconds = (f"{each:.1f} s" for each in (work, driver, longest))
-        print_row(name, f"{found['images']:,}", found["screens"], *seconds, f"{work / longest:.1f}")
+        parts = (f"{kind} {each:.1f} s" for kind, each in found["path"].items() if each >= 0.05)
+        sizes = f"{found['images']:,}", found["screens"]
+        print_row(name, *sizes, *seconds, f"{work / longest:.1f}", ", ".join(parts))
         return work, longest
 
     options = {"settings": bench.size({}, TOY), "threads": bench.size(128, 2)}

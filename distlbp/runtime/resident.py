@@ -265,11 +265,14 @@ def _check_homes(client: "Client", homes: dict[str, int]) -> None:
 
 
 def _running_threads(client: "Client") -> dict[str, int]:
-    """Without newcomers that are still being checked, whose shards would go to the others."""
+    """Without newcomers that are still being checked, whose shards would go to the others.
+
+    A worker that spills often pauses for a moment, which is no reason to load all shards anew.
+    """
     return {
         address: worker["nthreads"]
         for address, worker in worker_descriptions(client).items()
-        if worker["status"] == "running"
+        if worker["status"] in ("running", "paused")
     }
 
 

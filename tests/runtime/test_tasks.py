@@ -6,14 +6,14 @@ from contextlib import ExitStack
 import dask
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, get_worker
+from distributed import Client, LocalCluster, Status, get_worker
 from distributed.system import MEMORY_LIMIT
 
 from distlbp import DistlbpError
 from distlbp.runtime.progress import listening
 from distlbp.runtime.reserve import on_threads, workers_in_reserve
 from distlbp.runtime.resident import Resident
-from distlbp.runtime.tasks import map_tasks, reduce_tasks, usable_memory
+from distlbp.runtime.tasks import map_tasks, reduce_tasks, usable_memory, worker_descriptions
 
 
 def in_process_cluster(threads=1, **options):
@@ -109,6 +109,24 @@ def test_resident_shards_follow_workers_that_come_and_go():
             ]
             assert len(held) == workers
             assert min(map(len, held)) >= 6 // workers
+
+
+def test_a_worker_that_pauses_for_memory_keeps_its_shards():
+    def pause(dask_worker):
+        dask_worker.status = Status.paused
+
+    with (
+        dask.config.set({"distributed.worker.memory.pause": False}),
+        in_process_cluster() as cluster,
+        Client(cluster) as client,
+    ):
+        shards = Resident("load", lambda _: np.random.default_rng().random(), range(4), [1] * 4)
+        work, address = [(number, 0) for number in range(4)], min(client.nthreads())
+        before = shards.map("add", operator.add, work)
+        client.run(pause, workers=[address])
+        while worker_descriptions(client)[address]["status"] != "paused":
+            time.sleep(0.01)
+        assert shards.map("add", operator.add, work) == before
 
 
 class Claims:
