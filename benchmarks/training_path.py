@@ -1,6 +1,6 @@
 """Boosting's work and critical path: at the paper's size against the release, and at ten times it.
 
-The larger set's shards spill, which takes 30 GB of disk and most of an hour on two cores.
+The larger set's shards spill, which takes 30 GB of disk and half an hour on two cores.
 """
 
 import pandas as pd

@@ -202,7 +202,7 @@ class Resident:
         """Share the shards out evenly, and again whenever a worker comes or goes."""
         from distributed import wait
 
-        threads = _running_threads(client)
+        threads = _admitted_threads(client)
         if self._shards and threads == self._threads:
             return
         self._threads = threads
@@ -259,12 +259,12 @@ class Resident:
 
 
 def _check_homes(client: "Client", homes: dict[str, int]) -> None:
-    running = _running_threads(client)
-    if homes and running and running.keys().isdisjoint(homes):
+    admitted = _admitted_threads(client)
+    if homes and admitted and admitted.keys().isdisjoint(homes):
         raise _Stranded
 
 
-def _running_threads(client: "Client") -> dict[str, int]:
+def _admitted_threads(client: "Client") -> dict[str, int]:
     """Without newcomers that are still being checked, whose shards would go to the others.
 
     A worker that spills often pauses for a moment, which is no reason to load all shards anew.

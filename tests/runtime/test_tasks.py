@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster, Status, get_worker
 from distributed.system import MEMORY_LIMIT
+from servers import wait_until
 
 from distlbp import DistlbpError
 from distlbp.runtime.progress import listening
@@ -124,8 +125,7 @@ def test_a_worker_that_pauses_for_memory_keeps_its_shards():
         work, address = [(number, 0) for number in range(4)], min(client.nthreads())
         before = shards.map("add", operator.add, work)
         client.run(pause, workers=[address])
-        while worker_descriptions(client)[address]["status"] != "paused":
-            time.sleep(0.01)
+        wait_until(lambda: worker_descriptions(client)[address]["status"] == "paused")
         assert shards.map("add", operator.add, work) == before
 
 
