@@ -82,16 +82,19 @@ def hold_newcomers(client: Client, present: list[str], on_arrival: Callable[[str
                 if not holds and worker.status == Status.closing_gracefully:
                     worker.status = Status.running
 
-    class RemoveGate(SchedulerPlugin):
-        """The cluster may outlive the driver, even one that is killed."""
+    class GateKeeper(SchedulerPlugin):
+        async def start(self, scheduler: Any) -> None:
+            """The client's own request is batched, and an arrival before it would go unheard."""
+            scheduler.subscribe_topic(name, client_id)
 
         def remove_client(self, scheduler: Any, client: str) -> None:
+            """The cluster may outlive the driver, even one that is killed."""
             if client == client_id:
                 scheduler.remove_plugin(name)
                 scheduler.loop.add_callback(scheduler.unregister_worker_plugin, None, name)
 
     client.subscribe_topic(name, lambda event: on_arrival(event[1]))
-    client.register_plugin(RemoveGate(), name=name)
+    client.register_plugin(GateKeeper(), name=name)
     client.register_plugin(Gate(), name=name)
 
 

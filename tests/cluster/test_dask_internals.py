@@ -5,6 +5,7 @@ import queue
 import subprocess
 import sys
 from contextlib import suppress
+from unittest import mock
 
 import distributed.core
 from distributed import Client, LocalCluster
@@ -19,7 +20,10 @@ def test_a_held_worker_gets_no_task_until_it_is_admitted():
     arrivals = queue.Queue()
     with LocalCluster(n_workers=0, processes=False, **options) as cluster:
         with Client(cluster) as client:
-            hold_newcomers(client, [], arrivals.put)
+            # As when the worker arrives before the client's next batch of messages has left.
+            with mock.patch.object(client.scheduler_comm, "send"):
+                hold_newcomers(client, [], arrivals.put)
+                client.sync(asyncio.sleep, 0)
             cluster.scale(1)
             address = arrivals.get(timeout=60)
             wait_until(lambda: address in cluster.scheduler.workers)
