@@ -14,19 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from distlbp.arrays import Array
-from distlbp.faces import BOX_COLUMNS, FACE_BOX, LANDMARK_COLUMNS
+from distlbp.faces import FACE_BOX
 from distlbp.fingerprints import fingerprint
 from distlbp.runtime.tasks import thread_count
 from distlbp.stages.crops import Crops as Crops
 from distlbp.stages.crops import StoredCrops
+from distlbp.stages.frames import FRAME_COLUMNS, Frames
 from distlbp.stages.pictures import BLOCK_PICTURES, row_groups
-from distlbp.stages.thumbnails import CELLS, STAGE, Frames, proposed, thumbnails
+from distlbp.stages.thumbnails import CELLS, STAGE, is_aligned, proposed, thumbnails
 from distlbp.stores.faces import source_places
 from distlbp.stores.samples import Samples, Stored
 from distlbp.stores.shelf import NO_SHELF, Parcel, Shelf, stacked
 from distlbp.variables import ONE_OF_SEVERAL
 
-_FRAME_COLUMNS = ["source_width", "source_height", *LANDMARK_COLUMNS[:4], *BOX_COLUMNS]
 #: The most by which the coarse waves of copies differ: grey levels, more for each time that the
 #: smaller image was enlarged (JPEG at quality 30), and a share of the detail (interpolation).
 _LEVELS, _LEVELS_PER_ZOOM, _SHARE = 0.3, 1.5, 0.015
@@ -77,24 +77,24 @@ def with_originals(
     """
     if small is None:
         small = read_thumbnails(crops, row_groups(np.arange(len(table))), shelf)
-    every = table.filter(["digest", "original", "failure", *_FRAME_COLUMNS]).reset_index(drop=True)
+    every = table.filter(["digest", "original", "failure", *FRAME_COLUMNS]).reset_index(drop=True)
     order, is_new, is_repeated = _by_content(every, small)
-    rows, originals = order[is_new], every["digest"].to_numpy(object, copy=True)
+    rows, names, named_by = order[is_new], every["digest"].astype(str), np.arange(len(every))
+    namers = rows.copy()
     if len(rows) > 1:
-        frames = Frames.of(every.filter(_FRAME_COLUMNS).iloc[rows], small[0].shape[1:] != CELLS)
-        pairs = _confirmed(
-            frames.same_place(proposed(small, rows, frames, shelf)), rows, frames, crops
-        )
+        pairs = proposed(small, every.filter(FRAME_COLUMNS), rows, shelf)
         is_linked = is_repeated[is_new]
         is_linked[pairs] = True
         if "original" in every:
             is_linked |= every["original"].iloc[rows].duplicated(keep=False).to_numpy()
-        names = originals[rows]
         if len(linked := np.flatnonzero(is_linked)):
-            pairs = np.searchsorted(linked, pairs)
-            names[linked] = _originals(every.iloc[rows[linked]], frames.take(linked), pairs)
-        originals[order] = names[is_new.cumsum() - 1]
-    return table.assign(original=pd.array(originals, "str"))
+            faces, pairs = every.iloc[rows[linked]], np.searchsorted(linked, pairs)
+            frames = Frames.of(faces, is_aligned(small))
+            pairs = _confirmed(frames.same_place(pairs), rows[linked], frames, crops)
+            names = pd.concat([names, pd.Series(_originals(faces, frames, pairs), dtype=str)])
+            namers[linked] = len(every) + np.arange(len(linked))
+    named_by[order] = namers[is_new.cumsum() - 1]
+    return table.assign(original=names.array.take(named_by))
 
 
 def _by_content(table: pd.DataFrame, small: Sequence[Parcel]) -> tuple[Array, Array, Array]:
@@ -162,7 +162,7 @@ def _confirm(item: tuple[Array, Frames], crops: Array) -> Array:
     places, frames = item
     images, pairs = crops[places], np.arange(len(places)).reshape(-1, 2)
     first = frames.boxes(images[::2]).astype(float)
-    second = frames.counterparts(images, pairs).astype(float)
+    second = frames.counterparts(images, pairs[:, 1], frames.to_photo[::2]).astype(float)
     areas = abs(np.linalg.det(frames.to_photo[..., :2])) * frames.sizes.prod(axis=1)
     zoom = areas[pairs].min(axis=1) ** -0.5
     is_resized = np.ptp(frames.sizes[pairs], axis=1).any(axis=1)

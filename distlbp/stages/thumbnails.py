@@ -1,104 +1,46 @@
-"""Where crops lie in their photos, and the pairs of faces whose thumbnails suggest copies."""
+"""Thumbnails of faces, and the pairs of faces whose thumbnails suggest copies.
+
+Three rounds of tasks find them, so that no task holds more than a share of the thumbnails: each
+share's keys, each tree's pairs of near keys, and each share's verdict on the pairs that end in it.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from distlbp.arrays import Array
-from distlbp.faces import BOX_EYES, FACE_BOX, MARGIN
-from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
-from distlbp.runtime.tasks import map_tasks
+from distlbp.faces import FACE_BOX
+from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.stages.frames import Frames
 from distlbp.stages.pictures import row_groups
-from distlbp.stores.faces import source_boxes, source_landmarks
-from distlbp.stores.shelf import Parcel, Shelf, stacked
+from distlbp.stages.trees import AT_ONCE, distinct, nearest_in_tree, squares
+from distlbp.stores.shelf import Listing, Parcel, Shelf
 
 STAGE = "check for copies"
 #: The side of a thumbnail's pixel, in pixels of the crop.
 _CELL = 8
 CELLS = FACE_BOX[0] // _CELL, FACE_BOX[1] // _CELL
-#: Two rows show one face if their centres lie within this share of the smaller one's size.
-_SAME_PLACE = 0.4
-_TREES, _WINDOW, _PARTNERS = 12, 6, 4
+_TREES, _PARTNERS = 12, 4
+_FEWEST_IN_A_SHARE, _MOST_SHARES = 1024, 64
 #: The most by which the thumbnails of copies differ: grey levels, and a share of their deviation.
 _ROUGH_LEVELS, _ROUGH_SHARE = 2, 0.1
 #: Most thumbnails differ too much in so many of their rows alone.
 _FIRST_ROWS = 4
-#: A key's projection lies within half of 2 to this power from 0.
-_PROJECTION_BITS = 17
-#: So many rows stay in the cache.
-_AT_ONCE = 2048
-
-
-@dataclass(frozen=True)
-class Frames:
-    """Where crops lie in their photos.
-
-    Attributes
-    ----------
-    to_photo : (faces, 2, 3), from a crop's x, y to shares of its photo's width and height
-    sizes : (faces, 2), that width and height
-    """
-
-    to_photo: Array
-    sizes: Array
-    margin: int
-
-    @classmethod
-    def of(cls, table: pd.DataFrame, aligned: bool) -> "Frames":
-        sizes = table[["source_width", "source_height"]].to_numpy(float)
-        if aligned:
-            to_pixels = similarity_transform(BOX_EYES + MARGIN, source_landmarks(table)[:, :2])
-        else:
-            boxes = source_boxes(table)
-            boxes = np.where(np.isnan(boxes), np.hstack([0 * sizes, sizes]), boxes)
-            distinct, which = np.unique(boxes[:, 2] + 1j * boxes[:, 3], return_inverse=True)
-            to_pixels = np.array([resize_transform((z.imag, z.real), FACE_BOX) for z in distinct])
-            to_pixels = to_pixels[which]
-            to_pixels[..., 2] += boxes[:, :2]
-        return cls((to_pixels + np.array([0, 0, 0.5])) / sizes[..., None], sizes, MARGIN * aligned)
-
-    def take(self, faces: Array) -> "Frames":
-        return Frames(self.to_photo[faces], self.sizes[faces], self.margin)
-
-    @property
-    def centres(self) -> Array:
-        """Of the faces, in shares of their photos."""
-        centre = np.array([*(np.array(FACE_BOX[::-1]) / 2 + self.margin), 1])
-        return np.asarray((self.to_photo * centre).sum(axis=2))
-
-    def same_place(self, pairs: Array) -> Array:
-        """Those pairs whose faces lie in the same part of their photos."""
-        first, second = map(self.take, pairs.T)
-        areas = np.minimum(
-            *(abs(np.linalg.det(each.to_photo[..., :2])) for each in (first, second))
-        )
-        apart = (first.centres - second.centres) * np.sqrt(first.sizes / first.sizes[:, ::-1])
-        return np.asarray(pairs[np.hypot(*apart.T) < _SAME_PLACE * (np.sqrt(areas) * FACE_BOX[1])])
-
-    @cached_property
-    def _from_photo(self) -> Array:
-        inverse = np.linalg.inv(self.to_photo[..., :2])
-        return np.concatenate([inverse, -inverse @ self.to_photo[..., 2:]], axis=2)
-
-    def boxes(self, images: Array, cell: int = 1) -> Array:
-        """The face boxes in crops that are reduced by `cell`."""
-        edge = self.margin // cell
-        return images[:, edge : edge + FACE_BOX[0] // cell, edge : edge + FACE_BOX[1] // cell]
-
-    def counterparts(
-        self, images: Array, pairs: Array, cell: int = 1, rows: int | None = None
-    ) -> Array:
-        """The part of each second face's photo that is the first's box, or its top `rows`."""
-        across = compose(self._from_photo[pairs[:, 1]], self.to_photo[pairs[:, 0]])
-        enlarge, reduce = (resize_transform((a, a), (b, b)) for a, b in ((cell, 1), (1, cell)))
-        to_crop = compose(reduce, compose(across, enlarge + np.array([0, 0, self.margin])))
-        return warp(
-            images[pairs[:, 1]], to_crop, (rows or FACE_BOX[0] // cell, FACE_BOX[1] // cell)
-        )
+#: All that tasks know of a face in another share. The key is its box, `_pooled`.
+_SUMMARY = np.dtype(
+    [
+        ("face", np.int64),
+        ("to_photo", np.float64, (2, 3)),
+        ("allowed", np.float64),
+        ("key", np.int16, CELLS[0] * CELLS[1] // 4),
+        ("share", np.int16),
+    ]
+)
 
 
 def thumbnails(crops: Array) -> Array:
@@ -111,17 +53,23 @@ def thumbnails(crops: Array) -> Array:
     return np.concatenate(small).astype(np.uint8).reshape(len(crops), -1, words.shape[2])
 
 
-def proposed(small: Sequence[Parcel], rows: Array, frames: Frames, shelf: Shelf) -> Array:
+def is_aligned(small: Sequence[Parcel]) -> bool:
+    """Only aligned crops have a margin around their box."""
+    return small[0].shape[1:] != CELLS
+
+
+def proposed(small: Sequence[Parcel], table: pd.DataFrame, rows: Array, shelf: Shelf) -> Array:
     """Pairs (pairs, 2) whose thumbnails agree; a few for each face, however many are alike.
 
-    Face `i` has the thumbnail `rows[i]` of `small`.
+    Face `i` is row `rows[i]` of `small` and of `table`, which holds the columns of `Frames`.
     """
-    count, arrays = len(rows), map(shelf.put, (rows, frames.to_photo, frames.sizes))
-    faces = _Faces(small, next(arrays), next(arrays), next(arrays), frames.margin)
-    found = map_tasks(STAGE, _agreeing_in_tree, range(_TREES), faces)
+    count, shares = len(rows), _shares(small, table, rows, shelf)
+    faces = _Faces(map_tasks(STAGE, _summaries, shares, shelf))
+    trees = map_tasks(STAGE, _near_pairs, range(_TREES), faces, shelf)
+    found = map_tasks(STAGE, _agreeing, shares, faces, _Near(trees))
     codes, gaps = map(np.concatenate, zip(*found, strict=True))
-    codes, firsts = np.unique(codes, return_index=True)
-    pairs, gaps = np.stack(np.divmod(codes, count), axis=1), gaps[firsts]
+    order = np.argsort(codes)
+    pairs, gaps = np.stack(np.divmod(codes[order], count), axis=1), gaps[order]
     ranks = pd.Series(gaps.repeat(2)).groupby(pairs.ravel()).rank("first").to_numpy()
     closest = pairs[(ranks.reshape(-1, 2) <= _PARTNERS).any(axis=1)]
     if len(closest) == len(pairs):
@@ -135,96 +83,105 @@ def proposed(small: Sequence[Parcel], rows: Array, frames: Frames, shelf: Shelf)
 
 
 @dataclass(frozen=True)
-class _Faces:
-    """What the trees share. Each worker opens it once."""
+class _Share:
+    """Some consecutive rows. The listing gives each its `face`, or -1 if it takes no part."""
 
+    number: int
     parcels: Sequence[Parcel]
-    rows: Parcel
-    to_photo: Parcel
-    sizes: Parcel
-    margin: int
+    listing: Listing
+
+    def open(self) -> tuple[Array, Array, Frames]:
+        """The faces, their thumbnails and their frames."""
+        table = self.listing.open()
+        takes_part = table["face"].to_numpy() >= 0
+        places = table.filter(takes_part).to_pandas(use_threads=False)
+        small = np.concatenate([parcel.open() for parcel in self.parcels])[takes_part]
+        return places["face"].to_numpy(), small, Frames.of(places, is_aligned(self.parcels))
+
+
+def _shares(
+    small: Sequence[Parcel], table: pd.DataFrame, rows: Array, shelf: Shelf
+) -> list[_Share]:
+    faces = np.full(len(table), -1)
+    faces[rows] = np.arange(len(rows))
+    parts = batches(small, min(-(-len(table) // _FEWEST_IN_A_SHARE), _MOST_SHARES))
+    ends = np.cumsum([sum(parcel.shape[0] for parcel in part) for part in parts])
+    groups = np.split(np.arange(len(table)), ends[:-1])
+    listings = shelf.listed(pa.table(dict(table.items()) | {"face": faces}), groups)
+    shares = map(_Share, range(len(parts)), parts, listings)
+    return [share for share, group in zip(shares, groups, strict=True) if faces[group].max() >= 0]
+
+
+class _OpenedOnce:
+    """Parcels that each worker opens once. It passes them on without what it opened."""
+
+    def __init__(self, parcels: Sequence[Parcel]) -> None:
+        self.parcels = parcels
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what was opened, since one worker may pass this on to another."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"parcels": self.parcels}
 
+
+class _Faces(_OpenedOnce):
     @cached_property
-    def frames(self) -> Frames:
-        return Frames(self.to_photo.open(), self.sizes.open(), self.margin)
+    def summaries(self) -> Array:
+        summaries = np.empty(sum(parcel.shape[0] for parcel in self.parcels), _SUMMARY)
+        for parcel in self.parcels:
+            part = parcel.open()
+            summaries.view(part.dtype)[part.view(_SUMMARY)["face"]] = part
+        return summaries
 
+
+class _Near(_OpenedOnce):
     @cached_property
-    def small(self) -> Array:
-        return stacked(self.parcels, self.rows.open())
+    def _trees(self) -> list[Array]:
+        return [parcel.open() for parcel in self.parcels]
 
-    @cached_property
-    def keys(self) -> Array:
-        boxes = self.frames.boxes(self.small, _CELL)
-        return np.concatenate([_pooled(block) for block in row_groups(boxes, _AT_ONCE)])
+    def ending_in(self, share: int, count: int) -> Array:
+        """The trees' pairs whose higher face is in a share, coded as by `nearest_in_tree`."""
+        span = np.array([share, share + 1]) * count**2
+        parts = [tree[slice(*tree.searchsorted(span))] for tree in self._trees]
+        return distinct(np.concatenate(parts) - span[0])
 
-    @cached_property
-    def allowed(self) -> Array:
-        deviations = [(block / 4).std(axis=1) for block in row_groups(self.keys, _AT_ONCE)]
-        return np.asarray(_ROUGH_LEVELS + _ROUGH_SHARE * np.concatenate(deviations))
 
-    def gaps(self, pairs: Array, rows: int | None = None) -> Array:
+def _summaries(share: _Share, shelf: Shelf) -> Parcel:
+    faces, small, frames = share.open()
+    summaries, keys = np.empty(len(faces), _SUMMARY), _pooled(frames.boxes(small, _CELL))
+    summaries["face"], summaries["to_photo"], summaries["key"] = faces, frames.to_photo, keys
+    summaries["allowed"] = _ROUGH_LEVELS + _ROUGH_SHARE * (keys / 4).std(axis=1)
+    summaries["share"] = share.number
+    return shelf.put(summaries.view(_SUMMARY.str))
+
+
+def _near_pairs(seed: int, faces: _Faces, shelf: Shelf) -> Parcel:
+    count, shares = len(faces.summaries), faces.summaries["share"].astype(np.int64)
+    codes = nearest_in_tree(seed, np.ascontiguousarray(faces.summaries["key"]))
+    return shelf.put(np.sort(shares[codes % count] * count**2 + codes))
+
+
+def _agreeing(share: _Share, faces: _Faces, near: _Near) -> tuple[Array, Array]:
+    """The near pairs that end in a share and may be of copies, and their gaps."""
+    (own, small, frames), summaries = share.open(), faces.summaries
+    by_face = np.argsort(own)
+
+    def gaps(codes: Array, rows: int | None = None) -> Array:
         """Under 1 where two thumbnails may be of copies. Their top `rows` give no more than all."""
-        seconds = _pooled(self.frames.counterparts(self.small, pairs, _CELL, rows))
-        squares = _squares(self.keys[pairs[:, 0], : seconds.shape[1]] - seconds)
-        return np.asarray(np.sqrt(squares / 16 / self.keys.shape[1]) / self.allowed[pairs[:, 0]])
+        lower, higher = np.divmod(codes, len(summaries))
+        firsts, places = summaries.take(lower), by_face[own.searchsorted(higher, sorter=by_face)]
+        seconds = _pooled(frames.counterparts(small, places, firsts["to_photo"], _CELL, rows))
+        squared = squares(firsts["key"][:, : seconds.shape[1]] - seconds)
+        return np.asarray(np.sqrt(squared / 16 / firsts["key"].shape[1]) / firsts["allowed"])
 
-
-def _agreeing_in_tree(seed: int, faces: _Faces) -> tuple[Array, Array]:
-    """Pairs, as ``lower * faces + higher``, and their gaps."""
-    codes, gaps = [], [np.empty(0)]
-    for block in row_groups(_nearest_in_tree(seed, faces.keys), _AT_ONCE):
-        pairs = np.stack(np.divmod(block, len(faces.keys)), axis=1)
-        codes.append(block[may_agree := faces.gaps(pairs, _FIRST_ROWS) < 1])
-        gaps += [faces.gaps(pairs[may_agree])] if may_agree.any() else []
-    found = np.concatenate(gaps)
-    return np.concatenate(codes)[found < 1], found[found < 1]
-
-
-def _nearest_in_tree(seed: int, keys: Array) -> Array:
-    """Halve the faces again and again along random directions, and pair those that end up close.
-
-    Each face gets its nearest on either side.
-    """
-    count, order = len(keys), _tree_order(seed, keys)
-    places, steps = np.arange(count), np.arange(1, _WINDOW + 1)[: count - 1]
-    ahead = np.empty((len(steps), count), np.int32)
-    for block in row_groups(places, _AT_ONCE):
-        near = keys[order.take(np.arange(block[0], block[-1] + 1 + _WINDOW), mode="wrap")]
-        for step in steps:
-            ahead[step - 1, block] = _squares(near[: len(block)] - near[step : step + len(block)])
-    behind = np.array([np.roll(ahead[step - 1], step) for step in steps])
-    nearest = np.array([steps[ahead.argmin(axis=0)], -steps[behind.argmin(axis=0)]])
-    others = order.take(places + nearest, mode="wrap")
-    codes = np.sort(np.minimum(order, others) * count + np.maximum(order, others), axis=None)
-    return codes[np.diff(codes, prepend=-1) > 0]
-
-
-def _tree_order(seed: int, keys: Array) -> Array:
-    rng, count = np.random.default_rng(seed), len(keys)
-    levels, signs = range((count // _WINDOW).bit_length() + 1), np.array([-1, 1], np.int32)
-    directions = np.array([rng.choice(signs, keys.shape[1]) for _ in levels])
-    blocks = (block.astype(np.int32) for block in row_groups(keys, _AT_ONCE))
-    projections = np.hstack([np.einsum("lk,fk->lf", directions, block) for block in blocks])
-    order = places = np.arange(count)
-    for level, along in zip(levels, projections + (1 << _PROJECTION_BITS - 1), strict=True):
-        # Integers that end in their place in the node sort stably, far faster than by `lexsort`.
-        nodes = (places << level) // count
-        starts, bits = -(-nodes * count >> level), ((count >> level) + 1).bit_length()
-        ranked = np.sort((nodes << _PROJECTION_BITS | along[order]) << bits | places - starts)
-        order = order[starts + (ranked & (1 << bits) - 1)]
-    return order
+    codes, found = [np.empty(0, np.int64)], [np.empty(0)]
+    for block in row_groups(near.ending_in(share.number, len(summaries)), AT_ONCE):
+        if len(kept := block[gaps(block, _FIRST_ROWS) < 1]):
+            whole = gaps(kept)
+            codes.append(kept[whole < 1])
+            found.append(whole[whole < 1])
+    return np.concatenate(codes), np.concatenate(found)
 
 
 def _pooled(boxes: Array) -> Array:
     """int16 (faces, values): the sums of two by two pixels."""
     rows = np.add(boxes[:, ::2], boxes[:, 1::2], dtype=np.int16).reshape(len(boxes), -1)
     return np.asarray(rows[:, ::2] + rows[:, 1::2])
-
-
-def _squares(rows: Array) -> Array:
-    wide = rows.astype(np.int32)
-    return np.asarray(np.einsum("ij,ij->i", wide, wide))

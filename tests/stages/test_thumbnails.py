@@ -1,9 +1,16 @@
+from itertools import combinations
+
 import numpy as np
+import pandas as pd
 import pytest
+from helpers import counting_tasks
 from scipy.fft import dctn
 
 from distlbp.stages.copies import _waves
-from distlbp.stages.thumbnails import _nearest_in_tree, thumbnails
+from distlbp.stages.pictures import row_groups
+from distlbp.stages.thumbnails import proposed, thumbnails
+from distlbp.stages.trees import nearest_in_tree
+from distlbp.stores.shelf import NO_SHELF
 
 
 def test_a_thumbnail_holds_the_rounded_means_of_its_cells(rng):
@@ -32,4 +39,22 @@ def test_a_tree_pairs_faces_as_a_naive_one_does(count, levels, rng):
         for near in (order[(place + steps) % count], order[(place - steps) % count]):
             other = near[np.square(keys[near] - keys[face]).sum(axis=1).argmin()]
             expected.add(min(face, other) * count + max(face, other))
-    assert _nearest_in_tree(3, keys.astype(np.int16)).tolist() == sorted(expected)
+    assert nearest_in_tree(3, keys.astype(np.int16)).tolist() == sorted(expected)
+
+
+def test_shares_propose_the_pairs_that_one_task_would(rng, monkeypatch):
+    count, shown = 90, rng.integers(0, 250, (30, 18, 14), np.uint8)
+    small = shown[np.arange(count) % 30] + rng.integers(0, 3, (count, 18, 14), np.uint8)
+    table = pd.DataFrame({"source_width": rng.choice([112, 224], count), "source_height": 144})
+    # The rows left out fill a whole share, and parts of others.
+    rows = rng.permutation(np.setdiff1d(np.arange(count), [*range(14, 28), 40, 89]))
+    whole = proposed([NO_SHELF.put(small)], table, rows, NO_SHELF)
+    expected = [
+        pair for pair in combinations(range(len(rows)), 2) if not np.ptp(rows[[*pair]] % 30)
+    ]
+    assert list(map(tuple, whole)) == expected
+    monkeypatch.setattr("distlbp.stages.thumbnails._FEWEST_IN_A_SHARE", 7)
+    parcels = [NO_SHELF.put(part) for part in row_groups(small, 7)]
+    with counting_tasks() as tasks:
+        np.testing.assert_array_equal(proposed(parcels, table, rows, NO_SHELF), whole)
+    assert sum(tasks.values()) > 24
