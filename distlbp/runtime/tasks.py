@@ -13,14 +13,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from distlbp.errors import DistlbpError
-from distlbp.runtime.progress import report, staged
+from distlbp.runtime.progress import report, setting, staged
 from distlbp.runtime.reserve import before_tasks, is_on_threads, on_threads
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ _FAN_IN = 4
 _SECONDS_TO_GATHER = 0.5
 _warning_filters = threading.Lock()
 _caller = threading.local()
+_chore: ContextVar[Callable[[], object]] = ContextVar("distlbp_chore", default=lambda: None)
 
 
 def current_client() -> "Client | None":
@@ -90,6 +91,17 @@ def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item
 
 def task_name(stage: str) -> str:
     return f"{'-'.join(staged(stage).split())}-{uuid.uuid4().hex}"
+
+
+@contextmanager
+def meanwhile(chore: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+    """Do a chore of the driver's while workers run the enclosed code's first tasks.
+
+    Yields a function that gives its result. On threads it comes before the tasks, so that
+    everywhere its errors are raised at once. It must not run tasks itself.
+    """
+    with setting(_chore, once := cache(chore)):
+        yield once
 
 
 def map_tasks(
@@ -204,6 +216,7 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
     report(stage, 0, len(counted))
     client = current_client()
     if client is None:
+        _chore.get()()
         return _execute_here(graph, keys, finished)
     return _execute_on(client, stage, graph, keys, counted, finished)
 
@@ -260,6 +273,7 @@ def _execute_on(
     kept = set(keys)
     results: dict[Key, Any] = {}
     try:
+        _chore.get()()
         for batch in as_completed(list(futures.values()), loop=client.loop).batches():
             for future in batch:
                 if future.status != "finished":

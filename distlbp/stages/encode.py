@@ -16,7 +16,7 @@ from distlbp.faces import LANDMARK_COLUMNS, FaceBlock, unknown_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location, PathLike
 from distlbp.methods.training import in_parts
-from distlbp.runtime.tasks import map_tasks, task_name, thread_count
+from distlbp.runtime.tasks import map_tasks, meanwhile, task_name, thread_count
 from distlbp.stages.copies import Crops, open_with_originals
 from distlbp.stages.detection import Detector, chosen_detector
 from distlbp.stages.ingest import inspect, stored_faces
@@ -25,6 +25,7 @@ from distlbp.stages.photos import Preparation, check_failures, require_a_face
 from distlbp.stages.pictures import BLOCK_PICTURES, Source
 from distlbp.stores.building import ChunkWriter, building
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
+from distlbp.stores.columns import Coded, coded_ahead
 from distlbp.stores.faces import INSPECTION_COLUMNS, content_fingerprint, landmarks_in_box, usable
 from distlbp.stores.features import MOST_CHUNK_ROWS, feature_layout, with_comparator
 from distlbp.stores.plans import latest_plan
@@ -259,17 +260,20 @@ def encode_store(
 ) -> Store:
     """`encode`, for callers that need no Dask array of the features."""
     encoder, chosen = _chosen(model, faces, where, assume_aligned)
-    small = _labels(encoder.model, chosen)
+
+    def coded_labels() -> tuple[xr.Dataset, Coded]:
+        return (small := _labels(encoder.model, chosen)), coded_ahead(small)
+
     stamp = fingerprint(encoder.model.identity, content_fingerprint(chosen))
     # To find the length of a row anew, the model's kernels would have to be loaded.
     if (plan := latest_plan(features)).get("fingerprint") == stamp:
         layout = Layout.from_json(plan["layout"])
     else:
         layout = _layout(encoder, chosen, chunk_rows)
-    with building(features, "features", stamp, layout) as build:
+    with building(features, "features", stamp, layout) as build, meanwhile(coded_labels) as labels:
         units = build.unfinished(encoder.stage, build.writer.array.layout.row_chunks())
         encoder.write(chosen, build.writer, units)
-        return build.publish(small)
+        return build.publish(*labels())
 
 
 def _chosen(

@@ -17,7 +17,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_seed
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, map_tasks, thread_count
+from distlbp.runtime.tasks import batches, map_tasks, meanwhile, thread_count
 from distlbp.stages.copies import open_with_originals, read_thumbnails, with_originals
 from distlbp.stages.crops import Cropper, Crops, StoredCrops, stack_of
 from distlbp.stages.photos import Preparation, check_failures, require_a_face
@@ -27,6 +27,7 @@ from distlbp.stages.thumbnails import thumbnails
 from distlbp.stores.building import Build, ChunkWriter, building
 from distlbp.stores.checked import read_json
 from distlbp.stores.chunks import Index, Layout, even_chunk
+from distlbp.stores.columns import coded_ahead
 from distlbp.stores.plans import latest_plan, with_fingerprint
 from distlbp.stores.samples import Samples, is_selection, open_store, sample_dataset
 from distlbp.stores.shelf import Parcel, Shelf, shelf_in
@@ -121,10 +122,14 @@ def ingest_store(
         stamp = stamp if earlier_stamp == stamp else cropper.fingerprint(digests)
 
     with building(faces, "faces", stamp, layout) as build:
-        with shelf_in(build.scratch) as shelf:
+        given = cropper.pictures.table.drop(columns="location", errors="ignore")
+        with (
+            shelf_in(build.scratch) as shelf,
+            meanwhile(lambda: coded_ahead(sample_dataset(given))) as ahead,
+        ):
             table, digests = _filled(build, shelf, cropper, digests, skip_unreadable)
         build = with_fingerprint(build, cropper.fingerprint(digests))
-        return build.publish(sample_dataset(table, **cropper.attrs))
+        return build.publish(sample_dataset(table, **cropper.attrs), ahead())
 
 
 def stored_faces(source: Source) -> Samples | None:

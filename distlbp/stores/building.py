@@ -16,6 +16,7 @@ from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_cou
 from distlbp.stores.checked import intact_json, read_checked, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.claims import CLAIM_PREFIX, Claim, Permit, claiming
+from distlbp.stores.columns import NONE_CODED, Coded
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import (
     BULK_NAMES,
@@ -119,11 +120,11 @@ class Build:
         units = self.unfinished(stage, self.writer.array.layout.row_chunks())
         consume_blocks(stage, rows, self.writer.write_one, units)
 
-    def publish(self, small: xr.Dataset) -> Store:
+    def publish(self, small: xr.Dataset, ahead: Coded = NONE_CODED) -> Store:
         """Finish the store and put it in its predecessor's place."""
         self.claim.confirm()
         small = small.assign_attrs(fingerprint=self.fingerprint)
-        store = write_contents(self.folder, self.kind, small, self.layout)
+        store = write_contents(self.folder, self.kind, small, self.layout, ahead)
         self.scratch.location.remove()
         self.folder.remove_unfinished()
         if self.folder != self.destination:

@@ -5,7 +5,8 @@ Those spend milliseconds on each array, and copy it several times on its way.
 
 import json
 from collections.abc import Hashable, Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -20,6 +21,10 @@ _FILL_VALUES = {_TEXT: "", "bool": False, "float32": "NaN", "float64": "NaN"} | 
 }
 _NAN_IN_BASE64 = "AAAAAAAA+H8="
 
+#: Some columns of text, each with its chunk.
+Coded: TypeAlias = Mapping[str, tuple[Any, bytes]]
+NONE_CODED: Coded = MappingProxyType({})
+
 
 def plain_columns(dataset: xr.Dataset) -> dict[str, xr.Variable]:
     """The coordinates that the root alone lists, and that xarray would store as they are."""
@@ -33,8 +38,19 @@ def plain_columns(dataset: xr.Dataset) -> dict[str, xr.Variable]:
     }
 
 
-def column_objects(columns: Mapping[str, xr.Variable]) -> dict[str, bytes]:
-    objects, chunks = {}, {}
+def coded_ahead(dataset: xr.Dataset) -> Coded:
+    """Most of the work of publishing a table. A column that changes afterwards is coded anew."""
+    held = {name: each.data for name, each in plain_columns(dataset).items() if texts.is_held(each)}
+    return {name: (column.copy(), texts.encoded(column)) for name, column in held.items()}
+
+
+def column_objects(columns: Mapping[str, xr.Variable], ahead: Coded) -> dict[str, bytes]:
+    objects = {}
+    chunks = {
+        id(columns[name].data): chunk
+        for name, (column, chunk) in ahead.items()
+        if name in columns and column.equals(columns[name].data)
+    }
     for name, column in columns.items():
         # Both sides of a matrix may have the same arrays.
         if (key := id(column.data)) not in chunks:

@@ -25,7 +25,7 @@ from distlbp.stores.checked import (
     write_json,
 )
 from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.columns import plain_columns
+from distlbp.stores.columns import NONE_CODED, Coded, plain_columns
 from distlbp.stores.texts import is_held, with_numpy_texts
 from distlbp.variables import BULK_NAMES as BULK_NAMES
 
@@ -109,7 +109,11 @@ def open_dataset(path: PathLike) -> xr.Dataset:
 
 
 def write_contents(
-    location: Location, kind: str, small: xr.Dataset, layout: Layout | None
+    location: Location,
+    kind: str,
+    small: xr.Dataset,
+    layout: Layout | None,
+    ahead: Coded = NONE_CODED,
 ) -> Store:
     """Write the small arrays and the Zarr metadata, which makes the store a finished one.
 
@@ -117,7 +121,8 @@ def write_contents(
     """
     from distlbp.stores.zarr_objects import decoded, encoded
 
-    objects = encoded(kind, small.assign_attrs(kind=kind, format_version=FORMAT_VERSION), layout)
+    small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
+    objects = encoded(kind, small, layout, ahead)
 
     def write(key: str) -> None:
         if not _holds(location / key, objects[key]):

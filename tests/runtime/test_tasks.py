@@ -14,7 +14,13 @@ from distlbp import DistlbpError
 from distlbp.runtime.progress import listening
 from distlbp.runtime.reserve import on_threads, workers_in_reserve
 from distlbp.runtime.resident import Resident
-from distlbp.runtime.tasks import map_tasks, reduce_tasks, usable_memory, worker_descriptions
+from distlbp.runtime.tasks import (
+    map_tasks,
+    meanwhile,
+    reduce_tasks,
+    usable_memory,
+    worker_descriptions,
+)
 
 
 def in_process_cluster(threads=1, **options):
@@ -45,6 +51,20 @@ def test_tasks_keep_their_order_report_progress_and_raise(anywhere):
     assert reduce_tasks("join", str, "".join, range(11)) == "012345678910"
     with pytest.raises(DistlbpError, match="as planned"):
         map_tasks("refuse", refuse, range(3))
+
+
+def test_a_chore_is_done_once_and_before_the_first_tasks_are_awaited(anywhere, tmp_path):
+    def chore():
+        (tmp_path / "done").touch(exist_ok=False)
+        return 7
+
+    with meanwhile(chore) as result:
+        for _ in range(2):
+            assert map_tasks("wait", wait_until, [(tmp_path / "done").exists]) == [True]
+    assert result() == 7
+    with meanwhile(lambda: refuse(None)), pytest.raises(DistlbpError, match="as planned"):
+        map_tasks("never", abs, [1])
+    assert map_tasks("later", abs, [-1]) == [1]
 
 
 def test_a_failure_on_threads_waits_for_the_tasks_that_still_run():

@@ -82,8 +82,10 @@ def test_dates_are_stored_or_refused_by_name(drawn, tmp_path):
     for widest in ("1678-01-01", "1969-12-31"), ("2261-12-31", "1970-01-01"):
         assert ingest(*widest)["taken"].to_numpy().astype("M8[D]").astype(str).tolist() == [*widest]
     for unknown in ("9999-12-31", "0001-01-01", "1700-01-01"):
-        with pytest.raises(DistlbpError, match=f"dates of taken run .*{unknown}"):
+        refused = pytest.raises(DistlbpError, match=f"dates of taken run .*{unknown}")
+        with counting_tasks() as tasks, refused:
             ingest("2004-01-31", unknown)
+        assert not tasks["ingest"] and not tasks["check for copies"]
 
 
 def test_an_impossible_seed_is_refused(drawn, tmp_path):

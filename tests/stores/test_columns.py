@@ -1,11 +1,13 @@
 import json
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from zarr.codecs import Crc32cCodec
 
 from distlbp.locations import Location
-from distlbp.stores.columns import plain_columns
+from distlbp.stores.columns import coded_ahead, plain_columns
+from distlbp.stores.samples import sample_dataset
 from distlbp.stores.store import Store, write_contents
 
 
@@ -36,3 +38,15 @@ def test_columns_are_stored_and_read_as_xarray_would(tmp_path):
     for found in (written.to_xarray(), Store.open(ours).to_xarray()):
         xr.testing.assert_identical(found, expected)
         assert all(found[name].dtype == expected[name].dtype for name in expected.variables)
+
+
+def test_a_column_that_changed_since_it_was_coded_is_stored_as_it_is_now(tmp_path):
+    table = pd.DataFrame(dict.fromkeys(["kept", "changed", "numbered", "dropped"], ("a", "bc")))
+    ahead = coded_ahead(sample_dataset(table))
+    small = sample_dataset(table.assign(changed=["a", "d"], numbered=1).drop(columns="dropped"))
+    stores = [
+        write_contents(Location.of(tmp_path / name), "model", small, None, coded)
+        for name, coded in [("ahead", ahead), ("late", {})]
+    ]
+    assert len({(store.location / "record/contents").read() for store in stores}) == 1
+    assert xr.open_zarr(tmp_path / "ahead")["changed"].to_numpy().tolist() == ["a", "d"]
