@@ -161,8 +161,8 @@ def _confirm(item: tuple[Array, Frames], crops: Array) -> Array:
     """Whether each two rows are copies: their coarse waves, which copying keeps, must agree."""
     places, frames = item
     images, pairs = crops[places], np.arange(len(places)).reshape(-1, 2)
-    first = frames.boxes(images[::2]).astype(float)
-    second = frames.counterparts(images, pairs[:, 1], frames.to_photo[::2]).astype(float)
+    first = (views := frames.views()).boxes(images[::2]).astype(float)
+    second = views.counterparts(images, pairs[:, 1], views.to_photo[::2]).astype(float)
     areas = abs(np.linalg.det(frames.to_photo[..., :2])) * frames.sizes.prod(axis=1)
     zoom = areas[pairs].min(axis=1) ** -0.5
     is_resized = np.ptp(frames.sizes[pairs], axis=1).any(axis=1)

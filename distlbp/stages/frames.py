@@ -63,24 +63,36 @@ class Frames:
         apart = (first.centres - second.centres) * np.sqrt(first.sizes / first.sizes[:, ::-1])
         return np.asarray(pairs[np.hypot(*apart.T) < _SAME_PLACE * (np.sqrt(areas) * FACE_BOX[1])])
 
-    @cached_property
-    def _from_photo(self) -> Array:
-        inverse = np.linalg.inv(self.to_photo[..., :2])
-        return np.concatenate([inverse, -inverse @ self.to_photo[..., 2:]], axis=2)
+    def views(self, cell: int = 1) -> "Views":
+        """Of the crops, reduced by `cell`."""
+        enlarge = resize_transform((cell, cell), (1, 1))
+        return Views(compose(self.to_photo, enlarge), self.margin // cell)
 
-    def boxes(self, images: Array, cell: int = 1) -> Array:
-        """The face boxes in crops that are reduced by `cell`."""
-        edge = self.margin // cell
-        return images[:, edge : edge + FACE_BOX[0] // cell, edge : edge + FACE_BOX[1] // cell]
+
+@dataclass(frozen=True)
+class Views:
+    """What some images show of their photos. `to_photo` and `margin` are in their own pixels."""
+
+    to_photo: Array
+    margin: int
+
+    def boxes(self, images: Array) -> Array:
+        (height, width), edge = images.shape[1:], self.margin
+        return images[:, edge : height - edge, edge : width - edge]
 
     def counterparts(
-        self, images: Array, faces: Array, others: Array, cell: int = 1, rows: int | None = None
+        self, images: Array, faces: Array, others: Array, rows: int | None = None
     ) -> Array:
         """The part of each face's photo that is another's box, or its top `rows`.
 
         `others` holds that other's `to_photo`.
         """
+        height, width = self.boxes(images).shape[1:]
         across = compose(self._from_photo[faces], others)
-        enlarge, reduce = (resize_transform((a, a), (b, b)) for a, b in ((cell, 1), (1, cell)))
-        to_crop = compose(reduce, compose(across, enlarge + np.array([0, 0, self.margin])))
-        return warp(images[faces], to_crop, (rows or FACE_BOX[0] // cell, FACE_BOX[1] // cell))
+        across[..., 2] += self.margin * (across[..., 0] + across[..., 1])
+        return warp(images[faces], across, (rows or height, width))
+
+    @cached_property
+    def _from_photo(self) -> Array:
+        inverse = np.linalg.inv(self.to_photo[..., :2])
+        return np.concatenate([inverse, -inverse @ self.to_photo[..., 2:]], axis=2)

@@ -16,7 +16,7 @@ import pyarrow as pa
 from distlbp.arrays import Array
 from distlbp.faces import FACE_BOX
 from distlbp.runtime.tasks import batches, map_tasks
-from distlbp.stages.frames import Frames
+from distlbp.stages.frames import Frames, Views
 from distlbp.stages.pictures import row_groups
 from distlbp.stages.trees import AT_ONCE, distinct, nearest_in_tree, squares
 from distlbp.stores.shelf import Listing, Parcel, Shelf
@@ -26,7 +26,7 @@ STAGE = "check for copies"
 _CELL = 8
 CELLS = FACE_BOX[0] // _CELL, FACE_BOX[1] // _CELL
 _TREES, _PARTNERS = 12, 4
-_FEWEST_IN_A_SHARE, _MOST_SHARES = 1024, 64
+_FEWEST_IN_A_SHARE, _MOST_SHARES = 2048, 64
 #: The most by which the thumbnails of copies differ: grey levels, and a share of their deviation.
 _ROUGH_LEVELS, _ROUGH_SHARE = 2, 0.1
 #: Most thumbnails differ too much in so many of their rows alone.
@@ -90,13 +90,12 @@ class _Share:
     parcels: Sequence[Parcel]
     listing: Listing
 
-    def open(self) -> tuple[Array, Array, Frames]:
-        """The faces, their thumbnails and their frames."""
+    def open(self) -> tuple[pa.Table, Array]:
+        """The rows that take part, and their thumbnails."""
         table = self.listing.open()
         takes_part = table["face"].to_numpy() >= 0
-        places = table.filter(takes_part).to_pandas(use_threads=False)
-        small = np.concatenate([parcel.open() for parcel in self.parcels])[takes_part]
-        return places["face"].to_numpy(), small, Frames.of(places, is_aligned(self.parcels))
+        small = np.concatenate([parcel.open() for parcel in self.parcels])
+        return table.filter(takes_part), small[takes_part]
 
 
 def _shares(
@@ -145,9 +144,10 @@ class _Near(_OpenedOnce):
 
 
 def _summaries(share: _Share, shelf: Shelf) -> Parcel:
-    faces, small, frames = share.open()
-    summaries, keys = np.empty(len(faces), _SUMMARY), _pooled(frames.boxes(small, _CELL))
-    summaries["face"], summaries["to_photo"], summaries["key"] = faces, frames.to_photo, keys
+    table, small = share.open()
+    views = Frames.of(table.to_pandas(use_threads=False), is_aligned(share.parcels)).views(_CELL)
+    summaries, keys = np.empty(len(table), _SUMMARY), _pooled(views.boxes(small))
+    summaries["face"], summaries["to_photo"], summaries["key"] = table["face"], views.to_photo, keys
     summaries["allowed"] = _ROUGH_LEVELS + _ROUGH_SHARE * (keys / 4).std(axis=1)
     summaries["share"] = share.number
     return shelf.put(summaries.view(_SUMMARY.str))
@@ -161,14 +161,16 @@ def _near_pairs(seed: int, faces: _Faces, shelf: Shelf) -> Parcel:
 
 def _agreeing(share: _Share, faces: _Faces, near: _Near) -> tuple[Array, Array]:
     """The near pairs that end in a share and may be of copies, and their gaps."""
-    (own, small, frames), summaries = share.open(), faces.summaries
-    by_face = np.argsort(own)
+    (table, small), summaries = share.open(), faces.summaries
+    own, places = table["face"].to_numpy(), np.empty(len(summaries), np.int32)
+    places[own] = np.arange(len(own))
+    views = Views(summaries["to_photo"][own], (small.shape[1] - CELLS[0]) // 2)
 
     def gaps(codes: Array, rows: int | None = None) -> Array:
         """Under 1 where two thumbnails may be of copies. Their top `rows` give no more than all."""
         lower, higher = np.divmod(codes, len(summaries))
-        firsts, places = summaries.take(lower), by_face[own.searchsorted(higher, sorter=by_face)]
-        seconds = _pooled(frames.counterparts(small, places, firsts["to_photo"], _CELL, rows))
+        firsts = summaries.take(lower)
+        seconds = _pooled(views.counterparts(small, places[higher], firsts["to_photo"], rows))
         squared = squares(firsts["key"][:, : seconds.shape[1]] - seconds)
         return np.asarray(np.sqrt(squared / 16 / firsts["key"].shape[1]) / firsts["allowed"])
 

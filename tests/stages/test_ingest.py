@@ -85,7 +85,7 @@ def test_dates_are_stored_or_refused_by_name(drawn, tmp_path):
         refused = pytest.raises(DistlbpError, match=f"dates of taken run .*{unknown}")
         with counting_tasks() as tasks, refused:
             ingest("2004-01-31", unknown)
-        assert not tasks["ingest"] and not tasks["check for copies"]
+        assert tasks["ingest"] + tasks["check for copies"] == 0
 
 
 def test_an_impossible_seed_is_refused(drawn, tmp_path):
