@@ -124,6 +124,7 @@ def test_resident_shards_follow_workers_that_come_and_go():
         for workers in (2, 1, 3):
             cluster.scale(workers)
             cluster.sync(cluster._correct_state)
+            wait_until(lambda workers=workers: len(cluster.scheduler.running) == workers)
             assert shards.map("add", operator.add, [(k, 1) for k in range(6)]) == [1, 2, 3, 4, 5, 6]
             held = [
                 [key for key in keys if "load" in key[0]] for keys in client.has_what().values()
