@@ -297,6 +297,7 @@ def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_machi
     expected = gallery.search(entries)
     options = {"processes": False, "n_workers": 2, "dashboard_address": "127.0.0.1:0"}
     with Client(host="127.0.0.1", protocol="tcp://", threads_per_worker=1, **options) as client:
+        client.wait_for_workers(2)  # Or the second search would share the shards out anew.
 
         def held():
             return {key for key in client.nbytes(summary=False) if "load-gallery" in str(key)}

@@ -25,9 +25,19 @@ from distlbp.runtime.tasks import (
 
 def in_process_cluster(threads=1, **options):
     options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
-    return LocalCluster(
+    cluster = LocalCluster(
         n_workers=2, threads_per_worker=threads, processes=False, silence_logs=100, **options
     )
+    wait_until_running(cluster, 2)
+    return cluster
+
+
+def wait_until_running(cluster, workers):
+    """A worker says that it runs only after it has joined, and gets no shard before.
+
+    The cluster's own `wait_for_workers` races with the news that a worker has left.
+    """
+    wait_until(lambda: len(cluster.scheduler.running) == workers)
 
 
 @pytest.fixture(params=["threads", "client"])
@@ -124,7 +134,7 @@ def test_resident_shards_follow_workers_that_come_and_go():
         for workers in (2, 1, 3):
             cluster.scale(workers)
             cluster.sync(cluster._correct_state)
-            wait_until(lambda workers=workers: len(cluster.scheduler.running) == workers)
+            wait_until_running(cluster, workers)
             assert shards.map("add", operator.add, [(k, 1) for k in range(6)]) == [1, 2, 3, 4, 5, 6]
             held = [
                 [key for key in keys if "load" in key[0]] for keys in client.has_what().values()
