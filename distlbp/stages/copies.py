@@ -79,8 +79,9 @@ def with_originals(
         small = read_thumbnails(crops, row_groups(np.arange(len(table))), shelf)
     every = table.filter(["digest", "original", "failure", *FRAME_COLUMNS]).reset_index(drop=True)
     order, is_new, is_repeated = _by_content(every, small)
-    rows, names, named_by = order[is_new], every["digest"].astype(str), np.arange(len(every))
-    namers = rows.copy()
+    # Positions in `names` stand for the texts, which are slow to move. Most keep their digest.
+    rows, names = order[is_new], every["digest"].astype(str)
+    name_of_face, name_of_row = rows.copy(), np.arange(len(every))
     if len(rows) > 1:
         pairs = proposed(small, every.filter(FRAME_COLUMNS), rows, shelf)
         is_linked = is_repeated[is_new]
@@ -92,9 +93,9 @@ def with_originals(
             frames = Frames.of(faces, is_aligned(small))
             pairs = _confirmed(frames.same_place(pairs), rows[linked], frames, crops)
             names = pd.concat([names, pd.Series(_originals(faces, frames, pairs), dtype=str)])
-            namers[linked] = len(every) + np.arange(len(linked))
-    named_by[order] = namers[is_new.cumsum() - 1]
-    return table.assign(original=names.array.take(named_by))
+            name_of_face[linked] = len(every) + np.arange(len(linked))
+    name_of_row[order] = name_of_face[is_new.cumsum() - 1]
+    return table.assign(original=names.array.take(name_of_row))
 
 
 def _by_content(table: pd.DataFrame, small: Sequence[Parcel]) -> tuple[Array, Array, Array]:

@@ -1,6 +1,6 @@
 """Thumbnails of faces, and the pairs of faces whose thumbnails suggest copies.
 
-Three rounds of tasks find them, so that no task holds more than a share of the thumbnails: each
+Three rounds of tasks find them, so that none holds more than a share of the thumbnails: each
 share's keys, each tree's pairs of near keys, and each share's verdict on the pairs that end in it.
 """
 
@@ -126,7 +126,7 @@ class _Faces(_OpenedOnce):
     def summaries(self) -> Array:
         summaries = np.empty(sum(parcel.shape[0] for parcel in self.parcels), _SUMMARY)
         for parcel in self.parcels:
-            part = parcel.open()
+            part = parcel.open()  # Records as plain bytes, which move faster than by their fields.
             summaries.view(part.dtype)[part.view(_SUMMARY)["face"]] = part
         return summaries
 
@@ -154,6 +154,7 @@ def _summaries(share: _Share, shelf: Shelf) -> Parcel:
 
 
 def _near_pairs(seed: int, faces: _Faces, shelf: Shelf) -> Parcel:
+    """A tree's pairs, ordered by the share of their higher face for `_Near.ending_in`."""
     count, shares = len(faces.summaries), faces.summaries["share"].astype(np.int64)
     codes = nearest_in_tree(seed, np.ascontiguousarray(faces.summaries["key"]))
     return shelf.put(np.sort(shares[codes % count] * count**2 + codes))
