@@ -72,9 +72,3 @@ class Collector(ABC):
 #: By mask and a name of the caller's choice.
 Collectors = dict[tuple[str, str], Collector]
 Collected = dict[tuple[str, str], Any]
-
-
-def sorted_distinct(values: Array) -> Array:
-    """As `numpy.unique`, which is many times slower for integers."""
-    values = np.sort(values)
-    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from distlbp.arrays import Array
-from distlbp.evaluation.collectors import Block, Collector, sorted_distinct
+from distlbp.arrays import Array, sorted_distinct
+from distlbp.evaluation.collectors import Block, Collector
 from distlbp.evaluation.curve import finite, just_above
 from distlbp.evaluation.samples import Subjects
 from distlbp.evaluation.scales import Scale

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pandas import DataFrame, concat, factorize
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.analysis import Analysis, Evaluation
 from distlbp.evaluation.binning import BINS_FOR_COSTS, CoarseBins, FineBins
-from distlbp.evaluation.collectors import Block, sorted_distinct
+from distlbp.evaluation.collectors import Block
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.masks import ALL, refuse_reserved_name
 from distlbp.evaluation.neighbours import listed_evidence

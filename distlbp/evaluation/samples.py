@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation.collectors import Block, Collector, sorted_distinct
+from distlbp.evaluation.collectors import Block, Collector
 from distlbp.evaluation.curve import FARS
 from distlbp.kernels.counting import IMPOSTOR, ignore_cells, label_by_subject
 from distlbp.variables import ONE_OF_SEVERAL

@@ -9,9 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.collectors import sorted_distinct
 from distlbp.evaluation.tiles import ArrayTiles, LazyTiles, Tile, TileSource
 from distlbp.kernels.counting import INFINITE_KEY, NAN_KEY, keys_of, scores_of
 

@@ -7,9 +7,8 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation.collectors import sorted_distinct
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.columns import FOLD_COLUMN
 from distlbp.formats.distribution import Distribution

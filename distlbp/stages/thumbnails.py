@@ -13,12 +13,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.faces import FACE_BOX
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.frames import Frames, Views
 from distlbp.stages.pictures import row_groups
-from distlbp.stages.trees import AT_ONCE, distinct, nearest_in_tree, squares
+from distlbp.stages.trees import AT_ONCE, nearest_in_tree, squares
 from distlbp.stores.shelf import Listing, Parcel, Shelf
 
 STAGE = "check for copies"
@@ -140,7 +140,7 @@ class _Near(_OpenedOnce):
         """The trees' pairs whose higher face is in a share, coded as by `nearest_in_tree`."""
         span = np.array([share, share + 1]) * count**2
         parts = [tree[slice(*tree.searchsorted(span))] for tree in self._trees]
-        return distinct(np.concatenate(parts) - span[0])
+        return sorted_distinct(np.concatenate(parts) - span[0])
 
 
 def _summaries(share: _Share, shelf: Shelf) -> Parcel:

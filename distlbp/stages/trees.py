@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.stages.pictures import row_groups
 
 _WINDOW = 6
@@ -28,18 +28,12 @@ def nearest_in_tree(seed: int, keys: Array) -> Array:
     behind = np.array([np.roll(ahead[step - 1], step) for step in steps])
     nearest = np.array([steps[ahead.argmin(axis=0)], -steps[behind.argmin(axis=0)]])
     others = order.take(places + nearest, mode="wrap")
-    return distinct(np.minimum(order, others) * count + np.maximum(order, others))
+    return sorted_distinct((np.minimum(order, others) * count + np.maximum(order, others)).ravel())
 
 
 def squares(rows: Array) -> Array:
     wide = rows.astype(np.int32)
     return np.asarray(np.einsum("ij,ij->i", wide, wide))
-
-
-def distinct(codes: Array) -> Array:
-    """`numpy.unique`, which hashes integers, and so takes many times as long."""
-    codes = np.sort(codes, axis=None)
-    return codes[np.diff(codes, prepend=-1) > 0]
 
 
 def _tree_order(seed: int, keys: Array) -> Array:
