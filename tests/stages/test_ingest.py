@@ -75,17 +75,18 @@ def test_an_image_replaced_with_its_size_and_time_kept_is_read_again(folder, tmp
 
 
 def test_dates_are_stored_or_refused_by_name(drawn, tmp_path):
-    def ingest(*dates):
+    def ingest(*dates, store="faces.zarr"):
         table = read_manifest(drawn)[:2].assign(taken=dates)
-        return distlbp.ingest(save_manifest(table, tmp_path), tmp_path / "faces.zarr")
+        return distlbp.ingest(save_manifest(table, tmp_path), tmp_path / store)
 
     for widest in ("1678-01-01", "1969-12-31"), ("2261-12-31", "1970-01-01"):
         assert ingest(*widest)["taken"].to_numpy().astype("M8[D]").astype(str).tolist() == [*widest]
     for unknown in ("9999-12-31", "0001-01-01", "1700-01-01"):
-        refused = pytest.raises(DistlbpError, match=f"dates of taken run .*{unknown}")
-        with counting_tasks() as tasks, refused:
+        with pytest.raises(DistlbpError, match=f"dates of taken run .*{unknown}"):
             ingest("2004-01-31", unknown)
-        assert tasks["ingest"] + tasks["check for copies"] == 0
+    with counting_tasks() as tasks, pytest.raises(DistlbpError, match="dates of taken run"):
+        ingest("2004-01-31", "9999-12-31", store="new.zarr")
+    assert not tasks
 
 
 def test_an_impossible_seed_is_refused(drawn, tmp_path):
