@@ -22,13 +22,16 @@ from distlbp.methods import METHODS, make_method
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+#: The released commits, newest first.
+RELEASES = ["2750d3f", "44940fa"]
 
 
-RELEASE = "44940fa"
+def examples(page):
+    return parse_examples(page.read_text(encoding="utf-8"))
 
 
-def examples(page, text=None):
-    blocks = BLOCK.findall(text or page.read_text(encoding="utf-8"))
+def parse_examples(text):
+    blocks = BLOCK.findall(text)
     return [
         (kind, code) for skip, kind, code in blocks if not skip and kind in ("sh", "python", "toml")
     ]
@@ -119,19 +122,28 @@ def test_examples_run(page, examples_folder, tmp_path):
     run_examples(examples(page), shutil.copytree(examples_folder, tmp_path / "examples"))
 
 
-@pytest.mark.slow
-def test_the_released_manuals_examples_run_unchanged(examples_folder, tmp_path):
-    """Those that today's pages still show have just been run."""
-    git = partial(subprocess.run, cwd=ROOT, capture_output=True, text=True)
-    names = git(["git", "ls-tree", "--name-only", RELEASE, "README.md", "docs/"]).stdout.split()
+def released_examples(release):
+    """The examples of each page of a release's manual, by the page's name."""
+    git = partial(subprocess.run, cwd=ROOT, capture_output=True, encoding="utf-8")
+    names = git(["git", "ls-tree", "--name-only", release, "README.md", "docs/"]).stdout.split()
     if not names:
         pytest.skip("needs the git history")
-    for page in (ROOT / name for name in names if name.endswith(".md")):
-        released = examples(
-            page, git(["git", "show", f"{RELEASE}:{page.relative_to(ROOT)}"]).stdout
-        )
-        if not page.exists() or not set(released) <= set(examples(page)):
-            run_examples(released, shutil.copytree(examples_folder, tmp_path / page.stem))
+    pages = [name for name in names if name.endswith(".md")]
+    return {
+        name: parse_examples(git(["git", "show", f"{release}:{name}"]).stdout) for name in pages
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_manuals_examples_run_unchanged(release, examples_folder, tmp_path):
+    """A page is passed over if a later manual's page, which is run too, has all its examples."""
+    later = [examples(page) for page in PAGES]
+    for newer in RELEASES[: RELEASES.index(release)]:
+        later += released_examples(newer).values()
+    for name, blocks in released_examples(release).items():
+        if not any(set(blocks) <= set(page) for page in later):
+            run_examples(blocks, shutil.copytree(examples_folder, tmp_path / Path(name).stem))
 
 
 def run_examples(blocks, folder):
