@@ -5,30 +5,37 @@ use, since a command that only checks its arguments must not wait for it.
 """
 
 import importlib.util
+import operator
 import runpy
 import sys
 import threading
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.runtime.progress import report, setting, staged
 from distlbp.runtime.reserve import before_tasks, is_on_threads, on_threads
 
 if TYPE_CHECKING:
+    import dask.array as da
     from distributed import Client
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Key = tuple[Any, ...]
+#: The position of a block in a Dask array, or of a chunk in a store.
+Index = tuple[int, ...]
+Blocks = Iterator[tuple[Index, Any]]
 
 #: The scheduler spends about a millisecond on a task, so larger jobs get larger tasks.
 MOST_TASKS = 2048
@@ -107,7 +114,7 @@ def meanwhile(chore: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
 def map_tasks(
     stage: str, function: Callable[..., Result], items: Iterable[Any], *shared: Any
 ) -> list[Result]:
-    """Return ``function(item, *shared)`` for each item, in order; one task each.
+    """Return ``function(item, *shared)`` for each item, in order, from one task each.
 
     `shared` travels to each worker once, however many tasks use it.
     """
@@ -127,48 +134,103 @@ def reduce_tasks(
     The tree depends on the number of items alone, so float sums do not depend on the cluster.
     `combine` must not change its arguments: after a worker's death they may be used again.
     """
-    from dask.task_spec import Task, TaskRef
-
-    graph, counted = task_graph(stage, function, items, shared)
-    level = counted
-    while len(level) > 1:
-        name = task_name(f"{stage} combine")
-        groups = [level[start : start + _FAN_IN] for start in range(0, len(level), _FAN_IN)]
-        level = [(name, index) for index in range(len(groups))]
-        for key, group in zip(level, groups, strict=True):
-            graph[key] = Task(key, _combine, _Opaque(combine), *map(TaskRef, group))
-    result: Result = _execute(stage, graph, level, counted)[0]
-    return result
+    graph, keys = task_graph(stage, function, items, shared)
+    return _reduce(stage, graph, keys, combine)
 
 
-def compute_blocks(
-    stage: str, array: Any, indices: Iterable[tuple[int, ...]] | None = None
-) -> list[Any]:
-    """Compute the given blocks of a Dask array, or all of them. They come to the driver."""
+def map_block_groups(
+    stage: str,
+    array: "da.Array",
+    groups: Iterable[Sequence[Index]],
+    function: Callable[..., Result],
+    *shared: Any,
+) -> list[Result]:
+    """Return ``function(group_number, blocks, *shared)`` for each group of a Dask array's blocks.
+
+    Each group is one task. `blocks` yields ``(index, block)`` in the group's order, and computes a
+    block only when it is reached, so a task holds one block at a time. Work that several blocks
+    depend on is still done once, in tasks of its own.
+    """
+    graph, keys = group_graph(stage, array, groups, function, shared)
+    return _execute(stage, graph, keys, counted=keys)
+
+
+def reduce_blocks(
+    stage: str,
+    array: "da.Array",
+    groups: Iterable[Sequence[Index]],
+    function: Callable[..., Result],
+    combine: Callable[[list[Result]], Result],
+    *shared: Any,
+) -> Result:
+    """Like `map_block_groups`, with the results merged as by `reduce_tasks`."""
+    graph, keys = group_graph(stage, array, groups, function, shared)
+    return _reduce(stage, graph, keys, combine)
+
+
+def compute_blocks(stage: str, array: Any, indices: Iterable[Index] | None = None) -> list[Any]:
+    """Compute the given blocks of a Dask array, or all of them, and bring them to this process."""
     graph, keys = block_graph(array, indices)
     return _execute(stage, graph, keys, counted=keys)
 
 
 def consume_blocks(
-    stage: str,
-    array: Any,
-    consume: Callable[[tuple[int, ...], Any], object],
-    indices: Iterable[tuple[int, ...]],
-) -> None:
-    """Call ``consume(index, block)`` on the workers for the given blocks of a Dask array."""
-    consumed = array.map_blocks(_consume, _Opaque(consume), dtype=bool, name=task_name(stage))
-    compute_blocks(stage, consumed, indices)
+    stage: str, array: Any, consume: Callable[[Index, Any], Result], indices: Iterable[Index]
+) -> list[Result]:
+    """Return ``consume(index, block)``, called on the workers, for these blocks of a Dask array."""
+    parts = map_block_groups(stage, array, batches(list(indices)), _consume, consume)
+    return [result for part in parts for result in part]
 
 
-def _consume(block: Any, consume: "_Opaque", block_id: tuple[int, ...] = ()) -> None:
-    consume.value(block_id, block)
+def _consume(_: int, blocks: Blocks, consume: Callable[[Index, Any], Result]) -> list[Result]:
+    return [consume(index, block) for index, block in blocks]
 
 
-def block_graph(array: Any, indices: Iterable[tuple[int, ...]] | None) -> tuple[Any, list[Key]]:
+def shared_value(stage: str, value: Any) -> Any:
+    """Wrap an argument of `map_blocks` or `blockwise`, so that it travels to each worker once."""
+    from dask.delayed import Delayed
+    from dask.task_spec import DataNode
+
+    key = task_name(f"{stage} inputs")
+    return Delayed(key, {key: DataNode(key, value)})
+
+
+def map_rows(
+    stage: str, function: Callable[..., Array], example: Array, *arrays: "da.Array"
+) -> "da.Array":
+    """Lazily apply `function` to each block of rows of the arrays, which are chunked alike.
+
+    The function gives one row for each, with the shape and dtype of the rows of `example`.
+    """
+    import dask.array as da
+
+    arguments: list[Any] = []
+    for number, array in enumerate(arrays):
+        inner_axes = [f"input {number} axis {axis}" for axis in range(1, array.ndim)]
+        arguments += [array, ("row", *inner_axes)]
+    new_axes = {f"axis {axis}": example.shape[axis] for axis in range(1, example.ndim)}
+    rows: da.Array = da.blockwise(
+        operator.call,
+        ("row", *new_axes),
+        shared_value(stage, function),
+        None,
+        *arguments,
+        new_axes=new_axes,
+        align_arrays=False,
+        concatenate=True,
+        meta=example[:0],
+        name=task_name(stage),
+    )
+    return rows
+
+
+def block_graph(array: Any, indices: Iterable[Index] | None) -> tuple[Any, list[Key]]:
     """The graph that `compute_blocks` runs, and the keys of its results."""
     wanted = product(*map(range, array.numblocks)) if indices is None else indices
     keys = [(array.name, *index) for index in wanted]
-    return array.__dask_optimize__(array.__dask_graph__(), keys) if keys else {}, keys
+    if not keys:
+        return {}, keys
+    return array.__dask_optimize__(array.__dask_graph__(), keys), keys
 
 
 class _Opaque:
@@ -178,28 +240,108 @@ class _Opaque:
         self.value = value
 
 
-def _call(item: _Opaque, shared: _Opaque) -> Any:
-    function, arguments = shared.value
-    return function(item.value, *arguments)
-
-
-def _combine(combine: _Opaque, *results: Any) -> Any:
-    return combine.value(list(results))
-
-
 def task_graph(
     stage: str, function: Callable[..., Any], items: Iterable[Any], shared: tuple[Any, ...]
 ) -> tuple[dict[Any, Any], list[Key]]:
     """The graph that `map_tasks` runs, and the keys of its results."""
     from dask.task_spec import DataNode, Task, TaskRef
 
-    name, shared_key = task_name(stage), task_name(f"{stage} inputs")
+    name = task_name(stage)
+    shared_key = task_name(f"{stage} inputs")
     graph: dict[Any, Any] = {shared_key: DataNode(shared_key, _Opaque((function, shared)))}
     keys = []
-    for index, item in enumerate(items):
-        keys.append(key := (name, index))
+    for number, item in enumerate(items):
+        key = (name, number)
+        keys.append(key)
         graph[key] = Task(key, _call, _Opaque(item), TaskRef(shared_key))
     return graph, keys
+
+
+def _call(item: _Opaque, shared: _Opaque) -> Any:
+    function, arguments = shared.value
+    return function(item.value, *arguments)
+
+
+def group_graph(
+    stage: str,
+    array: "da.Array",
+    groups: Iterable[Sequence[Index]],
+    function: Callable[..., Any],
+    shared: tuple[Any, ...],
+) -> tuple[dict[Any, Any], list[Key]]:
+    """The graph that `map_block_groups` runs, and the keys of its results."""
+    from dask.core import get_dependencies
+    from dask.task_spec import DataNode, Task, TaskRef
+
+    indices = [[tuple(map(int, index)) for index in group] for group in groups]
+    optimized, block_keys = block_graph(array, chain(*indices))
+    graph = dict(optimized)
+    uses = Counter(block_keys)
+    for key in graph:
+        uses.update(get_dependencies(graph, key))
+
+    name = task_name(stage)
+    shared_key = task_name(f"{stage} inputs")
+    graph[shared_key] = DataNode(shared_key, _Opaque((function, shared)))
+    keys = []
+    for number, group in enumerate(indices):
+        nodes = [_detach(graph, (array.name, *index), uses) for index in group]
+        inputs = list(dict.fromkeys(key for node in nodes for key in node.dependencies))
+        work = _Opaque((number, group, nodes, inputs))
+        key = (name, number)
+        keys.append(key)
+        graph[key] = Task(key, _call_with_blocks, work, TaskRef(shared_key), *map(TaskRef, inputs))
+    return graph, keys
+
+
+def _detach(graph: dict[Any, Any], key: Key, uses: Counter[Any]) -> Any:
+    """Remove from the graph all tasks that serve this block alone, and return them as one node."""
+    from dask.task_spec import Alias, GraphNode, Task
+
+    nodes = []
+    waiting = [key]
+    while waiting:
+        candidate = waiting.pop()
+        node = graph.get(candidate)
+        if uses[candidate] == 1 and isinstance(node, GraphNode):
+            del graph[candidate]
+            nodes.append(node if node.key == candidate else node.substitute({}, key=candidate))
+            waiting += node.dependencies
+    if not nodes:  # The block is on a worker already, or other blocks need it too.
+        return Alias(key)
+    return nodes[0] if len(nodes) == 1 else Task.fuse(*nodes, key=key)
+
+
+def _call_with_blocks(work: _Opaque, shared: _Opaque, *values: Any) -> Any:
+    number, indices, nodes, input_keys = work.value
+    function, arguments = shared.value
+    inputs = dict(zip(input_keys, values, strict=True))
+    blocks = (
+        (index, node({key: inputs[key] for key in node.dependencies}))
+        for index, node in zip(indices, nodes, strict=True)
+    )
+    return function(number, blocks, *arguments)
+
+
+def _reduce(
+    stage: str, graph: dict[Any, Any], keys: list[Key], combine: Callable[[list[Result]], Result]
+) -> Result:
+    """Add a tree that merges the results of `keys`, and run the graph."""
+    from dask.task_spec import Task, TaskRef
+
+    level = keys
+    while len(level) > 1:
+        name = task_name(f"{stage} combine")
+        groups = [level[start : start + _FAN_IN] for start in range(0, len(level), _FAN_IN)]
+        level = [(name, number) for number in range(len(groups))]
+        for key, group in zip(level, groups, strict=True):
+            graph[key] = Task(key, _combine, _Opaque(combine), *map(TaskRef, group))
+    result: Result = _execute(stage, graph, level, counted=keys)[0]
+    return result
+
+
+def _combine(combine: _Opaque, *results: Any) -> Any:
+    return combine.value(list(results))
 
 
 def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[Key]) -> list[Any]:

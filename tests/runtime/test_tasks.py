@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, Status, get_worker
@@ -15,8 +16,11 @@ from distlbp.runtime.progress import listening
 from distlbp.runtime.reserve import on_threads, workers_in_reserve
 from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import (
+    map_block_groups,
+    map_rows,
     map_tasks,
     meanwhile,
+    reduce_blocks,
     reduce_tasks,
     usable_memory,
     worker_descriptions,
@@ -61,6 +65,48 @@ def test_tasks_keep_their_order_report_progress_and_raise(anywhere):
     assert reduce_tasks("join", str, "".join, range(11)) == "012345678910"
     with pytest.raises(DistlbpError, match="as planned"):
         map_tasks("refuse", refuse, range(3))
+
+
+def block_sums(number, blocks, offset):
+    return [(number, index, float(block.sum()) + offset) for index, block in blocks]
+
+
+def test_groups_of_blocks_are_right_for_any_dask_array(anywhere):
+    values = np.arange(48.0).reshape(6, 8)
+    plain = da.from_array(values, (2, 4))
+    groups = [[(0, 0), (2, 1)], [(1, 1)]]
+    for array in (
+        plain,
+        plain.persist(),
+        plain - plain.mean(),
+        da.from_array(values, (3, 3)).rechunk((2, 4)) + plain,
+        map_rows("double", lambda rows: 2 * rows, values, plain.rechunk((2, 8))).rechunk((2, 4)),
+    ):
+        expected = [
+            [(number, index, float(array.blocks[index].sum().compute()) + 1) for index in group]
+            for number, group in enumerate(groups)
+        ]
+        assert map_block_groups("sum", array, groups, block_sums, 1) == expected
+        assert reduce_blocks("sum", array, groups, block_sums, list, 1) == expected
+
+
+def test_a_block_is_computed_when_it_is_reached_and_shared_work_only_once():
+    events = []
+
+    def note(block, name):
+        events.append(name)
+        return block
+
+    def consume(_, blocks):
+        for _ in blocks:
+            events.append("consumed")
+
+    ones = da.ones(3, chunks=1)
+    total = ones.sum(keepdims=True).map_blocks(note, "shared", meta=ones).blocks[:]
+    map_block_groups(
+        "walk", (ones + total).map_blocks(note, "made", meta=ones), [[(0,), (2,)]], consume
+    )
+    assert events == ["shared", "made", "consumed", "made", "consumed"]
 
 
 def test_a_chore_is_done_once_and_before_the_first_tasks_are_awaited(anywhere, tmp_path):
