@@ -17,13 +17,18 @@ from distlbp.locations import Location, PathLike
 from distlbp.parts import validated
 
 #: A worker's libraries alone take about this much.
-LEAST_MEMORY = 250 * 10**6
+MIN_WORKER_MEMORY = 250 * 10**6
 
-_MOST_BYTES = 2**20
+#: For dashboards. Dask's default, ":8787", listens on every interface, whatever the host is.
+LOOPBACK_HTTP = "127.0.0.1:0"
+
+_MAX_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class ClusterFile:
+    """The validated contents of a cluster file."""
+
     location: Location
     #: "slurm", "pbs", "sge" or "lsf"; None if the file describes only the driver's job.
     system: str | None
@@ -31,13 +36,15 @@ class ClusterFile:
     options: dict[str, Any]
     minimum_jobs: int
     maximum_jobs: int
+    #: The table that describes the driver's own job.
     driver: dict[str, Any]
 
 
-def memory_bytes(size: object) -> int:
-    """The bytes in a size that is enough for a worker."""
+def parse_worker_memory(size: object) -> int:
+    """The bytes in a size such as "4GB". Raises ValueError unless that is enough for a worker."""
     with suppress(ValueError):
-        if (count := parse_bytes(_line(size))) >= LEAST_MEMORY:
+        count = parse_bytes(_line(size))
+        if count >= MIN_WORKER_MEMORY:
             return int(count)
     raise ValueError("must be a size of at least 250MB with its unit, such as '4GB'")
 
@@ -51,28 +58,38 @@ def _line(value: Any) -> str:
 
 def _word(value: Any) -> str:
     """Text that can stand unquoted in the header of any queue system's job script."""
-    if not re.fullmatch(r"[\w.,:=@+*/\[\]-]+", word := _line(value)):
+    word = _line(value)
+    if not re.fullmatch(r"[\w.,:=@+*/\[\]-]+", word):
         raise ValueError("must be one word, without spaces, quotes or shell characters")
     return word
 
 
+def _size(value: Any) -> str:
+    parse_worker_memory(value)
+    return str(value)
+
+
+def _lines(value: Any) -> Any:
+    """A list of lines may also be written as one text."""
+    return value.splitlines() if isinstance(value, str) else value
+
+
 _Line = Annotated[str, BeforeValidator(_line)]
 _Word = Annotated[str, BeforeValidator(_word)]
-_Size = Annotated[str, BeforeValidator(lambda size: memory_bytes(size) and str(size))]
-_Lines = Annotated[
-    list[_Line], BeforeValidator(lambda text: text.splitlines() if isinstance(text, str) else text)
-]
+_Size = Annotated[str, BeforeValidator(_size)]
+_Lines = Annotated[list[_Line], BeforeValidator(_lines)]
 
 
-class _Table(BaseModel, defer_build=True):
-    """Keys may have capitals and hyphens, and those without a value do not count."""
+class _Section(BaseModel, defer_build=True):
+    """A table of the file. Keys may have capitals and hyphens; empty ones are ignored."""
 
     @model_validator(mode="before")
     @classmethod
-    def _spell_keys(cls, table: Any) -> dict[str, Any]:
+    def _normalize_keys(cls, table: Any) -> dict[str, Any]:
         if not isinstance(table, dict):
             raise ValueError("must be a table of keys and values")
-        entries, known = {}, sorted(cls.model_fields)
+        entries = {}
+        known = sorted(cls.model_fields)
         for written, value in table.items():
             key = written.lower().replace("-", "_")
             if value in ("", "~", "null"):
@@ -87,7 +104,7 @@ class _Table(BaseModel, defer_build=True):
         return entries
 
 
-class _SchedulerOptions(_Table):
+class _SchedulerOptions(_Section):
     host: _Word | None = None
     port: PositiveInt | None = None
     interface: _Word | None = None
@@ -95,7 +112,7 @@ class _SchedulerOptions(_Table):
     dashboard_address: _Word | None = None
 
 
-class _Job(_Table):
+class _JobOptions(_Section):
     queue: _Word | None = None
     walltime: _Word | None = None
     name: _Word | None = None
@@ -104,13 +121,13 @@ class _Job(_Table):
     job_script_prologue: _Lines | None = None
 
 
-class _Driver(_Job):
+class _Driver(_JobOptions):
     cores: PositiveInt | None = None
     memory: _Size | None = None
     account: _Word | None = None
 
 
-class _Workers(_Job):
+class _Workers(_JobOptions):
     cores: PositiveInt
     memory: _Size
     processes: PositiveInt | None = None
@@ -133,12 +150,13 @@ class _Workers(_Job):
         self.processes = self.processes or self.cores
         if self.cores % self.processes:
             raise ValueError(f"has {self.cores} cores, which do not divide among its processes")
-        if memory_bytes(self.memory) < self.processes * LEAST_MEMORY:
+        if parse_worker_memory(self.memory) < self.processes * MIN_WORKER_MEMORY:
             raise ValueError(
                 f"has {self.memory} of memory for the whole job, which leaves each of its "
                 f"{self.processes} processes less than the 250MB that one needs"
             )
-        if (self.minimum_jobs or 0) > (self.maximum_jobs or 0) or (self.jobs and self.maximum_jobs):
+        has_bad_range = (self.minimum_jobs or 0) > (self.maximum_jobs or 0)
+        if has_bad_range or (self.jobs and self.maximum_jobs):
             raise ValueError(
                 "should give either jobs, for a fixed cluster, or maximum_jobs and perhaps a "
                 "smaller minimum_jobs, for an adaptive one"
@@ -170,14 +188,14 @@ class _Lsf(_Workers):
     use_stdin: bool | None = None
 
 
-class _Tables(_Table):
+class _Document(_Section):
     slurm: _Slurm | None = None
     pbs: _Pbs | None = None
     sge: _Sge | None = None
     lsf: _Lsf | None = None
     driver: _Driver | None = None
     #: Dask's own files have their tables under this key.
-    jobqueue: "_Tables | None" = None
+    jobqueue: "_Document | None" = None
 
 
 def read_cluster_file(path: PathLike) -> ClusterFile:
@@ -185,13 +203,13 @@ def read_cluster_file(path: PathLike) -> ClusterFile:
     location = Location.of(path)
     source = f"the cluster file {location}"
     try:
-        if location.size() > _MOST_BYTES:
+        if location.size() > _MAX_FILE_BYTES:
             raise ValueError("it is over 1 MB, which no description of a cluster needs.")
         text = location.read().decode("utf-8-sig")
         is_yaml = location.name.lower().endswith((".yaml", ".yml"))
         # Every value stays text: YAML's own types would turn 12:00:00 into 43200.
         document = yaml.load(text, yaml.BaseLoader) if is_yaml else tomllib.loads(text)
-        tables = validated(_Tables, document, f"In {source}: ").model_dump(exclude_unset=True)
+        tables = validated(_Document, document, f"In {source}: ").model_dump(exclude_unset=True)
     except OSError as error:
         raise DistlbpError(f"Cannot read {source}: {error.strerror or error}.") from error
     except (ValueError, yaml.YAMLError) as error:
@@ -208,5 +226,6 @@ def read_cluster_file(path: PathLike) -> ClusterFile:
         return ClusterFile(location, None, {}, 0, 0, driver)
     options = tables[systems[0]]
     jobs = options.pop("jobs", 1)
-    counts = options.pop("minimum_jobs", jobs), options.pop("maximum_jobs", jobs)
-    return ClusterFile(location, systems[0], options, *counts, driver)
+    minimum_jobs = options.pop("minimum_jobs", jobs)
+    maximum_jobs = options.pop("maximum_jobs", jobs)
+    return ClusterFile(location, systems[0], options, minimum_jobs, maximum_jobs, driver)

@@ -1,38 +1,59 @@
-"""One way in to every kind of cluster."""
+"""Starting or joining a cluster, and checking the workers that it has and gains."""
 
 import atexit
 import logging
 import math
 import os
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Self, cast
 
 import dask
-from distributed import Client, Security
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes
+from distributed import Client, LocalCluster, Scheduler, Security
 from distributed.scheduler import NoValidWorkerError, NoWorkerError
+from distributed.system import MEMORY_LIMIT
 
-from distlbp.cluster.cluster_file import memory_bytes, read_cluster_file
-from distlbp.cluster.jobs import start_queued
-from distlbp.cluster.local import plan_workers, start_local
-from distlbp.cluster.signals import uninterrupted
+from distlbp.cluster.cluster_file import (
+    LOOPBACK_HTTP,
+    MIN_WORKER_MEMORY,
+    parse_worker_memory,
+    read_cluster_file,
+)
+from distlbp.cluster.dask_internals import DrainConnections, admit_worker, hold_new_workers
+from distlbp.cluster.jobs import start_queued_cluster
+from distlbp.cluster.signals import call_uninterrupted
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log, report
+from distlbp.runtime.workers import (
+    Requirements,
+    check_cluster,
+    describe_faults,
+    find_faults,
+    worker_descriptions,
+)
+from distlbp.stores.temporary import temporary_folder
 
 _DEFAULT_WAIT = 300
 _DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600
 #: Jobs that the queue starts together connect a little apart.
 _SECONDS_FOR_STRAGGLERS = 5
-_MOST_SECONDS_TO_ANSWER = 30
+_MAX_SECONDS_TO_ANSWER = 30
 #: Dask would allow twice the time to answer, which a short `wait` makes too little.
 _SECONDS_TO_CLOSE = 60
 #: A worker's libraries, compiled kernels and working arrays, in bytes.
-_BESIDES_RESULTS = 500 * 10**6
+_WORKER_OVERHEAD = 500 * 10**6
+#: By default no more local workers start than can have this much memory each.
+_DEFAULT_WORKER_MEMORY = 2**30
+_MAX_WORKERS_PER_CORE = 8
+_SECONDS_TO_FINISH_A_CHECK = 10
 #: For the clusters that distlbp starts.
-_SETTINGS = {
-    # Dask's self-observation costs each idle process several percent of a core.
+_DASK_SETTINGS = {
+    # Dask's monitoring costs each idle process several percent of a core.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "2s",
@@ -40,7 +61,7 @@ _SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.worker.memory.monitor-interval": "250ms",
     "distributed.diagnostics.nvml": False,
-    # A single-threaded worker that pauses for memory may never go on. Failing is plainer.
+    # A single-threaded worker that pauses for memory may never go on. An error is more useful.
     "distributed.worker.memory.pause": False,
     # Dask gives up a local worker for good if it is restarting 15 seconds after any of its deaths.
     "distributed.deploy.lost-worker-timeout": "3650d",
@@ -54,12 +75,12 @@ _SETTINGS = {
 }
 
 
-class _Connection(Client):
-    """A Dask client that, when it closes or Python ends, stops all that is on `started`."""
+class _OwningClient(Client):
+    """A Dask client that, when it closes or Python ends, also stops what was started for it."""
 
-    _to_stop: ExitStack | None = None
+    _cleanup: ExitStack | None = None
 
-    def __init__(self, address: Any, started: ExitStack, **options: Any) -> None:
+    def __init__(self, address: Any, cleanup: ExitStack, **options: Any) -> None:
         try:
             super().__init__(address, **options)  # type: ignore[no-untyped-call]
         except Exception:
@@ -67,14 +88,16 @@ class _Connection(Client):
             # starting, which deadlocks.
             super().close(_SECONDS_TO_CLOSE)  # type: ignore[no-untyped-call]
             raise
-        self._to_stop = started
-        started.callback(super().close, _SECONDS_TO_CLOSE)
-        started.callback(setattr, self, "_to_stop", None)
-        started.callback(atexit.unregister, atexit.register(started.close))
+        self._cleanup = cleanup
+        cleanup.callback(super().close, _SECONDS_TO_CLOSE)
+        # Closing the cluster closes its clients, which must not start the clean-up again.
+        cleanup.callback(setattr, self, "_cleanup", None)
+        close_at_exit = atexit.register(cleanup.close)
+        cleanup.callback(atexit.unregister, close_at_exit)
 
     def close(self, timeout: Any = None) -> None:
-        if self._to_stop:
-            uninterrupted(self._to_stop.close)
+        if self._cleanup:
+            call_uninterrupted(self._cleanup.close)
 
     def __enter__(self) -> Self:
         return self
@@ -128,7 +151,8 @@ def connect(
     2
     """
     is_local = workers is not None or memory is not None
-    if is_local + (scheduler is not None) + (cluster_file is not None) > 1:
+    chosen = [is_local, scheduler is not None, cluster_file is not None]
+    if chosen.count(True) > 1:
         raise DistlbpError(
             "Choose one of local workers (`workers`, `memory`), a running scheduler (`scheduler`) "
             "and a cluster file (`cluster_file`). The last two set their own workers and memory."
@@ -142,26 +166,27 @@ def connect(
 
     stack = ExitStack()
     try:
-        for logger in map(logging.getLogger, ("distributed", "tornado", "bokeh")):
+        for name in ("distributed", "tornado", "bokeh"):
+            logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL + 1)  # What matters arrives as an exception.
         if scheduler is not None:
-            client = _join(stack, scheduler, wait, tls_ca_file, tls_cert, tls_key)
+            client = _join_scheduler(stack, scheduler, wait, tls_ca_file, tls_cert, tls_key)
             _wait_for_workers(client, 1, wait, f"Start some for the scheduler {scheduler}")
         else:
-            stack.enter_context(dask.config.set(_SETTINGS))
+            stack.enter_context(dask.config.set(_DASK_SETTINGS))
             stack.enter_context(dask.config.set({"distributed.scheduler.no-workers-timeout": wait}))
             if cluster_file is None:
                 client = _connect_local(stack, workers, memory)
             else:
                 client = _connect_queued(stack, cluster_file, wait)
     except BaseException:
-        uninterrupted(stack.close)
+        call_uninterrupted(stack.close)
         raise
     return client
 
 
-def _join(
+def _join_scheduler(
     stack: ExitStack,
     address: str,
     wait: float,
@@ -186,8 +211,8 @@ def _join(
             "Dask's configuration."
         )
     try:
-        timeout = min(wait, _MOST_SECONDS_TO_ANSWER)
-        return _Connection(address, stack, security=security, timeout=timeout)
+        timeout = min(wait, _MAX_SECONDS_TO_ANSWER)
+        return _OwningClient(address, stack, security=security, timeout=timeout)
     except (OSError, RuntimeError, ValueError) as error:
         raise DistlbpError(
             f"Cannot join the scheduler {address}: {str(error).rstrip('.')}. Check that it runs, "
@@ -195,26 +220,92 @@ def _join(
         ) from error
 
 
-def _spilling_in_time(limit: int) -> dask.config.set:
-    """Dask spills by the size of results alone, which is too late for a small worker."""
-    share = min(0.6, max(0.1, 0.85 - _BESIDES_RESULTS / limit))
+def _spill_early(limit: int) -> dask.config.set:
+    """Lower the share of a worker's `limit` bytes at which Dask spills results to disk.
+
+    Dask counts the results alone, and so would spill too late on a small worker.
+    """
+    share = min(0.6, max(0.1, 0.85 - _WORKER_OVERHEAD / limit))
     return dask.config.set({"distributed.worker.memory.target": share})
 
 
 def _connect_local(stack: ExitStack, workers: int | None, memory: str | None) -> Client:
-    count, limit = plan_workers(workers, memory)
-    stack.enter_context(_spilling_in_time(limit))
-    client = uninterrupted(lambda: _Connection(start_local(stack, count, limit), stack))
+    count, limit = plan_local_workers(workers, memory)
+    stack.enter_context(_spill_early(limit))
+    client = call_uninterrupted(
+        lambda: _OwningClient(_start_local_cluster(stack, count, limit), stack)
+    )
     log.info("Dashboard: %s", client.dashboard_link)
     return client
 
 
+def plan_local_workers(workers: int | None, memory: str | None) -> tuple[int, int]:
+    """How many workers to start, and the bytes that each may use."""
+    try:
+        limit = None if memory is None else min(parse_worker_memory(memory), MEMORY_LIMIT)
+    except ValueError as error:
+        raise DistlbpError(f"The memory per worker {error}, but is {memory!r}.") from error
+    if workers is None:
+        workers = max(1, min(CPU_COUNT, MEMORY_LIMIT // (limit or _DEFAULT_WORKER_MEMORY)))
+    most = max(1, min(_MAX_WORKERS_PER_CORE * CPU_COUNT, MEMORY_LIMIT // MIN_WORKER_MEMORY))
+    if not 1 <= workers <= most:
+        raise DistlbpError(
+            f"Cannot start {workers} workers: this machine ({CPU_COUNT} cores, "
+            f"{format_bytes(MEMORY_LIMIT)}) can run from 1 to {most}."
+        )
+    return workers, limit or MEMORY_LIMIT // workers
+
+
+def _start_local_cluster(stack: ExitStack, workers: int, memory_limit: int) -> LocalCluster:
+    """Start single-threaded workers on loopback, with TLS. `stack` stops them."""
+    spill_parent = dask.config.get("temporary-directory", None)
+    spill_folder = stack.enter_context(temporary_folder(spill_parent))
+    stack.enter_context(dask.config.set({"temporary-directory": str(spill_folder)}))
+    stack.enter_context(_restore_environment())  # A nanny sets it again on restarting its worker.
+    try:
+        with _restore_environment():
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                memory_limit=memory_limit,
+                host="127.0.0.1",
+                dashboard_address=LOOPBACK_HTTP,
+                security=Security.temporary(),
+                silence_logs=logging.CRITICAL + 1,
+            )
+    except RuntimeError as error:
+        raise DistlbpError(
+            f"The local workers did not start: {error} A script must call connect() under "
+            "`if __name__ == '__main__':`, because each worker imports it."
+        ) from error
+    stack.callback(cluster.close)
+    scheduler = cast(Scheduler, cluster.scheduler)
+    scheduler.add_plugin(DrainConnections(scheduler))
+    return cluster
+
+
+@contextmanager
+def _restore_environment() -> Iterator[None]:
+    """Undo what Dask's nannies put into this process's environment for their workers."""
+    leaked = ["PYTHONHASHSEED", "__DASK_PARENT_PID"]
+    leaked += dask.config.get("distributed.nanny.pre-spawn-environ")
+    before = {name: os.environ.get(name) for name in leaked}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
 def _connect_queued(stack: ExitStack, cluster_file: PathLike, wait: float) -> Client:
     description = read_cluster_file(cluster_file)
-    limit = memory_bytes(description.options["memory"]) // description.options["processes"]
-    stack.enter_context(_spilling_in_time(limit))
-    cluster, keeper = uninterrupted(lambda: start_queued(stack, description))
-    client = _Connection(cluster, stack)
+    limit = parse_worker_memory(description.options["memory"]) // description.options["processes"]
+    stack.enter_context(_spill_early(limit))
+    cluster, keeper = call_uninterrupted(lambda: start_queued_cluster(stack, description))
+    client = _OwningClient(cluster, stack)
     _wait_for_workers(
         client,
         description.minimum_jobs * description.options["processes"],
@@ -231,20 +322,28 @@ def _wait_for_workers(
     expected: int,
     wait: float,
     advice: str,
-    fault: Callable[[], str | None] = lambda: None,
+    get_fault: Callable[[], str | None] = lambda: None,
 ) -> None:
-    """Return once work can begin. Workers that are still missing then join midway."""
-    limit = deadline = time.monotonic() + wait
+    """Return once work can begin. Workers that are still missing then join midway.
+
+    `advice` is for the error if none comes. `get_fault` may say why none ever will.
+    """
+    give_up_at = time.monotonic() + wait
+    deadline = give_up_at
     reported = None
     while True:
         present = min(len(client.nthreads()), expected)
         if present != reported:
-            report("waiting for workers", reported := present, expected)
-            deadline = min(limit, time.monotonic() + _SECONDS_FOR_STRAGGLERS) if present else limit
+            report("waiting for workers", present, expected)
+            reported = present
+            deadline = give_up_at
+            if present:
+                deadline = min(give_up_at, time.monotonic() + _SECONDS_FOR_STRAGGLERS)
         if present == expected:
             return
-        if message := fault():
-            raise DistlbpError(message)
+        fault = get_fault()
+        if fault:
+            raise DistlbpError(fault)
         if time.monotonic() > deadline:
             break
         time.sleep(0.1)
@@ -252,3 +351,63 @@ def _wait_for_workers(
         raise DistlbpError(f"No worker came within {wait:g} seconds. {advice}, or raise `wait`.")
     report("waiting for workers", present, present)
     log.info("Starting with %d of %d workers; the others join as they come.", present, expected)
+
+
+def check_workers(
+    client: Client, readable: Sequence[Location], writable: Sequence[Location]
+) -> None:
+    """Check that the cluster has this version of distlbp, and its workers the driver's files.
+
+    For as long as `client` is open, a worker that joins later gets no task until it has passed
+    the same check. If it fails, it is shut down with a warning and the work goes on.
+
+    Parameters
+    ----------
+    readable
+        Files and folders that tasks will read. Those that the driver cannot read are left
+        for their reader to report.
+    writable
+        Folders that tasks will write. They need not exist, and are not created.
+
+    Raises
+    ------
+    DistlbpError
+        Naming the workers that fail, and why.
+    """
+    requirements = Requirements(readable=readable, writable=writable)
+    present = check_cluster(client, requirements)
+
+    def on_arrival(address: str) -> None:
+        _run_in_background(lambda: _admit_or_retire(client, address, requirements))
+
+    hold_new_workers(client, present, on_arrival)
+
+
+def _admit_or_retire(client: Client, address: str, requirements: Requirements) -> None:
+    try:
+        faults = find_faults(client, [address], requirements)
+        if not faults:
+            admit_worker(client, address)
+            return
+    except Exception as error:
+        faults = {address: f"could not be checked: {error!r}."}
+    # The run may have ended meanwhile, and there is nobody to raise an error to.
+    with suppress(Exception):
+        if client.status == "running" and address in worker_descriptions(client):
+            message = describe_faults(client, faults)
+            log.warning("%s It was shut down, and the work goes on.", message)
+            client.retire_workers([address], close_workers=True)
+
+
+def _run_in_background(check: Callable[[], None]) -> None:
+    def run() -> None:
+        try:
+            check()
+        finally:
+            atexit.unregister(thread.join)
+
+    # A call never returns if its client closes meanwhile, and must not keep Python alive.
+    thread = threading.Thread(target=run, daemon=True)
+    # At exit, a check gets a little time to remove its test file from the output folder.
+    atexit.register(thread.join, _SECONDS_TO_FINISH_A_CHECK)
+    thread.start()

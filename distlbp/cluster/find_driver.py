@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-CERTIFICATE, KEY = "cert.pem", "key.pem"
+CERTIFICATE = "cert.pem"
+KEY = "key.pem"
 _SECONDS_TO_ANSWER = 10
 
 
@@ -24,21 +25,24 @@ def find_driver(addresses: list[str], credentials: Path, seconds: float) -> str 
     context.check_hostname = False
     best_first = sorted(addresses, key=_is_on_nodes_network, reverse=True)
     deadline = time.monotonic() + seconds
-    while not (found := asyncio.run(_first_to_answer(best_first, context))):
-        if time.monotonic() > deadline:
-            break
+    while True:
+        found = asyncio.run(_first_to_answer(best_first, context))
+        if found or time.monotonic() > deadline:
+            return found
         time.sleep(1)
-    return found
 
 
 def _is_on_nodes_network(address: str) -> bool:
-    """Whether the way there starts from the address that this node's name stands for.
+    """Whether the route to `address` starts at an address that this node's name resolves to.
 
-    Workers listen where that way starts. Other nodes must reach them, as the queue does by name.
+    Workers listen where that route starts. Other nodes must reach them there, and the network of
+    the nodes' names is one that works, since the queue system uses it.
     """
+    url = urlsplit(address)
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((urlsplit(address).hostname, urlsplit(address).port))  # It sends nothing.
-        return route.getsockname()[0] in socket.gethostbyname_ex(socket.gethostname())[2]
+        route.connect((url.hostname, url.port))  # This sends nothing.
+        _, _, own_addresses = socket.gethostbyname_ex(socket.gethostname())
+        return route.getsockname()[0] in own_addresses
     return False
 
 
@@ -61,8 +65,9 @@ async def _first_to_answer(addresses: list[str], context: ssl.SSLContext) -> str
 
 
 if __name__ == "__main__":
-    patience, *offered = sys.argv[1:]
-    if not (chosen := find_driver(offered, Path(__file__).parent, float(patience))):
+    timeout, *offered = sys.argv[1:]
+    chosen = find_driver(offered, Path(__file__).parent, float(timeout))
+    if not chosen:
         sys.exit(
             f"{socket.gethostname()} reaches the driver at none of {', '.join(offered)}. If a "
             "firewall is in the way, set scheduler_options.port in the cluster file to an open one."

@@ -1,9 +1,15 @@
-"""Worker jobs for SLURM, PBS, SGE and LSF, written by dask-jobqueue."""
+"""Job scripts and the queue system's commands.
+
+dask-jobqueue writes the workers' scripts, for SLURM, PBS, SGE and LSF. The driver can be a job too,
+on SLURM.
+"""
 
 import getpass
+import math
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,12 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import dask
-from dask.utils import parse_timedelta
+from dask.utils import parse_bytes, parse_timedelta
 
-from distlbp.cluster.cluster_file import ClusterFile
+from distlbp.cluster.cluster_file import LOOPBACK_HTTP, ClusterFile, read_cluster_file
 from distlbp.cluster.dask_internals import import_jobqueue
-from distlbp.cluster.local import LOOPBACK_HTTP
 from distlbp.errors import DistlbpError
+from distlbp.locations import Location, PathLike
+from distlbp.runtime.progress import log
 
 #: The last line of a job's log, however the script ended.
 JOB_ENDED = "The job ended with status"
@@ -29,18 +36,37 @@ _DIRECTIVES = {
     "sge": ["-o /dev/null", "-S /bin/bash"],
     "lsf": ["-o /dev/null"],
 }
-_LISTINGS = {
+_LIST_COMMANDS = {
     "slurm": ["squeue", "--all", "--noheader", "--format=%i", "--user"],
     "pbs": ["qstat", "-u"],
     "sge": ["qstat", "-u"],
     "lsf": ["bjobs", "-u"],
 }
 #: A job for another cluster or server is not in this one's list.
-_ELSEWHERE = re.compile(r"^#SBATCH +(-M|--cluster)|^#PBS +-q +\S*@", re.MULTILINE)
-_NOT_FOR_JOBS = ("name", "log_directory", "shared_temp_directory", "scheduler_options")
+_FOR_ANOTHER_CLUSTER = re.compile(r"^#SBATCH +(-M|--cluster)|^#PBS +-q +\S*@", re.MULTILINE)
+#: Keys of the workers' table that distlbp handles itself, and does not pass to dask-jobqueue.
+_OWN_KEYS = ("name", "log_directory", "shared_temp_directory", "scheduler_options")
+
+_DRIVER_DEFAULTS: dict[str, Any] = {
+    "name": "distlbp",
+    "cores": 1,
+    "memory": "4GB",
+    "log_directory": ".",
+}
+#: The driver's job takes these from the workers' table, unless its own has them.
+_INHERITED_KEYS = ("queue", "account", "log_directory", "job_script_prologue")
+_SBATCH_OPTIONS = {
+    "name": "--job-name",
+    "cores": "--cpus-per-task",
+    "queue": "--partition",
+    "account": "--account",
+    "walltime": "--time",
+}
+_CLUSTER_FLAGS = {"--cluster", "--scheduler", "--workers", "--memory"}
 
 
 def job_class(cluster: ClusterFile) -> Any:
+    """dask-jobqueue's class for a job of this queue system."""
     if cluster.system is None:
         raise DistlbpError(
             f"The cluster file {cluster.location} describes no workers. "
@@ -49,57 +75,60 @@ def job_class(cluster: ClusterFile) -> Any:
     return getattr(import_jobqueue(), f"{cluster.system.upper()}Cluster").job_cls
 
 
-def option(cluster: ClusterFile, key: str) -> Any:
+def worker_option(cluster: ClusterFile, key: str) -> Any:
     """A value of the workers' table or, failing that, of the user's Dask configuration."""
     return cluster.options.get(key) or dask.config.get(f"jobqueue.{cluster.system}.{key}", None)
 
 
-def worker_job(
-    cluster: ClusterFile, name: str, addresses: Sequence[str], settings: Path, log: Path
+def make_worker_job(
+    cluster: ClusterFile, name: str, addresses: Sequence[str], settings: Path, log_file: Path
 ) -> Any:
     """One job, not yet submitted, for the scheduler that has these addresses.
 
     Its workers read `settings`, a Dask configuration file with `FIND_DRIVER` beside it.
     """
-    make = job_class(cluster)
-    python = _shell_word(os.path.expanduser(option(cluster, "python") or sys.executable))
+    make_job = job_class(cluster)
+    python = _quote_keeping_variables(
+        os.path.expanduser(worker_option(cluster, "python") or sys.executable)
+    )
     address = shlex.quote(addresses[0])
     if len(addresses) > 1:
-        script, patience = settings.with_name(FIND_DRIVER), option(cluster, "death_timeout")
-        seconds = parse_timedelta(patience or 60)
+        script = settings.with_name(FIND_DRIVER)
+        seconds = parse_timedelta(worker_option(cluster, "death_timeout") or 60)
         address = f"$({python} {shlex.join([str(script), str(seconds), *addresses])}) || exit"
     arguments = ["--no-dashboard", "--dashboard-address", LOOPBACK_HTTP]
-    for argument in option(cluster, "worker_extra_args"):
+    for argument in worker_option(cluster, "worker_extra_args"):
         # Dask users write both ["--lifetime", "55m"] and ["--lifetime 55m"].
         arguments += argument.split(maxsplit=1) if argument.startswith("-") else [argument]
-    options = {key: value for key, value in cluster.options.items() if key not in _NOT_FOR_JOBS}
+    options = {key: value for key, value in cluster.options.items() if key not in _OWN_KEYS}
     options |= {
         "job_name": cluster.options.get("name", "distlbp-worker"),
         "python": python,
-        "worker_extra_args": [_shell_word(argument) for argument in arguments],
+        "worker_extra_args": [_quote_keeping_variables(argument) for argument in arguments],
         "job_extra_directives": [
             *_DIRECTIVES[str(cluster.system)],
-            *option(cluster, "job_extra_directives"),
+            *worker_option(cluster, "job_extra_directives"),
         ],
         "job_script_prologue": [
             "umask 077",
-            f"exec >>{shlex.quote(str(log))} 2>&1",
+            f"exec >>{shlex.quote(str(log_file))} 2>&1",
             f"trap 'echo \"{JOB_ENDED} $?\"' EXIT",
-            *option(cluster, "job_script_prologue"),
+            *worker_option(cluster, "job_script_prologue"),
             f"export DASK_CONFIG={shlex.quote(str(settings))}",
             f"distlbp_driver={address}",
         ],
     }
-    if spill := option(cluster, "local_directory"):
-        options["local_directory"] = _shell_word(os.path.expanduser(spill))
-    return make('"$distlbp_driver"', name=name, **options)
+    spill_folder = worker_option(cluster, "local_directory")
+    if spill_folder:
+        options["local_directory"] = _quote_keeping_variables(os.path.expanduser(spill_folder))
+    return make_job('"$distlbp_driver"', name=name, **options)
 
 
-def left_the_queue(cluster: ClusterFile, jobs: list[Any]) -> list[Any]:
+def find_ended_jobs(cluster: ClusterFile, jobs: list[Any]) -> list[Any]:
     """Those of the submitted jobs that no longer wait or run; none if the queue does not say."""
     try:
         listing = subprocess.run(
-            [*_LISTINGS[str(cluster.system)], getpass.getuser()],
+            [*_LIST_COMMANDS[str(cluster.system)], getpass.getuser()],
             # These variables would hide jobs.
             env={name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")},
             capture_output=True,
@@ -113,13 +142,112 @@ def left_the_queue(cluster: ClusterFile, jobs: list[Any]) -> list[Any]:
     # SGE keeps a job that could not start, in the state Eqw.
     alive = re.findall(r"^ *(\d+)\b(?!.* Eqw )", listing.stdout, re.MULTILINE)
     return [
-        job for job in jobs if job.job_id not in alive and not _ELSEWHERE.search(job.job_header)
+        job
+        for job in jobs
+        if job.job_id not in alive and not _FOR_ANOTHER_CLUSTER.search(job.job_header)
     ]
 
 
-def _shell_word(text: str) -> str:
+def _quote_keeping_variables(text: str) -> str:
     """Quote for the shell, leaving only variables such as $TMPDIR for the node to fill in."""
     parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", text)
-    return "".join(
-        f'"{part}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part
+    words = []
+    for index, part in enumerate(parts):
+        is_variable = index % 2 == 1
+        if is_variable:
+            words.append(f'"{part}"')
+        elif part:
+            words.append(shlex.quote(part))
+    return "".join(words)
+
+
+def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
+    """Queue ``distlbp ARGUMENTS`` as a SLURM job, and return its id.
+
+    The job runs in the current folder with this Python, and SLURM may requeue it. Its log,
+    ``distlbp-ID.log``, is readable by its owner only.
+
+    Parameters
+    ----------
+    arguments
+        A command line, such as ``["run", "faces", "--out", "results"]``. ``--cluster`` and the
+        cluster file are added, unless the file describes no workers or `arguments` chooses them.
+    cluster_file
+        Its ``driver`` table gives the job's resources.
+    """
+    description = read_cluster_file(cluster_file)
+    if not arguments:
+        raise DistlbpError("Nothing to submit. Name a command, such as: run SOURCE --out DIR")
+    if description.system not in ("slurm", None):
+        raise DistlbpError(
+            f"Only SLURM can queue the driver, but {description.location} describes "
+            f"{description.system}. Put the distlbp command in a job script of your own."
+        )
+    if not shutil.which("sbatch"):
+        raise DistlbpError("This machine has no sbatch command. Submit from a SLURM login node.")
+    inherited = {key: value for key, value in description.options.items() if key in _INHERITED_KEYS}
+    driver = _DRIVER_DEFAULTS | inherited | description.driver
+    logs = _make_log_folder(driver["log_directory"])
+    queued = subprocess.run(
+        _sbatch_command(driver, logs),
+        input=os.fsencode(_driver_script(driver, _add_cluster_flag(arguments, description))),
+        capture_output=True,
+        umask=0o077,  # SLURM creates the log with the submitter's mask.
     )
+    if queued.returncode:
+        reason = queued.stderr.decode(errors="replace").strip()
+        raise DistlbpError(f"The queue refused the driver's job: {reason}")
+    job_id = queued.stdout.decode().split()[-1].partition(";")[0]  # It prints ID;CLUSTER.
+    log.info("Log: %s", logs / f"distlbp-{job_id}.log")
+    return job_id
+
+
+def _make_log_folder(path: str) -> Location:
+    """SLURM fails a job without a word if it cannot open the log, so make sure that it can."""
+    folder = Location.of(os.path.expandvars(path))
+    try:
+        folder.make_folder()
+        usable = os.access(folder.url, os.W_OK) and "\\" not in folder.url
+    except OSError:
+        usable = False
+    if not usable:
+        raise DistlbpError(
+            f"SLURM cannot write the log in {folder}. In the cluster file, set log_directory to "
+            "a writable folder without a backslash in its name."
+        )
+    return folder
+
+
+def _add_cluster_flag(arguments: Sequence[str], description: ClusterFile) -> list[str]:
+    """Add ``--cluster``, unless the file describes no workers or the arguments choose others."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options = {argument.partition("=")[0] for argument in arguments[:end]}
+    if description.system is None or options & _CLUSTER_FLAGS:
+        return list(arguments)
+    job_class(description)  # Without dask-jobqueue, fail now and not after hours in the queue.
+    return [*arguments[:end], "--cluster", description.location.url, *arguments[end:]]
+
+
+def _sbatch_command(driver: dict[str, Any], logs: Location) -> list[str]:
+    """Resources go on the command line, where no value can be taken for anything else."""
+    return [
+        "sbatch",
+        "--parsable",
+        "--requeue",
+        "--open-mode=append",
+        "--ntasks=1",
+        f"--output={logs.url.replace('%', '%%')}/distlbp-%j.log",
+        f"--mem={math.ceil(parse_bytes(driver['memory']) / 2**20)}M",
+        *(f"{flag}={driver[key]}" for key, flag in _SBATCH_OPTIONS.items() if key in driver),
+    ]
+
+
+def _driver_script(driver: dict[str, Any], arguments: Sequence[str]) -> str:
+    lines = [
+        "#!/usr/bin/env bash",
+        *(f"#SBATCH {directive}" for directive in driver.get("job_extra_directives", ())),
+        *driver.get("job_script_prologue", ()),
+        # With exec, SLURM's SIGTERM finds no shell that would end the job before its clean-up.
+        f"exec {shlex.join([sys.executable, '-m', 'distlbp', *arguments])}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -25,42 +25,45 @@ import yaml
 from distributed import Scheduler, Security, SpecCluster
 
 from distlbp.cluster import find_driver
-from distlbp.cluster.cluster_file import ClusterFile
-from distlbp.cluster.dask_internals import CountWaves, DrainConnections
+from distlbp.cluster.cluster_file import LOOPBACK_HTTP, ClusterFile
+from distlbp.cluster.dask_internals import CountDeathsOnce, DrainConnections
 from distlbp.cluster.job_scripts import (
     FIND_DRIVER,
     JOB_ENDED,
+    find_ended_jobs,
     job_class,
-    left_the_queue,
-    option,
-    worker_job,
+    make_worker_job,
+    worker_option,
 )
-from distlbp.cluster.local import LOOPBACK_HTTP
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stores.temporary import temporary_folder
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 #: The queue is asked about jobs that have not connected: soon after a submission, then seldom.
-_SECONDS_UNTIL_ASKING, _SECONDS_BETWEEN_ASKING = 5, 60
+_SECONDS_UNTIL_FIRST_QUERY = 5
+_SECONDS_BETWEEN_QUERIES = 60
 #: A nanny restarts a killed worker well within this time.
 _SECONDS_UNTIL_LOST = 30
-#: Stages pause for the driver, and a job given back means another wait in the queue.
+#: Stages pause for the driver, and a job that is cancelled means another wait in the queue.
 _SECONDS_UNTIL_SURPLUS = 60
-_SECONDS_UNTIL_PROVEN = 60
-_LONGEST_RETRY_DELAY = 300
+#: A job whose workers lasted this long resets the delay before the next submission.
+_SECONDS_UNTIL_STABLE = 60
+_MAX_RETRY_SECONDS = 300
 _FAILURES_BEFORE_GIVING_UP = 3
 
 
 @dataclass
-class _Job:
+class _SubmittedJob:
+    """A job of dask-jobqueue's, its log, and when its workers were first and last connected."""
+
     handle: Any
     log: Path
     first_seen: float | None = None
     last_seen: float = math.inf
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """The end of the job's log, if it has started."""
         try:
             with self.log.open("rb") as stream:
@@ -82,17 +85,23 @@ class JobKeeper:
     ) -> None:
         #: Why no worker will ever come, once that is clear.
         self.fault: str | None = None
-        self._cluster, self._scheduler = cluster, scheduler
-        self._logs, self._make_job = logs, make_job
-        self._jobs: dict[str, _Job] = {}
+        self._cluster = cluster
+        self._scheduler = scheduler
+        self._logs = logs
+        self._make_job = make_job
+        self._jobs: dict[str, _SubmittedJob] = {}
         self._names = (f"job{number}" for number in itertools.count(1))
         self._any_connected = False
-        self._failures, self._wanted = 0, cluster.minimum_jobs
-        self._retry_at = self._ask_at = self._all_needed_at = time.monotonic()
+        self._failures = 0
+        self._wanted = cluster.minimum_jobs
+        now = time.monotonic()
+        self._retry_at = now
+        self._query_at = now
+        self._all_needed_at = now
         self._stopping = asyncio.Event()
 
     async def start(self) -> None:
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._manage_jobs())
 
     async def stop(self) -> None:
         # Not cancelled: a submission that is cut short leaves a job whose id nobody knows.
@@ -100,24 +109,25 @@ class JobKeeper:
         try:
             await self._task
         finally:
-            await asyncio.gather(*map(self._cancel, list(self._jobs)))
+            await asyncio.gather(*[self._cancel(name) for name in self._jobs])
 
-    async def _keep(self) -> None:
+    async def _manage_jobs(self) -> None:
         while not self._stopping.is_set() and not self.fault:
             try:
                 await self._drop_lost_jobs()
                 self._wanted = self._jobs_wanted()
                 await self._submit_up_to(self._wanted)
-                await self._give_back_beyond(self._wanted)
+                await self._cancel_surplus(self._wanted)
             except Exception as error:  # Nobody awaits this task until the run is over.
-                self._note_failure(f"Cannot manage the jobs: {error!r}", hopeless=True)
+                self._record_failure(f"Cannot manage the jobs: {error!r}", is_fatal=True)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), _SECONDS_BETWEEN_LOOKS)
+                await asyncio.wait_for(self._stopping.wait(), _POLL_SECONDS)
 
     def _workers_by_job(self) -> dict[str, list[Any]]:
         workers: dict[str, list[Any]] = {}
         for worker in self._scheduler.workers.values():
-            workers.setdefault(str(worker.name).partition("-")[0], []).append(worker)
+            job_name = str(worker.name).partition("-")[0]  # Its processes are job1-0, job1-1, ...
+            workers.setdefault(job_name, []).append(worker)
         return workers
 
     def _jobs_wanted(self) -> int:
@@ -127,48 +137,55 @@ class JobKeeper:
     async def _drop_lost_jobs(self) -> None:
         ended = []
         awaited = [job.handle for job in self._jobs.values() if job.first_seen is None]
-        if awaited and time.monotonic() > self._ask_at:
-            ended = await asyncio.to_thread(left_the_queue, self._cluster, awaited)
-            self._ask_at = time.monotonic() + _SECONDS_BETWEEN_ASKING
-        now, connected = time.monotonic(), self._workers_by_job()
+        if awaited and time.monotonic() > self._query_at:
+            ended = await asyncio.to_thread(find_ended_jobs, self._cluster, awaited)
+            self._query_at = time.monotonic() + _SECONDS_BETWEEN_QUERIES
+        now = time.monotonic()
+        connected = self._workers_by_job()
         for name, job in list(self._jobs.items()):
             if name in connected:
                 self._any_connected = True
-                job.first_seen, job.last_seen = job.first_seen or now, now
+                job.first_seen = job.first_seen or now
+                job.last_seen = now
             elif (
                 job.handle in ended
                 or now - job.last_seen > _SECONDS_UNTIL_LOST
-                or JOB_ENDED in job.last_words()
+                or JOB_ENDED in job.log_tail()
             ):
                 await self._cancel(name)
-                if job.first_seen is None:
-                    cause = (
-                        f"Its log ends:\n{words}"
-                        if (words := job.last_words())
-                        else f"It wrote no log. Check that the nodes can write to {self._logs}, "
-                        "and ask the queue system why the job ended."
-                    )
-                    self._note_failure(
-                        f"Job {job.handle.job_id} ended before its workers connected. {cause}"
-                    )
-                    continue
-                log.warning("Job %s has lost its workers.", job.handle.job_id)
-                if job.last_seen - job.first_seen < _SECONDS_UNTIL_PROVEN:
-                    self._back_off()
-                else:
-                    self._failures = 0
+                self._record_lost_job(job)
+
+    def _record_lost_job(self, job: _SubmittedJob) -> None:
+        job_id = job.handle.job_id
+        if job.first_seen is not None:
+            log.warning("Job %s has lost its workers.", job_id)
+            if job.last_seen - job.first_seen < _SECONDS_UNTIL_STABLE:
+                self._back_off()
+            else:
+                self._failures = 0
+            return
+        tail = job.log_tail()
+        if tail:
+            cause = f"Its log ends:\n{tail}"
+        else:
+            cause = (
+                f"It wrote no log. Check that the nodes can write to {self._logs}, "
+                "and ask the queue system why the job ended."
+            )
+        self._record_failure(f"Job {job_id} ended before its workers connected. {cause}")
 
     def _back_off(self) -> None:
         # Jobs end together, as on preemption. The delay doubles once for all of them.
         delay = 2 ** (self._failures // self._wanted)
-        self._retry_at = time.monotonic() + min(delay, _LONGEST_RETRY_DELAY)
+        self._retry_at = time.monotonic() + min(delay, _MAX_RETRY_SECONDS)
         self._failures += 1
 
-    def _note_failure(self, message: str, *, hopeless: bool = False) -> None:
+    def _record_failure(self, message: str, *, is_fatal: bool = False) -> None:
+        """Warn if the cluster has ever worked. Otherwise give up, now or after a few failures."""
         self._back_off()
         if self._any_connected:
             log.warning("%s", message)
-        elif hopeless or self._failures >= _FAILURES_BEFORE_GIVING_UP * self._cluster.minimum_jobs:
+        elif is_fatal or self._failures >= _FAILURES_BEFORE_GIVING_UP * self._cluster.minimum_jobs:
             self.fault = message
 
     async def _submit_up_to(self, wanted: int) -> None:
@@ -184,14 +201,14 @@ class JobKeeper:
                 reason = str(error).rpartition("stderr:\n")[2].strip() or str(error)
                 if self._jobs:  # Probably a limit on jobs per user; those queued can do the work.
                     log.warning("The queue refused a further job: %s", reason)
-                    self._retry_at = time.monotonic() + _LONGEST_RETRY_DELAY
+                    self._retry_at = time.monotonic() + _MAX_RETRY_SECONDS
                 else:
-                    self._note_failure(f"The queue refused the job: {reason}", hopeless=True)
+                    self._record_failure(f"The queue refused the job: {reason}", is_fatal=True)
                 return
-            self._jobs[name] = _Job(handle, path)
-            self._ask_at = time.monotonic() + _SECONDS_UNTIL_ASKING
+            self._jobs[name] = _SubmittedJob(handle, path)
+            self._query_at = time.monotonic() + _SECONDS_UNTIL_FIRST_QUERY
 
-    async def _give_back_beyond(self, wanted: int) -> None:
+    async def _cancel_surplus(self, wanted: int) -> None:
         if len(self._jobs) <= wanted:
             self._all_needed_at = time.monotonic()
         elif time.monotonic() - self._all_needed_at > _SECONDS_UNTIL_SURPLUS:
@@ -201,7 +218,7 @@ class JobKeeper:
                 for name in self._jobs
                 if not any(worker.processing for worker in workers.get(name, ()))
             ]
-            queued_first = sorted(idle, key=workers.__contains__)
+            queued_first = sorted(idle, key=lambda name: name in workers)
             for name in queued_first[: len(self._jobs) - wanted]:
                 if name in workers:
                     await self._scheduler.retire_workers([w.address for w in workers[name]])
@@ -211,7 +228,9 @@ class JobKeeper:
         await self._jobs.pop(name).handle.close()
 
 
-def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluster, JobKeeper]:
+def start_queued_cluster(
+    stack: ExitStack, description: ClusterFile
+) -> tuple[SpecCluster, JobKeeper]:
     """Start a scheduler with TLS and begin to submit jobs. `stack` cancels and removes all."""
     command = job_class(description).submit_command
     if not shutil.which(command):
@@ -219,10 +238,13 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
             f"{description.location} describes a {str(description.system).upper()} cluster, but "
             f"this machine has no {command} command. Run distlbp on the cluster's login node."
         )
-    with _writing_in(option(description, "shared_temp_directory") or "~/.cache/distlbp") as parent:
-        logs = shared = stack.enter_context(temporary_folder(parent))
-    if kept := option(description, "log_directory"):
-        with _writing_in(kept) as parent:
+    shared_parent = worker_option(description, "shared_temp_directory") or "~/.cache/distlbp"
+    with _folder_for_jobs(shared_parent) as parent:
+        shared = stack.enter_context(temporary_folder(parent))
+    logs = shared
+    log_parent = worker_option(description, "log_directory")
+    if log_parent:
+        with _folder_for_jobs(log_parent) as parent:
             logs = Path(tempfile.mkdtemp(prefix="distlbp-", dir=parent))
         log.info("Workers' logs: %s", logs)
     security = Security.temporary()
@@ -232,16 +254,14 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
     cluster = _start_scheduler(description, security)
     stack.callback(cluster.close)
     scheduler = cast(Scheduler, cluster.scheduler)
-    scheduler.add_plugin(CountWaves(scheduler))
+    scheduler.add_plugin(CountDeathsOnce(scheduler))
     scheduler.add_plugin(DrainConnections(scheduler))
-    # Loopback comes first, for the driver's own client, and is of use to no other machine.
-    first, *others = (listener.contact_address for listener in scheduler.listeners)
-    addresses = [scheduler.contact_address] if scheduler.contact_address else others or [first]
+    addresses = _addresses_for_workers(scheduler)
     keeper = JobKeeper(
         description,
         scheduler,
         logs,
-        lambda name, path: worker_job(description, name, addresses, settings, path),
+        lambda name, path: make_worker_job(description, name, addresses, settings, path),
     )
     cluster.sync(keeper.start)
     stack.callback(cluster.sync, keeper.stop)
@@ -250,8 +270,17 @@ def start_queued(stack: ExitStack, description: ClusterFile) -> tuple[SpecCluste
     return cluster, keeper
 
 
+def _addresses_for_workers(scheduler: Scheduler) -> list[str]:
+    if scheduler.contact_address:
+        return [scheduler.contact_address]
+    # Of several, the first is loopback, for the driver's own client. No other machine can use it.
+    first, *others = (listener.contact_address for listener in scheduler.listeners)
+    return others or [first]
+
+
 @contextmanager
-def _writing_in(parent: str) -> Iterator[str]:
+def _folder_for_jobs(parent: str) -> Iterator[str]:
+    """Make the folder, and explain any failure to write in it."""
     location = Location.of(os.path.expandvars(parent))
     try:
         location.make_folder()
@@ -265,7 +294,8 @@ def _writing_in(parent: str) -> Iterator[str]:
 
 def _write_worker_settings(folder: Path, security: Security) -> Path:
     """Write this process's Dask configuration, with the credentials, for workers to read."""
-    certificate, key = folder / find_driver.CERTIFICATE, folder / find_driver.KEY
+    certificate = folder / find_driver.CERTIFICATE
+    key = folder / find_driver.KEY
     settings = folder / "dask.yaml"
     credentials = security.get_tls_config_for_role("worker")
     Location.of(certificate).write(credentials["cert"].encode())
@@ -280,7 +310,10 @@ def _write_worker_settings(folder: Path, security: Security) -> Path:
 
 
 def _own_addresses() -> list[str]:
-    """Dask would offer only the one that leads to the internet, which nodes may not reach."""
+    """This machine's IPv4 addresses, loopback first.
+
+    Dask would offer only the one that leads to the internet, which nodes may not reach.
+    """
     working = [name for name, state in psutil.net_if_stats().items() if state.isup]
     found = psutil.net_if_addrs()
     addresses = dict.fromkeys(
@@ -295,10 +328,10 @@ def _own_addresses() -> list[str]:
 def _start_scheduler(description: ClusterFile, security: Security) -> SpecCluster:
     options: dict[str, Any] = {"protocol": "tls://", "port": 0, "dashboard_address": LOOPBACK_HTTP}
     options |= description.options.get("scheduler_options", {})
-    if "host" not in options and not options.setdefault(
-        "interface", option(description, "interface")
-    ):
-        options["host"] = _own_addresses()
+    if "host" not in options:
+        options.setdefault("interface", worker_option(description, "interface"))
+        if not options["interface"]:
+            options["host"] = _own_addresses()
     try:
         return SpecCluster(
             scheduler={

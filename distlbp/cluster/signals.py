@@ -12,7 +12,7 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
-_SECONDS_TO_TIDY_UP = 15
+_SECONDS_TO_CLEAN_UP = 15
 
 
 class Interrupted(KeyboardInterrupt):
@@ -27,14 +27,14 @@ class Interrupted(KeyboardInterrupt):
 def stop_on_signals() -> Iterator[None]:
     """Raise `Interrupted` on Ctrl-C, SIGTERM and hang-up, so that enclosed blocks clean up.
 
-    Repeats are ignored for 15 seconds, lest they cut the cleaning short. A signal that the
-    process was told to ignore, as by ``nohup``, stays ignored.
+    Repeats are ignored for 15 seconds, so that they do not cut the clean-up short. A signal that
+    the process was told to ignore, as by ``nohup``, stays ignored.
     """
     raised_at = -math.inf
 
     def interrupt(number: int, _frame: object) -> None:
         nonlocal raised_at
-        if time.monotonic() - raised_at > _SECONDS_TO_TIDY_UP:
+        if time.monotonic() - raised_at > _SECONDS_TO_CLEAN_UP:
             raised_at = time.monotonic()
             raise Interrupted(number)
 
@@ -43,11 +43,12 @@ def stop_on_signals() -> Iterator[None]:
             for name in "SIGINT", "SIGTERM", "SIGHUP":
                 number = getattr(signal, name, None)
                 if number and signal.getsignal(number) != signal.SIG_IGN:
-                    stack.callback(signal.signal, number, signal.signal(number, interrupt))
+                    previous_handler = signal.signal(number, interrupt)
+                    stack.callback(signal.signal, number, previous_handler)
         yield
 
 
-def uninterrupted(function: Callable[[], Result]) -> Result:
+def call_uninterrupted(function: Callable[[], Result]) -> Result:
     """Call `function` to its end; an interruption that arrives meanwhile is raised afterwards.
 
     Processes that it starts never see the terminal's Ctrl-C, which goes to the whole process
@@ -59,6 +60,6 @@ def uninterrupted(function: Callable[[], Result]) -> Result:
 
 def _block_ctrl_c() -> None:
     if hasattr(signal, "pthread_sigmask"):
-        # Starting the tracker unblocks the signal, so get that over with.
+        # Starting multiprocessing's resource tracker unblocks the signal, so start it first.
         resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

@@ -1,25 +1,37 @@
-"""Progress events. Library code reports them; the command line and notebooks show them."""
+"""Progress events and notes, which stages report and the command line or a notebook shows."""
 
 import logging
 import queue
+import re
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
+from html import escape
+from importlib import import_module
 from typing import Any
 
-from distlbp.runtime.notebook import notebook_listeners
+from distlbp.errors import without_passwords
 
 #: Choices made for the user, such as a seeded split, are logged here at INFO level.
 log = logging.getLogger("distlbp")
+
 #: How long to wait for the other jobs to end their tasks, once one has failed.
 _SECONDS_TO_STOP = 20
+_SECONDS_BETWEEN_REDRAWS = 0.25
+_MAX_BARS = 8
+_MAX_NOTES = 20
+_DASHBOARD_URL = re.compile(r"(?<=\ADashboard: )https?://[\w.:/\[\]-]+")
 
 
 @dataclass(frozen=True)
 class Progress:
+    """An event: a stage has finished `done` of its `total` steps."""
+
     stage: str
     done: int
     total: int
@@ -33,37 +45,99 @@ class Progress:
 
 Listener = Callable[[Progress], None]
 
-_IN_NOTEBOOK = notebook_listeners(log)
-_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("distlbp_listeners", default=_IN_NOTEBOOK)
-_stage: ContextVar[str] = ContextVar("distlbp_stage", default="")
-_part: ContextVar[str] = ContextVar("distlbp_part", default="")
+
+class _NotebookDisplay(logging.Handler):
+    """Shows progress bars and notes in Jupyter, as one output for each cell, updated in place.
+
+    It is both a listener and a handler of `log`. A level above INFO on `log` hides the bars too.
+    """
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__()
+        self._latest_events: dict[str, Progress] = {}
+        self._notes: list[str] = []
+        self._output: Any = None
+        self._drawn_at = 0.0
+        self._needs_redraw = False
+        shell.events.register("post_run_cell", self._end_cell)
+
+    def __call__(self, event: Progress) -> None:
+        # Tasks on threads report their own small steps, and their caller reports the whole.
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if not on_main_thread or not log.isEnabledFor(logging.INFO):
+            return
+        previous = self._latest_events.pop(event.stage, None)  # The active stage goes last.
+        self._latest_events[event.stage] = event
+        self._needs_redraw = True
+        is_due = time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_REDRAWS
+        if is_due or previous is None:
+            self._draw()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:  # Otherwise the user's own logging shows it.
+            self._notes.append(without_passwords(record.getMessage()))
+            self._draw()
+
+    def _end_cell(self, result: Any) -> None:
+        if self._needs_redraw:
+            self._draw()
+        self._latest_events = {}
+        self._notes = []
+        self._output = None
+
+    def _draw(self) -> None:
+        events = list(self._latest_events.values())
+        notes = self._notes[-_MAX_NOTES:]
+        lines = [*notes, *(_bar_label(event) for event in events[-_MAX_BARS:])]
+        data = {"text/html": _to_html(notes, events), "text/plain": "\n".join(lines)}
+        if self._output is None:
+            self._output = import_module("IPython.display").display(data, raw=True, display_id=True)
+        else:
+            self._output.update(data, raw=True)
+        self._drawn_at = time.monotonic()
+        self._needs_redraw = False
 
 
-def listening(listener: Listener) -> AbstractContextManager[None]:
-    """Call `listener` with every event that the enclosed code reports."""
-    return setting(_listeners, (*_listeners.get(), listener))
+def _bar_label(event: Progress) -> str:
+    return f"{event.title}: {event.done:,}/{event.total:,}"
 
 
-def unreported() -> AbstractContextManager[None]:
-    """Hide the events of small steps whose caller reports on the whole."""
-    return setting(_listeners, ())
+def _to_html(notes: list[str], events: list[Progress]) -> str:
+    link = r'<a href="\g<0>" target="_blank">\g<0></a>'
+    lines = [_DASHBOARD_URL.sub(link, escape(note)) for note in notes]
+    if len(events) > _MAX_BARS:
+        lines.append(f"Earlier steps: {len(events) - _MAX_BARS:,}")
+    for event in events[-_MAX_BARS:]:
+        # A stage with nothing to do gets a full bar.
+        extent = f'value="{event.done}" max="{event.total}"' if event.total else 'value="1" max="1"'
+        lines.append(f"<progress {extent}></progress> {escape(_bar_label(event))}")
+    # The classes keep MathJax from typesetting a name such as $x$.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">'
+        f"{'<br>'.join(lines)}</div>"
+    )
 
 
-def as_stage(name: str) -> AbstractContextManager[None]:
-    """Put `name` before the names of the enclosed code's tasks and events."""
-    return setting(_stage, staged(name))
+def _default_listeners() -> tuple[Listener, ...]:
+    """In a Jupyter kernel, a display that also shows the notes of `log`. Elsewhere none."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
+        return ()
+    display = _NotebookDisplay(shell)
+    log.addHandler(display)
+    log.setLevel(log.level or logging.INFO)
+    return (display,)
 
 
-def staged(name: str) -> str:
-    return f"{_stage.get()} {name}".strip()
-
-
-def as_part(name: str) -> AbstractContextManager[None]:
-    return setting(_part, name)
+_DEFAULT_LISTENERS = _default_listeners()
+_listeners = ContextVar("distlbp_listeners", default=_DEFAULT_LISTENERS)
+_stage = ContextVar("distlbp_stage", default="")
+_part = ContextVar("distlbp_part", default="")
 
 
 @contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+def set_context(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable this value within the enclosed code."""
     token = variable.set(value)
     try:
         yield
@@ -71,39 +145,78 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
+def listening(listener: Listener) -> AbstractContextManager[None]:
+    """Call `listener` with every event that the enclosed code reports."""
+    return set_context(_listeners, (*_listeners.get(), listener))
+
+
+def hide_progress() -> AbstractContextManager[None]:
+    """Drop the enclosed code's events, for small steps whose caller reports on the whole."""
+    return set_context(_listeners, ())
+
+
+def as_stage(name: str) -> AbstractContextManager[None]:
+    """Put `name` before the names of the enclosed code's tasks and events."""
+    return set_context(_stage, full_stage_name(name))
+
+
+def full_stage_name(name: str) -> str:
+    """`name` after the names of the enclosing stages, as in "train cbp-lpp histograms"."""
+    return f"{_stage.get()} {name}".strip()
+
+
+def as_part(name: str) -> AbstractContextManager[None]:
+    """Mark the enclosed code's events as those of one part of a job, such as "fold 2"."""
+    return set_context(_part, name)
+
+
 def report(stage: str, done: int, total: int) -> None:
+    """Tell the listeners that a stage has finished `done` of its `total` steps."""
+    _notify(Progress(full_stage_name(stage), done, total, _part.get()))
+
+
+def _notify(event: Progress) -> None:
     for listener in _listeners.get():
-        listener(Progress(staged(stage), done, total, _part.get()))
+        listener(event)
 
 
-def side_by_side(jobs: Sequence[Callable[[], None]], at_once: int) -> None:
-    """Run jobs in threads, whose events reach the listeners on this one. A failure stops all."""
+def run_concurrently(jobs: Sequence[Callable[[], None]], at_once: int) -> None:
+    """Run jobs in up to `at_once` threads, and pass their events to this thread's listeners.
+
+    If a job fails, the others are stopped at their next event.
+    """
     if min(at_once, len(jobs)) <= 1:
         for job in jobs:
             job()
         return
-    news: queue.SimpleQueue[Progress | Future[None]] = queue.SimpleQueue()
+    messages: queue.SimpleQueue[Progress | Future[None]] = queue.SimpleQueue()
     stopped = threading.Event()
 
-    def pass_on(event: Progress) -> None:
+    def forward(event: Progress) -> None:
         if stopped.is_set():
             raise CancelledError
-        news.put(event)
+        messages.put(event)
 
     pool = ThreadPoolExecutor(at_once)
-    with setting(_listeners, (pass_on,)):
+    with set_context(_listeners, (forward,)):
         running = {pool.submit(copy_context().run, job) for job in jobs}
     try:
         for future in running:
-            future.add_done_callback(news.put)
+            future.add_done_callback(messages.put)
         while running:
-            if isinstance(item := news.get(), Future):
-                running.remove(item)
-                item.result()
+            message = messages.get()
+            if isinstance(message, Future):
+                running.remove(message)
+                message.result()
             else:
-                for listener in _listeners.get():
-                    listener(item)
+                _notify(message)
     finally:
         stopped.set()
         pool.shutdown(wait=False, cancel_futures=True)
         wait([future for future in running if not future.cancelled()], _SECONDS_TO_STOP)
+
+
+setting = set_context  # SHIM
+unreported = hide_progress  # SHIM
+staged = full_stage_name  # SHIM
+side_by_side = run_concurrently  # SHIM

@@ -1,8 +1,11 @@
-"""Shards that stay in worker memory from one round of tasks to the next."""
+"""Shards of data that stay in the workers' memory from one round of tasks to the next.
+
+Boosting and gallery search both run many short rounds over the same large data.
+"""
 
 import concurrent.futures
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
@@ -10,67 +13,81 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from distlbp.runtime.progress import unreported
-from distlbp.runtime.reserve import on_threads
+from distlbp.runtime.deferred import on_threads
+from distlbp.runtime.progress import hide_progress
 from distlbp.runtime.tasks import (
     current_client,
     large_graph,
     map_tasks,
     task_name,
     usable_memory,
-    worker_descriptions,
     workers_died,
 )
+from distlbp.runtime.workers import active_workers, checked_workers, worker_descriptions
 
 if TYPE_CHECKING:
     from distributed import Client
 
 Result = TypeVar("Result")
+#: The calls of one round: for each, a shard's number and an argument.
 Work = Sequence[tuple[int, Any]]
 
+#: The share of a worker's memory that shards can fill without being spilled, which starts at 0.6.
+SAFE_MEMORY_SHARE = 0.4
+#: The share that one task's shards may fill otherwise. Dask cannot spill them while it runs.
+_TASK_MEMORY_SHARE = 1 / 7
 #: As often as Dask tries a task whose workers die.
 _ATTEMPTS = 4
-_SECONDS_BETWEEN_LOOKS = 1
-#: Shares of a worker's memory. Dask starts to spill at 0.6, and a task pins all its shards.
-SAFE_SHARE, _PINNED_SHARE = 0.4, 1 / 7
+_POLL_SECONDS = 1
 
 
-class _Stranded(Exception):
-    """Other workers have replaced every one that the shards were meant for.
+class _WorkersReplaced(Exception):
+    """Other workers have replaced every one that the shards were assigned to.
 
     After a moment without any worker, Dask waits for a task's own worker for good, in spite of
-    `allow_other_workers`.
+    `allow_other_workers`. The shards must then be assigned again.
     """
 
 
 @dataclass(frozen=True)
-class _Submitted:
-    """Tasks, the place in the work of each of their results, and the workers at that time."""
+class _Round:
+    """The submitted tasks of one round.
+
+    Attributes
+    ----------
+    futures : each gives a list of results
+    positions : the position in the work of each of those results
+    workers : the threads of each worker at the time of submission, by address
+    """
 
     futures: list[Any]
-    order: list[int]
-    homes: dict[str, int]
+    positions: list[int]
+    workers: dict[str, int]
 
     def gather(self, client: "Client") -> list[Any]:
+        """Wait for the results, and return them in the order of the work."""
         import asyncio
 
         async def gather() -> list[Any]:
             results = await client.gather(self.futures, asynchronous=True)
-            by_index = dict(zip(self.order, chain(*results), strict=True))
-            return [by_index[index] for index in range(len(self.order))]
+            by_position = dict(zip(self.positions, chain(*results), strict=True))
+            return [by_position[position] for position in range(len(self.positions))]
 
         loop: Any = client.loop
         gathering = asyncio.run_coroutine_threadsafe(gather(), loop.asyncio_loop)
-        while not concurrent.futures.wait([gathering], _SECONDS_BETWEEN_LOOKS).done:
-            _check_homes(client, self.homes)
+        while not concurrent.futures.wait([gathering], _POLL_SECONDS).done:
+            _raise_if_replaced(client, self.workers)
         return gathering.result()
 
 
-class Resident:
-    """Each shard is the result of a task, so Dask can spill it, or rebuild it if it is lost.
+class ResidentShards:
+    """Shards that are loaded at their first use and kept, on the workers or else in this process.
+
+    Each shard is the result of a task, so Dask can spill it, or load it again if it is lost.
 
     Parameters
     ----------
+    stage : names the tasks that load
     load : called as ``load(description)`` to make a shard
     descriptions : a small picklable value for each shard, in the order in which to load them
     sizes : what each shard costs, by which they are shared out among the workers
@@ -83,208 +100,247 @@ class Resident:
         descriptions: Sequence[Any],
         sizes: Sequence[float],
     ) -> None:
-        self._stage, self._load, self._descriptions, self._sizes = stage, load, descriptions, sizes
+        self._stage = stage
+        self._load = load
+        self._descriptions = descriptions
+        self._sizes = sizes
         self._client = current_client()
-        self._threads: dict[str, int] = {}
-        self._homes: dict[int, str] = {}
-        self._tasks: dict[str, float] = {}
+        #: By number, each shard itself or, with a client, its future.
         self._shards: dict[int, Any] = {}
+        #: The address of the worker that each shard is assigned to; blank if there was none.
+        self._owners: dict[int, str] = {}
+        #: The threads of each worker when the shards were assigned.
+        self._workers: dict[str, int] = {}
+        self._tasks_per_worker: dict[str, float] = {}
         self._background: concurrent.futures.ThreadPoolExecutor | None = None
 
     def map(self, stage: str, function: Callable[..., Result], work: Work) -> list[Result]:
         """Return ``function(shard, argument)`` for each (shard number, argument), in order."""
         if self._client is None:
-            return self._map_here(stage, function, work)
-        with self.started(stage, function, work) as results:
-            return results()
+            return self._map_on_threads(stage, function, work)
+        with self.start_map(stage, function, work) as get_results:
+            return get_results()
 
-    def started(
+    def start_map(
         self, stage: str, function: Callable[..., Result], work: Work
     ) -> AbstractContextManager[Callable[[], list[Result]]]:
-        """Begin `map`, and give a function that waits for its results. Leaving drops the work."""
+        """Begin `map` in the background, and yield a function that waits for its results.
+
+        Leaving the block cancels what is unfinished.
+        """
         if self._client is None:
-            return self._started_here(stage, function, work)
-        return self._started_on(self._client, stage, function, work)
+            return self._start_on_threads(stage, function, work)
+        return self._start_on_workers(self._client, stage, function, work)
+
+    started = start_map  # SHIM
 
     def close(self) -> None:
         """Drop the shards from every worker's memory and spill folder."""
         if self._background:
             self._background.shutdown()
+            self._background = None
         if self._client:
-            for shard in self._shards.values():
-                shard.release()
-        self._shards, self._homes, self._threads, self._background = {}, {}, {}, None
+            for future in self._shards.values():
+                future.release()
+        self._shards = {}
+        self._owners = {}
+        self._workers = {}
 
-    def _map_here(self, stage: str, function: Callable[..., Result], work: Work) -> list[Result]:
-        with unreported(), on_threads():
+    def _map_on_threads(
+        self, stage: str, function: Callable[..., Result], work: Work
+    ) -> list[Result]:
+        with hide_progress(), on_threads():
             missing = sorted({number for number, _ in work} - set(self._shards))
             descriptions = [self._descriptions[number] for number in missing]
             loaded = map_tasks(self._stage, self._load, descriptions)
             self._shards.update(zip(missing, loaded, strict=True))
-            items = [(self._shards[number], argument) for number, argument in work]
-            return map_tasks(stage, lambda item: function(*item), items)
+            calls = [(self._shards[number], argument) for number, argument in work]
+            return map_tasks(stage, lambda call: function(*call), calls)
 
     @contextmanager
-    def _started_here(
+    def _start_on_threads(
         self, stage: str, function: Callable[..., Result], work: Work
     ) -> Iterator[Callable[[], list[Result]]]:
-        self._background = self._background or concurrent.futures.ThreadPoolExecutor(1)
-        future = self._background.submit(copy_context().run, self._map_here, stage, function, work)
+        if self._background is None:
+            self._background = concurrent.futures.ThreadPoolExecutor(1)
+        context = copy_context()
+        future = self._background.submit(context.run, self._map_on_threads, stage, function, work)
         try:
             yield future.result
         finally:
             future.cancel()
 
     @contextmanager
-    def _started_on(
+    def _start_on_workers(
         self, client: "Client", stage: str, function: Callable[..., Result], work: Work
     ) -> Iterator[Callable[[], list[Result]]]:
         from distributed import KilledWorker
 
-        def submit() -> _Submitted:
+        def submit() -> _Round:
             for _ in range(_ATTEMPTS):
                 try:
-                    self._place(client)
-                    return stack.enter_context(self._submitted(client, stage, function, work))
-                except _Stranded:
+                    self._distribute(client)
+                    return rounds.enter_context(self._submit_round(client, stage, function, work))
+                except _WorkersReplaced:
                     self.close()
             raise workers_died(stage)
 
-        def results() -> list[Result]:
-            submitted = first
+        def get_results() -> list[Result]:
+            current = first
             for _ in range(_ATTEMPTS):
                 try:
-                    return submitted.gather(client)
+                    return current.gather(client)
                 except KilledWorker as error:
                     raise workers_died(stage) from error
-                except _Stranded:
-                    stack.close()
-                    if submitted.homes is self._threads:  # Or other work has noticed it already.
+                except _WorkersReplaced:
+                    rounds.close()
+                    # Otherwise another round has assigned the shards again already.
+                    if current.workers is self._workers:
                         self.close()
-                    submitted = submit()
+                    current = submit()
             raise workers_died(stage)
 
-        with ExitStack() as stack:
+        # The shards are of one kind and in one store, so the first stands for all.
+        sent = (self._load, self._descriptions[:1], function)
+        with checked_workers(client, sent), ExitStack() as rounds:
             first = submit()
-            yield results
+            yield get_results
 
     @contextmanager
-    def _submitted(
+    def _submit_round(
         self, client: "Client", stage: str, function: Callable[..., Any], work: Work
-    ) -> Iterator[_Submitted]:
-        name, groups = task_name(stage), self._groups([number for number, _ in work])
+    ) -> Iterator[_Round]:
+        name = task_name(stage)
+        groups = self._group_into_tasks([number for number, _ in work])
+        shards = []
+        calls = []
+        for positions in groups:
+            group = [work[position] for position in positions]
+            shards.append([self._shards[number] for number, _ in group])
+            calls.append(_Call(function, [argument for _, argument in group]))
+        keys = [(name, index) for index in range(len(groups))]
         with large_graph():
-            futures = client.map(
-                _call_each,
-                [[self._shards[work[index][0]] for index in group] for group in groups],
-                [_Call(function, [work[index][1] for index in group]) for group in groups],
-                key=[(name, index) for index in range(len(groups))],
-            )
+            futures = client.map(_call_on_each_shard, shards, calls, key=keys)
         try:
-            yield _Submitted(futures, list(chain(*groups)), self._threads)
+            yield _Round(futures, list(chain(*groups)), self._workers)
         finally:
             # This also ends any gathering, which would log errors if it were cancelled.
             for future in futures:
                 future.release()
 
-    def _groups(self, numbers: list[int]) -> list[list[int]]:
-        """Positions in `numbers` that share a task, since Dask spends milliseconds on each."""
-        by_home = defaultdict(list)
-        for index, number in enumerate(numbers):
-            by_home[self._homes[number]].append(index)
+    def _group_into_tasks(self, numbers: list[int]) -> list[list[int]]:
+        """The positions in `numbers` that share a task, since Dask spends milliseconds on each."""
+        by_owner = defaultdict(list)
+        for position, number in enumerate(numbers):
+            by_owner[self._owners[number]].append(position)
         groups = []
-        for home, indices in by_home.items():
-            count = math.ceil(min(self._tasks.get(home, math.inf), len(indices)))
-            groups += [indices[start::count] for start in range(count)]
+        for owner, positions in by_owner.items():
+            count = math.ceil(min(self._tasks_per_worker.get(owner, math.inf), len(positions)))
+            groups += [positions[start::count] for start in range(count)]
         return groups
 
-    def _place(self, client: "Client") -> None:
-        """Share the shards out evenly, and again whenever a worker comes or goes."""
+    def _distribute(self, client: "Client") -> None:
+        """Share the shards out and load them: at first, and whenever a worker has come or gone."""
+        workers = {address: each["nthreads"] for address, each in active_workers(client).items()}
+        if self._shards and workers == self._workers:
+            return
+        self._workers = workers
+        owners = _assign_shards(self._sizes, workers)
+        to_load: dict[str, deque[int]] = defaultdict(deque)
+        for number, owner in sorted(owners.items()):
+            if self._owners.get(number) != owner:
+                to_load[owner].append(number)
+        self._owners = owners
+        self._load_shards(client, to_load)
+        self._tasks_per_worker = self._count_tasks(client)
+
+    def _load_shards(self, client: "Client", to_load: dict[str, deque[int]]) -> None:
+        """Load each worker's shards in order, with no more submitted than it has threads.
+
+        An idle worker would steal a load that waits in a queue, and keep that shard for good.
+        """
         from distributed import wait
 
-        threads = _admitted_threads(client)
-        if self._shards and threads == self._threads:
-            return
-        self._threads = threads
-        loads = dict.fromkeys(sorted(threads), 0.0)
         name = task_name(self._stage)
-        queues: dict[str, list[int]] = defaultdict(list)
-        for number in sorted(range(len(self._sizes)), key=lambda number: -self._sizes[number]):
-            home = min(loads, key=lambda worker: loads[worker] / threads[worker], default="")
-            if home:
-                loads[home] += self._sizes[number]
-            if self._homes.get(number) != home:
-                self._homes[number] = home
-                queues[home].append(number)
 
-        def submit_next(home: str) -> None:
-            queues[home].remove(number := min(queues[home]))
-            self._shards[number] = client.submit(
-                _Call(self._load, self._descriptions[number]),
-                key=(name, number),
-                **({"workers": [home], "allow_other_workers": True} if home else {}),
-            )
-            loading.add(self._shards[number])
+        def submit_next(owner: str) -> Any:
+            number = to_load[owner].popleft()
+            placement = {"workers": [owner], "allow_other_workers": True} if owner else {}
+            load = _Call(self._load, self._descriptions[number])
+            self._shards[number] = client.submit(load, key=(name, number), **placement)
+            return self._shards[number]
 
-        # An idle worker would steal a load that waits in a queue, and keep that shard for good.
-        loading: set[Any] = set()
-        for home, queue in queues.items():
-            for _ in range(min(len(queue), threads.get(home, len(queue)))):
-                submit_next(home)
+        loading = set()
+        for owner, numbers in to_load.items():
+            threads = self._workers.get(owner, len(numbers))
+            for _ in range(min(len(numbers), threads)):
+                loading.add(submit_next(owner))
         while loading:
             try:
-                loaded, loading = wait(loading, _SECONDS_BETWEEN_LOOKS, "FIRST_COMPLETED")
+                loaded, loading = wait(loading, _POLL_SECONDS, "FIRST_COMPLETED")
             except TimeoutError:
-                _check_homes(client, threads)
+                _raise_if_replaced(client, self._workers)
                 continue
             for future in loaded:
-                if queues[home := self._homes[future.key[1]]]:
-                    submit_next(home)
-        self._tasks = self._task_counts(client)
+                _, number = future.key
+                owner = self._owners[number]
+                if to_load[owner]:
+                    loading.add(submit_next(owner))
 
-    def _task_counts(self, client: "Client") -> dict[str, float]:
-        """For each worker, a task for each thread; or more, if it may spill or lacks a shard."""
-        shards = list(self._shards.values())
-        sizes = client.nbytes([shard.key for shard in shards], summary=False)
-        holders = client.who_has(shards)
-        held: dict[str, float] = defaultdict(float)
-        for number, shard in self._shards.items():
-            home = self._homes[number]
-            held[home] += sizes[shard.key] if home in holders[shard.key] else math.inf
+    def _count_tasks(self, client: "Client") -> dict[str, float]:
+        """A worker's tasks in a round: one a thread, or more if it may spill or lacks a shard."""
+        futures = list(self._shards.values())
+        sizes = client.nbytes([future.key for future in futures], summary=False)
+        holders = client.who_has(futures)
+        owned_bytes: dict[str, float] = defaultdict(float)
+        for number, future in self._shards.items():
+            owner = self._owners[number]
+            owned_bytes[owner] += sizes[future.key] if owner in holders[future.key] else math.inf
         counts = {}
-        for home, worker in worker_descriptions(client).items():
-            share = held[home] / (worker["memory_limit"] or usable_memory())
-            counts[home] = worker["nthreads"] * (share / _PINNED_SHARE if share > SAFE_SHARE else 1)
+        for address, worker in worker_descriptions(client).items():
+            share = owned_bytes[address] / (worker["memory_limit"] or usable_memory())
+            tasks_per_thread = share / _TASK_MEMORY_SHARE if share > SAFE_MEMORY_SHARE else 1
+            counts[address] = worker["nthreads"] * tasks_per_thread
         return counts
 
 
-def _check_homes(client: "Client", homes: dict[str, int]) -> None:
-    admitted = _admitted_threads(client)
-    if homes and admitted and admitted.keys().isdisjoint(homes):
-        raise _Stranded
+def _assign_shards(sizes: Sequence[float], threads: dict[str, int]) -> dict[int, str]:
+    """Give each shard, largest first, to the worker with the least load for each thread."""
+    if not threads:
+        return dict.fromkeys(range(len(sizes)), "")
+    loads = dict.fromkeys(sorted(threads), 0.0)
+    owners = {}
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        owner = min(loads, key=lambda address: loads[address] / threads[address])
+        loads[owner] += sizes[number]
+        owners[number] = owner
+    return owners
 
 
-def _admitted_threads(client: "Client") -> dict[str, int]:
-    """Without newcomers that are still being checked, whose shards would go to the others.
-
-    A worker that spills often pauses for a moment, which is no reason to load all shards anew.
-    """
-    return {
-        address: worker["nthreads"]
-        for address, worker in worker_descriptions(client).items()
-        if worker["status"] in ("running", "paused")
-    }
+def _raise_if_replaced(client: "Client", earlier_workers: dict[str, int]) -> None:
+    workers = active_workers(client)
+    if earlier_workers and workers and workers.keys().isdisjoint(earlier_workers):
+        raise _WorkersReplaced
 
 
 class _Call:
-    """A function with its last argument, which Dask does not search for keys."""
+    """A function with its last argument, wrapped so that Dask does not search that for keys."""
 
     def __init__(self, function: Callable[..., Any], argument: Any) -> None:
-        self.function, self.argument = function, argument
+        self.function = function
+        self.argument = argument
 
     def __call__(self) -> Any:
         return self.function(self.argument)
 
 
-def _call_each(shards: list[Any], call: _Call) -> list[Any]:
-    return list(map(call.function, shards, call.argument))
+def _call_on_each_shard(shards: list[Any], call: _Call) -> list[Any]:
+    """`call.argument` has one argument for each shard."""
+    return [
+        call.function(shard, argument)
+        for shard, argument in zip(shards, call.argument, strict=True)
+    ]
+
+
+Resident = ResidentShards  # SHIM
+SAFE_SHARE = SAFE_MEMORY_SHARE  # SHIM

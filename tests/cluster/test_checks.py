@@ -4,19 +4,23 @@ import os
 import sys
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import dask
 import pytest
-from distributed import LocalCluster, Security
+from distributed import Client, LocalCluster, Security
 from servers import free_port, running, wait_until
 
+import distlbp
 from distlbp.cluster import check_workers, connect
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import Progress, listening
-from distlbp.runtime.tasks import map_tasks, worker_descriptions
+from distlbp.runtime.tasks import map_tasks
+from distlbp.runtime.workers import worker_descriptions
 
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+HIDE_DISTLBP = "import sys\nsys.modules['distlbp'] = None"
 
 
 @pytest.fixture
@@ -29,19 +33,20 @@ def cluster():
 def add_worker(cluster, tmp_path):
     """Start a worker in a folder of its own, with this distlbp, an old one or none."""
 
-    def add(name, distlbp="same", options=("--host=127.0.0.1",)):
+    def add(name, installed="same", options=("--host=127.0.0.1",)):
         home = tmp_path / name
         home.mkdir()
         command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
         command += ["--name", name, "--nthreads=1", "--no-nanny", "--no-dashboard"]
         command += [*options, "--dashboard-address=127.0.0.1:0"]
-        if distlbp == "old":
+        if installed == "old":
             (home / "distlbp-0.0.1.dist-info").mkdir()
             (home / "distlbp-0.0.1.dist-info/METADATA").write_text("Name: distlbp\nVersion: 0.0.1")
-        elif distlbp == "none":
-            (home / "hide.py").write_text("import sys\nsys.modules['distlbp'] = None")
+        elif installed == "none":
+            (home / "hide.py").write_text(HIDE_DISTLBP)
             command += ["--preload", home / "hide.py"]
-        environment = os.environ | {"PYTHONPATH": str(home), "WORKER": name}
+        paths = os.pathsep.join([str(home), str(Path(distlbp.__file__).parents[1])])
+        environment = os.environ | {"PYTHONPATH": paths, "WORKER": name}
         return stack.enter_context(running(*command, cwd=home, env=environment))
 
     with ExitStack() as stack:
@@ -130,9 +135,9 @@ def test_a_worker_must_see_the_drivers_files(cluster, add_worker, tmp_path, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("distlbp", "has"), [("old", "distlbp 0.0.1"), ("none", "no distlbp")])
-def test_a_worker_must_have_the_drivers_version(cluster, add_worker, distlbp, has):
-    add_worker("odd", distlbp)
+@pytest.mark.parametrize(("installed", "has"), [("old", "distlbp 0.0.1"), ("none", "no distlbp")])
+def test_a_worker_must_have_the_drivers_version(cluster, add_worker, installed, has):
+    add_worker("odd", installed)
     with (
         connect(scheduler=cluster.scheduler_address) as client,
         pytest.raises(DistlbpError, match=rf"Worker odd .* has {has}, but the driver has"),
@@ -179,3 +184,32 @@ def test_workers_share_a_bucket(s3):
         assert out.filesystem.find(s3) == [source.url.removeprefix("s3://")]
         with pytest.raises(DistlbpError, match="does not see what the driver writes"):
             check_workers(client, [], [Location("memory://out")])
+
+
+@pytest.fixture
+def model(faces, tmp_path):
+    distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", {"grid": 1})
+    return tmp_path / "model.zarr"
+
+
+@pytest.fixture
+def private(tmp_path, monkeypatch):
+    """A path that leads each process to its own folder, like a disk of the node's own."""
+    if sys.platform != "linux":
+        pytest.skip("needs /proc")
+    (tmp_path / "driver").mkdir()
+    monkeypatch.chdir(tmp_path / "driver")
+    return Path("/proc/self/cwd")
+
+
+@pytest.mark.slow
+def test_a_gallery_that_a_worker_cannot_see_is_not_called_damaged(
+    cluster, add_worker, model, faces, private
+):
+    add_worker("far")
+    distlbp.encode(model, faces, model.with_name("features.zarr"))
+    distlbp.Gallery(private / "gallery.zarr").enroll(faces, model=model)
+    with Client(cluster) as client, distlbp.Gallery(private / "gallery.zarr") as gallery:
+        client.wait_for_workers(1)
+        with pytest.raises(DistlbpError, match=r"^Worker far .* does not see .*gallery.zarr"):
+            gallery.search(model.with_name("features.zarr"))

@@ -8,7 +8,7 @@ from servers import needs_jobqueue
 
 from distlbp.cluster import connect, submit
 from distlbp.cluster.cluster_file import read_cluster_file
-from distlbp.cluster.job_scripts import JOB_ENDED, left_the_queue, worker_job
+from distlbp.cluster.job_scripts import JOB_ENDED, find_ended_jobs, make_worker_job
 from distlbp.errors import DistlbpError
 
 JOB = 'cores = 4\nmemory = "8GB"\n'
@@ -107,7 +107,9 @@ def test_job_scripts_ask_for_the_resources_and_keep_text_as_text(
         "worker_extra_args = ['--lifetime 55m']\njob_script_prologue = ['SCRATCH=\"/x y\"']"
     )
     log = folder / "job1.log"
-    script = worker_job(cluster, "job1", ["tls://127.0.0.1:1"], folder / "s.yaml", log).job_script()
+    script = make_worker_job(
+        cluster, "job1", ["tls://127.0.0.1:1"], folder / "s.yaml", log
+    ).job_script()
     assert set(header) <= set(script.splitlines())
 
     subprocess.run(["bash", "-c", script], cwd=tmp_path, check=True)
@@ -145,4 +147,4 @@ def test_the_queue_says_which_jobs_ended(
     monkeypatch.setenv("PATH", str(tmp_path))
     headers = {"12": "", "13": "", "14": "#SBATCH -M other"}
     jobs = [SimpleNamespace(job_id=number, job_header=text) for number, text in headers.items()]
-    assert [job.job_id for job in left_the_queue(read(f"[{system}]\n{JOB}"), jobs)] == ended
+    assert [job.job_id for job in find_ended_jobs(read(f"[{system}]\n{JOB}"), jobs)] == ended

@@ -1,4 +1,4 @@
-"""What `cluster.dask_internals` assumes of Dask. `tests/faults` covers `CountWaves`."""
+"""What `cluster.dask_internals` assumes of Dask. `tests/faults` covers `CountDeathsOnce`."""
 
 import asyncio
 import queue
@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 from servers import needs_jobqueue, wait_until
 
 from distlbp.cluster import connect
-from distlbp.cluster.dask_internals import admit, hold_newcomers
+from distlbp.cluster.dask_internals import admit_worker, hold_new_workers
 
 
 def test_a_held_worker_gets_no_task_until_it_is_admitted():
@@ -22,7 +22,7 @@ def test_a_held_worker_gets_no_task_until_it_is_admitted():
         with Client(cluster) as client:
             # As when the worker arrives before the client's next batch of messages has left.
             with mock.patch.object(client.scheduler_comm, "send"):
-                hold_newcomers(client, [], arrivals.put)
+                hold_new_workers(client, [], arrivals.put)
                 client.sync(asyncio.sleep, 0)
             cluster.scale(1)
             address = arrivals.get(timeout=60)
@@ -30,7 +30,7 @@ def test_a_held_worker_gets_no_task_until_it_is_admitted():
             future = client.submit(abs, -1)
             task = wait_until(lambda: cluster.scheduler.tasks.get(future.key))
             assert wait_until(lambda: task.state in ("no-worker", "queued"), 10)
-            admit(client, address)
+            admit_worker(client, address)
             assert future.result(60) == 1
         wait_until(lambda: not any("distlbp" in name for name in cluster.scheduler.worker_plugins))
 

@@ -15,7 +15,7 @@ from distributed import Client, Security
 from servers import is_alive, listeners, running, wait_until
 
 from distlbp import write_drawn_faces
-from distlbp.cluster import Interrupted, connect, local, stop_on_signals
+from distlbp.cluster import Interrupted, connect, connection, stop_on_signals
 from distlbp.errors import DistlbpError
 from distlbp.runtime.tasks import current_client, map_tasks, worker_descriptions
 
@@ -69,9 +69,9 @@ def test_a_default_cluster_is_private_quiet_and_leaves_nothing(capfd, monkeypatc
     [(64, None, (16, 4)), (4, None, (4, 1)), (64, "32GiB", (2, 32)), (4, "8GiB", (1, 4))],
 )
 def test_default_workers_fit_the_cores_and_the_memory(monkeypatch, gigabytes, memory, expected):
-    monkeypatch.setattr(local, "CPU_COUNT", 16)
-    monkeypatch.setattr(local, "MEMORY_LIMIT", gigabytes * 2**30)
-    assert local.plan_workers(None, memory) == (expected[0], expected[1] * 2**30)
+    monkeypatch.setattr(connection, "CPU_COUNT", 16)
+    monkeypatch.setattr(connection, "MEMORY_LIMIT", gigabytes * 2**30)
+    assert connection.plan_local_workers(None, memory) == (expected[0], expected[1] * 2**30)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ from distributed import Client, KilledWorker
 from servers import wait_until
 
 from distlbp import DistlbpError
-from distlbp.cluster.dask_internals import CountWaves
+from distlbp.cluster.dask_internals import CountDeathsOnce
 from distlbp.locations import Location
 from distlbp.runtime.progress import listening
-from distlbp.runtime.resident import Resident
+from distlbp.runtime.resident import ResidentShards
 from distlbp.runtime.tasks import map_tasks
 from distlbp.stores.building import building
 from distlbp.stores.chunks import Layout
@@ -183,7 +183,7 @@ def test_shards_are_loaded_again_after_a_moment_without_any_worker(tmp_path):
 
     with threaded_cluster(1) as client:
         threading.Thread(target=replace_the_worker).start()
-        shards = Resident("load", load_once_allowed, [tmp_path], [1])
+        shards = ResidentShards("load", load_once_allowed, [tmp_path], [1])
         assert shards.map("raise", pow, [(0, 3)]) == [8]
 
 
@@ -195,7 +195,7 @@ def test_workers_that_die_together_count_as_one_death(in_waves, tmp_path):
     with threaded_cluster(6) as client:
         scheduler = client.cluster.scheduler
         if in_waves:
-            scheduler.add_plugin(CountWaves(scheduler))
+            scheduler.add_plugin(CountDeathsOnce(scheduler))
         future = client.submit(wait_for, tmp_path / "go")
         task = wait_until(lambda: scheduler.tasks.get(future.key))
         for _ in range(5 if in_waves else 4):

@@ -43,10 +43,10 @@ def test_ctrl_c_then_submit_a_requeue_and_the_loss_of_every_worker(slurm, job, r
     slurm.restart_soon(number)
 
     # As at its walltime, the only worker job gets SIGTERM.
-    worker_job = traps["match"].caught().environ()["SLURM_JOB_ID"]
-    assert worker_job != number
+    make_worker_job = traps["match"].caught().environ()["SLURM_JOB_ID"]
+    assert make_worker_job != number
     job.assert_inside("match")
-    slurm.run("scancel", worker_job)
+    slurm.run("scancel", make_worker_job)
     wait_until(lambda: not slurm.jobs(), PATIENCE)
 
     log = (job.folder / f"distlbp-{number}.log").read_text()
