@@ -17,7 +17,7 @@ import distlbp
 from benchmarks import limits
 from benchmarks.common import peak_memory, print_header, print_row, timed
 from distlbp.fingerprints import text_digests
-from distlbp.gallery import calibration
+from distlbp.gallery import threshold
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
@@ -238,7 +238,7 @@ def against_lbph(method, bench, folder):
 
 def compare_all(comparisons, bench):
     # Calibration is one more search, of 5,000 probes, after each change. It is not timed here.
-    calibration.MOST_ENROLLED_PROBES = 4
+    threshold.MOST_ENROLLED_PROBES = 4
     folder = bench.folder / "gallery"
     title = f"Warm search, with {limits.LEVEL}"
     print_header(title, "distlbp", "Against", "Its time", "Speed ratio", "Peak of a worker")

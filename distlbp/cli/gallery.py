@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,18 +12,21 @@ from distlbp.cli.options import argument, command, required, with_flags
 from distlbp.cli.session import Cluster
 from distlbp.errors import DistlbpError
 
+if TYPE_CHECKING:
+    from distlbp.gallery import Probe, Search
+
 Gallery = Annotated[str, argument("GALLERY", "The gallery's folder.")]
 Images = Annotated[
     str, argument("SOURCE", "A folder, a manifest, a photo, a faces store or a features store.")
 ]
-_PHOTOS = "pattern where detect detector assume_aligned skip_unreadable as_json"
+_SOURCE_OPTIONS = "pattern where detect detector assume_aligned skip_unreadable as_json"
 #: Rich takes a millisecond for a row, and nobody reads so many on a screen.
 _MOST_TABLE_ROWS = 2000
 
 app = typer.Typer(help="Enrol, search and remove.", no_args_is_help=True, rich_markup_mode=None)
 
 
-@command(app, f"model subject {_PHOTOS}")
+@command(app, f"model subject {_SOURCE_OPTIONS}")
 def enroll(
     cluster: Cluster, gallery: Gallery, source: Images, as_json: bool = False, **options: Any
 ) -> None:
@@ -32,16 +35,17 @@ def enroll(
         done = distlbp.Gallery(gallery).enroll(source, **options)
     summary = (
         f"Added: {done['added']:,}. Replaced: {done['replaced']:,}. "
-        f"Enrolled already: {done['already_enrolled']:,}. "
+        f"Metadata updated: {done['updated']:,}. Enrolled already: {done['already_enrolled']:,}. "
         f"Failed to enrol: {len(done['skipped']):,}. Images in the gallery: {done['images']:,}."
     )
     print(json.dumps(done) if as_json else summary)
 
 
-@command(app, f"top fpir strangers all_faces {_PHOTOS} as_csv")
+@command(app, f"top fpir strangers all_faces {_SOURCE_OPTIONS} as_csv")
 def search(cluster: Cluster, gallery: Gallery, source: Images, **options: Any) -> None:
     """Rank the enrolled subjects for each image, and name one or say "unknown"."""
-    as_json, as_csv = options.pop("as_json", False), options.pop("as_csv", False)
+    as_json = options.pop("as_json", False)
+    as_csv = options.pop("as_csv", False)
     if as_json and as_csv:
         raise DistlbpError("Choose either --json or --csv.")
     reads = [gallery, source, options.get("strangers")]
@@ -81,21 +85,33 @@ def info(gallery: Gallery, as_json: bool = False) -> None:
             print(f"{key.replace('_', ' ').capitalize()}: {shown}")
 
 
-def _print_hits(found: Any) -> None:
+def _print_hits(found: "Search") -> None:
     rows = []
     for probe in found.probes:
-        path, identity, hits, failure = probe
-        if probe.box:
-            faces = "1 face" if probe.faces == 1 else f"1 of {probe.faces} faces"
-            path += " ({} at {:.0f}, {:.0f})".format(faces, *probe.box)
-        verdict = identity or (f"({failure})" if failure else "(unknown)")
-        lead = [path, "-" if found.threshold is None and not failure else verdict]
-        for rank, hit in enumerate(hits, 1):
-            rows.append([*lead, hit.subject, hit.path, str(rank), f"{hit.score:.7g}"])
-            lead = ["", ""]
-        if not hits:
-            rows.append(lead)
+        columns = [_probe_label(probe), _identity_label(probe, found.threshold)]
+        if not probe.hits:
+            rows.append(columns)
+        for rank, hit in enumerate(probe.hits, 1):
+            rows.append([*columns, hit.subject, hit.path, str(rank), f"{hit.score:.7g}"])
+            columns = ["", ""]
     header = ["Probe", "Identity", "Subject", "Image", "Rank", "Score"]
     print_table(header, rows[:_MOST_TABLE_ROWS], names=4)
     if len(rows) > _MOST_TABLE_ROWS:
         print(f"and {len(rows) - _MOST_TABLE_ROWS:,} more rows, which --csv and --json list")
+
+
+def _probe_label(probe: "Probe") -> str:
+    """The probe's path, and where its face was detected."""
+    if not probe.box:
+        return probe.path
+    faces = "1 face" if probe.faces == 1 else f"1 of {probe.faces} faces"
+    left, top = probe.box[:2]
+    return f"{probe.path} ({faces} at {left:.0f}, {top:.0f})"
+
+
+def _identity_label(probe: "Probe", threshold: float | None) -> str:
+    if probe.failure:
+        return f"({probe.failure})"
+    if threshold is None:
+        return "-"
+    return probe.identity or "(unknown)"

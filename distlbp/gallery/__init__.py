@@ -1,6 +1,7 @@
 """A gallery that grows and shrinks, and searches of it that can say "unknown"."""
 
+from distlbp.gallery.duplicates import Duplicate
 from distlbp.gallery.gallery import Gallery
-from distlbp.gallery.results import Hit, Probe, Search
+from distlbp.gallery.hits import Hit, Probe, Search
 
-__all__ = ["Gallery", "Hit", "Probe", "Search"]
+__all__ = ["Duplicate", "Gallery", "Hit", "Probe", "Search"]

@@ -1,9 +1,11 @@
 """Enrolment and removal: write new shards, commit, and delete what is no longer used."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -13,15 +15,14 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.faces import BOX_COLUMNS
+from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS
 from distlbp.formats.columns import plain_text
-from distlbp.gallery.inputs import Source
-from distlbp.gallery.keys import image_keys, keys_of, subject_keys
-from distlbp.gallery.shards import Shard, shard_rows, write_shard
+from distlbp.gallery.encoding import GalleryInput
+from distlbp.gallery.shards import Shard, image_keys, keys_of, shard_rows, subject_keys, write_shard
 from distlbp.gallery.state import SEEN, State, has_gallery
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.encode import PhotoOptions
 from distlbp.stages.model import Model
 from distlbp.stages.photos import check_failures, require_a_face
@@ -30,41 +31,67 @@ from distlbp.stores.claims import Permit, claiming
 from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
 from distlbp.stores.features import row_digests, with_comparator
 from distlbp.stores.samples import Samples
+from distlbp.stores.tables import joined
+from distlbp.variables import RESERVED_NAMES
 
 #: Rewriting a shard this small costs less than searching it apart.
 _TINY_SHARD = 256
 _DIGESTED_VALUES = 2**20
+#: Columns that say which image an entry is and how it was prepared. The others can be updated.
+_NOT_METADATA = re.compile("|".join(["path", *LANDMARK_COLUMNS, *BOX_COLUMNS, *RESERVED_NAMES]))
 _RIVALS = (
     "it shows several faces of comparable size; say who is meant in a manifest with the columns "
     f"path, subject, {', '.join(BOX_COLUMNS)}"
 )
 
 
+@dataclass(frozen=True)
+class _Changes:
+    """What an enrolment has to do.
+
+    Attributes
+    ----------
+    rows : the ascending rows of the source to write
+    table : their metadata
+    outdated : the ascending positions of the entries whose place some of those rows take
+    updated : how many of those entries keep their features, and get other metadata
+    """
+
+    rows: Array
+    table: pd.DataFrame
+    outdated: Array
+    updated: int
+
+
 def enroll(
     location: Location,
-    source: Source,
+    source: GalleryInput,
     given: Model | None,
     options: PhotoOptions,
     skip_unreadable: bool,
 ) -> dict[str, Any]:
+    """Add the source's images in one commit, and return the counts that `Gallery.enroll` gives."""
     has_gallery(location)  # Refuse somebody's folder before putting a claim beside it.
     with _writing(location) as permit:
         state, model = _gallery_for(location, source, given)
-        source = source.fitted(state, model, options)
+        source = source.for_gallery(state, model, options)
         comparator = model.comparator if model else source.comparator
         if not state.version:
-            state = state.found(model)
-        state.sweep()
+            state = state.create_empty(model)
+        state.delete_unused()
         table, offered = _offered(source, state, permit, skip_unreadable)
         enrolled = state.keys()
-        rows, outdated = _differences(offered, state, enrolled)
+        offered = replace(
+            offered, table=offered.table.drop(columns=INSPECTION_COLUMNS, errors="ignore")
+        )
+        changes = _plan_changes(offered, state, enrolled)
+        rows, outdated = changes.rows, changes.outdated
         if len(rows):
-            new = offered if len(rows) == len(offered) else offered.take(rows)
-            new = replace(new, table=new.table.drop(columns=INSPECTION_COLUMNS, errors="ignore"))
+            new = replace(offered, rows=offered.rows[rows], table=changes.table)
             if model:
                 new = replace(new, table=model.mark_seen(new.table))
             if source.preparation and source.preparation.detector:
-                state.keep_detector(source.preparation.detector)
+                state.store_detector(source.preparation.detector)
             like = xr.Dataset(attrs={"method": state.method, "model": state.identity})
             kept = _without(state, outdated, permit)
             keys = keys_of(new.table)
@@ -75,7 +102,8 @@ def enroll(
     failed = failures(table)
     return {
         "added": len(rows) - len(outdated),
-        "replaced": len(outdated),
+        "replaced": len(outdated) - changes.updated,
+        "updated": changes.updated,
         "already_enrolled": len(table) - len(rows) - len(failed),
         "skipped": failed,
         "images": len(state),
@@ -83,17 +111,18 @@ def enroll(
 
 
 def remove(location: Location, subjects: Sequence[str]) -> int:
-    State.read(location)
+    """Erase these subjects in one commit, and count their images."""
+    State.read(location)  # Refuse a missing gallery before putting a claim beside it.
     with _writing(location) as permit:
         state = State.read(location)
         enrolled = state.keys()["subject"]
         is_known = np.isin(
             subject_keys(subjects), np.r_[enrolled, state.abandoned_keys()["subject"]]
         )
-        if state.sweep():
+        if state.delete_unused():
             log.info("What an interrupted change left behind has been deleted.")
         others = [name for name, known in zip(subjects, is_known, strict=True) if not known]
-        keys = subject_keys([*subjects, *_as_enrolled(state, others)])
+        keys = subject_keys([*subjects, *_enrolled_spellings(state, others)])
         entries = np.flatnonzero(np.isin(enrolled, keys))
         if len(entries):
             shards = _without(state, entries, permit)
@@ -103,19 +132,23 @@ def remove(location: Location, subjects: Sequence[str]) -> int:
 
 
 def plain_subject(subject: str) -> str:
-    """Spelt as it would be when read from a manifest."""
+    """The name as it would be spelt when read from a manifest."""
     return plain_text(subject).strip()
 
 
-def _as_enrolled(state: State, names: list[str]) -> list[str]:
+def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
     """For each name, the one subject that looks the same. Folders and stores keep any spelling."""
     if not names:
         return []
+    subjects = set()
+    for shard in state.shards:
+        subjects.update(shard.store().small["subject"].values)
     spellings = defaultdict(list)
-    for subject in {each for s in state.shards for each in s.store().small["subject"].values}:
+    for subject in subjects:
         spellings[plain_subject(subject)].append(subject)
     found = {name: spellings[plain_subject(name)] for name in names}
-    if unknown := [name for name, alike in found.items() if len(alike) != 1]:
+    unknown = [name for name, alike in found.items() if len(alike) != 1]
+    if unknown:
         alike = sorted(ascii(each) for name in unknown for each in found[name])
         raise DistlbpError(
             f"{state.location} has no subject {some_of(map(repr, unknown))}, so nothing was "
@@ -128,24 +161,24 @@ def _as_enrolled(state: State, names: list[str]) -> list[str]:
 def _writing(location: Location) -> Iterator[Permit]:
     """Be the only writer, and leave nothing behind but the gallery, changed or not."""
 
-    def sweep() -> None:
+    def clean_up() -> None:
         claim.confirm()
-        State.read(location).sweep()
+        State.read(location).delete_unused()
 
     with claiming(location) as claim:
         try:
             yield claim.permit
         except BaseException:
             with suppress(DistlbpError):  # The first error is the one that says what went wrong.
-                sweep()
+                clean_up()
             raise
-        sweep()
+        clean_up()
 
 
 def _gallery_for(
-    location: Location, source: Source, given: Model | None
+    location: Location, source: GalleryInput, given: Model | None
 ) -> tuple[State, Model | None]:
-    """The gallery and its model. A gallery that is still to be founded has no version."""
+    """The gallery and its model. A gallery that is still to be created has no version."""
     state = State.read(location) if has_gallery(location) else None
     if state is not None and state.shards:
         own = state.model
@@ -165,7 +198,7 @@ def _gallery_for(
 
 
 def _offered(
-    source: Source, state: State, permit: Permit, skip_unreadable: bool
+    source: GalleryInput, state: State, permit: Permit, skip_unreadable: bool
 ) -> tuple[pd.DataFrame, Samples]:
     """The whole source's table, and the features of its usable images."""
     if source.preparation:
@@ -183,50 +216,101 @@ def _offered(
     return table, source.take(table["failure"].eq("").to_numpy()).staged(state.staging, permit)
 
 
-def _differences(offered: Samples, state: State, enrolled: Array) -> tuple[Array, Array]:
-    """The rows to enrol, and the entries that they replace.
+def _plan_changes(offered: Samples, state: State, enrolled: Array) -> _Changes:
+    """Compare the source with the entries, whose keys are `enrolled`.
 
-    A subject has an image once, with the features that were given last. Only the features tell
-    of every change to landmarks, boxes and preparation, whatever the source.
+    A subject has an image once, with the features and the metadata that were given last. Only the
+    features tell of every change to landmarks, boxes and preparation, whatever the source.
     """
-    images = image_keys(offered.table)
-    entries = np.flatnonzero(pd.Index(enrolled["image"]).isin(images))
-    # Only the images that recur need a closer look.
-    recurring = np.flatnonzero(_recurs(np.r_[images, enrolled["image"][entries]])[: len(images)])
-    both = _pairs(np.concatenate([enrolled[entries], keys_of(offered.table.iloc[recurring])]))
-    is_repeated = both.duplicated(keep=False).to_numpy()
-    in_gallery, in_source = np.split(is_repeated, [len(entries)])
-    work = [(shard.features, rows) for shard, rows in state.by_shard(entries[in_gallery])]
-    rows, step = offered.rows[recurring[in_source]], shard_rows(offered.array.layout)
-    work += [(offered.array, rows[start : start + step]) for start in range(0, len(rows), step)]
-    both["features"] = ""
-    both.loc[is_repeated, "features"] = list(chain(*map_tasks("compare", _row_digests, work)))
-    latest = both.groupby(["image", "subject"])["features"].transform("last")
-    goes = ((both["features"] != latest) | both.duplicated()).to_numpy()
-    new = np.delete(np.arange(len(images)), recurring[goes[len(entries) :]])
-    return new, entries[goes[: len(entries)]]
+    rows, entries = _match_entries(offered.table, enrolled)
+    is_enrolled = entries >= 0
+    is_written = np.ones(len(rows), bool)
+    table = offered.table if len(rows) == len(offered) else offered.table.iloc[rows]
+    updated = 0
+    if is_enrolled.any():
+        # In the order of the entries, so that each shard is read once.
+        matched = np.flatnonzero(is_enrolled)
+        matched = matched[entries[matched].argsort()]
+        same = matched[_have_same_features(offered, rows[matched], state, entries[matched])]
+        if len(same):
+            stored = joined(map_tasks("compare", _read_metadata, state.by_shard(entries[same])))
+            merged, is_changed = _updated_metadata(stored, table.iloc[same])
+            is_written[same[~is_changed]] = False
+            updated = int(is_changed.sum())
+            is_whole = is_written.copy()
+            is_whole[same] = False
+            table = joined([table[is_whole], merged[is_changed]])
+            table = table.iloc[np.r_[np.flatnonzero(is_whole), same[is_changed]].argsort()]
+    outdated = np.sort(entries[is_written & is_enrolled])
+    return _Changes(rows[is_written], table.reset_index(drop=True), outdated, updated)
+
+
+def _match_entries(table: pd.DataFrame, enrolled: Array) -> tuple[Array, Array]:
+    """The table's last row for each image of a subject, and that one's entry or else -1."""
+    images = image_keys(table)
+    candidates = np.flatnonzero(pd.Index(enrolled["image"]).isin(images))
+    # Hashing subjects takes time, and only the images that recur need it.
+    recurring = np.flatnonzero(_recurs(images, enrolled["image"][candidates]))
+    offered = _image_and_subject(keys_of(table.iloc[recurring]))
+    matches = _image_and_subject(enrolled[candidates]).get_indexer_for(offered)
+    entries = np.full(len(table), -1)
+    entries[recurring[matches >= 0]] = candidates[matches[matches >= 0]]
+    rows = np.delete(np.arange(len(table)), recurring[offered.duplicated(keep="last")])
+    return rows, entries[rows]
+
+
+def _have_same_features(offered: Samples, rows: Array, state: State, entries: Array) -> Array:
+    """For each row of the source, whether its features are those of its entry."""
+    work = [(shard.features, shard_part) for shard, shard_part in state.by_shard(entries)]
+    # In the order of the source, so that each of its chunks is read once.
+    order = rows.argsort()
+    parts = math.ceil(len(rows) / shard_rows(offered.array.layout))
+    work += [(offered.array, part) for part in np.array_split(offered.rows[rows[order]], parts)]
+    digests = np.array(list(chain.from_iterable(map_tasks("compare", _row_digests, work))))
+    of_entries, of_rows = np.split(digests, 2)
+    return np.asarray(of_entries == of_rows[order.argsort()])
 
 
 def _row_digests(work: tuple[ChunkedArray, Array]) -> list[str]:
+    """Digests that are equal for equal values, since merging shards may widen imported rows."""
     array, rows = work
-    # Merging shards may have widened imported rows.
     blocks = np.array_split(array.take(rows), 1 + len(rows) * array.shape[1] // _DIGESTED_VALUES)
-    return list(chain(*map(row_digests, blocks)))
+    return [digest for block in blocks for digest in row_digests(block)]
+
+
+def _read_metadata(work: tuple[Shard, Array]) -> pd.DataFrame:
+    shard, rows = work
+    return shard.samples().table.iloc[rows]
+
+
+def _updated_metadata(stored: pd.DataFrame, given: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
+    """The stored rows with the user's columns of the given rows, and which of them that changes."""
+    columns = [name for name in given if not _NOT_METADATA.fullmatch(name)]
+    # In one table, so that a value has one type on both sides.
+    both = joined([stored.filter(columns), given[columns]])
+    old = both[: len(stored)]
+    new = both[len(stored) :].reset_index(drop=True)
+    is_equal = (old == new) | (old.isna() & new.isna())
+    return stored.assign(**{name: new[name] for name in columns}), ~is_equal.to_numpy(bool).all(1)
 
 
 def _note_conflicts(paths: "pd.Series[str]", images: Array, enrolled: Array) -> None:
+    """Name the new images that another subject has too."""
     sharing = enrolled["image"][pd.Index(enrolled["image"]).isin(images)]
-    if shared := paths[_recurs(np.r_[images, sharing])[: len(images)]].tolist():
+    shared = paths[_recurs(images, sharing)].tolist()
+    if shared:
         log.info("These images are now enrolled under several subjects: %s.", some_of(shared))
 
 
-def _recurs(keys: Array) -> Array:
-    ordered = np.sort(keys)
-    return np.asarray(pd.Index(keys).isin(ordered[1:][ordered[1:] == ordered[:-1]]))
+def _recurs(keys: Array, others: Array) -> Array:
+    """For each key, whether it occurs again among the keys or the others."""
+    ordered = np.sort(np.r_[keys, others])
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    return np.asarray(pd.Index(keys).isin(repeated))
 
 
-def _pairs(keys: Array) -> pd.DataFrame:
-    return pd.DataFrame({name: keys[name] for name in ("image", "subject")})
+def _image_and_subject(keys: Array) -> pd.MultiIndex:
+    return pd.MultiIndex.from_arrays([keys["image"], keys["subject"]])
 
 
 def _with_added(
@@ -237,15 +321,16 @@ def _with_added(
     A small addition absorbs the shards that are at most twice as large as it has grown. An entry
     is so rewritten only a few times in its life, and only a few shards are ever small.
     """
-    full, size = shard_rows(new.array.layout), len(new)
+    full = shard_rows(new.array.layout)
+    size = len(new)
     absorbed: list[Shard] = []
     for shard in sorted(shards, key=len):
         if len(shard) > max(2 * size, _TINY_SHARD) or size + len(shard) > full:
             break
         absorbed.append(shard)
         size += len(shard)
-    ranges = batches(range(len(new)), -(-len(new) // full))
-    parts = [(new.take(rows), keys[rows]) for rows in (np.arange(r[0], r[-1] + 1) for r in ranges)]
+    split = np.array_split(np.arange(len(new)), math.ceil(len(new) / full))
+    parts = [(new.take(rows), keys[rows]) for rows in split]
     written = map_tasks("enroll", _write, parts, absorbed, like, permit)
     return [*(shard for shard in shards if shard not in absorbed), *written]
 
@@ -253,19 +338,26 @@ def _with_added(
 def _write(
     work: tuple[Samples, Array], absorbed: list[Shard], like: xr.Dataset, permit: Permit
 ) -> Shard:
-    parts, keys = zip(work, *((shard.samples(), shard.keys()) for shard in absorbed), strict=True)
-    return write_shard(parts, np.concatenate(keys), like, permit)
+    """Write new entries and those of the absorbed shards as one shard."""
+    new, new_keys = work
+    parts = [new, *(shard.samples() for shard in absorbed)]
+    keys = np.concatenate([new_keys, *(shard.keys() for shard in absorbed)])
+    return write_shard(parts, keys, like, permit)
 
 
 def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:
     """The gallery's shards once those that hold these entries are rewritten."""
     affected = dict(state.by_shard(entries))
     rewritten = map_tasks("remove", _rewrite, affected.items(), permit)
-    return [*(shard for shard in state.shards if shard not in affected), *filter(None, rewritten)]
+    untouched = [shard for shard in state.shards if shard not in affected]
+    return untouched + [shard for shard in rewritten if shard is not None]
 
 
 def _rewrite(work: tuple[Shard, Array], permit: Permit) -> Shard | None:
-    """The comparator is copied as it is stored, so that erasing somebody needs no plug-in."""
+    """Write a shard again without some rows, unless none remains.
+
+    The comparator is copied as it is stored, so that erasing somebody needs no plug-in.
+    """
     shard, dropped = work
     store = shard.store()
     kept = Samples.of(store, store.small.drop_isel(sample=dropped))

@@ -1,7 +1,7 @@
-"""The gallery as users hold it."""
+"""The public `Gallery` class, which checks arguments and calls the package's other modules."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -10,13 +10,14 @@ import pandas as pd
 from distlbp.errors import DamagedStoreError, DistlbpError, some_of
 from distlbp.formats.columns import LANDMARKS
 from distlbp.gallery import changes
-from distlbp.gallery.calibration import Calibration, calibrated
 from distlbp.gallery.changes import plain_subject
-from distlbp.gallery.inputs import Given, Source
+from distlbp.gallery.encoding import GalleryInput, Given
+from distlbp.gallery.hits import Search, probes_of
 from distlbp.gallery.ranking import Ranker
-from distlbp.gallery.results import Search, probes_of
-from distlbp.gallery.state import State, naming_damage
+from distlbp.gallery.state import State, with_restore_advice
+from distlbp.gallery.threshold import StrangerScores, stranger_scores
 from distlbp.locations import Location, PathLike
+from distlbp.stages.arguments import check_types
 from distlbp.stages.encode import PhotoOptions
 from distlbp.stages.model import Model
 from distlbp.stores.samples import Stored
@@ -24,7 +25,10 @@ from distlbp.stores.tables import joined, with_integers
 
 Result = TypeVar("Result")
 MOST_TOP = 10_000
-_ATTEMPTS, _HELD_BYTES = 10, 2**26
+#: How often a reader starts again when a writer deletes the shards that it is reading.
+_ATTEMPTS = 10
+#: From its second attempt, a reader copies this much of the gallery into memory first.
+_COPIED_BYTES = 2**26
 
 
 class Gallery:
@@ -46,9 +50,10 @@ class Gallery:
     """
 
     def __init__(self, path: PathLike) -> None:
+        check_types(path=path)
         self.location = Location.of(path)
         self._ranker: Ranker | None = None
-        self._calibrations: dict[str, Calibration] = {}
+        self._stranger_scores: dict[str, StrangerScores] = {}
         _galleries.add(self)
 
     def __repr__(self) -> str:
@@ -76,6 +81,7 @@ class Gallery:
         """Add every image that its subject does not have yet: all of them, or on a failure none.
 
         An image that it has is replaced if its features differ, as with corrected landmarks.
+        If only its metadata differs, that is updated; columns that the source lacks are kept.
 
         Parameters
         ----------
@@ -87,22 +93,34 @@ class Gallery:
 
         Returns
         -------
-        The numbers `added`, `replaced`, `already_enrolled` and `images` (the gallery's size), and
-        the path and reason of each image that was `skipped`.
+        The numbers `added`, `replaced`, `updated`, `already_enrolled` and `images` (the gallery's
+        size), and the path and reason of each image that was `skipped`.
         """
-        opened = _labelled(Source.open(source, pattern, where, labelled=subject is None), subject)
+        check_types(source=source, subject=subject, pattern=pattern, where=where)
+        check_types(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        check_types(skip_unreadable=skip_unreadable)
+        if model is not None:
+            check_types(model=model)
+        opened = GalleryInput.open(source, pattern, where, labelled=subject is None)
+        opened = _with_subject(opened, subject)
         given = None if model is None else Model.open(model)
         options = PhotoOptions(
             detect=detect, detector=detector, assume_aligned=assume_aligned, one_face=True
         )
-        with naming_damage(self.location):
+        with with_restore_advice(self.location):
             return changes.enroll(self.location, opened, given, options, skip_unreadable)
 
-    def remove(self, subjects: str | Sequence[str]) -> int:
+    def remove(self, subjects: str | Iterable[str]) -> int:
         """Erase subjects from storage and from the workers, and count their images."""
-        names = [subjects] if isinstance(subjects, str) else list(subjects)
+        is_list = isinstance(subjects, Iterable) and not isinstance(subjects, str | bytes)
+        names: list[Any] = list(subjects) if is_list else [subjects]
+        for name in names:
+            if not isinstance(name, str):
+                raise DistlbpError(
+                    f"`subjects` is a name or a list of names, as text; got {type(name).__name__}."
+                )
         try:
-            with naming_damage(self.location):
+            with with_restore_advice(self.location):
                 return changes.remove(self.location, names)
         finally:
             for gallery in list(_galleries):
@@ -136,33 +154,36 @@ class Gallery:
         strangers : images of such people to calibrate on; by default enrolled images stand in
         all_faces : make a probe of each face that is detected in a photo, not only the main one
         """
+        check_types(source=source, top=top, fpir=fpir, strangers=strangers, all_faces=all_faces)
+        check_types(pattern=pattern, where=where, skip_unreadable=skip_unreadable)
+        check_types(detect=detect, detector=detector, assume_aligned=assume_aligned)
         if not 1 <= top <= MOST_TOP:
             raise DistlbpError(f"`top` is a number of subjects from 1 to {MOST_TOP:,}; got {top}.")
         if not 1e-9 <= fpir < 1:
             raise DistlbpError(f"`fpir` is a fraction between 0 and 1, such as 0.01; got {fpir}.")
-        probes = Source.open(source, pattern, where, labelled=False)
-        others = None if strangers is None else Source.open(strangers, None, None, labelled=False)
+        probes = GalleryInput.open(source, pattern, where, labelled=False)
+        others = None if strangers is None else GalleryInput.open(strangers, None, None, False)
         options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
 
-        def attempt(state: State) -> Search:
-            if self._ranker is None or not self._ranker.serves(state):
-                self.close()
-                self._ranker = Ranker(state)
-            ranker, found = self._ranker, []
+        def search_version(state: State) -> Search:
+            ranker = self._ranker_for(state)
             state = ranker.state  # It has opened the model already.
-            faces = probes.fitted(state, state.model, options)
-            unknown = others and others.fitted(state, state.model, options)
+            faces = probes.for_gallery(state, state.model, options)
+            unknown = None if others is None else others.for_gallery(state, state.model, options)
             # First, since it reads from shards that a writer may delete during a long search.
-            calibration = calibrated(ranker, self._calibrations, unknown, skip_unreadable)
-            threshold, note = calibration.threshold(fpir)
-            faces, size = faces.every_face() if all_faces else faces, ranker.batch_size(top)
-            for table, features in faces.in_batches("search", size, skip_unreadable):
+            scores = stranger_scores(ranker, self._stranger_scores, unknown, skip_unreadable)
+            threshold, note = scores.threshold(fpir)
+            if all_faces:
+                faces = faces.every_face()
+            found = []
+            batches = faces.in_batches("search", ranker.batch_size(top), skip_unreadable)
+            for table, features in batches:
                 found += probes_of(table, ranker.rank(features, top), threshold)
             if not state.is_current():  # The workers may hold somebody who has been removed.
                 self.close()
-            return Search(found, threshold, note)
+            return Search(found, threshold, note, scores.duplicates)
 
-        return self._reading(attempt)
+        return self._read(search_version)
 
     def info(self) -> dict[str, Any]:
         """The method, and how much the gallery holds."""
@@ -180,7 +201,7 @@ class Gallery:
                 "feature_bytes": sum(shard.nbytes for shard in state.shards),
             }
 
-        return self._reading(describe)
+        return self._read(describe)
 
     def entries(self) -> pd.DataFrame:
         """Every enrolled image's path, subject and metadata."""
@@ -192,24 +213,32 @@ class Gallery:
                 table[name] = with_integers(table[name])
             return table.sort_values(["subject", "path"], ignore_index=True)
 
-        return self._reading(read)
+        return self._read(read)
 
     def close(self) -> None:
         """Free the workers' memory. The next search fills it again."""
         if self._ranker is not None:
             self._ranker.close()
-        self._ranker, self._calibrations = None, {}
+        self._ranker = None
+        self._stranger_scores = {}
 
-    def _reading(self, read: Callable[[State], Result]) -> Result:
-        """Read one version of the gallery.
+    def _ranker_for(self, state: State) -> Ranker:
+        """The ranker of the last search if the gallery has not changed since, or else a new one."""
+        if self._ranker is None or not self._ranker.can_search(state):
+            self.close()
+            self._ranker = Ranker(state)
+        return self._ranker
+
+    def _read(self, read: Callable[[State], Result]) -> Result:
+        """Call `read` with one version of the gallery.
 
         If a writer takes it away meanwhile, read the next, with its short-lived shards in memory.
         """
-        with naming_damage(self.location):
+        with with_restore_advice(self.location):
             for attempt in range(_ATTEMPTS):
                 state = State.read(self.location)
                 try:
-                    return read(state.holding(_HELD_BYTES) if attempt else state)
+                    return read(state.with_shards_in_memory(_COPIED_BYTES) if attempt else state)
                 except DamagedStoreError:
                     if state.is_current():
                         raise
@@ -220,18 +249,23 @@ class Gallery:
         )
 
 
+#: Every `Gallery` of this process, so that a removal can clear them all from the workers.
 _galleries: "weakref.WeakSet[Gallery]" = weakref.WeakSet()
 
 
-def _labelled(source: Source, subject: str | None) -> Source:
+def _with_subject(source: GalleryInput, subject: str | None) -> GalleryInput:
+    """The source with a subject for every image: its own, or else this one."""
     table = source.table
-    if subject is not None and plain_subject(subject):
-        if others := sorted(set(table["subject"]) - {"", plain_subject(subject)}):
-            raise DistlbpError(
-                f"`subject` names who is in unlabelled images, but these have the subjects "
-                f"{some_of(others)}. To enrol some of them, use `where`."
-            )
-        return source.assign(subject=plain_subject(subject))
-    if unnamed := table["path"][table["subject"] == ""].tolist():
-        raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass `subject`.")
-    return source
+    name = plain_subject(subject or "")
+    if not name:
+        unnamed = table["path"][table["subject"] == ""].tolist()
+        if unnamed:
+            raise DistlbpError(f"Enrolment needs a subject for {some_of(unnamed)}. Pass `subject`.")
+        return source
+    others = sorted(set(table["subject"]) - {"", name})
+    if others:
+        raise DistlbpError(
+            f"`subject` names who is in unlabelled images, but these have the subjects "
+            f"{some_of(others)}. To enrol some of them, use `where`."
+        )
+    return source.assign(subject=name)

@@ -1,41 +1,62 @@
-"""The exact best subjects: each shard is reduced where it lies, and the driver merges lists."""
+"""Finds each probe's best subjects, exactly.
 
+The worker that holds a shard reduces it to its best subjects, and the driver merges those lists.
+"""
+
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby, pairwise
-from operator import itemgetter
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from distlbp.arrays import Array
-from distlbp.gallery.results import Hit
+from distlbp.gallery.hits import Hit
 from distlbp.gallery.shards import Shard
 from distlbp.gallery.state import State
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.leaders import no_leaders, update_leaders
-from distlbp.methods import stored_method
+from distlbp.runtime.progress import unreported
 from distlbp.runtime.resident import Resident
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
 from distlbp.stages.precision import suited
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.texts import in_one_piece
 
-#: Dask starts to spill at this share of a worker's memory, of which libraries take some too.
-_KEPT_SHARE, _LIBRARY_BYTES = 0.6, 3 * 10**8
+#: Dask starts to spill at this share of a worker's memory.
+_MEMORY_SHARE = 0.6
+#: What a worker's libraries take of that share.
+_LIBRARY_BYTES = 3 * 10**8
+#: About what an entry's subject and path take.
 _NAME_BYTES = 128
-_MOST_PROBES, _PROBE_BYTES, _MOST_CANDIDATES = 2048, 2**23, 2**21
+#: Limits on a batch of probes: its size, its features' bytes, and the hits that all shards return.
+_MOST_PROBES, _MOST_PROBE_BYTES, _MOST_CANDIDATES = 2048, 2**23, 2**21
+#: However long their rows, this many probes share one pass over the gallery.
+_FEWEST_BATCH_PROBES = 256
 _TILE_PROBES = 1024
-_LEAST_TASK_PROBES = 64
+_FEWEST_TASK_PROBES = 64
+#: Each round of a search multiplies the number of shards that have been searched by this.
 _ROUND_GROWTH = 4
 
-#: A subject, a path and a score.
-_Entry = tuple[str, str, float]
+
+class _Query(NamedTuple):
+    """Some of a batch's probes: their positions in it, their features and their floors.
+
+    A score that does not exceed a probe's floor cannot be among its `top` best.
+    """
+
+    probes: Array
+    features: Array
+    floors: Array
+    top: int
 
 
 class _Candidates(NamedTuple):
-    """A shard's best subjects for some probes, in one list."""
+    """A shard's best subjects for some probes, as the columns of one table."""
 
     probes: Array
     scores: Array
@@ -44,7 +65,7 @@ class _Candidates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedShard:
     """A shard as a worker holds it. `blocks` is empty if the features are read for each search."""
 
     shard: Shard
@@ -58,120 +79,164 @@ class _Loaded:
         """What Dask counts against the worker's memory."""
         from dask.sizeof import sizeof
 
-        return int(sum(map(sizeof, self.blocks))) + _NAME_BYTES * len(self.shard)
+        return int(sum(sizeof(block) for block in self.blocks)) + _NAME_BYTES * len(self.shard)
 
 
 class Ranker:
-    """Keeps one version of a gallery in the workers' memory, as far as it fits.
+    """Searches one version of a gallery, which it keeps in the workers' memory as far as it fits.
 
     The rest is read from the gallery for each batch of probes. Spilling it would be slower, and
     would leave copies of the features on the workers' disks.
     """
 
-    def __init__(self, state: State) -> None:
-        self.state, self._client, self._threads = state, current_client(), thread_count()
-        # Small shards come first: enrolment may delete those while a search is under way.
-        shards = sorted(state.shards, key=lambda shard: (len(shard), shard.location.name))
-        memory = memory_per_task()
-        room = (_KEPT_SHARE * memory - _LIBRARY_BYTES) * self._threads - _NAME_BYTES * len(state)
-        if state.model:
-            stored_method(state.model.dataset.attrs)  # Refuse at once if a plug-in is missing.
-        # Here, since a plug-in's comparator may exist in this process alone.
-        comparator: Any = shards and suited(stored_comparator(shards[0].store().small), shards)
-        sizes = [
-            len(shard) * comparator.prepared_bytes(shard.layout.shape[1], shard.layout.row_bytes)
-            for shard in shards
-        ]
-        described = list(zip(shards, np.cumsum(sizes) <= room, strict=True))
-        self._resident = Resident("load gallery", partial(_load, comparator), described, sizes)
+    comparator: Comparator
 
-    def serves(self, state: State) -> bool:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._client = current_client()
+        self._threads = thread_count()
+        if state.model:
+            _ = state.model.method  # Refuse at once if a plug-in is missing.
+        # Small shards come first: enrolment may delete those while a search is under way.
+        self._shards = sorted(state.shards, key=lambda shard: (len(shard), shard.location.name))
+        self._resident = self._load_shards() if self._shards else None
+
+    def _load_shards(self) -> Resident:
+        shards = self._shards
+        # Looked up here, since a plug-in's comparator may exist in this process alone.
+        self.comparator = suited(stored_comparator(shards[0].store().small), shards)
+        row_bytes = self.comparator.prepared_bytes
+        sizes = [len(s) * row_bytes(s.layout.shape[1], s.layout.row_bytes) for s in shards]
+        room_per_thread = _MEMORY_SHARE * memory_per_task() - _LIBRARY_BYTES
+        room = room_per_thread * self._threads - _NAME_BYTES * len(self.state)
+        work = list(zip(shards, np.cumsum(sizes) <= room, strict=True))
+        return Resident("load gallery", partial(_load, self.comparator), work, sizes)
+
+    def can_search(self, state: State) -> bool:
+        """Whether it holds this version of the gallery, on the current cluster."""
         return state.version == self.state.version and current_client() is self._client
 
     def close(self) -> None:
-        self._resident.close()
+        """Free the workers' memory."""
+        if self._resident is not None:
+            self._resident.close()
 
     def batch_size(self, top: int) -> int:
         """How many probes to rank at a time."""
-        shards = self.state.shards
-        candidates = sum(min(top, len(shard)) for shard in shards)
-        fitting = _PROBE_BYTES // max((shard.layout.row_bytes for shard in shards), default=1)
-        return max(1, min(_MOST_PROBES, max(fitting, 256), _MOST_CANDIDATES // max(1, candidates)))
+        if not self._shards:
+            return _MOST_PROBES
+        row_bytes = max(shard.layout.row_bytes for shard in self._shards)
+        by_bytes = max(_MOST_PROBE_BYTES // row_bytes, _FEWEST_BATCH_PROBES)
+        by_candidates = _MOST_CANDIDATES // sum(min(top, len(shard)) for shard in self._shards)
+        return max(1, min(_MOST_PROBES, by_bytes, by_candidates))
+
+    def subjects_at(self, positions: Array) -> list[str]:
+        """The subjects of the entries at these ascending positions in the state's keys."""
+        work = [(self._shards.index(shard), rows) for shard, rows in self.state.by_shard(positions)]
+        with unreported():
+            return [name for names in self._map(_subjects_at, work) for name in names]
 
     def rank(self, probes: Array, top: int) -> list[list[Hit]]:
         """Each probe's best subjects. Ties go to the first subject by name, then the first path."""
-        shards = len(self.state.shards)
-        if not shards or not len(probes):
+        if not self._shards or not len(probes):
             return [[] for _ in probes]
-        # In rounds: the best so far set floors, below which later shards neither score nor report.
-        floors, found, done = np.full(len(probes), -np.inf, np.float32), list[_Candidates](), 0
-        while True:
-            stop = done * _ROUND_GROWTH or self._threads
-            if 2 * stop > shards or len(probes) < _LEAST_TASK_PROBES:
-                stop = shards
-            found += self._candidates(range(done, stop), probes, floors, top)
-            ranked, done = _best(found, len(probes), top), stop
-            if done == shards:
-                return [[Hit(*entry) for entry in entries] for entries in ranked]
-            last = [entries[-1][2] if len(entries) == top else -np.inf for entries in ranked]
+        candidates: list[_Candidates] = []
+        ranked: list[list[Hit]] = [[] for _ in probes]
+        for shards in self._rounds(len(probes)):
+            # The best hits so far set floors, below which later shards neither score nor report.
+            lowest = [hits[-1].score if len(hits) == top else -np.inf for hits in ranked]
             # An equal score may still win by its name.
-            floors = np.nextafter(np.array(last, np.float32), -np.inf)
+            floors = np.nextafter(np.array(lowest, np.float32), -np.inf)
+            queries = self._queries(probes, floors, top)
+            work = [(shard, query) for query in queries for shard in shards]
+            candidates += self._map(_rank_shard, work)
+            ranked = _merge(candidates, len(probes), top)
+        return ranked
 
-    def _candidates(
-        self, shards: range, probes: Array, floors: Array, top: int
-    ) -> list[_Candidates]:
-        # Few shards cannot keep every worker busy, so the probes are shared out too.
-        wanted = -(-2 * self._threads // len(self.state.shards))
-        count = max(1, min(wanted, len(probes) // _LEAST_TASK_PROBES))
-        parts = [np.array_split(each, count) for each in (np.arange(len(probes)), probes, floors)]
-        work = [(shard, (*part, top)) for part in zip(*parts, strict=True) for shard in shards]
+    def _rounds(self, probes: int) -> list[range]:
+        """The shards that each round searches. A few probes gain nothing from several rounds."""
+        ends = []
+        end = self._threads
+        while 2 * end <= len(self._shards) and probes >= _FEWEST_TASK_PROBES:
+            ends.append(end)
+            end *= _ROUND_GROWTH
+        return [range(*bounds) for bounds in pairwise([0, *ends, len(self._shards)])]
+
+    def _queries(self, probes: Array, floors: Array, top: int) -> list[_Query]:
+        """Split the probes, since a few shards cannot keep every worker busy."""
+        wanted = math.ceil(2 * self._threads / len(self._shards))
+        count = max(1, min(wanted, len(probes) // _FEWEST_TASK_PROBES))
+        parts = np.array_split(np.arange(len(probes)), count)
+        return [_Query(part, probes[part], floors[part], top) for part in parts]
+
+    def _map(self, function: Any, work: list[tuple[int, Any]]) -> list[Any]:
+        """Call `function` with each numbered shard and its argument, where the shard is held."""
+        assert self._resident is not None
         try:
-            return self._resident.map("search", _rank_shard, work)
+            return self._resident.map("search", function, work)
         except BaseException:
             self.close()  # Or a failed load would outlast its cause.
             raise
 
 
-def _best(found: list[_Candidates], count: int, top: int) -> list[list[_Entry]]:
-    probes, scores, subjects, paths = map(np.concatenate, zip(*found, strict=True))
-    order = np.lexsort((-scores, probes))
-    ranked, starts = [], probes[order].searchsorted(np.arange(count + 1)).tolist()
-    columns = subjects[order], paths[order], scores[order].tolist()
-    for start, stop in pairwise(starts):
-        entries = zip(*(column[start:stop] for column in columns), strict=True)
-        best: dict[str, _Entry] = {}
-        for entry in chain.from_iterable(
-            sorted(tied) for _, tied in groupby(entries, itemgetter(2))
-        ):
-            best.setdefault(entry[0], entry)
-            if len(best) == top:
-                break
-        ranked.append(list(best.values()))
+def _merge(candidates: list[_Candidates], probe_count: int, top: int) -> list[list[Hit]]:
+    """Each probe's best subjects among the candidates of all shards."""
+    merged = _Candidates(*(np.concatenate(column) for column in zip(*candidates, strict=True)))
+    order = np.lexsort((-merged.scores, merged.probes))
+    bounds = merged.probes[order].searchsorted(np.arange(probe_count + 1)).tolist()
+    subjects = merged.subjects[order]
+    paths = merged.paths[order]
+    scores = merged.scores[order].tolist()
+    ranked = []
+    for start, stop in pairwise(bounds):
+        hits = (Hit(subjects[row], paths[row], scores[row]) for row in range(start, stop))
+        ranked.append(_best_subjects(hits, top))
     return ranked
 
 
-def _load(comparator: Any, description: tuple[Shard, bool]) -> _Loaded:
-    shard, is_kept = description
-    small = shard.store().small
-    subjects, paths = (in_one_piece(small[name].data) for name in ("subject", "path"))
+def _best_subjects(hits: Iterable[Hit], top: int) -> list[Hit]:
+    """The first hit of each of the first `top` subjects. `hits` come by descending score."""
+    best: dict[str, Hit] = {}
+    for _, tied in groupby(hits, attrgetter("score")):
+        for hit in sorted(tied):
+            best.setdefault(hit.subject, hit)
+            if len(best) == top:
+                return list(best.values())
+    return list(best.values())
+
+
+def _load(comparator: Comparator, work: tuple[Shard, bool]) -> _LoadedShard:
+    shard, fits_in_memory = work
+    labels = shard.store().small
+    subjects = in_one_piece(labels["subject"].data)
+    paths = in_one_piece(labels["path"].data)
     numbers = subjects.dictionary_encode().indices.to_numpy()
-    blocks = list(map(comparator.prepare, shard.chunks())) if is_kept else []
-    return _Loaded(shard, comparator, subjects, numbers, paths, blocks)
+    blocks = [comparator.prepare(chunk) for chunk in shard.chunks()] if fits_in_memory else []
+    return _LoadedShard(shard, comparator, subjects, numbers, paths, blocks)
 
 
-def _rank_shard(loaded: _Loaded, work: tuple[Array, Array, Array, int]) -> _Candidates:
-    numbers, probes, floors, top = work
-    subjects, chunk = loaded.subject_numbers, loaded.shard.layout.chunks[0]
-    scores, rows = no_leaders(floors, min(top, subjects[-1] + 1))
-    parts = [slice(start, start + _TILE_PROBES) for start in range(0, len(probes), _TILE_PROBES)]
-    searchers = [loaded.comparator.searcher(probes[part]) for part in parts]
-    blocks = loaded.blocks or map(loaded.comparator.prepare, loaded.shard.chunks())
-    for position, prepared in enumerate(blocks):
-        for part, search in zip(parts, searchers, strict=True):
-            strips = search(prepared, scores[part, -1])
-            update_leaders(strips, position * chunk, subjects, scores[part], rows[part])
-    is_taken = rows >= 0
-    names = (
-        np.asarray(each.take(rows[is_taken]), object) for each in (loaded.subjects, loaded.paths)
+def _subjects_at(loaded: _LoadedShard, rows: Array) -> list[str]:
+    return list(loaded.subjects.take(rows).to_pylist())
+
+
+def _rank_shard(loaded: _LoadedShard, query: _Query) -> _Candidates:
+    """The shard's best subjects for each of the query's probes, each with its best image."""
+    comparator = loaded.comparator
+    subject_count = loaded.subject_numbers[-1] + 1
+    scores, rows = no_leaders(query.floors, min(query.top, subject_count))
+    starts = range(0, len(query.probes), _TILE_PROBES)
+    tiles = [slice(start, start + _TILE_PROBES) for start in starts]
+    searchers = [comparator.searcher(query.features[tile]) for tile in tiles]
+    blocks = loaded.blocks or (comparator.prepare(chunk) for chunk in loaded.shard.chunks())
+    for number, block in enumerate(blocks):
+        first_row = number * loaded.shard.layout.chunks[0]
+        for tile, search in zip(tiles, searchers, strict=True):
+            strips = search(block, scores[tile, -1])
+            update_leaders(strips, first_row, loaded.subject_numbers, scores[tile], rows[tile])
+    is_found = rows >= 0
+    return _Candidates(
+        probes=query.probes.repeat(is_found.sum(axis=1)),
+        scores=scores[is_found],
+        subjects=np.asarray(loaded.subjects.take(rows[is_found]), object),
+        paths=np.asarray(loaded.paths.take(rows[is_found]), object),
     )
-    return _Candidates(numbers.repeat(is_taken.sum(axis=1)), scores[is_taken], *names)

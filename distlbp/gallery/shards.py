@@ -1,20 +1,25 @@
 """Shards: features stores that are written once, and never changed.
 
-A shard's rows are in the order of subject and path, which is also how ties are broken.
+A shard's rows are in the order of subject and path, which is also how ties are broken. Beside
+them it has a key for each entry, so that a change need not read the other entries' metadata.
 """
 
 import os
 import uuid
+from binascii import unhexlify
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.gallery.keys import KEY, entry_order
+from distlbp.fingerprints import text_digests
 from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.checked import damaged, read_checked, write_checked
@@ -26,16 +31,21 @@ from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
 from distlbp.stores.tables import joined
 
 SHARDS = "shards"
+#: Hashes of an entry's pixels and subject, and whether the model was trained on either.
+KEY = np.dtype([("image", "<u8"), ("subject", "<u8"), ("is_seen", "?")])
 
 _SHARD_BYTES, _MOST_SHARD_ROWS = 2**27, 2**15
 _MOST_CHUNK_ROWS = 2**11
 #: Comparators take targets in panels. With AVX2, their widths all divide this.
 _PANEL_ROWS = 256
 _KEYS = "record/keys"
+_HEX_DIGITS = 16
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Where a shard lies, and the shape and chunks of its features."""
+
     location: Location
     layout: Layout
 
@@ -69,15 +79,17 @@ class Shard:
         return map(self.features.read, self.layout.row_chunks())
 
     def take(self, rows: Array) -> Array:
+        """The features of these rows."""
         return self.features.take(rows)
 
-    def held(self) -> "Shard":
+    def in_memory(self) -> "Shard":
         """A copy in memory, which outlasts a writer's deleting the shard."""
-        return _Held(self.location, self.layout, self.keys(), list(self.chunks()), self.store())
+        chunks = list(self.chunks())
+        return _ShardInMemory(self.location, self.layout, self.keys(), chunks, self.store())
 
 
 @dataclass(frozen=True, eq=False)
-class _Held(Shard):
+class _ShardInMemory(Shard):
     _keys: Array
     _chunks: list[Array]
     _store: Store
@@ -105,7 +117,8 @@ def write_shard(parts: Sequence[Samples], keys: Array, like: xr.Dataset, permit:
     table = table.iloc[order].reset_index(drop=True)
     features = np.concatenate([part.array.take(part.rows) for part in parts])
     permit.confirm()  # A task that outlives its run must not bring back the removed.
-    name, (rows, length) = uuid.uuid4().hex, features.shape
+    name = uuid.uuid4().hex
+    rows, length = features.shape
     layout = feature_layout(rows, length, features.dtype, _MOST_CHUNK_ROWS, _PANEL_ROWS)
     shard = Shard(permit.output / SHARDS / name, layout)
     for index in layout.row_chunks():
@@ -113,14 +126,7 @@ def write_shard(parts: Sequence[Samples], keys: Array, like: xr.Dataset, permit:
     write_checked(shard.location / _KEYS, keys[order])
     small = sample_dataset(table, **like.attrs | {"fingerprint": name}).assign(like.data_vars)
     write_contents(shard.location, "features", small, layout)
-    if shard.location.is_local:
-        places = [
-            os.path.join(folder, name)
-            for folder, _, files in os.walk(shard.location.url)
-            for name in (*files, "")
-        ]
-        with ThreadPoolExecutor(16) as pool:  # A disk commits them together.
-            list(pool.map(flush, map(Location, places)))
+    _flush_folder(shard.location)
     flush(shard.location.parent)
     return shard
 
@@ -136,7 +142,10 @@ def stored_keys(shard: Location) -> Array:
 
 
 def flush(*places: Location) -> None:
-    """Nothing can recompute a gallery, so old data goes only once the new is on the disk."""
+    """Wait until local files or folders are on the disk.
+
+    Nothing can recompute a gallery, so old data is deleted only once the new is safe.
+    """
     for place in places:
         if place.is_local and os.name == "posix":
             descriptor = os.open(place.url, os.O_RDONLY)
@@ -144,3 +153,51 @@ def flush(*places: Location) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _flush_folder(folder: Location) -> None:
+    if not folder.is_local:
+        return
+    places = []
+    for parent, _, files in os.walk(folder.url):
+        places += [Location(os.path.join(parent, name)) for name in files]
+        places.append(Location(parent))
+    with ThreadPoolExecutor(16) as pool:  # A disk commits them together.
+        list(pool.map(flush, places))
+
+
+def keys_of(table: pd.DataFrame) -> Array:
+    """The `KEY` of each row of a table of entries."""
+    keys = np.zeros(len(table), KEY)
+    codes, subjects = pd.factorize(table["subject"])
+    keys["image"] = image_keys(table)
+    keys["subject"] = subject_keys(subjects.tolist())[codes]
+    if "seen_subject" in table:
+        keys["is_seen"] = table["seen_subject"] | table["seen_image"]
+    return keys
+
+
+def image_keys(table: pd.DataFrame) -> Array:
+    return _first_64_bits(table["digest"])
+
+
+def subject_keys(subjects: Sequence[str]) -> Array:
+    return _first_64_bits(text_digests(subjects))
+
+
+def entry_order(table: pd.DataFrame) -> Array:
+    """The positions of the rows in the order of subject, path and digest."""
+    names = ["subject", "path", "digest"]
+    columns = pa.table({name: pa.array(table[name], pa.large_string()) for name in names})
+    order = pc.sort_indices(columns.combine_chunks(), [(name, "ascending") for name in names])
+    return np.asarray(order, np.int64)
+
+
+def _first_64_bits(digests: "Sequence[str] | pd.Series[str]") -> Array:
+    """uint64: the start of each hexadecimal digest, without a loop in Python."""
+    whole = pa.array(digests, pa.large_string()).cast(pa.large_binary())
+    starts = pc.binary_slice(whole, 0, _HEX_DIGITS).cast(pa.binary(_HEX_DIGITS))
+    if isinstance(starts, pa.ChunkedArray):
+        starts = starts.combine_chunks()
+    digits = starts.buffers()[1][: len(starts) * _HEX_DIGITS] if len(starts) else b""
+    return np.frombuffer(unhexlify(digits), "<u8")

@@ -1,6 +1,7 @@
-"""Which shards make up a gallery.
+"""The state of a gallery: its model, and the shards that make it up.
 
-The root's ``zarr.json`` lists them, so one write of one object commits a change on any storage.
+The root's ``zarr.json`` lists the shards, so one write of one object commits a change on any
+storage.
 """
 
 import json
@@ -16,9 +17,10 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.fingerprints import fingerprint
-from distlbp.gallery.keys import KEY
-from distlbp.gallery.shards import SHARDS, Shard, flush, stored_keys
+from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
 from distlbp.locations import Location
+from distlbp.runtime.progress import unreported
+from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.detection import Detector
 from distlbp.stages.model import Model
 from distlbp.stores.building import check_replaceable
@@ -28,18 +30,19 @@ from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store, write_
 
 FORMAT_VERSION = 1
 KIND = "gallery"
-#: A column that features have just if a model of distlbp's made them.
+#: A column that the features of distlbp's models have, and imported embeddings lack.
 SEEN = "seen_subject"
 _MODEL, _DETECTOR = "model.zarr", "record/detector"
 
 
 @dataclass(frozen=True)
 class State:
-    """
+    """One version of a gallery.
+
     Attributes
     ----------
     identity : that of the model whose features the gallery holds
-    version : another with every commit
+    version : a random name, which every commit changes; empty until the gallery is created
     """
 
     location: Location
@@ -50,6 +53,7 @@ class State:
 
     @classmethod
     def read(cls, location: Location) -> "State":
+        """The gallery's current version."""
         root = location / ROOT_METADATA
         try:
             attrs = dict(json.loads(read_object(root))["attributes"])
@@ -64,11 +68,14 @@ class State:
             if not has_gallery(location):
                 raise DistlbpError(f"There is no gallery {location}. Enrol some faces.") from None
             raise damaged(root, "fails its checksum" if root.exists() else "is missing") from None
-        shards = [Shard(location / k, Layout.from_json(v)) for k, v in attrs["shards"].items()]
-        return cls(location, attrs["method"], attrs["model"], tuple(shards), attrs["version"])
+        shards = tuple(
+            Shard(location / name, Layout.from_json(layout))
+            for name, layout in attrs["shards"].items()
+        )
+        return cls(location, attrs["method"], attrs["model"], shards, attrs["version"])
 
     def __len__(self) -> int:
-        return sum(map(len, self.shards))
+        return sum(len(shard) for shard in self.shards)
 
     @property
     def calibrations(self) -> Location:
@@ -80,7 +87,7 @@ class State:
 
     @cached_property
     def model(self) -> Model | None:
-        """Imported embeddings come without one. Opening it needs none of its plug-ins."""
+        """The gallery's model, or None for imported embeddings. This loads no plug-in."""
         place = self.location / _MODEL
         if not place.exists():
             if self.shards and (self.shards[0].location / SEEN).exists():
@@ -97,11 +104,13 @@ class State:
         place = self.location / _DETECTOR
         return Detector(read_checked(place)[0].tobytes()) if place.exists() else None
 
-    def keep_detector(self, detector: Detector) -> None:
+    def store_detector(self, detector: Detector) -> None:
+        """Store the detector's weights, unless the gallery has some."""
         if not (self.location / _DETECTOR).exists():
             write_checked(self.location / _DETECTOR, detector.weights)
 
     def keys(self) -> Array:
+        """The key of every entry, shard after shard."""
         return np.concatenate([np.empty(0, KEY), *(shard.keys() for shard in self.shards)])
 
     def by_shard(self, entries: Array) -> list[tuple[Shard, Array]]:
@@ -111,17 +120,25 @@ class State:
         parts = zip(self.shards, split, starts, strict=False)
         return [(shard, rows - start) for shard, rows, start in parts if len(rows)]
 
-    def holding(self, most_bytes: int) -> "State":
-        """With the smallest shards in memory, since enrolments merge those away soonest."""
+    def read_features(self, entries: Array) -> Array:
+        """The features of the entries at these positions in `keys`, read by the workers."""
+        order = np.argsort(entries)
+        with unreported():
+            parts = map_tasks("read entries", _take, self.by_shard(entries[order]))
+        return np.asarray(np.concatenate(parts)[np.argsort(order)])
+
+    def with_shards_in_memory(self, most_bytes: int) -> "State":
+        """A copy with the smallest shards in memory, since enrolments merge those away soonest."""
         shards = sorted(self.shards, key=len)
         fits = np.cumsum([shard.nbytes for shard in shards]) <= most_bytes
-        held = (shard.held() if fit else shard for shard, fit in zip(shards, fits, strict=True))
-        return replace(self, shards=tuple(held))
+        count = np.count_nonzero(fits)
+        copies = [shard.in_memory() for shard in shards[:count]]
+        return replace(self, shards=(*copies, *shards[count:]))
 
     def is_current(self) -> bool:
         return State.read(self.location).version == self.version
 
-    def found(self, model: Model | None) -> "State":
+    def create_empty(self, model: Model | None) -> "State":
         """Make the folder an empty gallery of this model."""
         write_json(self.location / PLAN, {"kind": KIND})
         write_json(self.location / CONTENTS, {"kind": KIND, "format_version": FORMAT_VERSION})
@@ -131,6 +148,7 @@ class State:
         return self.commit(())
 
     def commit(self, shards: Sequence[Shard]) -> "State":
+        """Make these shards the gallery's next version, in one write."""
         state = replace(self, shards=tuple(shards), version=uuid.uuid4().hex)
         attrs: dict[str, Any] = {
             "kind": KIND,
@@ -155,37 +173,47 @@ class State:
     def abandoned_keys(self) -> Array:
         """The readable keys of the shards that an interrupted change left behind."""
         keys = [np.empty(0, KEY)]
-        for shard in self._abandoned():
+        for shard in self._abandoned_shards():
             with suppress(DamagedStoreError, NotADirectoryError):
                 keys.append(stored_keys(shard))
         return np.concatenate(keys)
 
-    def sweep(self) -> bool:
+    def delete_unused(self) -> bool:
         """Delete what this version does not use, and say whether there was any. For writers."""
-        calibrations = self.calibrations
-        litter = [calibrations / name for name in calibrations.names() if name != self.version]
-        litter += [self.staging] if self.staging.exists() else []
+        versions = self.calibrations.names()
+        unused = [self.calibrations / name for name in versions if name != self.version]
+        if self.staging.exists():
+            unused.append(self.staging)
         # Shards go last: they show the rerun of a killed removal that its names were right.
-        litter += self._abandoned()
-        for place in litter:
+        unused += self._abandoned_shards()
+        for place in unused:
             place.remove()
-        return bool(litter)
+        return bool(unused)
 
-    def _abandoned(self) -> list[Location]:
-        shards, used = self.location / SHARDS, {shard.location.name for shard in self.shards}
-        return [shards / name for name in shards.names() if name not in used]
+    def _abandoned_shards(self) -> list[Location]:
+        folder = self.location / SHARDS
+        used = {shard.location.name for shard in self.shards}
+        return [folder / name for name in folder.names() if name not in used]
+
+
+def _take(work: tuple[Shard, Array]) -> Array:
+    shard, rows = work
+    return shard.take(rows)
 
 
 def has_gallery(location: Location) -> bool:
-    """Refuses a place that holds anything else."""
+    """Whether there is a gallery at this location. Refuses one that holds anything else."""
     check_replaceable(location, KIND)
     has_data = (location / ROOT_METADATA).exists() or (location / SHARDS).names()
     return is_store(location) and bool(has_data)
 
 
 @contextmanager
-def naming_damage(gallery: Location) -> Iterator[None]:
-    """Other stores are repaired by running their command again, which is no help here."""
+def with_restore_advice(gallery: Location) -> Iterator[None]:
+    """Have errors about damage in this gallery advise a backup.
+
+    Other stores are repaired by running their command again, which is no help here.
+    """
     try:
         yield
     except DamagedStoreError as error:

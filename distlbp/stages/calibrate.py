@@ -1,7 +1,8 @@
 """A model's calibration: a record inside its store, which changes neither it nor its scores."""
 
+import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation import Calibration, evaluate_matrix
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
+from distlbp.locations import Location
 from distlbp.runtime.progress import log
+from distlbp.stages.arguments import check_types
 from distlbp.stages.copies import open_with_originals
 from distlbp.stages.held_out import (
     FEWEST_SUBJECTS,
@@ -31,6 +34,32 @@ _MOST_BYTES = 2**28
 #: A model that learns nothing is calibrated unasked, so on no more than take a moment.
 _UNASKED_FACES, _UNASKED_EACH = 400, 10
 _MOST_EACH = 20
+#: A stated error rate must rest on at least this many errors of different people.
+FEWEST_FALSE_ACCEPTS = 3
+
+
+@dataclass(frozen=True)
+class ModelCalibration:
+    """The calibration that a model's store keeps.
+
+    Attributes
+    ----------
+    scale : the likelihood ratios and thresholds
+    people : how many people it was learnt on; fewer than their number if a few have most images
+    """
+
+    scale: Calibration
+    people: int
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "ModelCalibration":
+        scale = Calibration(**record["calibration"])
+        if "people" in record:
+            return cls(scale, record["people"])
+        # The numbers of pairs tell the number of images, and the sum of each subject's squared.
+        genuine_pairs = scale.genuine * scale.impostor_pairs / scale.impostor
+        images = _members(genuine_pairs + scale.impostor_pairs)
+        return cls(scale, round(images**2 / (images + 2 * genuine_pairs)))
 
 
 def calibrate(
@@ -54,7 +83,8 @@ def calibrate(
 
     Returns
     -------
-    `slope` and `offset` of the log likelihood ratio, the counts of scores, and the `thresholds`.
+    `slope` and `offset` of the log likelihood ratio, the counts of scores, the `thresholds`, and
+    how many `people` back them.
 
     Examples
     --------
@@ -64,10 +94,11 @@ def calibrate(
     >>> calibrate(model, faces, where="session > -1")["genuine"]
     36
     """
+    check_types(model=model, faces=faces, where=where, assume_aligned=assume_aligned)
     model = Model.open(model)
     chosen = unseen_faces([model], faces, where, assume_aligned)
     found = calibrate_on(model, chosen, is_chosen=True)
-    return found.summary() | {"thresholds": found.thresholds}
+    return found.scale.summary() | {"thresholds": found.scale.thresholds, "people": found.people}
 
 
 def unseen_faces(
@@ -93,49 +124,105 @@ def unseen_faces(
 
 
 def calibrate_by_default(model: Model, dev: Samples, training: Samples) -> None:
-    """On development faces, or else on training faces if the model learnt nothing from them."""
+    """Calibrate on development faces, or else on training faces if the model learnt nothing.
+
+    If neither will do, an earlier calibration is deleted, unless the user chose its faces.
+    """
     unseen = dev.take(is_unseen(model, dev.table)) if len(dev) else dev
     if mated_subjects(unseen.table) < FEWEST_SUBJECTS and len(training) and not model.has_learnt:
         named = training.take((training.table["subject"] != "").to_numpy())
         unseen = named.take(spread_sample(named.table["subject"], _UNASKED_FACES, _UNASKED_EACH))
     if mated_subjects(unseen.table) >= FEWEST_SUBJECTS:
         calibrate_on(model, unseen)
+    elif not _intact_record(model).get("is_chosen"):
+        _record_location(model).remove()
 
 
-def calibrate_on(model: Model, faces: Samples, is_chosen: bool = False) -> Calibration:
-    def learn() -> Calibration:
-        most, some = _MOST_BYTES // model.encode(FaceBlock.blank()).nbytes, faces
-        if len(faces) > most:
-            some = faces.take(spread_sample(faces.table["subject"], most, _MOST_EACH))
-        return calibration_of(held_features(model, some))
-
+def calibrate_on(model: Model, faces: Samples, is_chosen: bool = False) -> ModelCalibration:
+    """Calibrate the model on all pairs of these faces, or of as many as fit in memory."""
     stamp = fingerprint(content_fingerprint(faces), faces.table["subject"])
-    return keep_calibration(model, stamp, learn, is_chosen)
+
+    def learn() -> ModelCalibration:
+        most = _MOST_BYTES // model.encode(FaceBlock.blank()).nbytes
+        sample = faces
+        if len(faces) > most:
+            sample = faces.take(spread_sample(faces.table["subject"], most, _MOST_EACH))
+        return _learn(held_features(model, sample))
+
+    return _reuse_or_learn(model, stamp, learn, is_chosen)
+
+
+def calibrate_on_features(model: Model, features: Features, stamp: str) -> Calibration:
+    """Calibrate the model on its own features of dev faces, whose fingerprint is `stamp`."""
+    return _reuse_or_learn(model, stamp, lambda: _learn(features), is_chosen=False).scale
 
 
 def calibration_of(features: Features) -> Calibration:
-    """From all pairs of these samples."""
+    """Fit a calibration to the scores of all pairs of these samples."""
     stage = f"calibrate {features.samples.attrs['method']}"
     found = evaluate_matrix(computed_matrix(features, features), stage=stage, suspects=False)
     return Calibration.of(found.masks["all"].curve)
 
 
-def keep_calibration(
-    model: Model, stamp: str, learn: Callable[[], Calibration], is_chosen: bool = False
-) -> Calibration:
-    """What `learn` gives, or gave for this stamp. One that a user chose is not replaced."""
-    assert model.location is not None
-    kept = intact_json(model.location / _RECORD)
-    kept = kept if kept and kept["model"] == model.identity else {"stamp": None, "is_chosen": False}
-    found = Calibration(**kept["calibration"]) if kept["stamp"] == stamp else learn()
-    if is_chosen or (kept["stamp"] != stamp and not kept["is_chosen"]):
-        record = {"model": model.identity, "stamp": stamp, "is_chosen": is_chosen}
-        write_json(model.location / _RECORD, record | {"calibration": asdict(found)})
-    return found
+def keep_calibration(model: Model, stamp: str, learn: Any) -> Calibration:  # SHIM
+    return calibrate_on_features(model, learn.args[0], stamp)
 
 
-def stored_calibration(model: Model) -> Calibration | None:
-    if model.location is None or not (model.location / _RECORD).exists():
+def stored_calibration(model: Model) -> ModelCalibration | None:
+    """The calibration in the model's store, if it has one."""
+    if model.location is None or not _record_location(model).exists():
         return None
-    kept = read_json(model.location / _RECORD)
-    return Calibration(**kept["calibration"]) if kept["model"] == model.identity else None
+    record = read_json(_record_location(model))
+    return ModelCalibration.from_record(record) if record["model"] == model.identity else None
+
+
+def people_needed(far: float) -> int:
+    """The fewest people among whose pairs this FAR would give three false accepts."""
+    pairs = round(FEWEST_FALSE_ACCEPTS / far, 6)
+    return math.ceil(_members(pairs))
+
+
+def _members(pairs: float) -> float:
+    """The size of the set that has this many pairs."""
+    return (1 + math.sqrt(1 + 8 * pairs)) / 2
+
+
+def _learn(features: Features) -> ModelCalibration:
+    subjects = features.samples.table["subject"]
+    shares = subjects[subjects != ""].value_counts(normalize=True).to_numpy()
+    # The perplexity of the subjects, which is their number if all have equally many images.
+    people = round(math.exp(-shares @ np.log(shares)))
+    return ModelCalibration(calibration_of(features), people)
+
+
+def _reuse_or_learn(
+    model: Model, stamp: str, learn: Callable[[], ModelCalibration], is_chosen: bool
+) -> ModelCalibration:
+    """The calibration of the faces whose fingerprint is `stamp`, learnt only if it is not stored.
+
+    The model keeps it, unless the user chose the faces of the one that it has and not of this one.
+    """
+    record = _intact_record(model)
+    is_stored = record.get("stamp") == stamp and "people" in record
+    calibration = ModelCalibration.from_record(record) if is_stored else learn()
+    if is_chosen or not (is_stored or record.get("is_chosen")):
+        record = {
+            "model": model.identity,
+            "stamp": stamp,
+            "is_chosen": is_chosen,
+            "people": calibration.people,
+            "calibration": asdict(calibration.scale),
+        }
+        write_json(_record_location(model), record)
+    return calibration
+
+
+def _intact_record(model: Model) -> dict[str, Any]:
+    """The stored record, or an empty one if it is missing, damaged or another model's."""
+    record = intact_json(_record_location(model))
+    return record if record and record["model"] == model.identity else {}
+
+
+def _record_location(model: Model) -> Location:
+    assert model.location is not None
+    return model.location / _RECORD

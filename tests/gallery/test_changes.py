@@ -13,7 +13,7 @@ from helpers import read_manifest, save_manifest
 import distlbp
 from distlbp import DamagedStoreError, DistlbpError, Gallery
 from distlbp.fingerprints import fingerprint
-from distlbp.gallery.keys import subject_keys
+from distlbp.gallery.shards import subject_keys
 from distlbp.gallery.state import State
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.locations import Location
@@ -345,3 +345,49 @@ def test_a_date_that_no_store_can_hold_leaves_the_gallery_whole(gallery, model, 
     with pytest.raises(DistlbpError, match="dates of expires"):
         gallery.enroll(save_manifest(table[6:8].assign(expires="9999-12-31"), tmp_path))
     assert len(gallery.entries()) == 2
+
+
+def test_enrolling_again_updates_the_metadata(command, gallery, people):
+    entries = people(range(4), site=list("aabb"), badge=[1, 2, 3, 4])
+    gallery.enroll(entries[{"sample": [0, 1, 2]}])
+    moved = entries.drop_vars("badge").assign_coords(
+        site=("sample", ["a", "c", "", "b"]), floor=("sample", [np.nan, 7, np.nan, 1])
+    )
+    moved = moved[{"sample": [2, 3, 1, 0]}]
+    done = gallery.enroll(moved)
+    assert [done[key] for key in ("added", "replaced", "updated", "already_enrolled")] == [
+        1,
+        0,
+        2,
+        1,
+    ]
+    table = gallery.entries()
+    assert table["site"].tolist() == ["a", "c", "", "b"]
+    np.testing.assert_equal(table["floor"].tolist(), [np.nan, 7, np.nan, 1])
+    np.testing.assert_equal(table["badge"].tolist(), [1, 2, 3, np.nan])
+    best = [probe.hits[0] for probe in gallery.search(entries).probes]
+    assert [hit.path for hit in best] == entries["path"].values.tolist()
+    assert gallery.enroll(moved)["already_enrolled"] == 4
+    said = command("gallery", "enroll", gallery.location, entries.encoding["source"])
+    assert "Metadata updated: 3." in said
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("enroll", {"source": 3}),
+        ("enroll", {"source": "a", "subject": 7}),
+        ("enroll", {"source": "a", "model": ["m"]}),
+        ("enroll", {"source": "a", "where": True}),
+        ("search", {"source": None}),
+        ("search", {"source": "a", "top": 2.5}),
+        ("search", {"source": "a", "fpir": "0.1"}),
+        ("search", {"source": "a", "strangers": 4}),
+        ("search", {"source": "a", "detect": "no"}),
+        ("remove", {"subjects": 7}),
+        ("remove", {"subjects": ["Ann", None]}),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(gallery, method, arguments):
+    with pytest.raises(DistlbpError, match=f"`{list(arguments)[-1]}` is .*; got "):
+        getattr(gallery, method)(**arguments)

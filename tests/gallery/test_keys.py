@@ -4,7 +4,7 @@ import pandas as pd
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlbp.gallery.keys import entry_order, keys_of
+from distlbp.gallery.shards import entry_order, keys_of
 
 NAMES = st.text("aB é\uffff\U0001f600", max_size=2)
 

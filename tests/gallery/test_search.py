@@ -11,7 +11,7 @@ from servers import wait_until
 
 import distlbp
 from distlbp import DistlbpError, Gallery
-from distlbp.gallery import calibration, ranking
+from distlbp.gallery import ranking, threshold
 from distlbp.stores.checked import write_json
 
 
@@ -105,6 +105,7 @@ def test_photos_faces_and_features_give_the_scores_of_match(
     assert gallery.enroll(features) == {
         "added": 0,
         "replaced": 0,
+        "updated": 0,
         "already_enrolled": 72,
         "skipped": [],
         "images": 72,
@@ -228,9 +229,9 @@ def test_scores_kept_by_the_release_are_not_used(gallery, people):
 
 
 def test_calibration_is_kept_until_the_gallery_changes(gallery, people, monkeypatch):
-    runs, scores = [], calibration.enrolled_scores
-    monkeypatch.setattr(calibration, "enrolled_scores", lambda r: runs.append(1) or scores(r))
-    monkeypatch.setattr(calibration, "MOST_ENROLLED_PROBES", 50)
+    runs, scores = [], threshold.score_enrolled
+    monkeypatch.setattr(threshold, "score_enrolled", lambda r: runs.append(1) or scores(r))
+    monkeypatch.setattr(threshold, "MOST_ENROLLED_PROBES", 50)
     probe = people([0])
     gallery.enroll(people(range(40)))
     first = gallery.search(probe, fpir=0.1)

@@ -1,4 +1,4 @@
-"""Whatever is enrolled or searched for, as rows of features: photos, faces or features."""
+"""Turns the photos, faces or features that are enrolled or searched for into rows of features."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ _FEW_FACES = 4
 
 
 @dataclass(frozen=True)
-class Source:
+class GalleryInput:
     """
     Attributes
     ----------
@@ -101,7 +101,9 @@ class Source:
             return replace(self, images=self.images.assign(**columns))
         return replace(self, images=replace(self.images, table=self.table.assign(**columns)))
 
-    def fitted(self, state: State, model: Model | None, options: PhotoOptions) -> "Source":
+    def for_gallery(
+        self, state: State, model: Model | None, options: PhotoOptions
+    ) -> "GalleryInput":
         """Ready to give rows like the gallery's. Refuses a source that cannot."""
         if self.comparator is None:
             if model is None:
@@ -119,7 +121,7 @@ class Source:
                 f"{self.stored.location} comes from another model than the gallery's. Encode with "
                 "the gallery's model, or import embeddings with the same `name` and options."
             )
-        return Source(features.samples, features.comparator)
+        return GalleryInput(features.samples, features.comparator)
 
     @property
     def preparation(self) -> Preparation | None:
