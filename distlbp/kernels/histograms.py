@@ -1,24 +1,28 @@
-"""Histograms of codes: over whole images, a grid of regions, given windows, or moving patches."""
+"""Histograms of codes: over whole images, a grid of regions, given windows, or moving patches.
+
+A *code* is the pattern at a pixel. A lookup table maps it to its *label*: its histogram bin.
+"""
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.kernels.buffers import frozen, with_slack
+from distlbp.kernels.buffers import ceil_divide, frozen, padded_empty
 from distlbp.kernels.jit import kernel
 from distlbp.kernels.vectors import convert, item, load, put, splat, total, where
 
-#: The most pixels in a region or window. Half of 16 bits, so that differences fit as well.
-MOST_COUNT = 2**15 - 1
+#: The most pixels in a region or window, so that a difference of two counts fits an int16.
+MAX_COUNT = 2**15 - 1
 _LANES = 32
 _LANE_NUMBERS = np.arange(_LANES, dtype=np.uint16)
 
 
 def check_window_area(height: int, width: int) -> None:
-    if height * width > MOST_COUNT:
+    """Refuse a window whose counts could overflow 16 bits."""
+    if height * width > MAX_COUNT:
         raise DistlbpError(
             f"A window of {height}×{width} pixels is too large for 16-bit counts "
-            f"(at most {MOST_COUNT:,} pixels). Use smaller windows or more regions."
+            f"(at most {MAX_COUNT:,} pixels). Use smaller windows or more regions."
         )
 
 
@@ -30,8 +34,8 @@ def code_counts(codes: Array, values: int = 256) -> Array:
 
 
 def relabel(codes: Array, table: Array) -> Array:
-    """``table[codes]`` as uint8, in an array that `count_labels` may read."""
-    labels = with_slack(codes.shape, np.uint8)
+    """``table[codes]`` as uint8, in a padded array, as `count_labels` needs it."""
+    labels = padded_empty(codes.shape, np.uint8)
     _look_up(_unsigned(codes).reshape(-1), _unsigned(table), labels.reshape(-1))
     return labels
 
@@ -54,8 +58,9 @@ def region_histograms(codes: Array, grid: tuple[int, int], table: Array) -> Arra
         raise DistlbpError(
             f"A grid of {grid[0]}×{grid[1]} regions does not fit {height}×{width} coded pixels."
         )
-    check_window_area(-(-height // grid[0]), -(-width // grid[1]))
+    check_window_area(ceil_divide(height, grid[0]), ceil_divide(width, grid[1]))
     bins = int(table.max()) + 1
+    # Where a pixel's histogram begins is the sum of an offset for its row and one for its column.
     row_starts = np.arange(height) * grid[0] // height * grid[1] * bins
     column_starts = np.arange(width) * grid[1] // width * bins
     histograms = np.zeros((count, grid[0] * grid[1] * bins), np.uint16)
@@ -82,14 +87,20 @@ def count_labels(labels: Array, windows: Array) -> Array:
     uint16 array (images, windows)
     """
     counts = np.empty((len(labels), len(windows)), np.uint16)
-    _count_labels(frozen(labels, np.uint8), _inside(labels, windows), _LANE_NUMBERS, counts)
+    _count_labels(
+        frozen(labels, np.uint8), _checked_windows(labels, windows), _LANE_NUMBERS, counts
+    )
     return counts
 
 
 def window_histograms(labels: Array, windows: Array, bins: int) -> Array:
-    """Whole histograms, uint16 (images, windows, bins), of windows (top, left, height, width)."""
+    """The histogram of each window, as uint16 (images, windows, bins).
+
+    `labels` is uint8 (images, height, width), below `bins`. A row of the integer array `windows`
+    begins with top, left, height and width.
+    """
     histograms = np.zeros((len(labels), len(windows), bins), np.uint16)
-    _count_windows(frozen(labels, np.uint8), _inside(labels, windows), histograms)
+    _count_windows(frozen(labels, np.uint8), _checked_windows(labels, windows), histograms)
     return histograms
 
 
@@ -103,7 +114,7 @@ def patch_histograms(codes: Array, centres: Array, cells: int, side: int, table:
     codes : unsigned array (images, height, width)
     centres : float array (images, patches, 2), x and y from the middle of the image
     cells : cells down and across a patch
-    side : of a cell, in pixels
+    side : the side of a cell, in pixels
     table : integer array, the bin of each code
 
     Returns
@@ -113,7 +124,7 @@ def patch_histograms(codes: Array, centres: Array, cells: int, side: int, table:
     check_window_area(side, side)
     if len(centres) != len(codes) or not np.isfinite(centres).all():
         raise DistlbpError("Patches need finite centres, and as many sets of them as images.")
-    size = np.array(codes.shape[:0:-1])
+    size = np.array([codes.shape[2], codes.shape[1]])
     corners = np.clip(np.rint(centres + (size - cells * side) / 2), -cells * side, size)
     histograms = np.zeros((*centres.shape[:2], cells, cells, int(table.max()) + 1), np.uint16)
     _count_patches(
@@ -127,12 +138,15 @@ def patch_histograms(codes: Array, centres: Array, cells: int, side: int, table:
 
 
 def _unsigned(values: Array) -> Array:
-    """Codes or a table in the narrowest of the two types that the kernels are compiled for."""
-    return frozen(values, np.uint8 if values.dtype == np.uint8 or values.max() < 256 else np.uint16)
+    """Codes or a table as uint8, or as uint16 if they need it. The kernels take these two types."""
+    fits_bytes = values.dtype == np.uint8 or values.max() < 256
+    return frozen(values, np.uint8 if fits_bytes else np.uint16)
 
 
-def _inside(labels: Array, windows: Array) -> Array:
-    corners, sides = windows[:, :2], windows[:, 2:4]
+def _checked_windows(labels: Array, windows: Array) -> Array:
+    """The windows as int64, if all lie inside the images. The kernels check no bounds."""
+    corners = windows[:, :2]
+    sides = windows[:, 2:4]
     if (corners < 0).any() or (corners + sides > labels.shape[1:]).any():
         raise DistlbpError(f"A window lies outside the {labels.shape[1:]} coded pixels.")
     return frozen(windows, np.int64)
@@ -140,7 +154,9 @@ def _inside(labels: Array, windows: Array) -> Array:
 
 @kernel
 def _count_codes(codes: Array, counts: Array) -> None:
-    length, values = codes.shape[1], counts.shape[2]
+    """Count codes (images, pixels) into `counts` (images, 4, values): four partial histograms."""
+    length = codes.shape[1]
+    values = counts.shape[2]
     for index in range(codes.shape[0]):
         for k in range(index * length, (index + 1) * length):
             # Neighbours often share a code; separate counters keep their increments independent.
@@ -158,6 +174,7 @@ def _look_up(codes: Array, table: Array, labels: Array) -> None:
 def _count_regions(
     codes: Array, table: Array, row_starts: Array, column_starts: Array, histograms: Array
 ) -> None:
+    """Count each pixel in the histogram that begins at its row's start plus its column's start."""
     width = column_starts.size
     for row in range(row_starts.size):
         start = item(row_starts, row)
@@ -167,27 +184,34 @@ def _count_regions(
 
 
 @kernel
-def _count_labels(labels: Array, windows: Array, numbers: Array, counts: Array) -> None:
-    rows, columns = labels.shape[1], labels.shape[2]
-    zero, one = splat(np.uint16(0), _LANES), splat(np.uint16(1), _LANES)
+def _count_labels(labels: Array, windows: Array, lane_numbers: Array, counts: Array) -> None:
+    """Fill `counts` (images, windows). A vector runs down a band of a window's columns."""
+    rows = labels.shape[1]
+    columns = labels.shape[2]
+    zero = splat(np.uint16(0), _LANES)
+    one = splat(np.uint16(1), _LANES)
     for index in range(labels.shape[0]):
         for window in range(windows.shape[0]):
-            k, found = 5 * window, zero
+            k = 5 * window
+            found = zero
             corner = (index * rows + item(windows, k)) * columns + item(windows, k + 1)
-            wanted, width = splat(np.uint16(item(windows, k + 4)), _LANES), item(windows, k + 3)
+            wanted = splat(np.uint16(item(windows, k + 4)), _LANES)
+            width = item(windows, k + 3)
             for x in range(0, width, _LANES):
                 hits = zero
                 for y in range(item(windows, k + 2)):
                     row = convert(load(labels, corner + y * columns + x, _LANES), np.uint16)
                     hits = where(row == wanted, hits + one, hits)
-                outside = load(numbers, 0, _LANES) >= splat(np.uint16(width - x), _LANES)
+                # The last band may be wider than what is left of the window.
+                outside = load(lane_numbers, 0, _LANES) >= splat(np.uint16(width - x), _LANES)
                 found = found + where(outside, zero, hits)
             put(counts, index * windows.shape[0] + window, total(found))
 
 
 @kernel
 def _count_windows(labels: Array, windows: Array, histograms: Array) -> None:
-    rows, columns = labels.shape[1], labels.shape[2]
+    rows = labels.shape[1]
+    columns = labels.shape[2]
     for index in range(labels.shape[0]):
         for window in range(windows.shape[0]):
             k = window * windows.shape[1]
@@ -214,5 +238,5 @@ def _count_patches(
                 histogram = histograms[index, patch, cell // cells, cell % cells]
                 for y in range(max(top, 0), min(top + side, height)):
                     for x in range(max(left, 0), min(left + side, width)):
-                        # Unsigned indices spare the test for counting from the end.
+                        # Unsigned indices skip numba's test for negative ones.
                         histogram[table[image[np.uint64(y), np.uint64(x)]]] += 1

@@ -1,4 +1,8 @@
-"""The definitions behind `vectors`, in LLVM's language."""
+"""The operations of `vectors`, as numba intrinsics that emit LLVM instructions.
+
+Numba calls an intrinsic with the *types* of its arguments. It returns its signature and a function
+that generates the code, or None if it does not take those types.
+"""
 
 import operator
 from collections.abc import Callable
@@ -19,8 +23,11 @@ _INDEX = ir.IntType(32)
 
 
 class Vector(types.Type):  # type: ignore[misc]
+    """The numba type of a vector of `lanes` numbers of type `element`."""
+
     def __init__(self, element: Any, lanes: int) -> None:
-        self.element, self.lanes = element, lanes
+        self.element = element
+        self.lanes = lanes
         self.is_float = isinstance(element, types.Float)
         super().__init__(f"Vector({element} x {lanes})")
 
@@ -37,10 +44,12 @@ def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    """Pick these lanes out of two vectors, which are numbered as if they were joined."""
     return builder.shuffle_vector(first, second, ir.VectorType(_INDEX, len(lanes))(lanes))
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
+    """A pointer to a `kind`, in the array and at the offset that are the first two arguments."""
     data = context.data_model_manager[signature.args[0]].get(builder, arguments[0], "data")
     offset = context.cast(builder, arguments[1], signature.args[1], types.intp)
     return builder.bitcast(builder.gep(data, [offset]), context.get_value_type(kind).as_pointer())
@@ -48,7 +57,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: A
 
 @_intrinsic
 def item(_: Any, array: Any, offset: Any) -> Any:
-    """One number. Unlike an index, the offset is not tested for counting from the end."""
+    """Read one number. Unlike an index, the offset is not tested for being negative."""
     if array.layout != "C":
         return None
 
@@ -72,6 +81,7 @@ def put(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 @_intrinsic
 def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    """Read a vector of `lanes` consecutive elements. `lanes` is a compile-time constant."""
     if array.layout != "C" or not isinstance(lanes, types.IntegerLiteral):
         return None
     vector = Vector(array.dtype, lanes.literal_value)
@@ -84,6 +94,7 @@ def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
 
 @_intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Write a vector of the array's own element type."""
     if array.layout != "C" or array.dtype != vector.element:
         return None
 
@@ -143,6 +154,7 @@ def reinterpret(_: Any, vector: Any, dtype: Any) -> Any:
 
 @_intrinsic
 def where(_: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """`np.where`, lane by lane."""
     if chosen != otherwise:
         return None
     return chosen(mask, chosen, otherwise), lambda _, builder, __, values: builder.select(*values)
@@ -153,8 +165,10 @@ def running_sum(_: Any, vector: Any) -> Any:
     """Each integer lane plus all the lanes before it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, lanes = arguments[0], vector.lanes
-        for shift in (1 << step for step in range(lanes.bit_length() - 1)):
+        sums = arguments[0]
+        lanes = vector.lanes
+        for step in range(lanes.bit_length() - 1):
+            shift = 1 << step
             moved = [lanes] * shift + list(range(lanes - shift))
             sums = builder.add(sums, _shuffle(builder, sums, sums.type(None), moved))
         return sums
@@ -167,8 +181,10 @@ def total(_: Any, vector: Any) -> Any:
     """The sum of the integer lanes, whose count is a power of two."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, lanes = arguments[0], vector.lanes
-        while lanes := lanes // 2:
+        sums = arguments[0]
+        lanes = vector.lanes
+        while lanes > 1:
+            lanes //= 2
             low = _shuffle(builder, sums, sums, list(range(lanes)))
             sums = builder.add(low, _shuffle(builder, sums, sums, list(range(lanes, 2 * lanes))))
         return builder.extract_element(sums, _INDEX(0))
@@ -188,6 +204,8 @@ def last(_: Any, vector: Any) -> Any:
 
 @_intrinsic
 def square_root(_: Any, vector: Any) -> Any:
+    """The square root of each float lane."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         name = f"llvm.sqrt.v{vector.lanes}f{vector.element.bitwidth}"
         return _call_llvm(builder, name, arguments[0].type, arguments)
@@ -197,6 +215,8 @@ def square_root(_: Any, vector: Any) -> Any:
 
 @_intrinsic
 def all_lanes(_: Any, mask: Any) -> Any:
+    """Whether a comparison holds in every lane."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         bits = ir.IntType(mask.lanes)
         return builder.icmp_signed("==", builder.bitcast(arguments[0], bits), bits(-1))
@@ -217,17 +237,20 @@ def paired_products(_: Any, left: Any, right: Any) -> Any:
 
 
 @_intrinsic
-def add_byte_products(_: Any, tally: Any, unsigned: Any, signed: Any) -> Any:
-    """Add the products of each int32 lane's four bytes to a tally, which starts as zeros.
+def add_byte_products(_: Any, accumulator: Any, unsigned: Any, signed: Any) -> Any:
+    """Add the products of each int32 lane's four bytes to an accumulator, which starts as zeros.
 
-    Only `tallied` can read it. Some CPUs keep the products of the first two bytes, and of the last
-    two, in 16 bits each: any such two must add up within int16, and so must each half's final sum.
+    Only `finish_byte_products` can read the accumulator. Some CPUs keep the products of the first
+    two bytes, and of the last two, in 16 bits each. So any such two must add up within int16, and
+    so must each half's final sum.
     """
-    if not tally == unsigned == signed or tally.element != types.int32:
+    if not accumulator == unsigned == signed or accumulator.element != types.int32:
         return None
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        sums, (left, right) = values[0], (_as_lanes(builder, each, 8) for each in values[1:])
+        sums = values[0]
+        left = _as_lanes(builder, values[1], 8)
+        right = _as_lanes(builder, values[2], 8)
         if _HAS_BYTE_FOURS:
             return _x86(builder, f"avx512.vpdpbusd.{8 * REGISTER_BYTES}", 32, [sums, left, right])
         if _BYTE_PAIRS:
@@ -237,12 +260,12 @@ def add_byte_products(_: Any, tally: Any, unsigned: Any, signed: Any) -> Any:
         products = builder.mul(builder.zext(left, wide), builder.sext(right, wide))
         return builder.add(sums, _add_neighbours(builder, _add_neighbours(builder, products)))
 
-    return tally(tally, unsigned, signed), generate
+    return accumulator(accumulator, unsigned, signed), generate
 
 
 @_intrinsic
-def tallied(_: Any, tally: Any) -> Any:
-    """The int32 sums that `add_byte_products` has kept."""
+def finish_byte_products(_: Any, accumulator: Any) -> Any:
+    """The int32 sums in an accumulator of `add_byte_products`."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
         if _HAS_BYTE_FOURS or not _BYTE_PAIRS:
@@ -250,7 +273,7 @@ def tallied(_: Any, tally: Any) -> Any:
         halves = _as_lanes(builder, values[0], 16)
         return _word_products(builder, halves, halves.type([1] * halves.type.count))
 
-    return tally(tally), generate
+    return accumulator(accumulator), generate
 
 
 @_intrinsic
@@ -260,7 +283,8 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
         element = builder.gep(data, [context.cast(builder, arguments[1], offset, types.intp)])
-        address, flag = builder.bitcast(element, voidptr_t), ir.IntType(32)
+        address = builder.bitcast(element, voidptr_t)
+        flag = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
         hint = builder.module.declare_intrinsic("llvm.prefetch", fnty=kind)
         builder.call(hint, [address, flag(0), flag(3), flag(1)])  # To read, to keep, as data.
@@ -269,6 +293,7 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 def _word_products(builder: Any, left: Any, right: Any) -> Any:
+    """Emit `paired_products`."""
     if _WORD_PAIRS:
         return _x86(builder, _WORD_PAIRS, 32, [left, right])
     wide = ir.VectorType(_INDEX, left.type.count)
@@ -278,17 +303,20 @@ def _word_products(builder: Any, left: Any, right: Any) -> Any:
 
 
 def _add_neighbours(builder: Any, vector: Any) -> Any:
-    lanes = (list(range(first, vector.type.count, 2)) for first in (0, 1))
-    return builder.add(*(_shuffle(builder, vector, vector, each) for each in lanes))
+    """Add each even lane to the odd lane after it."""
+    even = _shuffle(builder, vector, vector, list(range(0, vector.type.count, 2)))
+    odd = _shuffle(builder, vector, vector, list(range(1, vector.type.count, 2)))
+    return builder.add(even, odd)
 
 
 def _as_lanes(builder: Any, vector: Any, bits: int) -> Any:
+    """The same bits, as integer lanes of this width."""
     lanes = vector.type.count * vector.type.element.width // bits
     return builder.bitcast(vector, ir.VectorType(ir.IntType(bits), lanes))
 
 
 def _x86(builder: Any, name: str, result_bits: int, vectors: list[Any]) -> Any:
-    """An instruction, on one register of the vectors after another."""
+    """Emit an x86 instruction. Vectors wider than a register are halved until they fit."""
     lanes = vectors[0].type.count * vectors[0].type.element.width // result_bits
     if lanes * result_bits == 8 * REGISTER_BYTES:
         result = ir.VectorType(ir.IntType(result_bits), lanes)
@@ -298,7 +326,8 @@ def _x86(builder: Any, name: str, result_bits: int, vectors: list[Any]) -> Any:
         count = vector.type.count // 2
         return _shuffle(builder, vector, vector, list(range(which * count, (which + 1) * count)))
 
-    low, high = (_x86(builder, name, result_bits, [half(v, k) for v in vectors]) for k in (0, 1))
+    low = _x86(builder, name, result_bits, [half(vector, 0) for vector in vectors])
+    high = _x86(builder, name, result_bits, [half(vector, 1) for vector in vectors])
     return _shuffle(builder, low, high, list(range(lanes)))
 
 
@@ -308,7 +337,10 @@ def _call_llvm(builder: Any, name: str, result: Any, arguments: Any) -> Any:
 
 
 def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool = False) -> None:
-    """Not with `overload`, which compiles a function for each operator and type of vector."""
+    """Define a binary operator on vectors of one type.
+
+    Numba's `overload` would be slower: it compiles a function for each operator and vector type.
+    """
 
     def result(left: Any, right: Any) -> Any:
         if isinstance(left, Vector) and left == right:
@@ -323,7 +355,11 @@ def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool 
 
 
 def _arithmetic(name: str) -> Callable[..., Any]:
-    return lambda builder, vector, *values: getattr(builder, "f" * vector.is_float + name)(*values)
+    def emit(builder: Any, vector: Vector, *values: Any) -> Any:
+        instruction = f"f{name}" if vector.is_float else name
+        return getattr(builder, instruction)(*values)
+
+    return emit
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:

@@ -4,7 +4,8 @@ They are LLVM's portable vectors: any lane count compiles for any CPU, with the 
 Unlike numba's scalars they never widen, so integers wrap at their own width. `load`, `store`,
 `item` and `put` take an element offset from the start of a C-contiguous array and check no bounds.
 
-The operations are those of `intrinsics`, which is imported when the first kernel is called.
+`intrinsics` defines and documents the operations. It needs numba, so the names here are
+placeholders until the first kernel is called.
 """
 
 import os
@@ -16,7 +17,7 @@ from distlbp.kernels.jit import Deferred
 
 
 def _cpu_features() -> str:
-    """What numba compiles for, by the rules of its environment variables."""
+    """The CPU features that numba compiles for, which its environment variables may override."""
     if "NUMBA_CPU_FEATURES" in os.environ or os.environ.get("NUMBA_CPU_NAME") == "generic":
         return os.environ.get("NUMBA_CPU_FEATURES", "")
     return str(binding.get_host_cpu_features().flatten())
@@ -28,8 +29,10 @@ REGISTER_BYTES = 64 if "+avx512bw" in CPU_FEATURES else 32 if "+avx2" in CPU_FEA
 
 
 def _deferred(name: str) -> Any:
+    """A placeholder for the operation of this name in `intrinsics`."""
+
     def definition() -> Any:
-        # The cache of compiled kernels finds their source files by such lines.
+        # Keep this form of import: `jit` looks for it to find the sources of a cached kernel.
         from distlbp.kernels import intrinsics
 
         return getattr(intrinsics, name)
@@ -52,5 +55,5 @@ square_root = _deferred("square_root")
 all_lanes = _deferred("all_lanes")
 paired_products = _deferred("paired_products")
 add_byte_products = _deferred("add_byte_products")
-tallied = _deferred("tallied")
+finish_byte_products = _deferred("finish_byte_products")
 prefetch = _deferred("prefetch")

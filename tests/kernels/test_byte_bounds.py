@@ -5,8 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlbp.kernels.byte_bounds import LANES, Bounds
-from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, integer_rows, unit_rows
+from distlbp.kernels.inner_product import (
+    LANES,
+    ByteBounds,
+    InnerProduct,
+    cosine,
+    gain_for,
+    integer_rows,
+    unit_rows,
+)
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, INNER_PRODUCT, RoundedRows
 from distlbp.kernels.vectors import REGISTER_BYTES
 
@@ -70,12 +77,12 @@ def test_every_product_is_under_its_bound(kind, rng):
     rows, product = unit_rows(KINDS[kind](rng, (PROBES, 260))), cosine(260)
     whole = product.compare(rows, product.prepare(rows))
     terms = np.array([np.full(PROBES, 1 / product.gain), np.zeros(PROBES)])
-    bounds = Bounds(product.prepare(rows)[0], terms)
+    bounds = ByteBounds(product.prepare(rows)[0], terms)
     for target in range(12):
         panels = product.prepare(rows[[target] * LANES])[0]
         own = terms[:, :1].repeat(LANES, axis=1)
-        assert len(bounds.contested(panels, own, whole[:, target].copy())[0]) == PROBES
-        assert not len(bounds.contested(panels, own, whole[:, target] + 0.15)[0])
+        assert len(bounds.candidates(panels, own, whole[:, target].copy())[0]) == PROBES
+        assert not len(bounds.candidates(panels, own, whole[:, target] + 0.15)[0])
 
 
 @pytest.mark.skipif(REGISTER_BYTES < 32, reason="bytes are no faster on this processor")

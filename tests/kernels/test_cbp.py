@@ -9,7 +9,7 @@ from scipy.ndimage import map_coordinates
 
 from distlbp.errors import DistlbpError
 from distlbp.estimators import CbpHistograms
-from distlbp.kernels.cbp import POINTS, cbp_bins, cbp_codes
+from distlbp.kernels.patterns import CBP_POINTS, cbp_bins, cbp_codes
 
 HALF_ROOT = Decimal(2).sqrt() / 2
 COSINES = [1, HALF_ROOT, 0, -HALF_ROOT, -1, -HALF_ROOT, 0, HALF_ROOT]
@@ -58,7 +58,7 @@ def test_codes_equal_the_equations(radius, columns, levels, threshold, signed, s
     assert codes.tolist() == [naive_codes(image, radius, threshold, signed) for image in images]
 
 
-@pytest.mark.parametrize("points", POINTS)
+@pytest.mark.parametrize("points", CBP_POINTS)
 def test_any_count_of_points_agrees_with_scipys_interpolation(rng, points):
     image = rng.integers(0, 256, (30, 45), np.uint8)
     y, x = np.mgrid[2:28, 2:43]
@@ -75,7 +75,7 @@ def test_any_count_of_points_agrees_with_scipys_interpolation(rng, points):
     assert codes.max() == cbp_bins(points) - 1
 
 
-@pytest.mark.parametrize("points", POINTS)
+@pytest.mark.parametrize("points", CBP_POINTS)
 @pytest.mark.parametrize(("threshold", "signed"), [(0, True), (1, True), (1, False)])
 def test_all_flat_levels_have_one_code(points, threshold, signed):
     flat = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None, None], (256, 7, 9))

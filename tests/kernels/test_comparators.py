@@ -5,11 +5,16 @@ from hypothesis import strategies as st
 from sklearn.metrics.pairwise import additive_chi2_kernel, cosine_similarity
 
 from distlbp import DistlbpError
-from distlbp.kernels.adders import FIRST_PLANE, weighing_circuit
 from distlbp.kernels.chi_square import ChiSquare
-from distlbp.kernels.histograms import MOST_COUNT
+from distlbp.kernels.histograms import MAX_COUNT
 from distlbp.kernels.inner_product import InnerProduct, cosine, gain_for, integer_rows, unit_rows
-from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT, StumpSum
+from distlbp.kernels.stump_sum import (
+    FIRST_PLANE,
+    MAX_STUMPS,
+    MAX_WEIGHT,
+    StumpSum,
+    weighted_sum_circuit,
+)
 from distlbp.kernels.window_stumps import WindowStumpSum, window_distances
 
 shapes = given(
@@ -33,7 +38,7 @@ def votes(near, weights):
 @shapes
 def test_stump_sum_equals_the_definition(queries, targets, stumps, seed):
     rng = np.random.default_rng(seed)
-    most = MOST_COUNT if seed % 2 else 6
+    most = MAX_COUNT if seed % 2 else 6
     a, b = (rng.integers(0, most + 1, (rows, stumps)) for rows in (queries, targets))
     thresholds, weights = rng.integers(0, most + 1, stumps), rng.integers(-1023, 1024, stumps)
     found = scores(StumpSum(thresholds, weights), a.astype(np.uint16), b.astype(np.uint16))
@@ -42,14 +47,14 @@ def test_stump_sum_equals_the_definition(queries, targets, stumps, seed):
 
 @pytest.mark.parametrize("queries", [1, 256])
 def test_the_largest_stump_sum_is_exact(queries):
-    rows = np.zeros((queries, MOST_STUMPS), np.uint16)
-    weights = np.r_[np.full(MOST_STUMPS - 1, MOST_WEIGHT), 2]
+    rows = np.zeros((queries, MAX_STUMPS), np.uint16)
+    weights = np.r_[np.full(MAX_STUMPS - 1, MAX_WEIGHT), 2]
     assert int(scores(StumpSum(rows[0], weights), rows, rows[:1])[0, 0]) == weights.sum()
 
 
-@given(st.lists(st.integers(0, MOST_WEIGHT) | st.integers(0, 3), min_size=1), st.integers(1, 40))
+@given(st.lists(st.integers(0, MAX_WEIGHT) | st.integers(0, 3), min_size=1), st.integers(1, 40))
 def test_the_circuit_adds_the_weights_of_the_bits_that_are_set(weights, stage):
-    circuit, rng = weighing_circuit(weights, stage), np.random.default_rng(0)
+    circuit, rng = weighted_sum_circuit(weights, stage), np.random.default_rng(0)
     bits, digits = rng.random((len(weights), 8)) < np.linspace(0, 1, 8), circuit.planes.shape[1]
     wires, sums = np.zeros((circuit.wires, 8), int), np.zeros((digits, 8), int)
     for number, planes in enumerate(circuit.planes):
@@ -66,7 +71,7 @@ def test_thousands_of_queries_score_as_each_does_alone(kind, rng):
     """They go through tables, in several blocks. Some counts are alike, and some all differ."""
     comparator, rows = comparators(rng)[kind]
     queries = rows[rng.integers(len(rows), size=2400)]
-    queries[::2, 3], queries[:, 70] = rng.integers(MOST_COUNT, size=1200), np.arange(2400)
+    queries[::2, 3], queries[:, 70] = rng.integers(MAX_COUNT, size=1200), np.arange(2400)
     first, second = np.arange(2400), rng.integers(40, size=2400)
     found = scores(comparator, queries, rows[:40])[first, second]
     assert found.tobytes() == comparator.pairs(queries[first], rows[second]).tobytes()

@@ -17,13 +17,12 @@ from distlbp.kernels.jit import kernel
 
 VECTOR_KERNELS = """
 import hashlib, json, numpy as np
-from distlbp.kernels import byte_bounds, chi_square, circular, inner_product, mblbp, stump_sum
-from distlbp.kernels import stump_tables, window_stumps
+from distlbp.kernels import chi_square, inner_product, patterns, stump_sum, window_stumps
 rng = np.random.default_rng(0)
 images = rng.integers(0, 256, (3, 50, 70), np.uint8)
 counts = rng.integers(0, 9, (530, 192)).astype(np.uint16)
 weights = rng.integers(-999, 999, 192)
-results = [*mblbp.mblbp_codes(images, [3, 21]), circular.lbp_codes(images, 2)]
+results = [*patterns.mblbp_codes(images, [3, 21]), patterns.lbp_codes(images, 2)]
 vectors = inner_product.integer_rows(counts - 4.0, 100, rng.integers(-99, 99, 530) / 7)
 product = inner_product.InnerProduct(100)
 for comparator, rows in (
@@ -35,31 +34,32 @@ for comparator, rows in (
     results += [comparator.compare(rows[:count], comparator.prepare(rows)) for count in (9, 259)]
 panels, terms = product.prepare(vectors)[0], np.array([np.ones(530), np.zeros(530)])
 floors = np.square(vectors[:, :-2], dtype=float).sum(axis=1).astype(np.float32)
-results.append(byte_bounds.Bounds(panels, terms).contested(panels, terms, floors)[0])
+results.append(inner_product.ByteBounds(panels, terms).candidates(panels, terms, floors)[0])
 """
 OTHER_KERNELS = """
-from distlbp.kernels import gradients, histograms, screening, warp
+from distlbp.kernels import filters, histograms, stump_search, warp
 labels = histograms.relabel(images, np.arange(256) % 64)
+running = stump_search.running_histograms(labels, 2, 20, 4)
 results += [
-    gradients.gradient_histograms(images[:, :22, :22], 5),
+    filters.gradient_histograms(images[:, :22, :22], 5),
     warp.warp(images, np.array([[1.7, 0.3, 1.1], [-0.3, 1.7, 2.2]]), (20, 30)),
     histograms.count_labels(labels, np.array([[1, 2, 30, 40, 5]])),
-    screening.count_near(screening.running_histograms(labels, 2, 20, 4), [[0, 2]], [[1, 9]]),
+    stump_search.count_near(running, [[0, 2]], [[1, 9]]),
 ]
 """
 #: For processors that this one cannot stand in for.
 NO_RUNNING = "import numba.core.registry as r; r.CPUDispatcher.__call__ = lambda *_: True"
 #: An instruction that each kernel has only if it works on vectors.
 PACKED = {
-    "mblbp._code_images": "psubw",
-    "circular._code_images": "pcmp[a-z]*d",
-    "stump_sum._sum_stumps": "psubw",
-    "stump_tables._sum_stumps": "psubw",
+    "patterns._mblbp_kernel": "psubw",
+    "patterns._lbp_kernel": "pcmp[a-z]*d",
+    "stump_sum._sum_directly": "psubw",
+    "stump_sum._sum_sliced": "psubw",
     "chi_square._sum_terms": "divps",
     "window_stumps._vote_directly": "divps",
     "window_stumps._vote_by_tables": "paddusw",
     "inner_product._multiply": "(paddd|pdpwssd)",
-    "byte_bounds._contest": "(paddw|paddd|pdpbusd)",
+    "inner_product._find_candidates": "(paddw|paddd|pdpbusd)",
 }
 DIGESTS = "print(json.dumps([hashlib.sha256(result.tobytes()).hexdigest() for result in results]))"
 ASSEMBLY = f"""

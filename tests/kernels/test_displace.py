@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.ndimage import map_coordinates
 
-from distlbp.kernels.displace import GRID_STEP, PIXEL, displace
+from distlbp.kernels.warp import GRID_STEP, PIXEL, displace
 
 
 def rounded_bilinear(table, y, x):

@@ -6,8 +6,8 @@ from scipy.signal import fftconvolve
 from skimage.filters import gabor_kernel
 
 from distlbp.errors import DistlbpError
-from distlbp.kernels import gabor
-from distlbp.kernels.gabor import gabor_magnitudes
+from distlbp.kernels import filters
+from distlbp.kernels.filters import gabor_magnitudes
 
 
 @pytest.mark.parametrize(("shape", "step"), [((64, 64), 8), ((21, 34), 1), ((9, 14), 3)])
@@ -28,7 +28,7 @@ def test_equals_convolution_with_scikit_images_wavelets(rng, shape, step):
 
 def test_products_are_exact_so_no_cpu_can_round_them_otherwise(rng):
     image = rng.choice(np.array([0, 255], np.uint8), (20, 20))
-    down, across = (gabor._filter_matrix(20, 4, 4.0, direction) for direction in (0.0, 1.0))
+    down, across = (filters._gabor_matrix(20, 4, 4.0, direction) for direction in (0.0, 1.0))
     a, b, c, d = (part.astype(np.int64) for m in (down.T, across) for part in (m.real, m.imag))
     pixels = image.astype(np.int64) - int(image.mean())
     real, imaginary = a @ pixels @ c - b @ pixels @ d, a @ pixels @ d + b @ pixels @ c

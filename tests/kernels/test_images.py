@@ -7,8 +7,8 @@ from scipy import ndimage
 from skimage.transform import SimilarityTransform
 
 from distlbp.faces import BOX_EYES, MARGIN, FaceBlock, box_landmarks, crop_face
-from distlbp.kernels.lighting import equalize, tan_triggs
-from distlbp.kernels.tiles import transposed
+from distlbp.kernels.buffers import transposed
+from distlbp.kernels.filters import equalize, tan_triggs
 from distlbp.kernels.warp import resize_transform, similarity_transform, warp
 
 

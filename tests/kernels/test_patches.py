@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
-from distlbp.kernels.circular import uniform_table
 from distlbp.kernels.histograms import patch_histograms, region_histograms
+from distlbp.kernels.patterns import uniform_table
 
 
 @given(st.integers(1, 14), st.integers(1, 14), st.integers(1, 4), st.integers(1, 9))

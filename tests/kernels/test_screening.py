@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.tree import DecisionTreeRegressor
 
-from distlbp.kernels.screening import (
-    HIGHEST_RUNG,
-    RUNGS,
-    choose_rungs,
+from distlbp.kernels.stump_search import (
+    MAX_SCREEN_THRESHOLD,
+    SCREEN_THRESHOLDS,
+    add_answers,
+    best_splits,
+    bin_differences,
+    choose_thresholds,
     count_near,
+    run_rounds,
     running_histograms,
 )
-from distlbp.kernels.stump_search import add_answers, best_splits, bin_differences, run_rounds
 
 
 @pytest.mark.parametrize(("stride", "height"), [(1, 30), (4, 30), (5, 30), (8, 300)])
@@ -31,9 +34,9 @@ def test_strip_screening_equals_slices(stride, height, rng):
     np.testing.assert_array_equal(running[:, edges[:, 1]] - running[:, edges[:, 0]], histograms)
 
     gaps = abs(histograms[pairs[:, 0]] - histograms[pairs[:, 1]])
-    chosen = choose_rungs(running, pairs, edges)
-    assert ((np.diff(chosen, axis=1) > 0) | (chosen[:, 1:] == HIGHEST_RUNG)).all()
-    for rungs in (chosen, rng.integers(0, HIGHEST_RUNG + 1, (3, RUNGS, 64))):
+    chosen = choose_thresholds(running, pairs, edges)
+    assert ((np.diff(chosen, axis=1) > 0) | (chosen[:, 1:] == MAX_SCREEN_THRESHOLD)).all()
+    for rungs in (chosen, rng.integers(0, MAX_SCREEN_THRESHOLD + 1, (3, SCREEN_THRESHOLDS, 64))):
         expected = (gaps[:, :, None] <= rungs).sum(axis=0)
         np.testing.assert_array_equal(count_near(running, pairs, edges, rungs), expected)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from distlbp.kernels.weighted_sums import weighted_sums
+from distlbp.kernels.reductions import weighted_sums
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])

@@ -9,8 +9,7 @@ from skimage.feature import local_binary_pattern, multiblock_lbp
 from skimage.transform import integral_image
 
 from distlbp import DistlbpError
-from distlbp.kernels.circular import lbp_codes, uniform_table
-from distlbp.kernels.mblbp import mblbp_codes, semb_table
+from distlbp.kernels.patterns import lbp_codes, mblbp_codes, semb_table, uniform_table
 
 CLOCKWISE = [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0), (1, 0)]
 OPERATORS = {

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distlbp.kernels.comparator import Strips
-from distlbp.kernels.leaders import no_leaders, update_leaders
+from distlbp.kernels.reductions import empty_top_k, update_top_k
 
 
 @given(
@@ -17,11 +17,11 @@ def test_leaders_equal_a_full_sort(targets, places, tile, levels, is_cut):
     rng = np.random.default_rng(targets)
     matrix = rng.integers(-levels, levels, (3, targets)).astype(np.float32)
     subjects, floors = rng.integers(0, 40, targets), np.array([-np.inf, 0, levels - 2])
-    scores, rows = no_leaders(floors, places)
+    scores, rows = empty_top_k(floors, places)
     for first in range(0, targets, tile):
         part = matrix[:, first : first + tile]
         strips = cut(part, 20) if is_cut else Strips.whole(part)
-        update_leaders(strips, first, subjects, scores, rows)
+        update_top_k(strips, first, subjects, scores, rows)
     for line, floor, best_scores, best_rows in zip(matrix, floors, scores, rows, strict=True):
         order = np.argsort(-line, kind="stable")[: (line > floor).sum()]
         expected = order[np.sort(np.unique(subjects[order], return_index=True)[1])][:places]
