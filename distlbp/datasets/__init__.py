@@ -1,6 +1,5 @@
-"""Faces to try things on: ones that the package draws, and a public set."""
+"""Faces to try things on: synthetic ones that the package draws, and a public set."""
 
-from distlbp.datasets.drawing import DrawnFace, draw_face
-from distlbp.datasets.drawn import write_drawn_faces
+from distlbp.datasets.drawing import DrawnFace, draw_face, write_drawn_faces
 
 __all__ = ["DrawnFace", "draw_face", "write_drawn_faces"]

@@ -50,11 +50,14 @@ def fetch_olivetti(
     root = Location.of(folder)
     check_folder(root, _CREDIT_FILE, "Olivetti faces")
     images, subjects = _load(data_home)
-    files, lines = {_CREDIT_FILE: _CREDIT.encode()}, ["path,subject,split\n"]
+    files = {_CREDIT_FILE: _CREDIT.encode()}
+    lines = ["path,subject,split\n"]
     for subject in np.unique(subjects):
-        name, split = f"s{subject + 1:02d}", "train" if subject < _TRAINING_SUBJECTS else "test"
+        name = f"s{subject + 1:02d}"
+        split = "train" if subject < _TRAINING_SUBJECTS else "test"
         for shot, image in enumerate(images[subjects == subject], 1):
-            path, stream = f"images/{name}/{shot:02d}.png", io.BytesIO()
+            path = f"images/{name}/{shot:02d}.png"
+            stream = io.BytesIO()
             Image.fromarray(image).save(stream, "PNG")
             files[path] = stream.getvalue()
             lines.append(f"{path},{name},{split}\n")
@@ -66,6 +69,7 @@ def fetch_olivetti(
 
 
 def _load(data_home: str | os.PathLike[str] | None) -> tuple[Array, Array]:
+    """The images as uint8 (400, 64, 64), and the subject number of each."""
     from sklearn.datasets import fetch_olivetti_faces
 
     log.info("Loading the Olivetti faces; scikit-learn downloads them the first time.")
