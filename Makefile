@@ -7,7 +7,7 @@ override DATA := $(value DATA)
 override OUT := $(value OUT)
 export DATA OUT
 
-.PHONY: run test test-slow test-hosts lint bench
+.PHONY: run test test-slow test-lowest test-hosts lint bench
 
 run: .venv/.base
 	@if [ -n "$$DATA" ]; then $(BIN)/distlbp run --out "$$OUT" -- "$$DATA"; else $(BIN)/distlbp demo; fi
@@ -18,6 +18,13 @@ test: .venv/.test
 # Two files at a time, since much of their time is spent waiting for servers and time-outs.
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "slow and not extended"
+
+# Tests that touch every dependency, on its lowest declared version. Old releases use deprecated
+# parts of the new ones that they depend on, hence the filter.
+LOWEST := .venv/lowest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning
+test-lowest: .venv/.lowest
+	$(LOWEST) tests/released
+	$(LOWEST) -m "not slow" tests/cli tests/cluster tests/estimators tests/formats tests/report
 
 test-hosts: .venv/.dev
 	$(BIN)/pytest tests/faults/test_hosts.py $(HOSTS)
@@ -41,6 +48,12 @@ $(BIN)/python:
 
 .venv/.test .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+.venv/.lowest: .venv/.dev
+	$(PYTHON) -m venv --clear .venv/lowest
+	$(BIN)/uv pip install --quiet --python .venv/lowest --resolution lowest-direct \
+		--only-binary :all: --editable ".[detect,heic,jobqueue,s3,test]"
 	@touch $@
 
 # Both OpenCV wheels install `cv2`. The one with LBPH, which has all that the other has, goes last.
