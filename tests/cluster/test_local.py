@@ -17,7 +17,8 @@ from servers import is_alive, listeners, running, wait_until
 from distlbp import write_drawn_faces
 from distlbp.cluster import Interrupted, connect, connection, stop_on_signals
 from distlbp.errors import DistlbpError
-from distlbp.runtime.tasks import current_client, map_tasks, worker_descriptions
+from distlbp.runtime.tasks import current_client, map_tasks
+from distlbp.runtime.workers import worker_descriptions
 
 
 def test_a_default_cluster_is_private_quiet_and_leaves_nothing(capfd, monkeypatch):
@@ -53,8 +54,9 @@ def test_a_default_cluster_is_private_quiet_and_leaves_nothing(capfd, monkeypatc
             map_tasks("fail", int, ["alice"])
         with urllib.request.urlopen(client.dashboard_link) as page:
             assert b"Dask" in page.read()
-        with pytest.raises(urllib.error.HTTPError, match="404"):
+        with pytest.raises(urllib.error.HTTPError, match="404") as refusal:
             urllib.request.urlopen(client.dashboard_link.replace("status", "info/main/logs.html"))
+        refusal.value.close()  # The error holds the open response.
 
     assert current_client() is None
     assert not spill.exists()

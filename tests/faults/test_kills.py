@@ -21,7 +21,7 @@ from faults.jobs import (
 from servers import is_alive, listeners, wait_until
 
 from distlbp.locations import Location
-from distlbp.runtime.tasks import worker_descriptions
+from distlbp.runtime.workers import worker_descriptions
 from distlbp.stores.scratch import Scratch
 
 pytestmark = pytest.mark.slow
