@@ -7,6 +7,7 @@ import posixpath
 import re
 import threading
 import uuid
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from typing import IO, Any, TypeAlias, TypeVar
 
 import fsspec
 from fsspec.core import url_to_fs
+from fsspec.implementations.zip import ZipFileSystem
 
 from distlbp.errors import DistlbpError
 from distlbp.urls import ARCHIVES, Url, linked_name
@@ -420,7 +422,18 @@ def _root_path(root: str) -> str:
 @lru_cache(maxsize=2 * _PARALLEL_REQUESTS)
 def _open_archive(root: str, version: str, thread: int) -> Any:
     """fsspec would read the index again for each file. Threads cannot share an open archive."""
-    return _connect(root)[0]
+    filesystem = _connect(root)[0]
+    if isinstance(filesystem, ZipFileSystem):  # It has no option for the encoding of names.
+        filesystem.zip = open_zip(filesystem.fo)
+    return filesystem
+
+
+def open_zip(stream: IO[bytes]) -> zipfile.ZipFile:
+    """Open a zip file. macOS and Linux write its names as UTF-8 without marking them so."""
+    try:
+        return zipfile.ZipFile(stream, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(stream)  # In the format's default, code page 437.
 
 
 def _is_outage(error: BaseException) -> bool:

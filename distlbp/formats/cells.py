@@ -1,5 +1,10 @@
-"""Columns of text to numbers and dates. What can be read in two ways is refused."""
+"""The cells of a table: columns of text read as numbers, dates or flags, and text written safely.
 
+What can be read in two ways is refused.
+"""
+
+import csv
+import io
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -15,12 +20,12 @@ import pyarrow.compute as pc
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.columns import plain_digits, plain_label, plain_text
-from distlbp.formats.spreadsheet import from_text
 
 #: Blanks among numbers and dates, as R, databases and spreadsheets write them. Text keeps them.
 _MISSING = {"", "na", "<na>", "n/a", "#n/a", "nan", "nat", "null", "\\n", "none", "-", "."}
+#: For each decimal mark, the marks that may set off thousands.
 _GROUP_MARKS = {".": ", '\u2019\u00a0\u202f", ",": ". '\u2019\u00a0\u202f"}
-#: For each decimal mark, in the syntax of Arrow's regular expressions.
+#: A number under each decimal mark, in the syntax of Arrow's regular expressions.
 _NUMBER = {
     mark: "^[-+\u2212]?"
     rf"(?:(?:\d+|[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -36,7 +41,7 @@ _FLAGS = {
     **dict.fromkeys(("0", "-1", "false", "no", "different", "diff", "impostor", "imposter"), False),
     **dict.fromkeys(("mismatch", "nonmatch", "nomatch", "nonmated", "nontarget"), False),
 }
-_SAMPLE = 50
+_SAMPLE_ROWS = 50
 #: What looks like a date. 1.2.10 and 01-02-03 are more often codes, so these need a longer form.
 _DATE = re.compile(
     r"""^(?:(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,?\ )?
@@ -48,7 +53,7 @@ _DATE = re.compile(
       \ ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?))?$""",
     re.VERBOSE | re.IGNORECASE,
 )
-#: To three plain words, such as 31 JAN 2004. Two-digit years mean 1940 to 2039.
+#: These reduce a date to three words, such as 31 JAN 2004. Two-digit years mean 1940 to 2039.
 _DATE_CHANGES = [
     (r"(?<=\d)(ST|ND|RD|TH)\b", ""),
     (r"\W+", " "),
@@ -60,21 +65,50 @@ _DATE_FORMATS = ["%Y %m %d", "%d %m %Y"]
 _DATE_FORMATS += [
     form.format(m) for form in ("%d {} %Y", "{} %d %Y", "%Y {} %d") for m in ("%b", "%B")
 ]
+#: Text that a spreadsheet would run. Leading apostrophes count, so that `from_text` is exact.
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
+
+
+def as_text(value: str) -> str:
+    """Put an apostrophe before a text cell that a spreadsheet would run. Not for numbers.
+
+    >>> as_text("=1+1"), as_text("Ann")
+    ("'=1+1", 'Ann')
+    """
+    return f"'{value}" if _FORMULA.match(value) else value
+
+
+def from_text(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Rows as CSV, with every text cell through `as_text`."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    for row in rows:
+        writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)
+    return text.getvalue()
 
 
 def _flag_key(text: str) -> str:
+    """One spelling for a flag: ``Non-Match`` becomes ``nonmatch``, and ``1.0`` becomes ``1``."""
     return re.sub(r"(?<=[a-z])[-_ ]|(?<=\d)(?:[.,]0+)?(?:e\+0+)?$", "", plain_digits(text).lower())
 
 
 def is_flag(text: str) -> bool:
+    """Whether a cell says that a pair is genuine, or that it is not."""
     return _flag_key(text) in _FLAGS
 
 
 def is_missing(text: str) -> bool:
+    """Whether a cell among numbers or dates stands for a blank."""
     return text.lower() in _MISSING
 
 
 def is_number(text: str) -> bool:
+    """Whether a cell looks like a number, with either decimal mark."""
     return bool(
         re.fullmatch(r"[-+\u2212]?(?:[.,]?\d[\d.,]*(?:e[-+]?\d+)?|nan|inf(?:inity)?)", text.lower())
     )
@@ -86,7 +120,8 @@ class Cells:
     Parameters
     ----------
     cells
-        A dictionary array has no nulls, and lists just its values, in order of appearance.
+        Strings, or a chunked Arrow array. A dictionary array must have no nulls, and must list
+        only the values that occur, in order of appearance.
     place
         Names a row for an error message, given its position.
     is_csv
@@ -96,9 +131,12 @@ class Cells:
     def __init__(
         self, name: str, cells: Any, place: Callable[[int], str], is_csv: bool = False
     ) -> None:
-        self.name, self.place, self._is_csv = name, place, is_csv
-        is_arrow = isinstance(cells, pa.ChunkedArray)
-        self.values = cells if is_arrow else pa.chunked_array([pa.array(cells, pa.large_string())])
+        self.name = name
+        self.place = place
+        self._is_csv = is_csv
+        if not isinstance(cells, pa.ChunkedArray):
+            cells = pa.chunked_array([pa.array(cells, pa.large_string())])
+        self.values = cells
 
     def __len__(self) -> int:
         return len(self.values)
@@ -114,20 +152,24 @@ class Cells:
 
     @property
     def is_scalar(self) -> bool:
-        """Parquet also has columns of lists, records and bytes."""
+        """False for Parquet's columns of lists, records and bytes."""
         kind = self.values.type
         return not (pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))
 
-    def _spelt(self, values: Any) -> Any:
+    def _as_trimmed_text(self, values: Any) -> Any:
         """As one Arrow array of trimmed text."""
         if not self.is_scalar:
             raise DistlbpError(f"{self.place(0)}: {self.name} holds {self.values.type}, not text.")
         texts = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
-        texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
-        return _changed(texts, pc.starts_with(texts, "'"), from_text) if self._is_csv else texts
+        if isinstance(texts, pa.ChunkedArray):
+            texts = texts.combine_chunks()
+        if self._is_csv:
+            texts = _change_where(texts, pc.starts_with(texts, "'"), from_text)
+        return texts
 
     def at(self, row: int) -> str:
-        return str(self._spelt(self.values.slice(row, 1))[0])
+        """The text of one cell."""
+        return str(self._as_trimmed_text(self.values.slice(row, 1))[0])
 
     @property
     def _is_encoded(self) -> bool:
@@ -135,28 +177,33 @@ class Cells:
 
     @cached_property
     def _texts(self) -> Any:
-        """Each row's text, for which no value has to be hashed."""
-        return self._spelt(self.values)
+        """Each row's text. This is cheaper than `distinct`, which hashes every value."""
+        return self._as_trimmed_text(self.values)
 
     @cached_property
-    def _merged(self) -> Any:
+    def _joined_dictionaries(self) -> Any:
         """The chunks' dictionaries, end to end, as one dictionary array."""
         parts = pa.chunked_array([chunk.dictionary for chunk in self.values.chunks])
-        return self._spelt(parts).dictionary_encode()
+        return self._as_trimmed_text(parts).dictionary_encode()
 
     @cached_property
     def _encoded(self) -> tuple[Array, Any]:
+        """Each row's code, and the distinct values as an Arrow array."""
         if not self._is_encoded:
             encoded = self._texts.dictionary_encode()
             return encoded.indices.to_numpy(), encoded.dictionary
-        chunks, merged = self.values.chunks, self._merged
-        places = merged.indices.to_numpy()
-        places = places.astype(np.int16) if len(merged.dictionary) < 2**15 else places
-        codes, row = np.empty(len(self), places.dtype), 0
-        for chunk in chunks:
-            codes[row : row + len(chunk)] = places.take(chunk.indices.to_numpy())
-            places, row = places[len(chunk.dictionary) :], row + len(chunk)
-        return codes, merged.dictionary
+        joined = self._joined_dictionaries
+        # From the position in the joined dictionaries to that among the distinct values.
+        new_codes = joined.indices.to_numpy()
+        if len(joined.dictionary) < 2**15:
+            new_codes = new_codes.astype(np.int16)
+        codes = np.empty(len(self), new_codes.dtype)
+        row = 0
+        for chunk in self.values.chunks:
+            codes[row : row + len(chunk)] = new_codes.take(chunk.indices.to_numpy())
+            new_codes = new_codes[len(chunk.dictionary) :]
+            row += len(chunk)
+        return codes, joined.dictionary
 
     @property
     def codes(self) -> Array:
@@ -165,16 +212,17 @@ class Cells:
 
     @cached_property
     def distinct(self) -> list[str]:
-        """In the order of their first rows."""
+        """The distinct values, in the order of their first rows."""
         return list(self._encoded[1].to_pylist())
 
     def refuse(self, values: Iterable[str], cause: str) -> None:
         """Raise an error about the first row that holds any of these."""
-        if (is_faulty := self._holds(values)).any():
+        is_faulty = self._rows_holding(values)
+        if is_faulty.any():
             raise self.error_at(is_faulty, cause)
 
-    def _holds(self, values: Iterable[str]) -> Array:
-        texts = self._merged.dictionary if self._is_encoded else self._texts
+    def _rows_holding(self, values: Iterable[str]) -> Array:
+        texts = self._joined_dictionaries.dictionary if self._is_encoded else self._texts
         found: Array = _as_numpy(pc.is_in(texts, pa.array(values, texts.type)))
         if self._is_encoded:
             return found[self.codes] if found.any() else np.zeros(len(self), bool)
@@ -184,23 +232,25 @@ class Cells:
         """Which rows are empty."""
         if self.values.type == pa.string() and not self.values.null_count:
             return _as_numpy(pc.equal(self.values, ""))  # Millions of scores are not copied.
-        return self._holds([""])
+        return self._rows_holding([""])
 
     def equals(self, other: "Cells") -> Array:
         """In which rows the two columns look the same."""
-        both = _plain(pa.concat_arrays([self._encoded[1], other._encoded[1]]))
+        both = _as_plain_text(pa.concat_arrays([self._encoded[1], other._encoded[1]]))
         ours, theirs = np.split(both.dictionary_encode().indices.to_numpy(), [len(self.distinct)])
         return np.asarray(ours[self.codes] == theirs[other.codes])
 
     def flags(self) -> Array:
         """Which rows say that a pair is genuine."""
-        if other := [value for value in self.distinct if not is_flag(value)]:
+        other = [value for value in self.distinct if not is_flag(value)]
+        if other:
             raise self.error(other[0], "but must be 1 for a genuine pair and 0 for an impostor")
         return np.array([_FLAGS[_flag_key(value)] for value in self.distinct], bool)[self.codes]
 
     def floats(self) -> Array:
         """Like `numbers`, with ``inf`` too, and fast for millions of distinct values."""
-        floats, row = np.empty(len(self)), 0
+        floats = np.empty(len(self))
+        row = 0
         try:
             for chunk in self.values.chunks:
                 floats[row : row + len(chunk)] = _as_numpy(chunk.cast(pa.float64(), safe=False))
@@ -211,8 +261,9 @@ class Cells:
 
     @property
     def are_numbers(self) -> bool:
-        """Whether it is meant to hold numbers, so that one slip does not make it text."""
-        return any(map(is_number, self._spelt(self.values.slice(0, _SAMPLE)).to_pylist()))
+        """Whether any of the first cells is a number, so that one slip does not make it text."""
+        sample = self._as_trimmed_text(self.values.slice(0, _SAMPLE_ROWS))
+        return any(is_number(text) for text in sample.to_pylist())
 
     def error(self, value: str, cause: str) -> DistlbpError:
         """An error about the first row that holds `value`."""
@@ -252,7 +303,8 @@ class Cells:
     @cached_property
     def decimal_marks(self) -> list[str]:
         """The decimal marks under which every value is a number."""
-        parts = self._filled[:_SAMPLE], self._filled[_SAMPLE:]
+        # A sample rules out most columns of text at little cost.
+        parts = self._filled[:_SAMPLE_ROWS], self._filled[_SAMPLE_ROWS:]
         return [
             mark
             for mark, number in _NUMBER.items()
@@ -262,7 +314,7 @@ class Cells:
     def text(self, change: Callable[[str], str] | None = None) -> "pd.Series[str]":
         """The column as `plain_text`, or with another change to each value."""
         if change is None:
-            return pd.Series(_plain(self._texts), dtype="str")
+            return pd.Series(_as_plain_text(self._texts), dtype="str")
         changed = pa.array(map(change, self.distinct), pa.large_string())
         return pd.Series(changed.take(self.codes), dtype="str")
 
@@ -275,6 +327,7 @@ class Cells:
         return self.text(lambda value: "" if is_missing(value) else plain_label(value))
 
     def first_other_than_number(self) -> str:
+        """The first value that is no number, under the decimal mark that fits for longest."""
         firsts = (_matching(self._filled, number).argmin() for number in _NUMBER.values())
         return str(self._filled[max(firsts)])
 
@@ -284,7 +337,8 @@ class Cells:
         if not marks:
             value = self.first_other_than_number()
             raise self.error(value, "which is not a number written like the others")
-        if len(marks) > 1 and (value := self.first_with("[.,]")):
+        value = self.first_with("[.,]") if len(marks) > 1 else ""
+        if value:
             marks = list(usual_marks)
             if len(marks) != 1:
                 raise self.error(
@@ -292,7 +346,7 @@ class Cells:
                     "where the mark may set off decimals or thousands. "
                     "Write no mark for thousands, and more or fewer than three decimals",
                 )
-        return self._spread(_parsed(self._filled, marks[0]), np.nan)
+        return self._for_each_row(_parse_numbers(self._filled, marks[0]), np.nan)
 
     def require_filled(self, cause: str) -> None:
         if not self._is_filled.all():
@@ -302,10 +356,12 @@ class Cells:
         """The column as int64, float64, datetime64 or text: the first that holds every value."""
         if self.is_blank or self.first_with(_IDENTIFIER):
             return self.text()
-        if self.decimal_marks and not np.isinf(numbers := self.numbers(usual_marks)).any():
-            is_whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
-            return numbers.astype(np.int64) if is_whole else numbers
-        sample = self._filled[:_SAMPLE].to_pylist()
+        if self.decimal_marks:
+            numbers = self.numbers(usual_marks)
+            if not np.isinf(numbers).any():
+                is_whole = (np.abs(numbers) < 2**53).all() and (numbers == np.round(numbers)).all()
+                return numbers.astype(np.int64) if is_whole else numbers
+        sample = self._filled[:_SAMPLE_ROWS].to_pylist()
         if any(map(_DATE.fullmatch, sample)):
             day_first, month_first = _read_dates(sample)
             if day_first.fillna(month_first).notna().mean() > 0.5:
@@ -315,7 +371,8 @@ class Cells:
         return self.text()
 
     def _dates(self, day_first: pd.Series, month_first: pd.Series) -> Array:
-        if (is_other := day_first.isna() & month_first.isna()).any():
+        is_other = day_first.isna() & month_first.isna()
+        if is_other.any():
             raise self.error(
                 self.filled[is_other.argmax()],
                 "which is not a date like the others. Write 2004-01-31, or a blank",
@@ -327,10 +384,12 @@ class Cells:
                 "and the column does not settle whether days or months come first. "
                 "Write dates as year-month-day, such as 2004-01-31",
             )
-        return self._spread(complete[0].to_numpy("datetime64[us]"), np.datetime64("NaT", "us"))
+        return self._for_each_row(
+            complete[0].to_numpy("datetime64[us]"), np.datetime64("NaT", "us")
+        )
 
-    def _spread(self, values: Array, blank: object) -> Array:
-        """One value for each of `filled`, to one for each row."""
+    def _for_each_row(self, values: Array, blank: object) -> Array:
+        """Expand one value for each of `filled` to one for each row."""
         distinct = np.full(len(self._is_filled), blank, values.dtype)
         distinct[self._is_filled] = values
         return distinct[self.codes]
@@ -344,7 +403,7 @@ def _matching(texts: Any, pattern: str) -> Array:
     return _as_numpy(pc.match_substring_regex(texts, pattern))
 
 
-def _parsed(numbers: Any, mark: str) -> Array:
+def _parse_numbers(numbers: Any, mark: str) -> Array:
     """float64, from texts that are numbers under this decimal mark."""
     if mark == ".":
         with suppress(pa.ArrowInvalid):  # Few numbers have any other mark.
@@ -355,7 +414,7 @@ def _parsed(numbers: Any, mark: str) -> Array:
     return _as_numpy(numbers.cast(pa.float64()))
 
 
-def _changed(texts: Any, is_chosen: Any, change: Callable[[str], str]) -> Any:
+def _change_where(texts: Any, is_chosen: Any, change: Callable[[str], str]) -> Any:
     """An Arrow array of text, with only the chosen values passed through Python."""
     if not pc.any(is_chosen).as_py():
         return texts
@@ -364,21 +423,25 @@ def _changed(texts: Any, is_chosen: Any, change: Callable[[str], str]) -> Any:
     return pc.replace_with_mask(texts, is_chosen, changed.take(chosen.indices))
 
 
-def _plain(texts: Any) -> Any:
-    return _changed(texts, pc.invert(pc.string_is_ascii(texts)), plain_text)
+def _as_plain_text(texts: Any) -> Any:
+    return _change_where(texts, pc.invert(pc.string_is_ascii(texts)), plain_text)
 
 
 def usual_marks(columns: Iterable[Cells], may_use_commas: bool) -> Collection[str]:
     """The decimal marks that a table's numbers show it to use, or else may use."""
     numeric = [cells for cells in columns if cells.decimal_marks]
-    if shown := {cells.decimal_marks[0] for cells in numeric if len(cells.decimal_marks) == 1}:
+    shown = {cells.decimal_marks[0] for cells in numeric if len(cells.decimal_marks) == 1}
+    if shown:
         return shown
     has_commas = any(cells.first_with(",") for cells in numeric)
     return ".," if may_use_commas or has_commas else "."
 
 
 def _read_dates(values: list[str]) -> list[pd.Series]:
-    """The values in UTC, with days first and with months first where that is open; else NaT."""
+    """The values as UTC times, read once with days first and once with months first.
+
+    The two differ only for forms such as 01/02/2004. What is no date is NaT.
+    """
     parts = pd.Series(values, dtype=object).str.upper().str.extract(_DATE)
     dates = parts["date"]
     for old, new in _DATE_CHANGES:
@@ -386,11 +449,11 @@ def _read_dates(values: list[str]) -> list[pd.Series]:
     times = pd.to_datetime(
         "2000-01-01 " + parts["time"].fillna("00:00"), format="mixed", utc=True, errors="coerce"
     )
-    hours = (times - pd.Timestamp("2000-01-01", tz="UTC")).dt.as_unit("us")
+    time_of_day = (times - pd.Timestamp("2000-01-01", tz="UTC")).dt.as_unit("us")
     day_first = pd.Series(pd.NaT, dates.index, "datetime64[us]")
     for form in _DATE_FORMATS:
         unread = dates[day_first.isna()]
         day_first = day_first.fillna(pd.to_datetime(unread, format=form, errors="coerce"))
-    is_open = parts["either"].notna()
-    month_first = pd.to_datetime(dates[is_open], format="%m %d %Y", errors="coerce")
-    return [day_first + hours, day_first.mask(is_open, month_first) + hours]
+    is_ambiguous = parts["either"].notna()
+    month_first = pd.to_datetime(dates[is_ambiguous], format="%m %d %Y", errors="coerce")
+    return [day_first + time_of_day, day_first.mask(is_ambiguous, month_first) + time_of_day]

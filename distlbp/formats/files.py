@@ -1,12 +1,13 @@
-"""Opening the files that users bring, with errors that name them."""
+"""Opening the files that users bring, with errors that name them, and saying what was read."""
 
 import codecs
 import gzip
 import io
+import logging
 import re
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -16,7 +17,7 @@ from xml.etree.ElementTree import ParseError
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import XMLParser
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, some_of, without_passwords
 from distlbp.locations import Location
 from distlbp.outputs import check_outside_stores
 
@@ -31,11 +32,74 @@ MAX_ELEMENT_BYTES = 2**20
 Block = TypeVar("Block")
 Result = TypeVar("Result")
 
-#: One thread reads about as fast as these parse.
-_PARSERS = 3
+log = logging.getLogger("distlbp")
+
+#: One thread reads about as fast as this many parse.
+_PARSER_THREADS = 3
 _CHUNK_BYTES = 1 << 16
-_CONTROL = re.compile(rb"[\0-\x08\x0e-\x19]")
-_OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
+_CONTROL_CHARACTER = re.compile(rb"[\0-\x08\x0e-\x19]")
+_OLD_WORKBOOK_MAGIC = b"\xd0\xcf\x11\xe0"
+
+_SAVE_ARRAYS = (
+    "Save embeddings as .npz, with numpy.savez(file, embeddings=rows, subjects=names), and "
+    "anything else as a CSV table."
+)
+_UNPACK_IMAGES = "Unpack its images into a folder with one subfolder for each subject."
+
+
+class _OtherFormat(NamedTuple):
+    """A format that is common in the field and is not read, by its extensions or first bytes."""
+
+    extensions: tuple[str, ...]
+    magic: bytes | None
+    description: str
+    advice: str
+
+
+_OTHER_FORMATS = (
+    _OtherFormat((".pt", ".pth"), None, "a PyTorch file, which could run code", _SAVE_ARRAYS),
+    _OtherFormat(
+        (".pkl", ".pickle", ".joblib"),
+        rb"\x80[\2-\5]",
+        "a Python pickle, which is never loaded because it could run code",
+        _SAVE_ARRAYS,
+    ),
+    _OtherFormat((".json", ".jsonl"), rb'\s*(?:\[\s*)?\{\s*"', "a JSON file", _SAVE_ARRAYS),
+    _OtherFormat((".safetensors",), None, "a safetensors file", _SAVE_ARRAYS),
+    _OtherFormat((".h5", ".hdf5"), rb"\x89HDF", "an HDF5 file", _SAVE_ARRAYS),
+    _OtherFormat((".arrow", ".feather"), b"ARROW1", "an Arrow file", "Save it as Parquet."),
+    _OtherFormat((".rec",), b"\x0a#\xd7\xce", "an MXNet RecordIO file", _UNPACK_IMAGES),
+    _OtherFormat((".tfrecord", ".tfrecords"), None, "a TFRecord file", _UNPACK_IMAGES),
+)
+
+
+def refuse_other_formats(location: Location, first_bytes: bytes) -> None:
+    """If a file is in a known format that is not read, say which and what to convert it to."""
+    name = location.name.lower().removesuffix(".gz")
+    for other in _OTHER_FORMATS:
+        if name.endswith(other.extensions) or (other.magic and re.match(other.magic, first_bytes)):
+            raise DistlbpError(f"{location} is {other.description}. {other.advice}")
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun.
+
+    >>> counted(1, "pair"), counted(6000, "pair")
+    ('1 pair', '6,000 pairs')
+    """
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def log_reading(
+    location: Location, what: str, details: Sequence[str] = (), left_out: Sequence[str] = ()
+) -> None:
+    """Log a reader's one line: what it read, how it took it, and what it left out."""
+    line = f"Read {what} from {location}"
+    if details:
+        line += ": " + "; ".join(details)
+    if left_out:
+        line += ". Left out: " + some_of(left_out, 10)
+    log.info("%s.", without_passwords(line))
 
 
 @contextmanager
@@ -84,17 +148,17 @@ def parsed_ahead(
     parse: Callable[[Block], Result], blocks: Iterable[Block]
 ) -> Iterator[tuple[Block, Result]]:
     """Each block with its result, while threads parse the next few. `parse` releases the GIL."""
-    with ThreadPoolExecutor(_PARSERS) as pool:
+    with ThreadPoolExecutor(_PARSER_THREADS) as pool:
         started = ((block, pool.submit(parse, block)) for block in blocks)
-        waiting = deque(islice(started, _PARSERS))
+        waiting = deque(islice(started, _PARSER_THREADS))
         while waiting:
             waiting.extend(islice(started, 1))
             block, result = waiting.popleft()
             yield block, result.result()
 
 
-def version(location: Location) -> str:
-    """Changes when a file does."""
+def file_version(location: Location) -> str:
+    """A key for caches, made of the file's size, time and so on, which changes when it does."""
     with location.reaching() as filesystem:
         return str(filesystem.info(location.path))
 
@@ -110,11 +174,12 @@ def text_stream(location: Location) -> Iterator[TextIO]:
 
 
 def _not_text(location: Location, sample: bytes) -> DistlbpError:
-    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not _CONTROL.search(sample):
+    is_utf16 = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if is_utf16 or not _CONTROL_CHARACTER.search(sample):
         return DistlbpError(
             f'{location} is not UTF-8 text. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
         )
-    if sample.startswith(_OLD_WORKBOOK):
+    if sample.startswith(_OLD_WORKBOOK_MAGIC):
         return DistlbpError(f"{location} is an old or encrypted workbook. Save it as plain .xlsx.")
     return DistlbpError(
         f"{location} is a binary file of a kind that is not read here. A table is text, .xlsx or "
@@ -122,17 +187,18 @@ def _not_text(location: Location, sample: bytes) -> DistlbpError:
     )
 
 
-def check_line(location: Location, line: str, longest: int) -> str:
+def check_line(location: Location, line: str, max_length: int) -> str:
+    """Return a line that was read with the limit `max_length`, if it is a whole line of text."""
     if "\0" in line:
         raise _not_text(location, b"\0")
-    if len(line) == longest:
-        raise DistlbpError(f"{location} is not text with lines of under {longest:,} characters.")
+    if len(line) == max_length:
+        raise DistlbpError(f"{location} is not text with lines of under {max_length:,} characters.")
     return line
 
 
-def checked_lines(location: Location, text: TextIO, longest: int) -> Iterator[str]:
-    while line := text.readline(longest):
-        yield check_line(location, line, longest)
+def checked_lines(location: Location, text: TextIO, max_length: int) -> Iterator[str]:
+    while line := text.readline(max_length):
+        yield check_line(location, line, max_length)
 
 
 def text_lines(location: Location) -> Generator[str, None, None]:
@@ -143,55 +209,65 @@ def text_lines(location: Location) -> Generator[str, None, None]:
 def word_lines(location: Location) -> Iterator[tuple[int, list[str]]]:
     """The number and the words of each line that is neither empty nor a ``#`` comment."""
     for number, line in enumerate(text_lines(location), 1):
-        if (words := line.split()) and not words[0].startswith("#"):
+        words = line.split()
+        if words and not words[0].startswith("#"):
             yield number, words
 
 
-class Element(NamedTuple):
+class XmlElement(NamedTuple):
     tag: str  # Without its namespace.
     attributes: dict[str, str]
     depth: int  # The root's is 0.
 
 
-class _Collector:
+class _ElementCollector:
+    """The target of an XML parser, which lists the elements as they open."""
+
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.elements: list[Element] = []
+        self.elements: list[XmlElement] = []
         self.depth = 0
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         if self.depth >= MAX_XML_DEPTH:
             raise DistlbpError(f"{self.location} nests more than {MAX_XML_DEPTH} elements deep.")
-        self.elements.append(Element(tag.rpartition("}")[2], attributes, self.depth))
+        self.elements.append(XmlElement(tag.rpartition("}")[2], attributes, self.depth))
         self.depth += 1
 
     def end(self, tag: str) -> None:
         self.depth -= 1
 
 
-def xml_elements(location: Location) -> Iterator[Element]:
+def xml_elements(location: Location) -> Iterator[XmlElement]:
     """Each element of a plain or ``.gz`` file as it opens, without a tree and without entities."""
-    collector = _Collector(location)
+    collector = _ElementCollector(location)
     parser = XMLParser(target=collector)
-    total = unbroken = 0
+    total_bytes = 0
+    bytes_since_element = 0
     with unpacking(location) as stream:
-        stored = location.size()
+        stored_bytes = location.size()
         while True:
             chunk = stream.read(_CHUNK_BYTES)
-            total, unbroken = total + len(chunk), unbroken + len(chunk)
-            if max(stored, total) > MAX_XML_BYTES or unbroken > MAX_ELEMENT_BYTES:
+            total_bytes += len(chunk)
+            bytes_since_element += len(chunk)
+            is_too_large = max(stored_bytes, total_bytes) > MAX_XML_BYTES
+            if is_too_large or bytes_since_element > MAX_ELEMENT_BYTES:
                 raise DistlbpError(
                     f"{location} is too large: the limits are {MAX_XML_BYTES:,} bytes of XML, "
                     f"and {MAX_ELEMENT_BYTES:,} from one element to the next."
                 )
             try:
-                parser.feed(chunk) if chunk else parser.close()
+                if chunk:
+                    parser.feed(chunk)
+                else:
+                    parser.close()
             except DefusedXmlException as error:
                 raise DistlbpError(f"{location} declares XML entities. Remove them.") from error
             except (ParseError, LookupError, ValueError) as error:
                 raise DistlbpError(f"{location} is not well-formed XML: {error}.") from error
             if collector.elements:
                 yield from collector.elements
-                collector.elements, unbroken = [], 0
+                collector.elements = []
+                bytes_since_element = 0
             if not chunk:
                 return

@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import takewhile
 
 import pandas as pd
 
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.cells import Cells
 from distlbp.formats.columns import IMAGE_EXTENSION, standard_names
-from distlbp.formats.files import reading
+from distlbp.formats.files import counted, log_reading, reading
 from distlbp.formats.images import SIGNATURE_BYTES, image_format
-from distlbp.formats.manifest import face_table
+from distlbp.formats.manifest import describe_faces, face_table
 from distlbp.locations import Location, PathLike
 
 #: What operating systems, archivers and distlbp itself leave in folders.
@@ -30,6 +29,7 @@ _REMOTE_READERS = 16
 MAX_PATTERN_LENGTH = 1_000
 MAX_WILDCARDS = 16
 
+#: One part of a pattern: a field, a wildcard, the extension, or any other character.
 _PART = re.compile(
     r"\{(?P<name>[^{}:/]+)(?::(?P<kind>[dw]|[1-9]\d?))?\}|(?:^|(?<=/))"
     r"\*\*/|\*+|(?P<extension>\.\w+\Z)|.",
@@ -49,13 +49,13 @@ def read_folder(
     parsed = None if pattern is None else Pattern.parse(pattern)
     if parsed and require_subject and "subject" not in parsed.names:
         raise DistlbpError(f"The pattern '{pattern}' needs {{subject}}, as in '{{subject}}/*'.")
-    paths = _image_paths(folder)
+    paths, other_files = _list_images(folder)
     if parsed:
         fields = _match_all(folder, paths, parsed)
     elif all(path.count("/") == 1 for path in paths):
         fields = {"subject": [path.partition("/")[0] for path in paths]}
     elif require_subject:
-        raise _layout_error(folder, paths)
+        raise _layout_error(folder, paths, other_files)
     else:
         fields = {}
     columns = {
@@ -64,14 +64,21 @@ def read_folder(
     }
     relative = pd.Series(paths, dtype=str)
     locations = pd.Series([(folder / path).url for path in paths], dtype=str)
-    return face_table(folder, relative, locations, columns, require_subject=require_subject)
+    faces = face_table(folder, relative, locations, columns, require_subject=require_subject)
+    left_out = []
+    if other_files:
+        left_out.append(f"{counted(len(other_files), 'other file')} ({some_of(other_files, 2)})")
+    log_reading(folder, describe_faces(faces), left_out=left_out)
+    return faces
 
 
 def top_folder(folder: Location, keeps_subfolders: bool) -> Location:
     """The innermost folder that holds all the images, as an archive often wraps them in one."""
-    parents = {posixpath.dirname(path) for path in _image_paths(folder)}
+    paths, _ = _list_images(folder)
+    parents = {posixpath.dirname(path) for path in paths}
     common = posixpath.commonpath(parents)
-    common = posixpath.dirname(common) if keeps_subfolders and common in parents else common
+    if keeps_subfolders and common in parents:  # It is the only subject's folder.
+        common = posixpath.dirname(common)
     return folder / common if common else folder
 
 
@@ -117,13 +124,19 @@ def _walk(folder: str, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> I
             yield prefix + entry.name
 
 
-def _image_paths(folder: Location) -> list[str]:
+def _list_images(folder: Location) -> tuple[list[str], list[str]]:
+    """The relative paths of a folder's images, and those of its other files."""
     files = list_files(folder)
-    odd = [path for path in files if not IMAGE_EXTENSION.search(path)]
-    with ThreadPoolExecutor(_REMOTE_READERS) as pool:
-        verdicts = (map if folder.is_local else pool.map)(is_image, (folder / p for p in odd))
-        stray = {path for path, verdict in zip(odd, verdicts, strict=True) if not verdict}
-    paths = [path for path in files if path not in stray]
+    doubtful = [path for path in files if not IMAGE_EXTENSION.search(path)]
+    locations = [folder / path for path in doubtful]
+    if folder.is_local:
+        are_images = [is_image(location) for location in locations]
+    else:
+        with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+            are_images = list(pool.map(is_image, locations))
+    other_files = [path for path, found in zip(doubtful, are_images, strict=True) if not found]
+    skipped = set(other_files)
+    paths = [path for path in files if path not in skipped]
     if not paths:
         found = f"It holds {some_of(files)}" if files else "It is empty"
         raise DistlbpError(f"There are no images in {folder}. {found}.")
@@ -134,7 +147,7 @@ def _image_paths(folder: Location) -> list[str]:
         raise DistlbpError(
             f"In {folder}, these names are not UTF-8: {some_of(names)}. Rename them."
         ) from None
-    return paths
+    return paths, other_files
 
 
 def _match_all(folder: Location, paths: list[str], pattern: "Pattern") -> dict[str, Sequence[str]]:
@@ -146,35 +159,50 @@ def _match_all(folder: Location, paths: list[str], pattern: "Pattern") -> dict[s
             f"images in {folder}: {some_of(unmatched, 3)}. Change the pattern, move those images "
             "away, or list the ones you want in a manifest."
         )
-    return dict(zip(pattern.names, zip(*filter(None, matches), strict=True), strict=True))
+    return {
+        name: [values[position] for values in matches if values]
+        for position, name in enumerate(pattern.names)
+    }
 
 
-def _layout_error(folder: Location, paths: list[str]) -> DistlbpError:
+def _layout_error(folder: Location, paths: list[str], other_files: list[str]) -> DistlbpError:
+    """Why a folder's subjects are unknown, with the patterns that would fit it."""
+    if IMAGE_EXTENSION.sub(".cls", paths[0]) in other_files:
+        return DistlbpError(
+            f"{folder} is a WebDataset shard, with each image's label in a .cls file beside it. "
+            "Unpack it, and list the images in a manifest with the columns path and subject."
+        )
     misplaced = [path for path in paths if path.count("/") != 1]
-    advice = "Say where the subject's name is with `pattern`"
+    message = (
+        f"{folder} does not have one subfolder of images for each subject: it holds "
+        f"{some_of(misplaced, 3)}. Say where the subject's name is with `pattern`"
+    )
     if len(misplaced) < len(paths):
-        advice += ", or move those images"
+        message += ", or move those images"
     manifests = [name for name in folder.names() if name.lower().endswith(".csv")]
-    advice += ", or give a manifest" + (f" such as {folder / manifests[0]}" if manifests else "")
-    proposals = "".join(
-        f"\n  `pattern` '{text}' gives {len(subjects):,} subjects: {some_of(subjects, 3)}"
-        for text, subjects in fitting_patterns(paths)
-    )
-    return DistlbpError(
-        f"{folder} does not have one subfolder of images for each subject: "
-        f"it holds {some_of(misplaced, 3)}. {advice}."
-        + (proposals and f" These fit every image; take one only if it names people:{proposals}")
-    )
+    message += ", or give a manifest"
+    message += f" such as {folder / manifests[0]}." if manifests else "."
+    proposals = fitting_patterns(paths)
+    if proposals:
+        message += " These fit every image; take one only if it names people:"
+    for text, subjects in proposals:
+        message += f"\n  `pattern` '{text}' gives {len(subjects):,} subjects: "
+        message += some_of(subjects, 3)
+    return DistlbpError(message)
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """A parsed pattern, such as ``{subject}/{session}/*``, which fills the columns `names`."""
+    """A parsed pattern, such as ``{subject}/{session}/*``, which fills the columns `names`.
+
+    It is compiled twice, with greedy and with lazy wildcards. If the two give different values
+    for a path, the pattern is ambiguous there.
+    """
 
     text: str
     names: tuple[str, ...]
-    _longest: re.Pattern[str]
-    _shortest: re.Pattern[str]
+    _greedy: re.Pattern[str]
+    _lazy: re.Pattern[str]
 
     @classmethod
     def parse(cls, text: str) -> "Pattern":
@@ -182,64 +210,79 @@ class Pattern:
             raise DistlbpError(f"The pattern is longer than {MAX_PATTERN_LENGTH:,} characters.")
         text = text.replace("\\", "/").removeprefix("./")
         names: list[str] = []
-        expression = "".join(_piece(text, part, names) for part in _PART.finditer(text))
+        expression = "".join(_translate_part(text, part, names) for part in _PART.finditer(text))
         if expression.count("{lazy}") > MAX_WILDCARDS:
             raise DistlbpError(f"The pattern '{text}' has more than {MAX_WILDCARDS} wildcards.")
-        longest, shortest = (re.compile(expression.replace("{lazy}", lazy)) for lazy in ("", "?"))
-        return cls(text, tuple(names), longest, shortest)
+        greedy = re.compile(expression.replace("{lazy}", ""))
+        lazy = re.compile(expression.replace("{lazy}", "?"))
+        return cls(text, tuple(names), greedy, lazy)
 
     def match(self, path: str) -> tuple[str, ...] | None:
         """The value of each of `names` in a relative path, or None if it does not fit."""
-        names_extension = self.text.endswith(".*") or IMAGE_EXTENSION.search(self.text)
-        for candidate in (path,) if names_extension else (IMAGE_EXTENSION.sub("", path), path):
-            if shortest := self._shortest.fullmatch(candidate):
-                longest = self._longest.fullmatch(candidate) or shortest
-                for name, a, b in zip(self.names, shortest.groups(), longest.groups(), strict=True):
-                    if a != b:
-                        raise DistlbpError(
-                            f"The pattern '{self.text}' fits {path} in two ways: {name} may be "
-                            f"{a!r} or {b!r}. Narrow a field: {{name:d}} takes digits, {{name:w}} "
-                            "letters and digits, and {name:5} five characters."
-                        )
-                return shortest.groups()
+        has_extension = self.text.endswith(".*") or IMAGE_EXTENSION.search(self.text)
+        candidates = [path] if has_extension else [IMAGE_EXTENSION.sub("", path), path]
+        for candidate in candidates:
+            lazy = self._lazy.fullmatch(candidate)
+            if lazy is None:
+                continue
+            greedy = self._greedy.fullmatch(candidate) or lazy
+            for name, short, long in zip(self.names, lazy.groups(), greedy.groups(), strict=True):
+                if short != long:
+                    raise DistlbpError(
+                        f"The pattern '{self.text}' fits {path} in two ways: {name} may be "
+                        f"{short!r} or {long!r}. Narrow a field: {{name:d}} takes digits, "
+                        "{name:w} letters and digits, and {name:5} five characters."
+                    )
+            return lazy.groups()
         return None
 
 
 def fitting_patterns(paths: Sequence[str]) -> list[tuple[str, list[str]]]:
     """Common patterns that fit every path, each with its subjects, the likeliest first."""
-    depths = {path.count("/") for path in paths}
-    least = min(depths)
-    texts = [
-        "*/" * level
-        + "{subject}/"
-        + ("**/" if len(depths) > 1 else "*/" * (least - level - 1))
-        + "*"
-        for level in range(least)
-    ]
-    if depths == {0}:
-        texts += [*_FILE_NAMES, "{subject}", "{subject:w}.*"]
-    else:
-        texts += [f"**/{name}" for name in ("{subject}/*", *_FILE_NAMES)]
+    # Of patterns that group the images alike, the first is kept.
     by_grouping: dict[tuple[int, ...], tuple[str, list[str]]] = {}
-    for text in texts:
-        subjects = _subjects(text, paths)
+    for text in _common_patterns({path.count("/") for path in paths}):
+        subjects = _subjects_under(text, paths)
         numbers = {subject: number for number, subject in enumerate(dict.fromkeys(subjects))}
         if len(numbers) > 1:
-            by_grouping.setdefault(tuple(map(numbers.__getitem__, subjects)), (text, [*numbers]))
-    # People outnumber sexes and sessions, but seldom have a single image each.
-    return sorted(by_grouping.values(), key=lambda fit: -(len(fit[1]) % len(paths)))
+            grouping = tuple(numbers[subject] for subject in subjects)
+            by_grouping.setdefault(grouping, (text, list(numbers)))
+
+    def likelihood(proposal: tuple[str, list[str]]) -> int:
+        """People outnumber sexes and sessions, but seldom have a single image each."""
+        count = len(proposal[1])
+        return count if count < len(paths) else 0
+
+    return sorted(by_grouping.values(), key=likelihood, reverse=True)
 
 
-def _subjects(text: str, paths: Sequence[str]) -> list[str]:
+def _common_patterns(depths: set[int]) -> list[str]:
+    """Patterns with the subject in each level of folders, and then in the file's name."""
+    texts = []
+    for level in range(min(depths)):
+        below = "**/" if len(depths) > 1 else "*/" * (min(depths) - level - 1)
+        texts.append("*/" * level + "{subject}/" + below + "*")
+    if depths == {0}:
+        return [*texts, *_FILE_NAMES, "{subject}", "{subject:w}.*"]
+    return texts + [f"**/{name}" for name in ("{subject}/*", *_FILE_NAMES)]
+
+
+def _subjects_under(text: str, paths: Sequence[str]) -> list[str]:
     """The subject of each path, or none unless the pattern fits them all, each in one way."""
+    subjects = []
     try:
-        matches = list(takewhile(bool, map(Pattern.parse(text).match, paths)))
+        pattern = Pattern.parse(text)
+        for path in paths:
+            values = pattern.match(path)
+            if not values:
+                return []
+            subjects.append(values[0])
     except DistlbpError:
         return []
-    return [match[0] for match in matches if match] if len(matches) == len(paths) else []
+    return subjects
 
 
-def _piece(text: str, part: re.Match[str], names: list[str]) -> str:
+def _translate_part(text: str, part: re.Match[str], names: list[str]) -> str:
     """The regular expression for one part, with ``{lazy}`` after each open-ended repeat."""
     if part[0] in "{}":
         raise DistlbpError(

@@ -1,4 +1,4 @@
-"""What a user gives as SOURCE, as one table."""
+"""Whatever a user gives as SOURCE, read to one face table with a row for each image."""
 
 import os
 from typing import Any
@@ -7,19 +7,26 @@ import numpy as np
 import pandas as pd
 
 from distlbp.errors import DistlbpError, some_of
-from distlbp.formats.archives import inside, is_archive
+from distlbp.formats.archives import as_folder, is_archive
 from distlbp.formats.cells import Cells
 from distlbp.formats.columns import BOX, FOLD_COLUMN, LANDMARKS, manifest_names, standard_names
 from distlbp.formats.folders import is_image, read_folder, top_folder
-from distlbp.formats.manifest import face_table, locate, read_manifest, write_manifest
+from distlbp.formats.manifest import (
+    add_extensions,
+    face_table,
+    locate,
+    read_manifest,
+    write_manifest,
+)
+from distlbp.formats.pairs import verification_set_subjects
 from distlbp.formats.vectors import holds_arrays, read_vectors
 from distlbp.formats.verification_sets import VerificationSet, is_verification_set
 from distlbp.locations import Location, PathLike
 
 __all__ = ["read_source", "write_manifest"]
 
-#: Columns that get the type of a manifest's, whatever a table gave them.
-_CHECKED = ["path", "subject", "split", "template", "media", "weight", *LANDMARKS, *BOX]
+#: These columns get the types that they have in a manifest, whatever a DataFrame gave them.
+_STANDARD_COLUMNS = ["path", "subject", "split", "template", "media", "weight", *LANDMARKS, *BOX]
 
 
 def read_source(
@@ -66,15 +73,16 @@ def read_source(
     if not location.exists():
         raise DistlbpError(f"There is no folder or file {location}.")
     if is_archive(location):
-        folder = top_folder(inside(location), keeps_subfolders=pattern is None)
+        folder = top_folder(as_folder(location), keeps_subfolders=pattern is None)
         return read_folder(folder, pattern=pattern, require_subject=require_subject)
     if pattern is not None:
         raise DistlbpError(f"`pattern` describes a folder, but {location} is a file.")
     if is_verification_set(location):
         packed = VerificationSet.read(location)
         paths = list(packed.images)
-        locations = [f"{inside(location)}/{path}" for path in paths]
-        return pd.DataFrame({"path": paths, "location": locations, "subject": packed.subjects()})
+        locations = [f"{as_folder(location)}/{path}" for path in paths]
+        subjects = verification_set_subjects(packed)
+        return pd.DataFrame({"path": paths, "location": locations, "subject": subjects})
     if not needs_images and holds_arrays(location):
         return read_vectors(location).table(require_subject)
     if not is_image(location):
@@ -95,14 +103,17 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     what = "The table" if has_files else "The stack"
     frame = frame.reset_index(drop=True)
     # A table from `read_source` knows where its files are. Any other `location` is metadata.
-    is_listed = has_files and "location" in frame and all(map(_is_absolute, frame["location"]))
-    locations = frame.pop("location") if is_listed else None
-    names = (manifest_names if has_files else standard_names)(list(map(str, frame.columns)))
+    is_from_source = (
+        has_files and "location" in frame and all(_is_absolute(each) for each in frame["location"])
+    )
+    locations = frame.pop("location") if is_from_source else None
+    titles = [str(title) for title in frame.columns]
+    names = manifest_names(titles) if has_files else standard_names(titles)
     needed = {"path", "subject"} if has_files else {"subject"}
     if frame.empty or not needed <= set(names) or "" in names or len(set(names)) < len(names):
         raise DistlbpError(
             f"{what} needs some rows, {' and '.join(sorted(needed))}, and one name for each "
-            f"column. It has {len(frame):,} rows of {some_of(map(str, frame.columns), 20)}."
+            f"column. It has {len(frame):,} rows of {some_of(titles, 20)}."
         )
     frame = frame.set_axis(names, axis=1)
     columns = {
@@ -116,10 +127,12 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     if locations is None:
         locations = locate(Location.of(os.curdir), paths) if has_files else paths
     table = face_table(Location(what), paths, locations, columns, require_subject=True)
-    for name in table.columns.intersection(names).difference(_CHECKED):
+    if has_files and not is_from_source:
+        add_extensions(table)
+    for name in table.columns.intersection(names).difference(_STANDARD_COLUMNS):
         # Only text has a type to be found, and `read_source` has found it already.
         is_typed = isinstance(frame[name].dtype, np.dtype) and frame[name].dtype.kind in "biufM"
-        if (is_typed or is_listed) and not FOLD_COLUMN.fullmatch(name):
+        if (is_typed or is_from_source) and not FOLD_COLUMN.fullmatch(name):
             table[name] = frame[name]
     return table if has_files else table.drop(columns="location")
 

@@ -8,18 +8,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.files import reading
-from distlbp.formats.links import linked_groups
 from distlbp.locations import Location
 
 MAX_BYTES = 2**31
-_NAMES = {
+#: By package, the functions that pickles of bytes and of NumPy arrays refer to.
+_EXPECTED_CALLS = {
     "_codecs": ("encode",),
-    **dict.fromkeys(("builtins", "__builtin__"), ("bytes", "bytearray")),
+    "builtins": ("bytes", "bytearray"),
+    "__builtin__": ("bytes", "bytearray"),
     "numpy": ("_reconstruct", "_frombuffer", "scalar", "ndarray", "dtype"),
 }
 
@@ -30,104 +30,121 @@ def is_verification_set(location: Location) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class VerificationSet:
-    """Images 2k and 2k + 1 form pair k. They are named by their numbers."""
+    """Encoded images, named by their numbers. Images 2k and 2k + 1 form pair k."""
 
     images: dict[str, bytes]
     genuine: Array
 
     @classmethod
     def read(cls, location: Location) -> "VerificationSet":
-        from distlbp.formats.images import image_format
-
         with reading(location, seeks=False) as stream:
-            data = stream.read() if location.size() <= MAX_BYTES else None
-        if data is None:
-            raise DistlbpError(f"{location} is larger than the limit of {MAX_BYTES:,} bytes.")
+            if location.size() > MAX_BYTES:
+                raise DistlbpError(f"{location} is larger than the limit of {MAX_BYTES:,} bytes.")
+            data = stream.read()
         try:
-            images, genuine = _contents(data)
+            images, genuine = _unpickle(data)
         except Exception as error:  # Unpickling raises many types on damaged data.
             raise DistlbpError(
                 f"{location} is not a pickle of encoded images and a flag for each pair of them, "
                 f"as insightface's .bin files are: {str(error)[:200]}."
             ) from error
-        kinds = [(image_format(image) or "").lower().replace("jpeg", "jpg") for image in images]
-        if not any(kinds):
+        extensions = [image_extension(image) for image in images]
+        if not any(extensions):
             raise DistlbpError(f"The images in {location} are not encoded, as JPEG or PNG are.")
-        names = [f"{number:05}.{kind or 'jpg'}" for number, kind in enumerate(kinds)]
+        names = [f"{number:05}.{each or 'jpg'}" for number, each in enumerate(extensions)]
         return cls(dict(zip(names, images, strict=True)), genuine)
 
-    def subjects(self) -> list[str]:
-        """A name for each image, shared by genuine pairs and by equal images."""
-        rows = np.arange(len(self.images))
-        codes = pd.factorize(np.array(list(self.images.values()), object))[0]
-        firsts = np.unique(codes, return_index=True)[1][codes]
-        mates = np.where(self.genuine.repeat(2), rows ^ 1, rows)
 
-        def groups(copies: Array) -> Array:
-            return linked_groups(np.tile(rows, 2), np.r_[mates, copies], len(rows))
+def image_extension(image: bytes) -> str:
+    """The usual extension of an encoded image, or "" if the bytes are none."""
+    from distlbp.formats.images import image_format
 
-        # Where the flags contradict each other they still count, so equal images stay apart.
-        found = groups(firsts)
-        torn = found[::2][~self.genuine & (found[::2] == found[1::2])]
-        return [f"s{n:05}" for n in groups(np.where(np.isin(found, torn), rows, firsts))]
+    return (image_format(image) or "").lower().replace("jpeg", "jpg")
 
 
-class _Call:
-    """A record of a call that the pickle asks for, which is never made."""
+class _RecordedCall:
+    """A call that the pickle asks for, which is never made."""
 
     state: Any = None
 
     def __init__(self, name: str, *arguments: Any) -> None:
-        self.name, self.arguments = name, arguments
+        self.name = name
+        self.arguments = arguments
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
 
-class _Recorder(pickle.Unpickler):
+class _RecordingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _NAMES.get(module.partition(".")[0], ()):
+        if name not in _EXPECTED_CALLS.get(module.partition(".")[0], ()):
             raise ValueError(f"it would run {module}.{name}")
-        return partial(_Call, name)
+        return partial(_RecordedCall, name)
 
 
-def _contents(data: bytes) -> tuple[list[bytes], Array]:
+def _unpickle(data: bytes) -> tuple[list[bytes], Array]:
+    """The images, and whether each pair is genuine."""
     # The unpickler would allocate whatever lengths and positions a file claims.
     for code, argument, _ in pickletools.genops(data):
         if code.name.endswith("PUT") and int(argument or 0) > len(data):
             raise ValueError("it is damaged")
-    listed, flags = _Recorder(io.BytesIO(data), encoding="bytes").load()
+    listed, flags = _RecordingUnpickler(io.BytesIO(data), encoding="bytes").load()
+    # An image that the pickle lists many times is held once.
     distinct = {id(image): image for image in listed}
-    decoded = {key: _bytes(image) for key, image in distinct.items()}
-    images = [decoded[id(image)] for image in listed]
-    genuine: Any
-    if isinstance(flags, _Call):
-        genuine = np.frombuffer(_bytes(flags), np.uint8).reshape(_shape(flags)[0], -1).any(axis=1)
+    converted = {key: _as_bytes(image) for key, image in distinct.items()}
+    images = [converted[id(image)] for image in listed]
+
+    if isinstance(flags, _RecordedCall):
+        numbers = _as_numbers(flags)
     else:
-        genuine = np.array(
-            [f == 1 if isinstance(f, int | float) else any(_bytes(f)) for f in flags]
-        )
-    if not images or len(images) != 2 * len(genuine):
-        raise ValueError(f"it has {len(images):,} images and {len(genuine):,} flags")
-    return images, genuine
+        numbers = [number for flag in flags for number in _as_numbers(flag)]
+    if not images or len(images) != 2 * len(numbers):
+        raise ValueError(f"it has {len(images):,} images and {len(numbers):,} flags")
+    values = set(numbers)
+    if not (values <= {1, 0} or values <= {1, -1}):
+        raise ValueError(f"its flags are {some_of(sorted(values))}, not 1 and either 0 or -1")
+    return images, np.array(numbers) == 1
 
 
-def _shape(array: _Call) -> Any:
-    return array.arguments[2] if array.name == "_frombuffer" else array.state[1]
+def _as_numbers(value: Any) -> list[float]:
+    """The values of a Python number, or of a recorded NumPy scalar or array."""
+    match value:
+        case int() | float():
+            return [value]
+        case (
+            _RecordedCall(name="_reconstruct", state=(*_, dtype, _, _))
+            | _RecordedCall(name="scalar", arguments=(dtype, _))
+            | _RecordedCall(name="_frombuffer", arguments=(_, dtype, *_))
+        ):
+            return list(np.frombuffer(_as_bytes(value), _as_dtype(dtype)).tolist())
+    raise ValueError(f"it holds a {type(value).__name__} where a flag belongs")
 
 
-def _bytes(value: Any) -> bytes:
+def _as_dtype(recorded: _RecordedCall) -> np.dtype:
+    # Python 2 wrote both as bytes.
+    byte_order, code = (
+        text.decode() if isinstance(text, bytes) else text
+        for text in (recorded.state[1], recorded.arguments[0])
+    )
+    if byte_order not in ("<", ">", "=", "|") or code[0] not in "biuf" or not code[1:].isdigit():
+        raise ValueError("its flags are not numbers")
+    dtype: np.dtype = np.dtype(byte_order + code)
+    return dtype
+
+
+def _as_bytes(value: Any) -> bytes:
+    """Bytes, however the pickle's protocol spelt them, or the data of a recorded array."""
     match value:
         case bytes() | bytearray():
             return bytes(value)
-        case _Call(name="encode" | "bytearray", arguments=(str(text), _)):
+        case _RecordedCall(name="encode" | "bytearray", arguments=(str(text), _)):
             return text.encode("latin-1")
-        case _Call(name="bytes", arguments=()):
+        case _RecordedCall(name="bytes", arguments=()):
             return b""
         case (
-            _Call(name="_reconstruct", state=(*_, data))
-            | _Call(name="scalar", arguments=(_, data))
-            | _Call(name="_frombuffer" | "bytes" | "bytearray", arguments=(data, *_))
+            _RecordedCall(name="_reconstruct", state=(*_, data))
+            | _RecordedCall(name="scalar", arguments=(_, data))
+            | _RecordedCall(name="_frombuffer" | "bytes" | "bytearray", arguments=(data, *_))
         ):
-            return _bytes(data)
+            return _as_bytes(data)
     raise ValueError(f"it holds a {type(value).__name__} where bytes belong")

@@ -5,12 +5,9 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from distlbp.errors import DistlbpError
 from distlbp.formats.ijb import read_ijb
-from distlbp.formats.links import linked_groups
 from distlbp.formats.pairs import PairList
 from distlbp.formats.repeated_pairs import pairs_by_label, pairs_by_score
 from distlbp.formats.sources import read_source
@@ -27,14 +24,6 @@ def test_a_whole_number_names_one_template_however_it_is_typed(tmp_path, seven):
     assert table["template"].tolist() == ["7", "7", "07"]
     pairs.write_text(f"{seven} 07 0\n07 7 0", "utf-8")
     assert PairList.read(pairs).rows(table)[["query", "target"]].values.tolist() == [[0, 2], [2, 0]]
-
-
-@given(LINKS)
-def test_linked_groups_are_connected_components(links):
-    first, second = np.array(links).T
-    graph = coo_array((np.ones(len(links)), (first, second)), (31, 31))
-    expected = connected_components(graph, directed=False)[1]
-    np.testing.assert_array_equal(linked_groups(first, second, 31), expected)
 
 
 @given(LINKS, st.sampled_from([1, 8, 2**26]))
@@ -80,5 +69,24 @@ def test_a_long_list_of_ijb_reads_as_a_short_one(tmp_path, ending, last, message
         with pytest.raises(DistlbpError, match=message):
             read_ijb(Location.of(tmp_path), "ijbc")
     else:
-        pairs = read_ijb(Location.of(tmp_path), "ijbc").pairs
+        lists = read_ijb(Location.of(tmp_path), "ijbc")
+        pairs = lists.pair_list.rows(lists.table).drop(columns="fold")
         assert pairs.to_numpy(int).tolist() == [[2, 1, 0], [0, 2, 0]] * 70_000 + [[1, 0, 1]]
+
+
+@pytest.mark.parametrize("letter", "SG")
+def test_the_galleries_of_ijb_b_and_ijb_c(tmp_path, letter):
+    lists = {
+        "face_tid_mid.txt": "".join(f"{n}.jpg {n} {n}\n" for n in range(4)),
+        "name_5pts_score.txt": "".join(f"{n}.jpg{' 1' * 11}\n" for n in range(4)),
+        "template_pair_label.txt": "0 1 0\n0 3 1\n",
+        "1N_probe_mixed.csv": "TEMPLATE_ID,SUBJECT_ID\n2,9\n",
+        f"1N_gallery_{letter}1.csv": "TEMPLATE_ID,SUBJECT_ID\n0,8\n",
+        f"1N_gallery_{letter}2.csv": "TEMPLATE_ID,SUBJECT_ID\n1,9\n",
+    }
+    (tmp_path / "meta").mkdir()
+    for ending, text in lists.items():
+        (tmp_path / f"meta/ijbb_{ending}").write_text(text)
+    found = read_ijb(Location.of(tmp_path), "ijbb")
+    assert np.array(found.searches).tolist() == [[[2], [0]], [[2], [1]]]
+    assert found.pair_list.rows(found.table)["genuine"].tolist() == [False, True]

@@ -1,5 +1,7 @@
 import datetime
+import ntpath
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -8,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
+from distlbp.formats import manifest
+from distlbp.formats.cells import as_text, from_text
 from distlbp.formats.sources import read_source, write_manifest
-from distlbp.formats.spreadsheet import as_text, from_text
 from distlbp.locations import Location
 
 CLEAN = """path,subject,split,eye1_x,eye1_y,eye2_x,eye2_y,age,date
@@ -352,3 +355,33 @@ def test_real_swapped_eyes(shared):
     assert table["eye1_y"][20:].tolist() == raw["eye2_y"][20:].tolist()
     assert (table["eye1_x"] != raw["eye1_x"]).sum() == 23
     assert (table["eye1_x"] < table["eye2_x"]).all()
+
+
+def test_the_folder_above_on_windows(monkeypatch):
+    monkeypatch.setattr(manifest, "os", SimpleNamespace(path=ntpath, sep="\\"))
+    found = manifest.locate(Location("C:/data/lists"), ["../a/1.jpg", "./../2.jpg", "3.jpg"])
+    assert found.tolist() == ["C:/data/a/1.jpg", "C:/data/2.jpg", "C:/data/lists/3.jpg"]
+
+
+def test_paths_may_lack_their_extensions(tmp_path):
+    for name in ("a.jpg", "a.txt", "b.v2.PNG", "c", "c.jpg"):
+        (tmp_path / name).touch()
+    (tmp_path / "m.csv").write_text("path,subject\na,A\nb.v2,A\nc,B\nabsent/d,B")
+    table = read_source(tmp_path / "m.csv")
+    assert table["path"].tolist() == ["a", "b.v2", "c", "absent/d"]
+    files = ["a.jpg", "b.v2.PNG", "c", "absent/d"]
+    assert table["location"].tolist() == [f"{tmp_path}/{name}" for name in files]
+    (tmp_path / "a.png").touch()
+    with pytest.raises(DistlbpError, match=r"may be any of a\.jpg, a\.png"):
+        read_source(tmp_path / "m.csv")
+
+
+def test_the_log_names_the_columns_and_says_that_no_media_is_known(caplog):
+    with caplog.at_level("INFO", "distlbp"):
+        read("TEMPLATE_ID,SUBJECT_ID,FILENAME,SIGHTING_ID\n1,7,a.jpg,1\n1,7,b.jpg,1")
+    assert caplog.messages == [
+        "Read 2 images of 1 subject from memory://faces/manifest.csv: template in TEMPLATE_ID, "
+        "subject in SUBJECT_ID, path in FILENAME, also SIGHTING_ID; no media is known, so pooling "
+        "features counts each image as one (if SIGHTING_ID names the photo or video, call it "
+        "media)."
+    ]

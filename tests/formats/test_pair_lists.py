@@ -226,3 +226,58 @@ def test_real_lists_of_other_forms(shared):
     table = read_source(file.with_name("verify_metadata_1.csv.gz"))
     found = table["template"].to_numpy(int)[read_pairs(file, table)[["query", "target"]]]
     np.testing.assert_array_equal(found, np.loadtxt(file, int, delimiter=","))
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("dtype", ["i1", "<i8", ">i4", "f4"])
+@pytest.mark.parametrize("container", [np.asarray, list])
+def test_numpy_flags_of_minus_one_are_impostors(tmp_path, protocol, dtype, container):
+    flags = container(np.where(FLAGS, 1, -1).astype(dtype))
+    (tmp_path / "set.bin").write_bytes(pickle.dumps((IMAGES, flags), protocol))
+    assert PairList.read(tmp_path / "set.bin").genuine.tolist() == FLAGS
+
+
+def test_flags_of_three_kinds_are_refused():
+    with pytest.raises(DistlbpError, match="its flags are -1, 0, 1"):
+        PairList.read(packed(pickle.dumps((IMAGES[:6], [1, 0, -1]))))
+
+
+def test_lfw_as_csv_has_a_header_that_fits_only_its_genuine_pairs():
+    rows = PAIRS.replace("\t", ",").splitlines()[1:]
+    rows = [row + "," if row.count(",") == 2 else row for row in rows]
+    expected = read(PAIRS).assign(fold=0)
+    assert_same(read("\n".join(["name,imagenum1,imagenum2,", *rows])), expected)
+    impostors = read("\n".join(["name,imagenum1,name,imagenum2", *rows[1::2]]))
+    assert_same(impostors, expected[1::2])
+
+
+@pytest.mark.parametrize("folder", ["all/", "all of them/"])
+def test_an_image_on_each_line(folder):
+    faces = FACES.assign(path=FACES["path"].str.replace("all/", folder))
+    lines = faces["path"].to_numpy()[LISTED[["query", "target"]]].ravel()
+    assert_same(read("\n".join(lines), faces), LISTED.drop(columns="genuine"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id1 id2 target\nid1 x1 nontarget\nid2 id1 target",
+        "1 id1 id2\n0 id1 x1\n1 id2 id1",
+        "enroll test target\nid1 id2 1\nid1 x1 0\nid2 id1 1",
+    ],
+)
+def test_trial_lists(tmp_path, text):
+    (tmp_path / "trials").write_text(text)
+    listed = PairList.read(tmp_path / "trials")
+    assert [listed.names[n] for n in listed.second] == ["id2", "x1", "id1"]
+    assert listed.genuine.tolist() == [True, False, True]
+
+
+def test_the_log_names_the_columns_taken_and_the_others(caplog):
+    header = "My pairs\nfold,p1,p2,label,id1,id2,net\n"
+    with caplog.at_level("INFO", "distlbp"):
+        read(header + "1,Ann_Lee_0001.jpg,Bo_2_0001.jpg,0,0,1,0.5")
+    assert caplog.messages == [
+        "Read 1 pair of 2 images (0 genuine) from memory://lfw/pairs.txt: names in p1 and p2; "
+        "labels in label; folds in fold; not used: id1, id2, net. Left out: 1 title line."
+    ]

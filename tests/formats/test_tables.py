@@ -111,3 +111,11 @@ def test_parquets_categories_are_read_in_the_order_of_the_rows():
     subjects = pd.Categorical(["b", "a"], ["", "a", "b"])
     FRAME.assign(subject=subjects).to_parquet(data := io.BytesIO())
     assert read_table(stored(data.getvalue()), len, len).columns[1].distinct == ["b", "a"]
+
+
+@pytest.mark.parametrize("delimiter", ",\t ")
+def test_a_spreadsheets_error_is_a_cell_and_comments_are_counted(delimiter):
+    text = "# scores\n0.5 1\n#N/A 0\n#DIV/0! 1\n#Note\n".replace(" ", delimiter)
+    table = read_table(stored(text.encode()), lambda _: 0, len)
+    assert table.columns[0].distinct == ["0.5", "#N/A", "#DIV/0!"]
+    assert table.left_out == ("2 comment lines",)
