@@ -17,40 +17,50 @@ Rate: TypeAlias = float | None
 #: The paper's false accept rate, and those to fall back on with too few impostors.
 HEADLINE_FARS = ("0.001", "0.01", "0.1")
 _RATE_TITLES = {"accuracy": "Accuracy", "rank_1": "Rank 1", "eer": "EER"}
-_MISSED = "FNIR@1%"
+_FNIR_TITLE = "FNIR@1%"
+_ATTACK_TITLE = "IAPAR"
+#: Chance gives an EER of 50%. This far above it, the scores or the labels are probably reversed.
+_REVERSED_EER = 0.6
+_NAMES_SHOWN = 3
 
 
 class Rates(TypedDict):
+    """The EER, and the verification rate at each false accept rate."""
+
     eer: Rate
     vr_at_far: dict[str, Rate]
 
 
 class Deviations(Rates):
+    """Standard deviations over folds or seeds."""
+
     rank_1: Rate
     fnir_at_fpir: NotRequired[dict[str, Rate]]
 
 
 class Searches(TypedDict):
+    """The identification rates of probes against a gallery."""
+
     enrolled: int
     unenrolled: int
     rank_1: Rate
     cmc: list[float]
     fnir_at_fpir: NotRequired[dict[str, Rate]]
+    thresholds: NotRequired[dict[str, Rate]]
     open_set: NotRequired[dict[str, list[Any]] | None]
     reasons: NotRequired[dict[str, str]]
 
 
-class Mask(Rates, total=False):
-    """A mean over folds or seeds has deviations, and nothing that depends on a threshold."""
+class Attacks(TypedDict):
+    """Presentation attacks: how many, and the share that the operating point accepts."""
 
-    genuine: Required[int]
-    impostor: Required[int]
-    reasons: Required[dict[str, str]]
-    roc: Required[dict[str, list[Any]] | None]
-    identification: Searches
-    deviations: Deviations
-    intervals: dict[str, Any]
-    histogram: dict[str, list[Any]] | None
+    count: int
+    accepted: Rate
+
+
+class Decisions(TypedDict, total=False):
+    """The figures of a mask that depend on a threshold, or on the scale of the scores."""
+
     operating_point: dict[str, Any] | None
     worst: dict[str, list[dict[str, Any]]] | None
     groups: dict[str, list[dict[str, Any]]]
@@ -62,32 +72,73 @@ class Mask(Rates, total=False):
     min_cllr: Rate
     discard: dict[str, dict[str, list[Any]]]
     gallery_sizes: dict[str, Any] | None
+    attacks: Attacks
 
 
-class Figures(TypedDict, total=False):
-    """Of a contender, or of one of its seeds or folds."""
+class Mask(Rates, Decisions, total=False):
+    """The figures of one mask. A mean over folds or seeds has deviations, and no thresholds."""
+
+    genuine: Required[int]
+    impostor: Required[int]
+    reasons: Required[dict[str, str]]
+    roc: Required[dict[str, list[Any]] | None]
+    thresholds: dict[str, Any]
+    identification: Searches
+    deviations: Deviations
+    intervals: dict[str, Any]
+    histogram: dict[str, list[Any]] | None
+
+
+class SuspectLists(TypedDict, total=False):
+    """Images that are probably under the wrong subject, and subjects that are probably one."""
+
+    suspect_labels: list[dict[str, Any]]
+    suspect_subjects: list[dict[str, Any]]
+
+
+class Findings(SuspectLists, total=False):
+    """What an evaluation says about all of its masks. `notes` say how the scores were read."""
+
+    calibration: dict[str, float]
+    failure_rates: dict[str, float]
+    failures_to_acquire: int
+    failures_to_enrol: int
+    notes: list[str]
+
+
+class Figures(Findings, total=False):
+    """The figures of a contender, or of one of its seeds or folds."""
 
     masks: Required[dict[str, Mask]]
     resampling: dict[str, float]
     accuracy: Rate
     accuracy_error: Rate
+    accuracy_interval: list[float] | None
     accuracy_deviation: Rate
     fold_accuracies: list[float]
+    standardised_scores: bool
     seconds_per_probe: float | None
     folds: list["Figures"]
     seeds: list["Figures"]
     seed: int
     at_dev_threshold: dict[str, dict[str, Any] | None] | None
     at_threshold: dict[str, Any] | None
-    calibration: dict[str, float]
-    failure_rates: dict[str, float]
-    suspect_labels: list[dict[str, Any]]
-    suspect_subjects: list[dict[str, Any]]
 
 
-class Sweep(TypedDict):
+class Comparison(TypedDict):
+    """The paired differences of two contenders, by mask, in the layout of `Rates`."""
+
+    masks: dict[str, dict[str, Any]]
+
+
+class SweepPoint(TypedDict):
+    """The contender that a sweep varies, and the values of one variant's parameters."""
+
     label: str
     values: dict[str, Any]
+
+
+Sweep = SweepPoint  # SHIM
 
 
 class Outcome(Figures, total=False):
@@ -95,7 +146,7 @@ class Outcome(Figures, total=False):
 
     method: str
     parameters: dict[str, Any]
-    sweep: Sweep
+    sweep: SweepPoint
     models: list[str]
     model_paths: list[str]
     folders: list[str]
@@ -104,7 +155,9 @@ class Outcome(Figures, total=False):
     seconds: dict[str, float]
 
 
-class Protocol(TypedDict, total=False):
+class ProtocolRecord(TypedDict, total=False):
+    """Which samples were trained on and compared."""
+
     name: Required[str]
     folds: Required[list[dict[str, Any]]]
     images: int
@@ -113,7 +166,12 @@ class Protocol(TypedDict, total=False):
     notes: list[str]
 
 
+Protocol = ProtocolRecord  # SHIM
+
+
 class Run(TypedDict, total=False):
+    """How the results were made."""
+
     command: Required[str]
     seed: Required[int]
     seconds: Required[dict[str, float]]
@@ -129,8 +187,9 @@ class Record(TypedDict):
 
     methods: Annotated[dict[str, Outcome], Field(min_length=1)]
     comparisons: list[dict[str, Any]]
-    protocol: Protocol
+    protocol: ProtocolRecord
     skipped: list[dict[str, str]]
+    failures_to_enrol: NotRequired[int]
     audit: dict[str, list[dict[str, Any]]]
     run: Run
 
@@ -149,6 +208,9 @@ class Results(dict[str, Any]):
     Rates in %. VR is the verification rate at the given false accept rate.
     """
 
+    #: From `evaluate`, the curves and replicates behind the figures, which `compare` needs.
+    evaluation: object = None
+
     @property
     def methods(self) -> dict[str, Outcome]:
         """By label. An evaluation's one contender has the empty label."""
@@ -159,7 +221,9 @@ class Results(dict[str, Any]):
         """A header, and a row for each contender and mask, without the columns that none has."""
         try:
             rows = [
-                _row(label, m, mask) for label, m in self.methods.items() for mask in m["masks"]
+                _table_row(label, method, mask)
+                for label, method in self.methods.items()
+                for mask in method["masks"]
             ]
             header = [title for title in rows[0] if any(row[title] for row in rows)]
         except (KeyError, IndexError):  # The user has taken something out.
@@ -167,55 +231,103 @@ class Results(dict[str, Any]):
         return [header, *([row[title] or "-" for title in header] for row in rows)]
 
     def notes(self) -> list[str]:
-        """What belongs beside the table."""
+        """The sentences that belong under the table."""
+        header, *rows = self.table() or [[]]
+        cells = [cell for row in rows for cell in row]
         notes = ["Rates in %. VR is the verification rate at the given false accept rate."]
-        header = next(iter(self.table()), [])
-        if _MISSED in header:
+        if _FNIR_TITLE in header:
             notes.append("FNIR is the share of mates missed when 1% of strangers get a name.")
         if "HTER" in header:
             notes.append("HTER is the mean of FAR and FRR at the dev faces' EER threshold.")
         if "FRR" in header:
             notes.append("FAR and FRR are at the given threshold.")
-        if over := next(filter(None, map(_repeats, self.methods.values())), None):
-            notes.append(f"± gives the standard deviation over the {over}.")
+        if _ATTACK_TITLE in header:
+            notes.append(self._attack_note())
+        repeats = [_repeats(method) for method in self.methods.values() if _repeats(method)]
+        if repeats and any(" ± " in cell for cell in cells):
+            notes.append(f"± gives the standard deviation over the {repeats[0]}.")
+        if repeats and any(cell.endswith("]") for cell in cells):
+            notes.append("Brackets hold 95% intervals, from resampling subjects.")
         notes += self.caveats()
-        if skipped := self.get("skipped"):
-            notes.append(f"Images left out because they cannot be used: {len(skipped):,}.")
-        return notes + self._failures() + self._doubts()
+        if self.get("skipped"):
+            notes.append(f"Images left out because they cannot be used: {len(self['skipped']):,}.")
+        return notes + self._failure_notes() + self._suspect_notes()
 
-    def _failures(self) -> list[str]:
-        if not (rates := next((m.get("failure_rates") for m in self.methods.values()), None)):
+    def warnings(self) -> list[str]:
+        """What says that the figures of a contender cannot be taken at face value."""
+        warnings = []
+        for label, method in self.methods.items():
+            whole = method.get("masks", {}).get("all")
+            if not whole:
+                continue
+            start = f"Warning for {label}:" if label else "Warning:"
+            eer = whole.get("eer")
+            if whole.get("genuine") == 0:
+                warnings.append(
+                    f"{start} no pair is genuine, so there are no rates. A genuine pair is two "
+                    "different images of one subject; check the subjects."
+                )
+            elif whole.get("impostor") == 0:
+                warnings.append(
+                    f"{start} no pair is an impostor pair, so there are no rates. "
+                    "Check the subjects."
+                )
+            elif eer is not None and eer > _REVERSED_EER:
+                warnings.append(
+                    f"{start} an EER of {eer:.2%} is worse than chance. Higher scores must mean "
+                    "more alike: check whether these are distances, or the labels reversed."
+                )
+        return warnings
+
+    def caveats(self) -> list[str]:
+        """The warnings, how the scores were read, their failures, and the protocol's notes."""
+        caveats = self.warnings()
+        for method in self.methods.values():
+            caveats += method.get("notes", [])
+            for verb, samples in {"acquire": "probes", "enrol": "models"}.items():
+                count = method.get(f"failures_to_{verb}")
+                if count:
+                    caveats.append(
+                        f"Failures to {verb} ({samples} with no score, which the rates leave "
+                        f"out): {count:,}."
+                    )
+        return caveats + list(self.get("protocol", {}).get("notes", ()))
+
+    def _attack_note(self) -> str:
+        whole = next(iter(self.methods.values()))["masks"].get("all")
+        point = whole.get("operating_point") if whole else None
+        where = point_name(point["at"]) if point else "the operating point"
+        return f"IAPAR is the share of presentation attacks that are accepted, at {where}."
+
+    def _failure_notes(self) -> list[str]:
+        rates = next((method.get("failure_rates") for method in self.methods.values()), None)
+        if not rates:
             return []
         shares = f"{rates['enrol']:.2%} and to acquire {rates['acquire']:.2%}"
         return [f"The test's failures to enrol are {shares}. GFRR counts them, at the EER."]
 
-    def _doubts(self) -> list[str]:
-        methods = self.methods.values()
-        images = {each["path"] for m in methods for each in m.get("suspect_labels", ())}
-        pairs = {
-            " and ".join(e["subjects"]) for m in methods for e in m.get("suspect_subjects", ())
-        }
-        found = {"Probably under the wrong subject": images, "Probably one person": pairs}
-        return [
-            f"{what}: {'; '.join(sorted(names)[:3])}"
-            + (f"; and {len(names) - 3:,} more." if len(names) > 3 else ".")
-            for what, names in found.items()
-            if names
-        ]
-
-    def caveats(self) -> list[str]:
-        """The protocol's notes, and a score file's failures."""
-        return [
-            f"Failures to {verb} ({samples} with no score, which the rates leave out): {count:,}."
-            for method in self.methods.values()
-            for verb, samples in {"acquire": "probes", "enrol": "models"}.items()
-            if (count := method.get(f"failures_to_{verb}"))
-        ] + list(self.get("protocol", {}).get("notes", ()))
+    def _suspect_notes(self) -> list[str]:
+        images = set()
+        subjects = set()
+        for method in self.methods.values():
+            images |= {each["path"] for each in method.get("suspect_labels", ())}
+            pairs = method.get("suspect_subjects", ())
+            subjects |= {" and ".join(each["subjects"]) for each in pairs}
+        findings = {"Probably under the wrong subject": images, "Probably one person": subjects}
+        notes = []
+        for finding, names in findings.items():
+            shown = sorted(names)[:_NAMES_SHOWN]
+            if len(names) > _NAMES_SHOWN:
+                shown.append(f"and {len(names) - _NAMES_SHOWN:,} more")
+            if shown:
+                notes.append(f"{finding}: {'; '.join(shown)}.")
+        return notes
 
     def __repr__(self) -> str:
-        if not (table := self.table()):
+        table = self.table()
+        if not table:
             return super().__repr__()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
         lines = [
             "  ".join(
                 cell.ljust(width) if title in ("Method", "Mask") else cell.rjust(width)
@@ -226,7 +338,8 @@ class Results(dict[str, Any]):
         return "\n".join([*lines, *self.notes()])
 
     def _repr_html_(self) -> str | None:
-        if not (table := self.table()):
+        table = self.table()
+        if not table:
             return None
         shown = pd.DataFrame(table[1:], columns=table[0]).to_html(index=False, border=0)
         notes = "<br>".join(map(escape, self.notes()))
@@ -238,26 +351,29 @@ class Results(dict[str, Any]):
 
 
 def rate_names(method: Figures) -> list[str]:
-    """A verification rate goes by its false accept rate."""
+    """The names of a contender's rates. That of a verification rate is its false accept rate."""
     return [*_RATE_TITLES, *next(iter(method["masks"].values()))["vr_at_far"]]
 
 
 def rate_title(name: str) -> str:
+    """The heading of a rate, such as ``VR at FAR 0.1%``."""
     return _RATE_TITLES.get(name) or f"VR at {point_name(name)}"
 
 
 def point_name(name: str) -> str:
+    """An operating point in words."""
     if name == "threshold":
         return "the given score"
     return "the EER" if name == "eer" else f"FAR {100 * float(name):g}%"
 
 
 def pick(by_rate: Mapping[str, Any], name: str) -> Any:
-    """Rates, deviations, intervals and differences share one layout."""
+    """A rate's entry among rates, deviations, intervals or differences, which share a layout."""
     return by_rate.get(name, by_rate.get("vr_at_far", {}).get(name))
 
 
 def rate_and_deviation(method: Figures, mask: str, name: str) -> tuple[Rate, Rate]:
+    """One of `rate_names` under a mask, and its standard deviation over folds or seeds."""
     if name == "accuracy":
         whole = method if mask == "all" else Figures(masks={})
         return whole.get("accuracy"), whole.get("accuracy_deviation")
@@ -280,9 +396,9 @@ def first_seed(method: Figures) -> list[Figures]:
     return first.get("folds", [first])
 
 
-def sweep_of(label: str, method: Outcome) -> Sweep:
-    """A contender that is not swept is its own only variant."""
-    return method.get("sweep", Sweep(label=label, values={}))
+def sweep_of(label: str, method: Outcome) -> SweepPoint:
+    """The sweep that a contender is a variant of. One that is not swept is its only variant."""
+    return method.get("sweep", SweepPoint(label=label, values={}))
 
 
 def as_typed(value: Any) -> str:
@@ -293,39 +409,66 @@ def as_typed(value: Any) -> str:
 
 
 def missed_and_deviation(figures: Mask, fpir: str) -> tuple[Rate, Rate]:
-    sides: list[Any] = [figures.get("identification", {}), figures.get("deviations", {})]
-    rate, deviation = (side.get("fnir_at_fpir", {}).get(fpir) for side in sides)
-    return rate, deviation
+    """The FNIR at an FPIR, and its standard deviation over folds or seeds."""
+    searches: Mapping[str, Any] = figures.get("identification", {})
+    deviations: Mapping[str, Any] = figures.get("deviations", {})
+    return searches.get("fnir_at_fpir", {}).get(fpir), deviations.get("fnir_at_fpir", {}).get(fpir)
 
 
 def _repeats(method: Figures) -> str | None:
-    """What the table's deviations are over. Those of kfold are in the report."""
+    """What the table's means are over. The deviations of kfold are left to the report."""
     if "seeds" in method:
         return "seeds"
     return "folds" if "folds" in method and "accuracy" not in method else None
 
 
-def _row(label: str, method: Figures, mask: str) -> dict[str, str]:
-    figures, is_whole = method["masks"][mask], mask == "all"
-    row = {"Method": label, "Mask": mask}
-    row |= {"Genuine": f"{figures['genuine']:,}", "Impostor": f"{figures['impostor']:,}"}
-    rates = {
-        rate_title(name).replace(" at FAR ", "@"): rate_and_deviation(method, mask, name)
-        for name in rate_names(method)
+def _table_row(label: str, method: Figures, mask: str) -> dict[str, str]:
+    """The cells of one contender under one mask, by heading; blank where it has no figure."""
+    figures = method["masks"][mask]
+    row = {
+        "Method": label,
+        "Mask": mask,
+        "Genuine": f"{figures['genuine']:,}",
+        "Impostor": f"{figures['impostor']:,}",
     }
-    for title, both in (rates | {_MISSED: missed_and_deviation(figures, "0.01")}).items():
-        shown = both[: 2 if _repeats(method) else 1]
-        row[title] = " ± ".join(f"{100 * each:.2f}" for each in shown if each is not None)
-    given, cost = figures.get("at_threshold") or {}, figures.get("cllr")
-    decided = {
-        "GFRR": ((figures.get("generalised") or {}).get("eer") or {}).get("gfrr"),
-        "HTER": ((figures.get("at_dev_threshold") or {}).get("eer") or {}).get("hter"),
-        "FAR": given.get("far"),
-        "FRR": given.get("frr"),
-    }
-    row |= {title: "" if each is None else f"{100 * each:.2f}" for title, each in decided.items()}
-    row["Cllr"] = "" if cost is None else f"{cost:.3f}"
+
+    def cell(rate: Rate, deviation: Rate, interval: list[float] | None = None) -> str:
+        text = _percent(rate)
+        if rate is None or not _repeats(method):
+            return text
+        if _percent(deviation) not in ("", "0.00"):
+            text += f" ± {_percent(deviation)}"
+        if interval:
+            text += f" [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]"
+        return text
+
+    for name in rate_names(method):
+        title = rate_title(name).replace(" at FAR ", "@")
+        interval = pick(figures.get("intervals", {}), name)
+        if name == "accuracy":
+            interval = method.get("accuracy_interval")
+        row[title] = cell(*rate_and_deviation(method, mask, name), interval)
     if row["Accuracy"]:  # Under kfold it is the same figure.
         row["Rank 1"] = ""
-    seconds = method.get("seconds_per_probe") if is_whole else None
-    return row | {"ms/probe": "" if seconds is None else f"{1000 * seconds:.2f}"}
+    row[_FNIR_TITLE] = cell(*missed_and_deviation(figures, "0.01"))
+
+    generalised = (figures.get("generalised") or {}).get("eer") or {}
+    at_dev_threshold = (figures.get("at_dev_threshold") or {}).get("eer") or {}
+    at_threshold = figures.get("at_threshold") or {}
+    attacks = figures.get("attacks")
+    cllr = figures.get("cllr")
+    seconds = method.get("seconds_per_probe") if mask == "all" else None
+    return row | {
+        "GFRR": _percent(generalised.get("gfrr")),
+        "HTER": _percent(at_dev_threshold.get("hter")),
+        "FAR": _percent(at_threshold.get("far")),
+        "FRR": _percent(at_threshold.get("frr")),
+        "Attacks": f"{attacks['count']:,}" if attacks else "",
+        _ATTACK_TITLE: _percent(attacks["accepted"]) if attacks else "",
+        "Cllr": "" if cllr is None else f"{cllr:.3f}",
+        "ms/probe": "" if seconds is None else f"{1000 * seconds:.2f}",
+    }
+
+
+def _percent(rate: Rate) -> str:
+    return "" if rate is None else f"{100 * rate:.2f}"

@@ -9,12 +9,13 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.curve import Curve, finite
 
-_NEWTON_STEPS, _CONVERGED = 100, 1e-11
+_NEWTON_STEPS = 100
+_TOLERANCE = 1e-11
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """What development scores say of a contender's scale. Its fields are plain JSON.
+    """Thresholds and likelihood ratios, learnt from development scores. Its fields are plain JSON.
 
     Attributes
     ----------
@@ -40,24 +41,22 @@ class Calibration:
                 "Thresholds need genuine and impostor development scores; there are "
                 f"{curve.genuine_total:,} and {curve.impostor_total:,}."
             )
-        scores = _middles(curve)
+        scores = _bin_centres(curve)
         kept = np.abs(scores) < np.finfo(np.float32).max
-        counts = curve.genuine[kept], curve.impostor[kept]
-        if not (counts[0].any() and counts[1].any()):
+        genuine = curve.genuine[kept]
+        impostor = curve.impostor[kept]
+        if not (genuine.any() and impostor.any()):
             raise DistlbpError("Calibration needs finite genuine and impostor development scores.")
-        # Rounded, since the last bits of an exponential depend on the processor.
-        slope, offset = (float(f"{each:.7g}") for each in fit_logistic(scores[kept, None], *counts))
+        slope, offset = fit_logistic(scores[kept, None], genuine, impostor)
         thresholds = {name: curve.threshold(point) for name, point in curve.points.items()}
         roc = curve.roc()
+        steps = zip(roc["threshold"], roc["far"], strict=True)
         return cls(
-            slope,
-            offset,
+            # Rounded, since the last bits of an exponential depend on the processor.
+            float(f"{slope:.7g}"),
+            float(f"{offset:.7g}"),
             {name: value for name, value in thresholds.items() if np.isfinite(value)},
-            [
-                [t, far]
-                for t, far in zip(roc["threshold"], roc["far"], strict=True)
-                if t is not None
-            ],
+            [[threshold, far] for threshold, far in steps if threshold is not None],
             curve.genuine_total,
             curve.impostor_total,
             curve.impostor_pairs,
@@ -71,11 +70,11 @@ class Calibration:
         return min(within) if within and far * self.impostor_pairs >= 1 else None
 
     def likelihood_ratio(self, score: float) -> tuple[float, bool]:
-        """The ratio, and whether it was cut to the most that so many pairs can vouch for."""
-        pairs = self.genuine * self.impostor_pairs / self.impostor
+        """The ratio, and whether it was clipped to the range that so many pairs can support."""
+        genuine_pairs = self.genuine * self.impostor_pairs / self.impostor
         llr = self.slope * score + self.offset
-        cut = min(max(llr, -np.log1p(pairs)), np.log1p(self.impostor_pairs))
-        return float(np.exp(cut)), bool(cut != llr)
+        clipped = min(max(llr, -np.log1p(genuine_pairs)), np.log1p(self.impostor_pairs))
+        return float(np.exp(clipped)), bool(clipped != llr)
 
     def summary(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("slope", "offset", "genuine", "impostor")}
@@ -87,51 +86,59 @@ def fit_logistic(scores: Array, genuine: Array, impostor: Array, prior: float = 
     `genuine` and `impostor` count the pairs of each row, and weigh `prior` and the rest in all.
     The targets are Platt's, one pair short of certain, so separated scores give finite weights.
     """
-    same, other = genuine.sum(), impostor.sum()
-    of_same, of_other = prior * genuine / same, (1 - prior) * impostor / other
-    mass = of_same + of_other
-    wanted = of_same * (same + 1) / (same + 2) + of_other / (other + 2)
+    genuine_total = genuine.sum()
+    impostor_total = impostor.sum()
+    genuine_mass = prior * genuine / genuine_total
+    impostor_mass = (1 - prior) * impostor / impostor_total
+    mass = genuine_mass + impostor_mass
+    targets = genuine_mass * (genuine_total + 1) / (genuine_total + 2)
+    targets += impostor_mass / (impostor_total + 2)
     mean = mass @ scores
     spread = np.sqrt(mass @ np.square(scores - mean))
     spread[spread == 0] = 1
-    terms = np.c_[(scores - mean) / spread, np.ones(len(scores))]
+    design = np.c_[(scores - mean) / spread, np.ones(len(scores))]
 
     def loss(weights: Array) -> float:
-        odds = terms @ weights
-        return float(mass @ np.logaddexp(0, odds) - wanted @ odds)
+        log_odds = design @ weights
+        return float(mass @ np.logaddexp(0, log_odds) - targets @ log_odds)
 
-    weights = np.zeros(terms.shape[1])
+    weights = np.zeros(design.shape[1])
     for _ in range(_NEWTON_STEPS):
-        chance = np.exp(-np.logaddexp(0, -(terms @ weights)))
-        curvature = terms.T * (mass * chance * (1 - chance)) @ terms
-        step = np.linalg.lstsq(curvature, (mass * chance - wanted) @ terms)[0]
+        probability = np.exp(-np.logaddexp(0, -(design @ weights)))
+        hessian = design.T * (mass * probability * (1 - probability)) @ design
+        gradient = (mass * probability - targets) @ design
+        step = np.linalg.lstsq(hessian, gradient)[0]
         before = loss(weights)
-        while loss(weights - step) > before + _CONVERGED:
+        while loss(weights - step) > before + _TOLERANCE:
             step /= 2
         weights = weights - step
-        if np.abs(step).max() < _CONVERGED**0.75:
+        if np.abs(step).max() < _TOLERANCE**0.75:
             break
     slopes = weights[:-1] / spread
     return np.append(slopes, weights[-1] - slopes @ mean - np.log(prior / (1 - prior)))
 
 
-def costs(curve: Curve, calibration: Calibration | None) -> dict[str, float | None]:
+def llr_costs(curve: Curve, calibration: Calibration | None) -> tuple[float | None, float]:
     """Brümmer and du Preez's Cllr in bits, and its least under any rising map of the scores."""
     from scipy.optimize import isotonic_regression
 
-    same, other = curve.genuine / curve.genuine_total, curve.impostor / curve.impostor_total
+    genuine = curve.genuine / curve.genuine_total
+    impostor = curve.impostor / curve.impostor_total
 
     def cllr(llr: Array) -> float:
-        sides = (same, -llr), (other, llr)
-        nats = sum(share[share > 0] @ np.logaddexp(0, x[share > 0]) for share, x in sides)
-        return round(float(nats / np.log(4)), 12)
+        of_genuine = genuine[genuine > 0] @ np.logaddexp(0, -llr[genuine > 0])
+        of_impostor = impostor[impostor > 0] @ np.logaddexp(0, llr[impostor > 0])
+        return round(float((of_genuine + of_impostor) / np.log(4)), 12)
 
-    chance = isotonic_regression(same / (same + other), weights=same + other).x.clip(0, 1)
+    mass = genuine + impostor
+    posterior = isotonic_regression(genuine / mass, weights=mass).x.clip(0, 1)
     with np.errstate(divide="ignore", invalid="ignore"):
-        llr = _middles(curve)
-        llr = calibration.slope * llr + calibration.offset if calibration else llr
-        return {"cllr": finite(cllr(llr)), "min_cllr": cllr(np.log(chance) - np.log1p(-chance))}
+        llr = _bin_centres(curve)
+        if calibration:
+            llr = calibration.slope * llr + calibration.offset
+        best_llr = np.log(posterior) - np.log1p(-posterior)
+        return finite(cllr(llr)), cllr(best_llr)
 
 
-def _middles(curve: Curve) -> Array:
+def _bin_centres(curve: Curve) -> Array:
     return np.asarray(curve.lowest.astype(np.float64) / 2 + curve.highest.astype(np.float64) / 2)

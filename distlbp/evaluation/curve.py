@@ -57,8 +57,9 @@ class Curve:
     def of_scores(cls, scores: Array, genuine: Array, distinct: int | None = None) -> "Curve":
         """One bin for each distinct score."""
         values, bins = np.unique(scores + 0, return_inverse=True)  # Adding 0 turns -0.0 into 0.0.
-        same, other = (np.bincount(bins[s], minlength=len(values)) for s in (genuine, ~genuine))
-        return cls(values, values, same, other, distinct)
+        genuine_counts = np.bincount(bins[genuine], minlength=len(values))
+        impostor_counts = np.bincount(bins[~genuine], minlength=len(values))
+        return cls(values, values, genuine_counts, impostor_counts, distinct)
 
     @cached_property
     def false_accepts(self) -> Array:
@@ -80,6 +81,7 @@ class Curve:
 
     @property
     def impostor_pairs(self) -> int:
+        """How many different pairs the impostor scores are of."""
         return self.impostor_total if self.distinct is None else self.distinct
 
     def far(self, index: Any) -> Any:
@@ -108,18 +110,30 @@ class Curve:
         return points
 
     def _equal_error_point(self) -> Point:
-        def lead(index: int) -> int:
+        def imbalance(index: int) -> int:
             # FRR - FAR times both totals, in Python's integers: it can pass 2**63.
-            rejects, accepts = int(self.false_rejects[index]), int(self.false_accepts[index])
+            rejects = int(self.false_rejects[index])
+            accepts = int(self.false_accepts[index])
             return rejects * self.impostor_total - accepts * self.genuine_total
 
-        above = bisect_left(range(len(self.lowest) + 1), 0, key=lead)
-        return Point(above if lead(above) <= -lead(above - 1) else above - 1, above - 1)
+        above = bisect_left(range(len(self.lowest) + 1), 0, key=imbalance)
+        below = above - 1
+        closer = above if imbalance(above) <= -imbalance(below) else below
+        return Point(closer, deciding_bin=below)
 
     def figure(self, name: str) -> float:
         """The EER, or the VR at a FAR."""
         index = self.points[name].index
-        return float((self.far(index) + self.frr(index)) / 2 if name == "eer" else self.vr(index))
+        if name == "eer":
+            return float((self.far(index) + self.frr(index)) / 2)
+        return float(self.vr(index))
+
+    def errors(self, name: str) -> dict[str, Any]:
+        """The `error_rates` at the point of a figure."""
+        index = self.points[name].index
+        false_accepts = int(self.false_accepts[index])
+        false_rejects = int(self.false_rejects[index])
+        return error_rates(self.genuine_total, self.impostor_total, false_accepts, false_rejects)
 
     def threshold(self, point: Point) -> float:
         """A threshold that gives the point: its deciding score or the next float. May be NaN."""
@@ -131,7 +145,8 @@ class Curve:
         length = np.zeros(len(self.lowest) + 1)
         for counts in (self.genuine, self.impostor):
             below = np.append(0, np.cumsum(counts))
-            if total := below[-1]:
+            total = below[-1]
+            if total:
                 length += np.log1p(below) - np.log1p(total - below) + 20 * below / total
         return np.asarray((length - length[0]) / (length[-1] - length[0]))
 
@@ -160,14 +175,16 @@ class Curve:
         ordinary = (self.lowest > -limit) & (self.highest < limit)
         ends = []
         for counts in (self.genuine * ordinary, self.impostor * ordinary):
-            upto = np.cumsum(counts)
-            if total := counts.sum():
+            total = counts.sum()
+            if total:
                 tail = total // _HISTOGRAM_TAIL
-                ends += np.searchsorted(upto, [tail + 1, total - tail]).tolist()
+                ends += np.searchsorted(np.cumsum(counts), [tail + 1, total - tail]).tolist()
         if not ends:
             return None
-        lowest, highest = self.lowest.astype(np.float64), self.highest.astype(np.float64)
-        start, stop = lowest[min(ends)], highest[max(ends)]
+        lowest = self.lowest.astype(np.float64)
+        highest = self.highest.astype(np.float64)
+        start = lowest[min(ends)]
+        stop = highest[max(ends)]
         gaps = np.diff(lowest[min(ends) : max(ends) + 1])
         spacing = gaps.min() if len(gaps) else max(1.0, abs(start) / _HISTOGRAM_BINS)
         # Bins of floats end at multiples of powers of two, so such edges seldom cut one.
@@ -187,6 +204,20 @@ class Curve:
         }
 
 
+def error_rates(
+    genuine: int, impostor: int, false_accepts: int, false_rejects: int
+) -> dict[str, Any]:
+    """The counts at one threshold with their FAR and FRR, as the results give them."""
+    return {
+        "genuine": genuine,
+        "impostor": impostor,
+        "false_accepts": false_accepts,
+        "false_rejects": false_rejects,
+        "far": false_accepts / impostor if impostor else None,
+        "frr": false_rejects / genuine if genuine else None,
+    }
+
+
 def just_above(score: Any) -> float:
     """The lowest threshold that rejects a NumPy float; NaN, which accepts nothing, for infinity."""
     with np.errstate(over="ignore"):
@@ -194,5 +225,5 @@ def just_above(score: Any) -> float:
 
 
 def finite(value: float) -> float | None:
-    """JSON has no NaN and no infinities."""
+    """The value, or None for NaN and infinities, which JSON lacks."""
     return float(value) if np.isfinite(value) else None

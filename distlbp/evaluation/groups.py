@@ -1,4 +1,7 @@
-"""Errors at one threshold, by the groups of a metadata column or the levels of a quality."""
+"""Errors at one threshold, by the groups of a metadata column or the levels of a quality.
+
+How unequal the groups are is measured as in ISO/IEC 19795-10.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,17 +12,19 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation.collectors import Block, Collector
-from distlbp.evaluation.samples import Subjects
-from distlbp.evaluation.scales import Scale
-from distlbp.evaluation.tallies import Partition
+from distlbp.evaluation.collectors import Block, Collector, Scale
+from distlbp.evaluation.curve import error_rates
+from distlbp.evaluation.intervals import FEWEST_SUBJECTS, LEVEL, Estimate, Partition, Resampling
+from distlbp.evaluation.labels import Subjects
 from distlbp.formats.columns import metadata_name
-from distlbp.kernels.grouping import count_by_class
+from distlbp.kernels.counting import count_by_class
 
 MOST_GROUPS = 1000
 #: Of more groups than this, the errors between each two are not counted.
 MOST_CROSSED = 64
 _QUALITY_LEVELS = 50
+_RATES = ("fmr", "fnmr")
+_TOO_SMALL = f"A group's rate needs pairs of at least {FEWEST_SUBJECTS} subjects."
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +47,8 @@ class GroupTally(Collector):
     unit_groups: Array
     key: int = 0
 
-    def on(self, scale: Scale) -> "GroupTally":
+    def with_scale(self, scale: Scale) -> "GroupTally":
+        """The collector for a matrix of this scale, with the threshold as `key`."""
         return replace(self, key=int(scale.keys(np.array([self.threshold]))[0]))
 
     def start(self) -> list[Array]:
@@ -52,46 +58,55 @@ class GroupTally(Collector):
         return [np.zeros(shape, np.int64) for shape in shapes]
 
     def add(self, state: list[Array], block: Block) -> None:
-        query, target = self.units.query[block.rows], self.units.target[block.columns]
+        query = self.units.query[block.rows]
+        target = self.units.target[block.columns]
+        by_unit, crossed = state
         present, classes = np.unique(self.unit_groups[query], return_inverse=True)
         groups = self.unit_groups[target]
+        # Each target's group among those of the queries, or -1.
         own = np.minimum(present.searchsorted(groups), len(present) - 1).astype(np.int32)
         own[present[own] != groups] = -1
         by_row = np.empty((2, 4, len(query)), np.int32)
         by_class = np.zeros((len(present), 4, len(target)), np.int32)
         classes = classes.astype(np.int32)
         count_by_class(block.bits, block.labels, self.key, classes, own, by_row, by_class)
-        within = by_class[own, :, np.arange(len(target))].T * (own >= 0)
+        within = np.where(own >= 0, by_class[own, :, np.arange(len(target))].T, 0)
         by_column = np.stack([by_class.sum(axis=0), within])
         for side, (units, counts) in enumerate(((query, by_row), (target, by_column))):
             distinct, sums = _sum_by(units, counts)
-            for totals in state[0] if block.mirrored else state[0][side : side + 1]:
-                totals[..., distinct] += sums
-        if state[1].size:
+            by_unit[side][..., distinct] += sums
+            if block.mirrored:
+                by_unit[1 - side][..., distinct] += sums
+        if crossed.size:
             distinct, sums = _sum_by(groups, by_class.swapaxes(0, 1))
-            for totals in (state[1], state[1].swapaxes(1, 2))[: block.weight]:
-                totals[:, present[:, None], distinct] += sums
+            crossed[:, present[:, None], distinct] += sums
+            if block.mirrored:
+                crossed.swapaxes(1, 2)[:, present[:, None], distinct] += sums
 
     @staticmethod
     def merge(results: list[list[Array]]) -> list[Array]:
         return [sum(parts[1:], parts[0]) for parts in zip(*results, strict=True)]
 
-    def of_pairs(self, scores: Array, genuine: Array, query: Array, target: Array) -> list[Array]:
+    def count_pairs(
+        self, scores: Array, genuine: Array, query: Array, target: Array
+    ) -> list[Array]:
         """The same counts for a list of pairs, with the rows of their queries and targets."""
         by_unit, crossed = self.start()
+        # From 0 to 3: a rejected impostor, a false accept, a false reject, a true accept.
         kinds = genuine * np.int32(2) + (scores >= np.float64(self.threshold))
         units = self.units.query[query], self.units.target[target]
         first, second = (self.unit_groups[each] for each in units)
 
         def counts(places: Array, kinds: Array, size: int) -> Array:
             found = np.bincount(4 * places + kinds, minlength=4 * size).reshape(size, 4).T
-            found[::2] += found[1::2]
+            found[::2] += found[1::2]  # From the rejected pairs of each kind to all of them.
             return found
 
         for side, unit in enumerate(units):
             for scope, kept in enumerate((slice(None), first == second)):
                 by_unit[side, scope] = counts(unit[kept], kinds[kept], self.units.count)
-        if size := crossed.shape[1]:
+        size = crossed.shape[1]
+        if size:
             crossed = counts(first * size + second, kinds, size**2).reshape(crossed.shape)
         return [by_unit, crossed]
 
@@ -122,7 +137,7 @@ class Groups:
 
     @classmethod
     def of(cls, columns: Sequence[str], query: pd.DataFrame, target: pd.DataFrame) -> "Groups":
-        parts = [_coded(_column(name, "group by", query, target)) for name in columns]
+        parts = [_factorize(_column(name, "group by", query, target)) for name in columns]
         codes = np.zeros(len(query) + len(target), np.int64)
         known = np.all([own >= 0 for own, _ in parts], axis=0)
         values = [""]
@@ -133,13 +148,16 @@ class Groups:
                     f"Cannot group by '{','.join(columns)}': it has {len(used):,} values, and the "
                     f"limit is {MOST_GROUPS:,}. Add a column that gathers them into fewer groups."
                 )
-            joiner = ", " * bool(number)
+            joiner = ", " if number else ""
             values = [values[k // len(texts)] + joiner + texts[k % len(texts)] for k in used]
         codes[~known] = len(values)
-        subjects = Subjects.of(query, target)
-        both = codes * subjects.count + np.r_[subjects.query, subjects.target]
-        distinct, units = np.unique(both, return_inverse=True)
-        groups, owners = np.array(np.divmod(distinct, subjects.count), np.int32)
+        if "subject" in query or "subject" in target:
+            subjects = Subjects.of(query, target).of_both
+        else:  # Each query then stands for a subject, and so does the target in the same row.
+            subjects = np.r_[np.arange(len(query)), np.arange(len(target))]
+        subject_count = int(subjects.max(initial=0)) + 1
+        distinct, units = np.unique(codes * subject_count + subjects, return_inverse=True)
+        groups, owners = np.array(np.divmod(distinct, subject_count), np.int32)
         return cls(values, _partition(units, len(query), len(distinct)), groups, owners)
 
     def tally(self, threshold: float) -> GroupTally:
@@ -152,7 +170,8 @@ class Quality:
 
     Attributes
     ----------
-    least : the worst value in each level; None for that of the blanks
+    least
+        The worst value in each level; None for that of the blanks.
     """
 
     least: list[float | None]
@@ -164,7 +183,8 @@ class Quality:
         given = _column(name.removeprefix("-"), "discard by", query, target)
         values = sign * pd.to_numeric(given, errors="coerce").to_numpy(float, na_value=np.nan)
         known = np.isfinite(values)
-        if len(others := given[given.notna().to_numpy() & ~known]) or not known.any():
+        others = given[given.notna().to_numpy() & ~known]
+        if len(others) or not known.any():
             raise DistlbpError(
                 f"Cannot discard by '{name}': a quality is a finite number; "
                 f"got {some_of(others.unique()) or 'only blanks'}."
@@ -188,12 +208,12 @@ class Quality:
         return {
             "quality": [self.least[level] for level in np.flatnonzero(kept)],
             "discarded": [1 - each / genuine[0] for each in genuine],
-            "fnmr": [(n - hits) / n for hits, n in zip(true_accepts, genuine, strict=True)],
-            "fmr": [k / n if n else None for k, n in zip(false_accepts, impostor, strict=True)],
+            "fnmr": _ratios(np.subtract(genuine, true_accepts).tolist(), genuine),
+            "fmr": _ratios(false_accepts, impostor),
         }
 
 
-def groupings(by: Sequence[str], query: pd.DataFrame, target: pd.DataFrame) -> dict[str, Groups]:
+def make_groups(by: Sequence[str], query: pd.DataFrame, target: pd.DataFrame) -> dict[str, Groups]:
     """The groups of each column. ``a,b`` stands for a, b and their intersection."""
     named: dict[str, list[str]] = {}
     for text in by:
@@ -206,7 +226,7 @@ def check_groups(
     by: Sequence[str], query: pd.DataFrame, target: pd.DataFrame, quality: Sequence[str] = ()
 ) -> None:
     """Refuse a column that cannot be grouped or discarded by, before there are any scores."""
-    groupings(by, query, target)
+    make_groups(by, query, target)
     for name in quality:
         Quality.of(name, query, target)
 
@@ -224,7 +244,8 @@ def _column(name: str, use: str, query: pd.DataFrame, target: pd.DataFrame) -> "
     return both.mask(both == "").reindex(range(len(query) + len(target)))
 
 
-def _coded(column: "pd.Series[Any]") -> tuple[Array, list[str]]:
+def _factorize(column: "pd.Series[Any]") -> tuple[Array, list[str]]:
+    """A code for each value, -1 for a blank, and the text of each code."""
     codes, values = pd.factorize(column, sort=True)
     texts = [str(value) for value in pd.Index(values).astype(str)]
     # A blank makes pandas hold whole numbers as floats.
@@ -234,3 +255,126 @@ def _coded(column: "pd.Series[Any]") -> tuple[Array, list[str]]:
 
 def _partition(parts: Array, queries: int, count: int) -> Partition:
     return Partition(parts[:queries].astype(np.int32), parts[queries:].astype(np.int32), count)
+
+
+def describe_groups(
+    groups: Groups, counts: list[Array], resampling: Resampling | None
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """An entry for each group with any pair, and the measures across the groups.
+
+    `counts` is the result of the groups' `GroupTally`.
+    """
+    by_unit, crossed = counts
+    entries: list[dict[str, Any]] = []
+    estimates: dict[str, list[Estimate]] = {rate: [] for rate in _RATES}
+    sizes = []
+    for group, value in enumerate([*groups.values, None]):
+        units = slice(*groups.unit_groups.searchsorted([group, group + 1]))
+        own = by_unit[..., units].copy()
+        if value is None:
+            own[:, 1] = 0  # Two blanks are not one group.
+        has_pairs = own[:, 0].any(axis=(0, 1))
+        sizes.append(int(has_pairs.sum()))
+        if not own[0, 0].any():
+            continue
+        entry = {"value": value, "subjects": sizes[-1], **_sum_errors(own[0, 0])}
+        entry["within"] = _sum_errors(own[0, 1])
+        if resampling:
+            entry["intervals"] = dict.fromkeys(_RATES)
+        # A false match is between two of the group, and counts for both their subjects.
+        impostor, false_accepts = own[:, 1, :2].sum(axis=0)
+        genuine, true_accepts = own[0, 0, 2:]
+        errors = {"fmr": (false_accepts, impostor), "fnmr": (genuine - true_accepts, genuine)}
+        for rate, (hits, trials) in errors.items():
+            if np.count_nonzero(trials) < FEWEST_SUBJECTS:
+                entry |= {rate: None, "reason": _TOO_SMALL}
+                continue
+            entry[rate] = int(hits.sum()) / int(trials.sum())
+            if resampling:
+                subjects = groups.unit_subjects[units]
+                by_lot = (resampling.by_lot(subjects, hits), resampling.by_lot(subjects, trials))
+                estimate = resampling.far(*by_lot) if rate == "fmr" else resampling.frr(*by_lot)
+                entry["intervals"][rate] = estimate.interval()
+                if value is not None:
+                    estimates[rate].append(estimate)
+        entries.append(entry)
+
+    measures: dict[str, Any] = {}
+    named = [entry for entry in entries if entry["value"] is not None]
+    for rate in _RATES:
+        rates = np.array([entry[rate] for entry in named if entry[rate] is not None])
+        measures[rate] = _measure_inequality(rates, estimates[rate])
+    measures["between"] = _false_matches_between(groups.values, sizes, crossed)
+    return entries, measures
+
+
+def _sum_errors(by_unit: Array) -> dict[str, Any]:
+    impostor, false_accepts, genuine, true_accepts = by_unit.sum(axis=-1).tolist()
+    return error_rates(genuine, impostor, false_accepts, genuine - true_accepts)
+
+
+def _ratios(hits: list[int], trials: list[int]) -> list[float | None]:
+    return [part / whole if whole else None for part, whole in zip(hits, trials, strict=True)]
+
+
+def _false_matches_between(
+    values: list[str], sizes: list[int], crossed: Array
+) -> dict[str, Any] | None:
+    """Tables with a row for the query's group and a column for the target's."""
+    shown = [group for group, size in enumerate(sizes[: len(values)]) if size >= FEWEST_SUBJECTS]
+    if not (crossed.size and shown):
+        return None
+    impostor, false_accepts = crossed[:2, shown][:, :, shown].tolist()
+    return {
+        "values": [values[group] for group in shown],
+        "impostor": impostor,
+        "false_accepts": false_accepts,
+        "fmr": [_ratios(*row) for row in zip(false_accepts, impostor, strict=True)],
+    }
+
+
+def _measure_inequality(rates: Array, estimates: list[Estimate]) -> dict[str, Any]:
+    """The worst rate over the geometric mean, and the Gini coefficient for a small sample."""
+    measures: dict[str, Any] = {"groups": len(rates), "worst_to_geomean": None, "gini": None}
+    intervals = dict.fromkeys(["worst_to_geomean", "gini"])
+    if estimates:
+        measures["intervals"] = intervals
+    if len(rates) < 2:
+        return measures | {"reason": "Comparing takes two groups that are large enough."}
+    if not rates.all():
+        measures["reason"] = "A group has no such error, so the geometric mean is zero."
+    if not rates.any():
+        return measures
+    gini = float(_sum_of_gaps(rates) / rates.sum())
+    measures["gini"] = gini
+    if rates.all():
+        measures["worst_to_geomean"] = round(float(np.exp(_max_less_mean(np.log(rates)))), 12)
+    if not estimates:
+        return measures
+
+    # Resampled rates are more unequal than the true ones, so their own quantiles would never
+    # reach equality. But both measures are subadditive: the errors' own measure bounds the change.
+    truths = np.array([each.plausible_rates(seed) for seed, each in enumerate(estimates)]).T
+    reach = _sum_of_gaps(truths - rates)
+    totals = np.maximum(truths.sum(axis=1), 1e-300)
+    low = np.quantile((_sum_of_gaps(rates) - reach) / totals, 1 - LEVEL)
+    high = np.quantile((_sum_of_gaps(rates) + reach) / totals, LEVEL)
+    intervals["gini"] = np.clip([min(low, gini), max(high, gini)], 0, 1).round(12).tolist()
+    if rates.all():
+        errors = np.log(np.maximum(truths, 1e-300) / rates)
+        down = np.quantile(_max_less_mean(-errors), LEVEL)
+        up = np.quantile(_max_less_mean(errors), LEVEL)
+        logs = np.clip(_max_less_mean(np.log(rates)) + np.array([-down, up]), 0, 100)
+        intervals["worst_to_geomean"] = [float(f"{end:.10g}") for end in np.exp(logs)]
+    return measures
+
+
+def _max_less_mean(logs: Array) -> Any:
+    return logs.max(axis=-1) - logs.mean(axis=-1)
+
+
+def _sum_of_gaps(rates: Array) -> Any:
+    """The sum of the distances between each two rates, over their number less one."""
+    count = rates.shape[-1]
+    weights = np.arange(1 - count, count, 2)
+    return np.abs((np.sort(rates) * weights).sum(axis=-1)) / (count - 1)

@@ -1,4 +1,4 @@
-"""Ranks and open-set rates: each row is a probe, searched against the columns."""
+"""Ranks, open-set rates and the effect of a gallery's size. Each row of a matrix is a probe."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array, sorted_distinct
-from distlbp.evaluation.collectors import Block, Collector
+from distlbp.evaluation.collectors import Block, Collector, Scale
 from distlbp.evaluation.curve import finite, just_above
-from distlbp.evaluation.samples import Subjects
-from distlbp.evaluation.scales import Scale
-from distlbp.kernels.counting import NAN_KEY, NO_KEY, list_rivals
+from distlbp.evaluation.labels import Subjects
+from distlbp.kernels.counting import NAN_KEY, NO_KEY, best_by_class, best_by_row_class, list_rivals
+from distlbp.results import Searches
 
 MOST_RANKS = 100
 FPIRS = {"0.1": 10, "0.01": 100, "0.001": 1000}
 
 _CURVE_POINTS = 200
+_SMALLEST_GALLERY = 4
+_MOST_GALLERY_SIZES = 12
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Rivals(Collector):
     """Collects the subjects that outrank each probe's mate, whose key is in `mates`.
 
     They are sorted int64, ``probe << 32 | subject``. A second array, bool (probes,), marks the
-    hopeless probes: those beyond the last rank, whose rivals are no longer kept.
+    probes whose mate is beyond the last rank. Their rivals are not kept.
     """
 
     mates: Array
@@ -50,8 +52,9 @@ class Rivals(Collector):
         return [np.empty(0, np.int64), np.zeros(len(self.mates), bool)]
 
     def add(self, state: list[Array], block: Block) -> None:
-        mate, hopeless = self.mates[block.rows], state[1]
-        open_rows = (mate != NO_KEY) & ~hopeless[block.rows]
+        mate = self.mates[block.rows]
+        is_unranked = state[1]
+        open_rows = (mate != NO_KEY) & ~is_unranked[block.rows]
         rivals = np.full((len(mate), MOST_RANKS), -1, np.int32)
         list_rivals(
             block.bits,
@@ -63,16 +66,19 @@ class Rivals(Collector):
         )
         rows, places = np.nonzero(rivals >= 0)
         pairs = (rows + block.rows.start) << 32 | rivals[rows, places]
-        state[:] = self.merge([state, [pairs, hopeless]])
+        state[:] = self.merge([state, [pairs, is_unranked]])
 
     @staticmethod
     def merge(results: list[list[Array]]) -> list[Array]:
         listed, marked = zip(*results, strict=True)
-        pairs, hopeless = sorted_distinct(np.concatenate(listed)), np.any(marked, axis=0)
+        pairs = sorted_distinct(np.concatenate(listed))
+        is_unranked = np.any(marked, axis=0)
         probes = pairs >> 32
-        earlier, later = probes[: 1 - MOST_RANKS], probes[MOST_RANKS - 1 :]
-        hopeless[later[earlier == later]] = True
-        return [pairs[~hopeless[probes]], hopeless]
+        # The probes are sorted, so one that recurs this far on has MOST_RANKS rivals.
+        earlier = probes[: 1 - MOST_RANKS]
+        later = probes[MOST_RANKS - 1 :]
+        is_unranked[later[earlier == later]] = True
+        return [pairs[~is_unranked[probes]], is_unranked]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +104,12 @@ class Identification:
     def of(
         cls, best: Array, rivals: list[Array], subjects: Subjects, scale: Scale
     ) -> "Identification":
-        (impostor, genuine), (pairs, hopeless) = best, rivals
+        """From the results of `BestScores` and `Rivals`."""
+        impostor, genuine = best
+        pairs, is_unranked = rivals
         enrolled = genuine != NO_KEY
-        ranks = 1 + np.where(hopeless, MOST_RANKS, np.bincount(pairs >> 32, minlength=len(genuine)))
+        rival_counts = np.bincount(pairs >> 32, minlength=len(genuine))
+        ranks = 1 + np.where(is_unranked, MOST_RANKS, rival_counts)
         return cls(
             ranks[enrolled],
             np.sort(scale.scores(genuine[enrolled & (ranks == 1)])),
@@ -118,12 +127,14 @@ class Identification:
         hits = len(self.found) - np.searchsorted(self.found, threshold)
         return (len(self.ranks) - hits) / len(self.ranks)
 
-    def to_json(self) -> dict[str, Any]:
-        enrolled, unenrolled = len(self.ranks), len(self.strangers)
-        reasons, cmc = {}, []
+    def to_json(self) -> Searches:
+        enrolled = len(self.ranks)
+        unenrolled = len(self.strangers)
+        reasons = {}
+        cmc = []
         if enrolled:
-            upto = np.cumsum(np.bincount(self.ranks, minlength=MOST_RANKS + 1))
-            cmc = (upto[1 : 1 + min(MOST_RANKS, self.gallery_subjects)] / enrolled).tolist()
+            within_rank = np.cumsum(np.bincount(self.ranks, minlength=MOST_RANKS + 1))
+            cmc = (within_rank[1 : 1 + min(MOST_RANKS, self.gallery_subjects)] / enrolled).tolist()
         else:
             reasons["rank_1"] = "No probe has a mate in the gallery."
         thresholds = {}
@@ -154,9 +165,87 @@ class Identification:
     def _open_set_curve(self) -> dict[str, Any]:
         places = np.geomspace(1, len(self.strangers), _CURVE_POINTS).round().astype(np.int64)
         rejected = np.unique(self.strangers[-places])[::-1]
-        thresholds = np.array([*map(just_above, rejected), -np.inf])
+        thresholds = np.array([just_above(score) for score in rejected] + [-np.inf])
         return {
             "threshold": [finite(value) for value in thresholds],
             "fpir": self.fpir(thresholds).tolist(),
             "fnir": self.fnir(thresholds).tolist(),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class GallerySizes(Collector):
+    """Collects what gives FNIR against the size of the gallery, from nested random galleries.
+
+    That is int32 (probes, sizes + 1): the best impostor key among the subjects that each gallery
+    adds to the one before, and then the best genuine key.
+
+    Attributes
+    ----------
+    sizes
+        Subjects in each gallery, ascending. Each has half of the next one's.
+    first_gallery
+        int32 (targets,): the smallest gallery that holds each target.
+    """
+
+    sizes: list[int]
+    first_gallery: Array
+    probes: int
+
+    @classmethod
+    def of(cls, subjects: Subjects, seed: int) -> "GallerySizes":
+        enrolled, subject_of_target = np.unique(subjects.target, return_inverse=True)
+        halved = [len(enrolled) >> times for times in range(_MOST_GALLERY_SIZES)]
+        sizes = sorted({len(enrolled), *(size for size in halved if size >= _SMALLEST_GALLERY)})
+        order = np.random.default_rng([seed, 2]).permutation(len(enrolled))
+        first_gallery = np.searchsorted(sizes, order[subject_of_target], "right")
+        return cls(sizes, first_gallery.astype(np.int32), len(subjects.query))
+
+    def start(self) -> list[Array]:
+        return [np.full((self.probes, len(self.sizes) + 1), NO_KEY, np.int32)]
+
+    def add(self, state: list[Array], block: Block) -> None:
+        best = state[0]
+        of_columns = self.first_gallery[block.columns].copy()
+        best_by_class(block.bits, block.labels, of_columns, best[block.rows])
+        if block.mirrored:
+            of_rows = self.first_gallery[block.rows].copy()
+            by_column = best[block.columns].T.copy()
+            best_by_row_class(block.bits, block.labels, of_rows, by_column)
+            best[block.columns] = by_column.T
+
+    @staticmethod
+    def merge(results: list[list[Array]]) -> list[Array]:
+        return [np.maximum.reduce([best for (best,) in results])]
+
+    def describe(self, result: list[Array]) -> dict[str, Any] | None:
+        """The rates at each size. A mate is in every gallery, so the same searches always count."""
+        (best,) = result
+        top_impostors = np.maximum.accumulate(best[:, :-1], axis=1)
+        is_mated = best[:, -1] != NO_KEY
+        is_searched = top_impostors[:, -1] != NO_KEY
+        if not is_mated.any():
+            return None
+        non_mated = top_impostors[is_searched & ~is_mated]
+        mates_removed = len(non_mated) < min(FPIRS.values())
+        if mates_removed:  # Too few probes lack a mate, so all are searched without theirs.
+            non_mated = top_impostors[is_searched]
+        non_mated = np.sort(non_mated, axis=0)
+        rivals = top_impostors[is_mated]
+        mates = best[is_mated, -1:]
+
+        def fnir(one_in: int) -> list[float] | None:
+            if len(non_mated) < one_in:
+                return None
+            highest_rejected = non_mated[-1 - len(non_mated) // one_in]
+            is_missed = mates <= np.maximum(rivals, highest_rejected)
+            return [float(rate) for rate in is_missed.mean(axis=0)]
+
+        return {
+            "subjects": self.sizes,
+            "mated": len(mates),
+            "non_mated": len(non_mated),
+            "mates_removed": mates_removed,
+            "rank_1": np.mean(mates > rivals, axis=0).tolist(),
+            "fnir_at_fpir": {name: fnir(one_in) for name, one_in in FPIRS.items()},
         }

@@ -11,7 +11,8 @@ from pandas import DataFrame
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.samples import Samples
+from distlbp.evaluation.labels import CellLabels
+from distlbp.evaluation.request import check_type
 from distlbp.formats import bee
 from distlbp.formats.rules import BoundRule, Rule
 from distlbp.kernels.counting import GENUINE, IMPOSTOR
@@ -28,9 +29,17 @@ _CELLS_PER_BAND = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class Masks:
-    """The masks of one matrix, `all` among them. Small and picklable."""
+    """The masks of one matrix. Small and picklable.
 
-    samples: Samples | None
+    Attributes
+    ----------
+    cells
+        The labels of the mask ``all``. None if the subjects are unknown, so that files give them.
+    named
+        The other masks.
+    """
+
+    cells: CellLabels | None
     named: dict[str, BoundRule | bee.BeeMatrix]
 
     @classmethod
@@ -41,15 +50,16 @@ class Masks:
         query: DataFrame | None,
         target: DataFrame | None,
     ) -> "Masks":
-        refuse_reserved_name(masks)
+        check_mask_names(masks)
         named: dict[str, BoundRule | bee.BeeMatrix] = {}
         for name, text in masks.items():
+            check_type("masks", text, str | os.PathLike, "rules or paths of mask files, by name")
             try:
-                named[name] = _read(os.fspath(text), shape, query, target)
+                named[name] = _open_mask(os.fspath(text), shape, query, target)
             except DistlbpError as error:
                 raise DistlbpError(f"Mask '{name}': {error}") from error
         if query is not None and target is not None:
-            return cls(Samples.of(query, target), named)
+            return cls(CellLabels.of(query, target), named)
         if not named:
             raise DistlbpError(
                 "These scores come without subjects, so nothing says which of them are genuine. "
@@ -64,35 +74,47 @@ class Masks:
     def labels(self, rows: slice, columns: slice, names: Collection[str]) -> dict[str, Array]:
         """These masks' labels for a tile: uint8 (rows, columns), as the counting kernels take."""
         files = {name: mask for name, mask in self.named.items() if isinstance(mask, bee.BeeMatrix)}
-
-        def read(name: str) -> Array:
-            return _file_labels(files[name].read(rows, columns))
-
-        labels = {name: read(name) for name in files if name in names}
-        if self.samples:
-            every = self.samples.labels(rows, columns)
+        from_files = {
+            name: _file_labels(mask.read(rows, columns))
+            for name, mask in files.items()
+            if name in names
+        }
+        if self.cells:
+            whole = self.cells.labels(rows, columns)
         else:
-            every = reduce(np.maximum, (labels[n] if n in labels else read(n) for n in files))
+            of_each_file = (
+                from_files[name] if name in names else _file_labels(mask.read(rows, columns))
+                for name, mask in files.items()
+            )
+            whole = reduce(np.maximum, of_each_file)
+
+        labels = {ALL: whole} if ALL in names else {}
         for name, mask in self.named.items():
             if name not in names:
                 continue
             if isinstance(mask, BoundRule):
-                labels[name] = np.multiply(
-                    every, mask.tile(rows, columns).view(np.uint8), order="C"
-                )
+                is_kept = mask.tile(rows, columns)
+                labels[name] = np.multiply(whole, is_kept.view(np.uint8), order="C")
                 continue
-            if (disputed := (labels[name] ^ every) == GENUINE ^ IMPOSTOR).any():
-                row, column = np.argwhere(disputed)[0]
-                cell = rows.start + row, columns.start + column
-                raise self._dispute(name, mask, cell, labels[name][row, column])
-            labels[name] &= every
-        return {ALL: every, **labels} if ALL in names else labels
+            labels[name] = from_files[name]
+            is_contradicted = (labels[name] ^ whole) == GENUINE ^ IMPOSTOR
+            if is_contradicted.any():
+                row, column = np.argwhere(is_contradicted)[0]
+                cell = (rows.start + row, columns.start + column)
+                raise self._contradiction(name, mask, cell, labels[name][row, column])
+            labels[name] &= whole
+        return labels
 
-    def _dispute(
+    def _contradiction(
         self, name: str, mask: bee.BeeMatrix, cell: tuple[int, int], label: int
     ) -> DistlbpError:
-        said, other = ("genuine", "differ") if label == GENUINE else ("impostor", "are the same")
-        against = f"their subjects {other}" if self.samples else "another mask calls it genuine"
+        said = "genuine" if label == GENUINE else "impostor"
+        if not self.cells:
+            against = "another mask calls it genuine"
+        elif label == GENUINE:
+            against = "their subjects differ"
+        else:
+            against = "their subjects are the same"
         return DistlbpError(
             f"Mask '{name}' ({mask.location}) calls the pair of query {cell[0]:,} and target "
             f"{cell[1]:,} (counted from 0) {said}, but {against}. Give masks that were made for "
@@ -117,20 +139,25 @@ def check_masks(masks: Mapping[str, str], query: DataFrame, target: DataFrame) -
 
 def check_mask_forms(masks: Mapping[str, str]) -> None:
     """Refuse what is neither a rule nor a BEE file, before there are any samples."""
-    refuse_reserved_name(masks)
+    check_mask_names(masks)
     for name, text in masks.items():
         try:
-            (bee.BeeMatrix.open if names_a_file(text) else Rule.parse)(text)
+            if names_a_file(text):
+                bee.BeeMatrix.open(text)
+            else:
+                Rule.parse(text)
         except DistlbpError as error:
             raise DistlbpError(f"Mask '{name}': {error}") from error
 
 
-def refuse_reserved_name(masks: Mapping[str, object]) -> None:
+def check_mask_names(masks: Mapping[str, object]) -> None:
+    """Refuse masks that have no names, or the reserved one."""
+    check_type("masks", masks, Mapping, "a dictionary of masks by name")
     if ALL in masks:
         raise DistlbpError(f"The mask '{ALL}' is always there. Give your own mask another name.")
 
 
-def _read(
+def _open_mask(
     text: str, shape: tuple[int, int], query: DataFrame | None, target: DataFrame | None
 ) -> BoundRule | bee.BeeMatrix:
     if not names_a_file(text):
@@ -152,6 +179,7 @@ def _read(
 
 
 def names_a_file(text: str) -> bool:
+    """Whether a mask is given as a file, which may be missing, rather than as a rule."""
     if _URL.match(text) or os.path.isfile(os.path.expanduser(text)):
         return True
     # What is left is a rule or a file that is missing, and the error should say which.

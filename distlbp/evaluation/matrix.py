@@ -1,29 +1,37 @@
 """Evaluate a score matrix in two streaming passes, or three with intervals or groups."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+from pandas import DataFrame
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.analysis import Analysis, Evaluation, MaskResult
-from distlbp.evaluation.binning import BINS_FOR_COSTS, CoarseBins, Counts, FineBins
-from distlbp.evaluation.checkpoints import Checkpoints
-from distlbp.evaluation.collectors import Collectors
-from distlbp.evaluation.gallery_sizes import GallerySizes
-from distlbp.evaluation.identification import BestScores, Identification, Rivals
+from distlbp.evaluation.collectors import (
+    BINS_FOR_COSTS,
+    CoarseBins,
+    Collected,
+    Collectors,
+    Counts,
+    FineBins,
+    Scale,
+)
+from distlbp.evaluation.curve import Curve
+from distlbp.evaluation.identification import BestScores, GallerySizes, Identification, Rivals
+from distlbp.evaluation.labels import DistinctImpostors, PairCodes, Subjects, sample_codes
 from distlbp.evaluation.masks import ALL, Masks
-from distlbp.evaluation.neighbours import Cells, Nearest
-from distlbp.evaluation.request import Request
-from distlbp.evaluation.samples import DistinctImpostors, Pairs, Subjects, sample_codes
-from distlbp.evaluation.scales import keyed, refined
-from distlbp.evaluation.suspects import suspects
-from distlbp.evaluation.sweep import CELLS_PER_TASK, Sweep
-from distlbp.evaluation.tiles import LazyTiles, ScoreMatrix
+from distlbp.evaluation.passes import CELLS_PER_TASK, Checkpoints, Passes
+from distlbp.evaluation.request import Request, check_type
+from distlbp.evaluation.scales import choose_scale, refine_scale
+from distlbp.evaluation.suspects import EvidenceCells, NearestScores, find_suspects
+from distlbp.evaluation.tiles import ScoreMatrix, Tiles, as_tiles
 from distlbp.evaluation.worst import WorstCells
 from distlbp.kernels.counting import NO_KEY
+from distlbp.results import SuspectLists
 from distlbp.runtime.tasks import memory_per_task
 
 #: A mask's counters and labels take up to a third of this in every task.
@@ -56,130 +64,49 @@ def evaluate_matrix(
     cells_per_task
         About the most scores that a task counts, and so that an interruption loses.
     """
-    _check(matrix)
-    bound = Masks.of(masks, matrix.tiles.shape, matrix.query, matrix.target)
-    request = replace(request or Request(), **asked)
+    check_type("matrix", matrix, ScoreMatrix, "a ScoreMatrix")
+    if hasattr(matrix.tiles, "tile"):  # SHIM
+        matrix = replace(matrix, tiles=as_tiles(matrix.tiles))  # SHIM
+    _check_matrix(matrix)
+    bound_masks = Masks.of(masks, matrix.tiles.shape, matrix.query, matrix.target)
+    request = Request.of(request, asked)
     analysis = Analysis.of(request, matrix.query, matrix.target, matrix.tiles.shape)
-    if request.gallery_sizes and not bound.samples:
+    if request.gallery_sizes and not bound_masks.cells:
         raise DistlbpError("`gallery_sizes` needs the subjects of the probes and of the gallery.")
     if checkpoints:
-        checkpoints = checkpoints.for_evaluation(matrix, masks, bound, asdict(request))
-    tiles, scale = keyed(matrix.tiles, stage)
+        checkpoints = checkpoints.for_evaluation(matrix, masks, bound_masks, asdict(request))
+
+    tiles, tile_scale, scale = choose_scale(matrix.tiles, stage)
     if scale.values is not None and scale.is_sample:  # A fixed threshold must start a key.
-        scale = replace(scale, values=np.union1d(scale.values, list(request.fixed.values())))
+        values = np.union1d(scale.values, list(request.fixed_thresholds.values()))
+        tile_scale = scale = replace(scale, values=values)
     may_mirror = not matrix.identification
-    sweep = Sweep(stage, tiles, scale, bound, may_mirror, checkpoints, cells_per_task)
-    searched = bound.samples.subjects if matrix.identification and bound.samples else None
+    passes = Passes(stage, tiles, tile_scale, bound_masks, may_mirror, checkpoints, cells_per_task)
     pairs = matrix.pairs
     if pairs is None and matrix.query is not None and matrix.target is not None:
-        pairs = Pairs.of_samples(*sample_codes(matrix.query, matrix.target))
-    at_once = min(max(1, memory_per_task() // _MEMORY_PER_MASK), _MOST_MASKS_AT_ONCE)
+        pairs = PairCodes.of_samples(*sample_codes(matrix.query, matrix.target))
+
+    at_once = 1
+    if bound_masks.named:
+        at_once = min(max(1, memory_per_task() // _MEMORY_PER_MASK), _MOST_MASKS_AT_ONCE)
     results: dict[str, MaskResult] = {}
-    doubts: dict[str, Any] = {}
-    for start in range(0, len(bound.names), at_once):
-        masks_now = bound.names[start : start + at_once]
-        found = _passes(sweep, masks_now, analysis, searched, pairs, not scale.is_sample)
-        results, doubts = results | found[0], doubts | found[1]
-    return analysis.evaluation(results, doubts)
+    suspects = SuspectLists()
+    for start in range(0, len(bound_masks.names), at_once):
+        names = bound_masks.names[start : start + at_once]
+        batch = _MaskBatch(names, passes, scale, analysis, pairs, matrix.identification)
+        batch_results, batch_suspects = batch.evaluate()
+        results |= batch_results
+        suspects |= batch_suspects
+    return analysis.evaluation(results, suspects)
 
 
-def _passes(
-    sweep: Sweep,
-    masks: list[str],
-    analysis: Analysis,
-    searched: Subjects | None,
-    pairs: Pairs | None,
-    is_exact: bool,
-) -> tuple[dict[str, MaskResult], dict[str, Any]]:
-    """The masks' results, and the doubtful labels if ``all`` is among them.
-
-    Unless `is_exact`, a key that decides a figure may yet stand for several scores.
-    """
-    scale, request = sweep.scale, analysis.request
-    subjects = sweep.masks.samples.subjects if sweep.masks.samples else None
-    counting: Collectors = {(mask, "coarse"): CoarseBins() for mask in masks}
-    if searched:
-        counting |= {(mask, "best"): BestScores(len(searched.query)) for mask in masks}
-    if subjects and request.suspects and ALL in masks and is_exact:
-        counting[ALL, "nearest"] = Nearest(len(subjects.query))
-    found = sweep.run("count", counting)
-
-    coarse = {mask: Counts(*found[mask, "coarse"]) for mask in masks}
-    bins = {mask: FineBins.refining(coarse[mask]) for mask in masks}
-    finer_bins = {
-        mask: FineBins.refining(coarse[mask], BINS_FOR_COSTS)
-        for mask in masks
-        if request.wants_costs and is_exact
-    }
-    refining: Collectors = {(mask, "finer"): each for mask, each in finer_bins.items()}
-    cells = sizes = None
-    if subjects and (ALL, "nearest") in found:
-        symmetric = getattr(sweep.tiles, "symmetric", False)
-        cells = refining[ALL, "cells"] = Cells.around(
-            found[ALL, "nearest"], subjects, scale, symmetric
-        )
-    if subjects and request.gallery_sizes and is_exact:
-        sizes = GallerySizes.of(subjects, request.seed)
-        refining |= {(mask, "sizes"): sizes for mask in masks}
-    for mask in masks:
-        refining |= {(mask, "fine"): bins[mask], (mask, "worst"): WorstCells()}
-        if searched and is_exact:
-            refining[mask, "rivals"] = Rivals(found[mask, "best"][1], searched)
-        if pairs and pairs.need_counting(int(coarse[mask].counts[0].sum())):
-            refining[mask, "pairs"] = DistinctImpostors(pairs)
-    found |= sweep.run("refine", refining)
-
-    curves, worst = {}, {}
-    for mask in masks:
-        curve = bins[mask].curve(Counts(*found[mask, "fine"]), coarse[mask], scale)
-        distinct = len(found[mask, "pairs"][0]) if (mask, "pairs") in found else None
-        curves[mask] = replace(curve, distinct=distinct)
-        worst[mask] = WorstCells.cells(found[mask, "worst"], scale)
-
-    if not is_exact:
-        assert isinstance(sweep.tiles, LazyTiles)
-        deciding = [c.lowest[p.deciding_bin] for c in curves.values() for p in c.points.values()]
-        deciding += [cell[0] for sides in worst.values() for side in sides for cell in side]
-        for impostor, genuine in (found[mask, "best"] for mask in masks if searched):
-            deciding.extend(scale.scores(np.where(genuine == NO_KEY, impostor, genuine)))
-        finer, is_exact = refined(sweep.tiles, sweep.stage, scale, np.array(deciding))
-        return _passes(replace(sweep, scale=finer), masks, analysis, searched, pairs, is_exact)
-
-    tallies: Collectors = {
-        (mask, name): tally.on(scale)
-        for mask in masks
-        for name, tally in analysis.tallies(curves[mask]).items()
-    }
-    tallied = sweep.run("tally", tallies) if tallies else {}
-
-    results = {}
-    for mask in masks:
-        searches = None
-        if searched:
-            best, rivals = found[mask, "best"], found[mask, "rivals"]
-            searches = Identification.of(best, rivals, searched, scale)
-        counts = {name: tally for (of, name), tally in tallied.items() if of == mask}
-        detailed = None
-        if mask in finer_bins:
-            detailed = finer_bins[mask].curve(Counts(*found[mask, "finer"]), coarse[mask], scale)
-        results[mask] = analysis.result(curves[mask], counts, worst[mask], detailed, searches)
-        if sizes:
-            results[mask].details["gallery_sizes"] = sizes.describe(found[mask, "sizes"])
-    if cells is None or analysis.query is None or analysis.target is None:
-        return results, {}
-    assert subjects is not None
-    evidence = cells.evidence(found[ALL, "cells"], scale)
-    return results, suspects(evidence, curves[ALL], subjects, analysis.query, analysis.target)
-
-
-def _check(matrix: ScoreMatrix) -> None:
-    tiles, (rows, columns) = matrix.tiles, matrix.tiles.shape
+def _check_matrix(matrix: ScoreMatrix) -> None:
+    check_type("tiles", matrix.tiles, Tiles, "Tiles, such as ArrayTiles(scores)")
+    for side, table in (("query", matrix.query), ("target", matrix.target)):
+        check_type(side, table, DataFrame | None, "a DataFrame with a row for each sample")
+    rows, columns = matrix.tiles.shape
     if not rows or not columns:
         raise DistlbpError(f"There is nothing to evaluate: {rows:,} queries × {columns:,} targets.")
-    if not isinstance(tiles, LazyTiles) and tiles.symmetric:
-        height, width = tiles.tile_shape
-        if rows != columns or min(height, rows) != min(width, rows):
-            raise ValueError("A symmetric matrix and its tiles are square.")
     if matrix.query is None or matrix.target is None:
         if matrix.identification:
             raise DistlbpError("Ranks need the subjects of the probes and of the gallery.")
@@ -188,3 +115,134 @@ def _check(matrix: ScoreMatrix) -> None:
             f"The scores have {rows:,} queries × {columns:,} targets, but their lists have "
             f"{len(matrix.query):,} and {len(matrix.target):,}. Give the lists of these scores."
         )
+
+
+@dataclass(frozen=True, eq=False)
+class _MaskBatch:
+    """The masks that share their passes. `scale` turns keys back into scores."""
+
+    masks: list[str]
+    passes: Passes
+    scale: Scale
+    analysis: Analysis
+    pairs: PairCodes | None
+    wants_ranks: bool
+
+    @property
+    def subjects(self) -> Subjects | None:
+        cells = self.passes.masks.cells
+        return cells.subjects if cells else None
+
+    def evaluate(self) -> tuple[dict[str, MaskResult], SuspectLists]:
+        """Each mask's result, and the suspect labels if ``all`` is among the masks."""
+        batch = self
+        is_exact = not self.scale.is_sample
+        while not is_exact:
+            passes = batch.passes
+            deciding = batch._deciding_scores()
+            scale, is_exact = refine_scale(passes.tiles, passes.stage, batch.scale, deciding)
+            batch = replace(batch, passes=replace(passes, scale=scale), scale=scale)
+        return batch._evaluate_exactly()
+
+    def _deciding_scores(self) -> Array:
+        """The lowest scores of the keys that decide a figure, and may yet stand for several."""
+        found, collectors = self._count_and_refine(with_details=False)
+        scores = []
+        for mask in self.masks:
+            curve = self._curve(mask, "fine", found, collectors)
+            scores += [curve.lowest[point.deciding_bin] for point in curve.points.values()]
+            for cells in WorstCells.cells(found[mask, "worst"], self.scale):
+                scores += [cell.score for cell in cells]
+            if self.wants_ranks:
+                impostor, genuine = found[mask, "best"]
+                scores.extend(self.scale.scores(np.where(genuine == NO_KEY, impostor, genuine)))
+        return np.array(scores)
+
+    def _evaluate_exactly(self) -> tuple[dict[str, MaskResult], SuspectLists]:
+        analysis = self.analysis
+        found, collectors = self._count_and_refine(with_details=True)
+        curves = {mask: self._curve(mask, "fine", found, collectors) for mask in self.masks}
+        tallies: Collectors = {
+            (mask, name): tally.with_scale(self.scale)
+            for mask in self.masks
+            for name, tally in analysis.tallies(curves[mask]).items()
+        }
+        tallied = self.passes.run("tally", tallies) if tallies else {}
+
+        results = {}
+        for mask in self.masks:
+            counts = {name: tally for (owner, name), tally in tallied.items() if owner == mask}
+            sizes = collectors.get((mask, "sizes"))
+            has_costs = (mask, "costs") in found
+            results[mask] = analysis.result(
+                curves[mask],
+                counts,
+                WorstCells.cells(found[mask, "worst"], self.scale),
+                cost_curve=self._curve(mask, "costs", found, collectors) if has_costs else None,
+                identification=self._identification(mask, found),
+                gallery_sizes=(
+                    sizes.describe(found[mask, "sizes"])
+                    if isinstance(sizes, GallerySizes)
+                    else None
+                ),
+            )
+
+        cells = collectors.get((ALL, "evidence"))
+        if not isinstance(cells, EvidenceCells):
+            return results, SuspectLists()
+        assert self.subjects is not None
+        assert analysis.query is not None
+        assert analysis.target is not None
+        evidence = cells.evidence(found[ALL, "evidence"], self.scale)
+        tables = (analysis.query, analysis.target)
+        return results, find_suspects(evidence, curves[ALL], self.subjects, *tables)
+
+    def _count_and_refine(self, with_details: bool) -> tuple[Collected, Collectors]:
+        """The results of the first two passes, and the collectors of the second.
+
+        Ranks, costs, gallery sizes and the evidence of wrong labels come only `with_details`.
+        """
+        request = self.analysis.request
+        subjects = self.subjects
+        counting: Collectors = {(mask, "coarse"): CoarseBins() for mask in self.masks}
+        if subjects and self.wants_ranks:
+            counting |= {(mask, "best"): BestScores(len(subjects.query)) for mask in self.masks}
+        if subjects and with_details and request.suspects and ALL in self.masks:
+            counting[ALL, "nearest"] = NearestScores(len(subjects.query))
+        found = self.passes.run("count", counting)
+
+        refining: Collectors = {}
+        for mask in self.masks:
+            coarse = Counts(*found[mask, "coarse"])
+            refining[mask, "fine"] = FineBins.refining(coarse)
+            refining[mask, "worst"] = WorstCells()
+            impostors = int(coarse.counts[0].sum())
+            if self.pairs and self.pairs.need_counting(impostors):
+                refining[mask, "pairs"] = DistinctImpostors(self.pairs)
+            if with_details and request.wants_costs:
+                refining[mask, "costs"] = FineBins.refining(coarse, BINS_FOR_COSTS)
+            if with_details and subjects and self.wants_ranks:
+                refining[mask, "rivals"] = Rivals(found[mask, "best"][1], subjects)
+        if subjects and with_details and request.gallery_sizes:
+            sizes = GallerySizes.of(subjects, request.seed)
+            refining |= {(mask, "sizes"): sizes for mask in self.masks}
+        if subjects and (ALL, "nearest") in found:
+            refining[ALL, "evidence"] = EvidenceCells.of_most_doubtful(
+                found[ALL, "nearest"], subjects, self.scale, self.passes.tiles.symmetric
+            )
+        return found | self.passes.run("refine", refining), refining
+
+    def _curve(self, mask: str, name: str, found: Collected, collectors: Collectors) -> Curve:
+        """The curve that the fine bins of this name have counted."""
+        bins = collectors[mask, name]
+        assert isinstance(bins, FineBins)
+        curve = bins.curve(Counts(*found[mask, name]), Counts(*found[mask, "coarse"]), self.scale)
+        if (mask, "pairs") in found:
+            return replace(curve, distinct=len(found[mask, "pairs"][0]))
+        return curve
+
+    def _identification(self, mask: str, found: Collected) -> Identification | None:
+        if not (self.wants_ranks and self.subjects):
+            return None
+        best = found[mask, "best"]
+        return Identification.of(best, found[mask, "rivals"], self.subjects, self.scale)

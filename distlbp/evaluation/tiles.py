@@ -1,43 +1,183 @@
-"""Score matrices that are read one tile at a time, or computed by Dask one block at a time."""
+"""Score matrices as Dask arrays, whose blocks are the tiles that evaluation reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pandas import DataFrame
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.samples import Pairs
+from distlbp.evaluation.labels import PairCodes
 from distlbp.formats.bee import BeeMatrix
-from distlbp.runtime.tasks import compute_blocks, task_name
-from distlbp.stores.chunks import Layout
+from distlbp.runtime.tasks import Blocks, batches, reduce_blocks, shared_value, task_name
+from distlbp.stores.chunks import Layout  # SHIM
 
 if TYPE_CHECKING:
     import dask.array as da
 
-#: The rows and the columns that some scores cover, and those scores.
-Tile = tuple[slice, slice, Array]
+Result = TypeVar("Result")
+
+#: A tile of this many float32 scores, with its labels, takes about 20 MB.
+CELLS_PER_TILE = 1 << 22
 
 
-class TileSource(Protocol):
-    """Similarities, with a row per query and a column per target. Small and picklable."""
+class Tile(NamedTuple):
+    """A block of a matrix, with the rows and the columns that it covers."""
+
+    rows: slice
+    columns: slice
+    scores: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Where the tiles of a matrix begin and end. Unlike a Dask array, it is cheap to send."""
+
+    row_edges: list[int]
+    column_edges: list[int]
+
+    def place(self, blocks: Blocks) -> Iterator[Tile]:
+        """Each block as a tile. Masked cells become NaN."""
+        for (row, column), block in blocks:
+            rows = slice(self.row_edges[row], self.row_edges[row + 1])
+            columns = slice(self.column_edges[column], self.column_edges[column + 1])
+            if block.shape != (rows.stop - rows.start, columns.stop - columns.start):
+                raise ValueError(f"The tile of {rows} and {columns} has the shape {block.shape}.")
+            yield Tile(rows, columns, np.ma.filled(block, np.nan))
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """Similarities of any numeric type, which are evaluated without rounding.
+
+    Attributes
+    ----------
+    scores
+        A Dask array (query, target). Each of its blocks is a tile.
+    symmetric
+        The queries are the targets, both axes are chunked alike and ``scores[q, t]`` equals
+        ``scores[t, q]``. Only the upper triangle is then read.
+    """
+
+    scores: "da.Array"
+    symmetric: bool = False
+
+    def __post_init__(self) -> None:
+        if self.symmetric and self.scores.chunks[0] != self.scores.chunks[1]:
+            raise DistlbpError("A symmetric matrix is square, and so are its tiles.")
 
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.scores.shape
+        return int(rows), int(columns)
 
-    @property
-    def tile_shape(self) -> tuple[int, int]:
-        """Tiles at the edges are smaller."""
+    @cached_property
+    def grid(self) -> Grid:
+        heights, widths = self.scores.chunks
+        return Grid(np.cumsum([0, *heights]).tolist(), np.cumsum([0, *widths]).tolist())
 
-    @property
-    def symmetric(self) -> bool:
-        """The queries are the targets, tiles are square and ``score(q, t) == score(t, q)``."""
+    def indices(self) -> list[tuple[int, int]]:
+        """The row and the column of each tile that has to be read."""
+        heights, widths = self.scores.chunks
+        is_read = np.outer(np.array(heights) > 0, np.array(widths) > 0)
+        if self.symmetric:
+            is_read = np.triu(is_read)
+        return [(row, column) for row, column in np.argwhere(is_read).tolist()]
 
-    def tile(self, row: int, column: int) -> Array:
-        """The float32 tile with these tile indices. It may be read-only or strided."""
+    def reduce(
+        self,
+        stage: str,
+        function: Callable[[Tile], Result],
+        combine: Callable[[list[Result]], Result],
+    ) -> Result:
+        """Apply `function` to each tile on the workers, and combine the results."""
+        groups = batches(self.indices())
+        return reduce_blocks(
+            stage, self.scores, groups, _reduce_group, combine, self.grid, function, combine
+        )
+
+
+def _reduce_group(
+    _: int,
+    blocks: Blocks,
+    grid: Grid,
+    function: Callable[[Tile], Result],
+    combine: Callable[[list[Result]], Result],
+) -> Result:
+    tiles = grid.place(blocks)
+    result = function(next(tiles))
+    for tile in tiles:
+        result = combine([result, function(tile)])
+    return result
+
+
+class ArrayTiles(Tiles):
+    """The tiles of a matrix in memory, of shape (queries, targets). It is not copied."""
+
+    array: Array
+
+    def __init__(
+        self, scores: ArrayLike, tile_shape: tuple[int, int] = (2048, 2048), symmetric: bool = False
+    ) -> None:
+        array = np.asanyarray(scores)
+        if array.ndim != 2 or array.dtype.kind not in "fiub":
+            raise DistlbpError(
+                "Scores are numbers of shape (queries, targets); "
+                f"got {array.dtype} values of shape {array.shape}."
+            )
+        lazy = _read_lazily(lambda *region: array[region], array.shape, tile_shape, array.dtype)
+        super().__init__(lazy, symmetric)
+        object.__setattr__(self, "array", array)
+
+
+class BeeTiles(Tiles):
+    """The tiles of a BEE matrix: bands of whole rows, which lie together on disk."""
+
+    def __init__(self, matrix: BeeMatrix, cells_per_tile: int = CELLS_PER_TILE) -> None:
+        if matrix.is_mask:
+            raise DistlbpError(
+                f"{matrix.location} is a BEE mask. Give the matrix of scores (type MF), "
+                "and this file as one of the `masks`."
+            )
+        width = max(1, min(matrix.shape[1], cells_per_tile))
+        tile_shape = (cells_per_tile // width, width)
+        super().__init__(_read_lazily(matrix.read, matrix.shape, tile_shape, np.float32))
+
+
+def _read_lazily(
+    read: Callable[[slice, slice], Array],
+    shape: tuple[int, ...],
+    tile_shape: tuple[int, int],
+    dtype: Any,
+) -> "da.Array":
+    """A Dask array whose blocks are ``read(rows, columns)``."""
+    import dask.array as da
+
+    scores: da.Array = da.map_blocks(
+        _read_block,
+        shared_value("scores", read),
+        tile_shape,
+        chunks=da.core.normalize_chunks(tile_shape, shape),
+        meta=np.empty((0, 0), dtype),
+        name=task_name("scores"),
+    )
+    return scores
+
+
+def _read_block(
+    read: Callable[[slice, slice], Array],
+    tile_shape: tuple[int, int],
+    block_id: tuple[int, int] = (0, 0),
+) -> Array:
+    height, width = tile_shape
+    row, column = block_id
+    return read(
+        slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width)
+    )
 
 
 @dataclass(frozen=True)
@@ -59,107 +199,28 @@ class ScoreMatrix:
         Which cells compare the same two samples, where the tables do not show it.
     """
 
-    tiles: "TileSource | LazyTiles"
+    tiles: Tiles
     query: DataFrame | None
     target: DataFrame | None
     identification: bool = False
-    pairs: Pairs | None = None
+    pairs: PairCodes | None = None
 
 
-def layout_of(tiles: TileSource) -> Layout:
-    """Its `region` gives the rows and the columns that a tile covers."""
+def as_tiles(tiles: Any) -> Tiles:  # SHIM
+    if isinstance(tiles, Tiles):
+        return tiles
+    height, width = tiles.tile_shape
+
+    def read(rows: slice, columns: slice) -> Any:
+        return tiles.tile(rows.start // height, columns.start // width)
+
+    return Tiles(_read_lazily(read, tiles.shape, tiles.tile_shape, np.float32), tiles.symmetric)
+
+
+def layout_of(tiles: Any) -> Layout:  # SHIM
     return Layout(("query", "target"), tiles.shape, tiles.tile_shape, "float32")
 
 
-def tile_units(layout: Layout, symmetric: bool) -> Array:
-    """Integers (tiles, 2): each tile's row and column; if symmetric, in the upper triangle."""
+def tile_units(layout: Layout, symmetric: bool) -> Array:  # SHIM
     every = np.ones(layout.grid, bool)
     return np.argwhere(np.triu(every) if symmetric else every)
-
-
-@dataclass(frozen=True)
-class ArrayTiles:
-    """A matrix in memory, of shape (queries, targets). It is evaluated without rounding."""
-
-    scores: Array
-    tile_shape: tuple[int, int] = (2048, 2048)
-    symmetric: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = self.scores.shape
-        return rows, columns
-
-    def tile(self, row: int, column: int) -> Array:
-        return np.asarray(self.scores[layout_of(self).region((row, column))], np.float32)
-
-
-@dataclass(frozen=True)
-class BeeTiles:
-    """A BEE similarity or distance file, in bands of whole rows, which lie together on disk."""
-
-    matrix: BeeMatrix
-    cells_per_tile: int = 1 << 22
-    symmetric = False
-
-    def __post_init__(self) -> None:
-        if self.matrix.is_mask:
-            raise DistlbpError(
-                f"{self.matrix.location} is a BEE mask. Give the matrix of scores (type MF), "
-                "and this file as one of the `masks`."
-            )
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape
-
-    @property
-    def tile_shape(self) -> tuple[int, int]:
-        width = max(1, min(self.shape[1], self.cells_per_tile))
-        return self.cells_per_tile // width, width
-
-    def tile(self, row: int, column: int) -> Array:
-        return self.matrix.read(*layout_of(self).region((row, column)))
-
-
-@dataclass(frozen=True, eq=False)
-class LazyTiles:
-    """A Dask array (queries, targets) with any chunks. It is evaluated without rounding."""
-
-    scores: "da.Array"
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = self.scores.shape
-        return rows, columns
-
-    def reduce(self, stage: str, function: Callable[[Tile], Any], merge: Callable[..., Any]) -> Any:
-        """Merge ``function(tile)`` of all tiles, on the workers.
-
-        It is one graph, so what the blocks share, such as a mean, is computed once.
-        """
-        import dask.array as da
-        from dask.delayed import delayed
-
-        blocks = self.scores.rechunk("auto", block_size_limit=self.scores.itemsize << 22)
-        shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
-        meta = np.empty((0, 0), object)
-        found = blocks.map_blocks(_apply, shared, chunks=(1, 1), meta=meta, name=task_name(stage))
-        combine = partial(_combine, merge)
-        merged = da.reduction(found, combine, combine, dtype=object, split_every=4, keepdims=True)
-        return compute_blocks(stage, merged)[0].item()
-
-
-def _apply(block: Array, function: Callable[[Tile], Any], block_info: Any = None) -> Array:
-    rows, columns = (slice(*ends) for ends in block_info[0]["array-location"])
-    return _boxed(function((rows, columns, np.ma.filled(block, np.nan))))
-
-
-def _combine(merge: Callable[..., Any], boxes: Array, **_: Any) -> Array:
-    return _boxed(merge(list(boxes.flat))) if boxes.size > 1 else boxes
-
-
-def _boxed(result: Any) -> Array:
-    box = np.empty((1, 1), object)
-    box[0, 0] = result
-    return box

@@ -15,15 +15,14 @@ import xarray as xr
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import (
     ArrayTiles,
-    BeeTiles,
     Calibration,
     Evaluation,
     Request,
     ScoreMatrix,
     evaluate_matrix,
 )
-from distlbp.evaluation.checkpoints import Checkpoints, file_digest
-from distlbp.evaluation.tiles import LazyTiles
+from distlbp.evaluation.checkpoints import Checkpoints
+from distlbp.evaluation.tiles import Tiles
 from distlbp.experiment.folder import claimed_folder, publish
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.score_files import BareScores, ScoreList
@@ -204,7 +203,7 @@ def _model_of(scores: "Stored | xr.DataArray") -> str | None:
 def _content(matrix: ScoreMatrix) -> str:
     """A fingerprint of the scores. Dask's names do not follow files, so a lazy array is read."""
     tiles = matrix.tiles
-    if isinstance(tiles, LazyTiles):
+    if isinstance(tiles, Tiles):
         digests = tiles.reduce(
             "evaluate fingerprint",
             lambda tile: [fingerprint(str(tile[:2]), tile[2])],
@@ -213,8 +212,6 @@ def _content(matrix: ScoreMatrix) -> str:
         return fingerprint(digests)
     if isinstance(tiles, ArrayTiles):
         return fingerprint(list(tiles.scores))  # By rows, which copies no more than one.
-    if isinstance(tiles, BeeTiles):
-        return file_digest(tiles.matrix)
     assert isinstance(tiles, StoredTiles)
     return Store.open(tiles.scores.location.parent).fingerprint
 

@@ -19,9 +19,10 @@ from distlbp.evaluation import (
     evaluate_matrix,
     evaluate_pairs,
 )
+from distlbp.evaluation.labels import PairCodes as Pairs
+from distlbp.evaluation.labels import Subjects
 from distlbp.evaluation.request import Failures
-from distlbp.evaluation.samples import Pairs, Subjects
-from distlbp.evaluation.tiles import LazyTiles
+from distlbp.evaluation.tiles import Tiles
 from distlbp.fingerprints import text_digests
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.rules import Rule
@@ -162,7 +163,7 @@ def _labelled(scores: xr.DataArray) -> ScoreMatrix | PairScores:
         query, target = (
             t.assign(path=query.get("path", target.get("path"))) for t in (query, target)
         )
-    tiles = LazyTiles(scores.data) if scores.chunks else ArrayTiles(scores.to_numpy())
+    tiles = Tiles(scores.data) if scores.chunks else ArrayTiles(scores.to_numpy())
     return ScoreMatrix(tiles, *named_samples(query, target, is_one_set), not is_one_set)
 
 
@@ -235,7 +236,7 @@ def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int], Fail
         pairs=listed.pairs[kept],
     )
     rates = Failures(float(np.mean(~models[tried])), float(np.mean(~probes)))
-    return rest, failures, rates if any(rates) else None
+    return rest, failures, rates if rates.has_any else None
 
 
 def evaluate_bare(bare: BareScores, masks: Mapping[str, str], request: Request) -> Evaluation:

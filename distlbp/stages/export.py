@@ -9,7 +9,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.masks import ALL, Masks
-from distlbp.evaluation.tiles import TileSource, layout_of
+from distlbp.evaluation.tiles import layout_of
 from distlbp.formats import bee
 from distlbp.formats.score_files import write_scores
 from distlbp.formats.signature_sets import write_signature_set
@@ -87,7 +87,7 @@ def _presentations(samples: pd.DataFrame) -> pd.DataFrame:
     return table.explode("path")
 
 
-def _bands(tiles: TileSource, read: Callable[[slice], Array]) -> Iterator[Array]:
+def _bands(tiles: StoredTiles, read: Callable[[slice], Array]) -> Iterator[Array]:
     """Bands of whole rows, none of which straddles two rows of tiles."""
     (rows, columns), height = tiles.shape, tiles.tile_shape[0]
     step = max(1, _CELLS_PER_BAND // columns)
@@ -99,7 +99,7 @@ def _bands(tiles: TileSource, read: Callable[[slice], Array]) -> Iterator[Array]
     report("export", rows, rows)
 
 
-def _scores(tiles: TileSource, rows: slice) -> Array:
+def _scores(tiles: StoredTiles, rows: slice) -> Array:
     row, first = divmod(rows.start, tiles.tile_shape[0])
     within = slice(first, first + rows.stop - rows.start)
     across = range(layout_of(tiles).grid[1])

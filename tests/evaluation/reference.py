@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_curve
 
-from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
+from distlbp.evaluation import ArrayTiles, ScoreMatrix, Tiles, evaluate_matrix
 
 FARS = ["0.1", "0.01", "0.001", "0.0001", "1e-05", "1e-06"]
 
@@ -26,6 +26,13 @@ def draw_scores(rng, query, target, symmetric=False, gap=2.0):
     if symmetric:
         noise = np.triu(noise) + np.triu(noise, 1).T
     return (noise + gap * same_subject(query, target)).astype(np.float32)
+
+
+def watched_tiles(scores, side, symmetric, read):
+    """Lazy tiles, each of which passes through ``read(index, block)`` whenever it is computed."""
+    lazy = ArrayTiles(scores, (side, side)).scores
+    watched = lazy.map_blocks(lambda block, block_id: read(block_id, block), meta=scores[:0, :0])
+    return Tiles(watched, symmetric)
 
 
 def evaluation(scores, query, target, masks=None, tile=(64, 64), **options):

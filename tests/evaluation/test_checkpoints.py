@@ -1,12 +1,11 @@
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import dask
 import numpy as np
 import pytest
-from evaluation.reference import draw_scores, same_subject, table
+from evaluation.reference import draw_scores, same_subject, table, watched_tiles
 
-from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
-from distlbp.evaluation.checkpoints import Checkpoints
+from distlbp.evaluation import ArrayTiles, Checkpoints, ScoreMatrix, evaluate_matrix
 from distlbp.formats import bee
 from distlbp.locations import Location
 from distlbp.stores.scratch import Scratch
@@ -21,20 +20,6 @@ class Killed(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Mortal(ArrayTiles):
-    """Records each read, and fails after `life` of them."""
-
-    life: float = np.inf
-    reads: list = field(default_factory=list)
-
-    def tile(self, row, column):
-        if len(self.reads) >= self.life:
-            raise Killed
-        self.reads.append((row, column))
-        return super().tile(row, column)
-
-
 @pytest.fixture
 def checkpoints(tmp_path, monkeypatch):
     """Each tile of 20 × 20 is a task that is worth saving, and tasks run one at a time."""
@@ -46,14 +31,23 @@ def checkpoints(tmp_path, monkeypatch):
 def matrix(request, rng):
     symmetric = request.param == "symmetric"
     query = FACES if symmetric else PROBES
-    tiles = Mortal(draw_scores(rng, query, FACES, symmetric), (20, 20), symmetric)
+    tiles = ArrayTiles(draw_scores(rng, query, FACES, symmetric), (20, 20), symmetric)
     return ScoreMatrix(tiles, query, FACES, identification=not symmetric)
 
 
-def evaluate(matrix, checkpoints=None, masks=MASKS, options=OPTIONS, **changes):
-    tiles = replace(matrix.tiles, reads=[], **changes)
+def evaluate(matrix, checkpoints=None, masks=MASKS, options=OPTIONS, life=np.inf, side=20):
+    """The results and the number of tiles read. Reading fails after `life` tiles."""
+    reads = []
+
+    def read(index, block):
+        if len(reads) >= life:
+            raise Killed
+        reads.append(index)
+        return block
+
+    tiles = watched_tiles(matrix.tiles.array, side, matrix.tiles.symmetric, read)
     found = evaluate_matrix(replace(matrix, tiles=tiles), masks, checkpoints=checkpoints, **options)
-    return found.to_json(), len(tiles.reads)
+    return found.to_json(), len(reads)
 
 
 def test_interrupted_again_and_again_it_reads_each_tile_once_in_each_pass(matrix, checkpoints):
@@ -70,7 +64,7 @@ def test_another_tiling_keeps_the_whole_passes(matrix, checkpoints):
     expected, reads = evaluate(matrix)
     with pytest.raises(Killed):
         evaluate(matrix, checkpoints, life=reads // 3 + 2)
-    assert evaluate(matrix, checkpoints, tile_shape=(60, 60)) == (expected, 2)
+    assert evaluate(matrix, checkpoints, side=60) == (expected, 2)
 
 
 def test_damaged_and_overlapping_parts_are_counted_once(matrix, checkpoints):

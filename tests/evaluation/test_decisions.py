@@ -1,7 +1,5 @@
 """Fixed thresholds, calibration, groups, discards, gallery sizes and wrong labels."""
 
-import pickle
-
 import numpy as np
 import pytest
 import xarray as xr
@@ -13,14 +11,6 @@ from sklearn.linear_model import LogisticRegression
 import distlbp
 from distlbp import DistlbpError
 from distlbp.evaluation import Calibration, evaluate_pairs
-from distlbp.evaluation.collectors import Block
-from distlbp.evaluation.neighbours import Cells
-from distlbp.evaluation.packing import Travelling
-from distlbp.evaluation.samples import Subjects
-from distlbp.evaluation.scales import Scale
-from distlbp.kernels.counting import IMPOSTOR, keys_of
-from distlbp.locations import Location
-from distlbp.stores.scratch import Scratch
 
 SUBJECTS = np.repeat(np.arange(40), 4)
 FACES = table(
@@ -241,29 +231,3 @@ def test_a_score_files_failures_count_in_the_generalised_rates(tmp_path):
 def test_slips_are_named(asked, message):
     with pytest.raises(DistlbpError, match=message):
         listed(scores_of(0), **asked)
-
-
-def test_arrays_travel_compressed_or_by_the_scratch_folder(rng, tmp_path):
-    for values, scratch in (
-        (np.arange(10**6) // 10, None),
-        (rng.integers(10**6, size=10**6), Scratch(Location.of(tmp_path))),
-    ):
-        sent = pickle.dumps(Travelling(values.take, scratch))
-        assert len(sent) < 200_000
-        assert pickle.loads(sent)([3, 999_999]).tolist() == values[[3, 999_999]].tolist()
-
-
-def test_the_cells_that_tell_of_wrong_labels_travel_unlisted(rng):
-    count = 200_000
-    owners = np.arange(count, dtype=np.int32) // 20
-    impostors, mates = (keys_of(rng.random(count, np.float32)).astype(np.int64) for _ in range(2))
-    nearest = impostors << 32 | 2**31 - 1 - rng.integers(count, size=count)
-    found = [np.arange(count, dtype=np.int32), np.array([nearest, mates])]
-    cells = Cells.around(found, Subjects(owners, owners, count // 20), Scale(), symmetric=True)
-    bits, labels = np.zeros((2000, 2000), np.int32), np.full((2000, 2000), IMPOSTOR, np.uint8)
-    block = Block("all", slice(0, 2000), slice(0, 2000), bits, labels, mirrored=False)
-    places, _ = cells.of_block(block)
-    sent = pickle.dumps(Travelling(cells.of_block, None))
-    assert len(places) > 100
-    assert pickle.loads(sent)(block)[0].tolist() == places.tolist()
-    assert len(sent) < 200_000  # The 262,144 cells take over a megabyte.

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import BeeTiles, ScoreMatrix, check_masks, evaluate_matrix
-from distlbp.evaluation.samples import Samples
+from distlbp.evaluation.labels import CellLabels
 from distlbp.formats import bee
 
 FACES = table(np.repeat(np.arange(10), 4), light=list("abcd") * 10)
@@ -121,7 +121,7 @@ def test_samples_that_share_an_image_are_not_compared(ours, theirs):
     target = table(np.arange(len(theirs)) % 2, "t", digest=[" ".join(d) or None for d in theirs])
     apart = np.array([[not set(one) & set(other) for other in theirs] for one in ours])
     expected = (1 + same_subject(query, target)) * apart
-    samples = Samples.of(query.set_axis([7] * len(query)), target)
+    samples = CellLabels.of(query.set_axis([7] * len(query)), target)
     labels = samples.labels(slice(1, len(ours)), slice(0, len(theirs) - 1))
     np.testing.assert_array_equal(labels, expected[1:, :-1])
 
@@ -129,15 +129,15 @@ def test_samples_that_share_an_image_are_not_compared(ours, theirs):
 def test_without_digests_identity_is_the_whole_path():
     query = table(["a", "a"]).assign(path=["x/my 1.png", "y/my 1.png"])
     target = table(["a", "a"]).assign(path=["y/my 1.png", "z/my 1.png"])
-    labels = Samples.of(query, target).labels(slice(0, 2), slice(0, 2))
+    labels = CellLabels.of(query, target).labels(slice(0, 2), slice(0, 2))
     assert labels.tolist() == [[2, 2], [0, 2]]
 
 
 def test_one_image_repeated_takes_linear_memory():
     faces = table(np.arange(20_000) // 2, digest="ab12")
-    Samples.of(FACES, FACES).labels(slice(0, 1), slice(0, 1))
+    CellLabels.of(FACES, FACES).labels(slice(0, 1), slice(0, 1))
     tracemalloc.start()
-    samples = Samples.of(faces, faces)
+    samples = CellLabels.of(faces, faces)
     labels = samples.labels(slice(0, 2000), slice(5000, 7000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -149,7 +149,7 @@ def test_one_image_repeated_takes_linear_memory():
 def test_samples_share_an_image_if_their_digests_or_originals_meet():
     query = table("aaa", "q", digest=["d1", "d2", "d3 d4"], original=["d1", "d1", "d3 d8"])
     target = table("aaaa", "t", digest=["d2", "d5", "d6", "d7"], original=["d9", "d1", "d8", "d7"])
-    shared = Samples.of(query, target).labels(slice(0, 3), slice(0, 4)) == 0
+    shared = CellLabels.of(query, target).labels(slice(0, 3), slice(0, 4)) == 0
     assert np.argwhere(shared).tolist() == [[0, 1], [1, 0], [1, 1], [2, 2]]
 
 

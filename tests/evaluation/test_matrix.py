@@ -1,5 +1,4 @@
 import tracemalloc
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -12,14 +11,15 @@ from evaluation.reference import (
     evaluate,
     same_subject,
     table,
+    watched_tiles,
 )
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
-from distlbp.evaluation.binning import Counts
+from distlbp.evaluation import ScoreMatrix, evaluate_matrix
+from distlbp.evaluation.collectors import Counts
 from distlbp.evaluation.curve import Curve
 
 FACES = table(np.repeat(np.arange(20), 10), session=np.tile(np.arange(10), 20))
@@ -105,25 +105,18 @@ def test_a_dask_client_changes_nothing(rng):
         assert evaluate(scores, FACES, FACES, LATER, **options) == alone
 
 
-@dataclass(frozen=True)
-class WatchedTiles(ArrayTiles):
-    read: list = field(default_factory=list)
-    drift: float = 0
-
-    def tile(self, row, column):
-        self.read.append((row, column))
-        return super().tile(row, column) + self.drift * len(self.read)
-
-
 @pytest.mark.parametrize(("intervals", "passes"), [(False, 2), (True, 3)])
 def test_reads_only_the_upper_triangle_once_per_pass(rng, intervals, passes):
-    tiles = WatchedTiles(draw_scores(rng, FACES, FACES, symmetric=True), (100, 100), True)
+    scores, read = draw_scores(rng, FACES, FACES, symmetric=True), []
+    tiles = watched_tiles(scores, 100, True, lambda index, block: read.append(index) or block)
     evaluate_matrix(ScoreMatrix(tiles, FACES, FACES), LATER, intervals=intervals)
-    assert tiles.read == [(0, 0), (0, 1), (1, 1)] * passes
+    assert read == [(0, 0), (0, 1), (1, 1)] * passes
 
 
 def test_scores_that_change_between_passes_are_refused(rng):
-    tiles = WatchedTiles(draw_scores(rng, FACES, FACES), drift=0.01)
+    drifts = [np.float32(0.01), np.float32(0)]
+    scores = draw_scores(rng, FACES, FACES)
+    tiles = watched_tiles(scores, 200, False, lambda _, block: block + drifts.pop())
     with pytest.raises(DistlbpError, match="changed while"):
         evaluate_matrix(ScoreMatrix(tiles, FACES, FACES))
 
