@@ -7,6 +7,8 @@ IMAGE = BULK_NAMES["faces"]
 INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]
 #: What ingest finds out about every picture.
 FINDING_COLUMNS = ["digest", *INSPECTION_COLUMNS]
+#: What ingest adds to recognise a picture again. Later stores do not carry them.
+HASH_COLUMNS = ["perceptual_hash", "crop_checksum"]
 #: What a detector adds, beside landmarks and a box.
 FACE_COUNT_COLUMNS = ["found_faces", "rival_faces"]
 #: Whether a model's training met a sample's subject, and its image.
@@ -15,6 +17,7 @@ SEEN_COLUMNS = ["seen_subject", "seen_image"]
 RESERVED_NAMES = [
     *("location", "row", "sample", "record", "original", "comparator_.*"),
     *(IMAGE, BULK_NAMES["features"], *FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *SEEN_COLUMNS),
+    *HASH_COLUMNS,
 ]
 #: How `original` begins for a face whose photo has other faces in the store. It is hexadecimal.
 ONE_OF_SEVERAL = "faceface"

@@ -4,9 +4,7 @@ Every task is named after its stage, which is what the dashboard shows. Dask is 
 use, since a command that only checks its arguments must not wait for it.
 """
 
-import importlib.util
 import operator
-import runpy
 import sys
 import threading
 import uuid
@@ -15,15 +13,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar, copy_context
-from functools import cache
+from contextvars import copy_context
 from itertools import chain, product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.runtime.progress import report, setting, staged
+from distlbp.runtime.progress import report, staged
 from distlbp.runtime.reserve import before_tasks, is_on_threads, on_threads
 
 if TYPE_CHECKING:
@@ -43,7 +39,6 @@ _FAN_IN = 4
 _SECONDS_TO_GATHER = 0.5
 _warning_filters = threading.Lock()
 _caller = threading.local()
-_chore: ContextVar[Callable[[], object]] = ContextVar("distlbp_chore", default=lambda: None)
 
 
 def current_client() -> "Client | None":
@@ -77,11 +72,11 @@ def memory_per_task() -> int:
     return int(min(shares, default=usable_memory() // _cores()))
 
 
-@cache
 def usable_memory() -> int:
-    """`distributed.system.MEMORY_LIMIT`, without the fifth of a second that its package takes."""
-    package: Any = importlib.util.find_spec("distributed")
-    return int(runpy.run_path(str(Path(package.origin).with_name("system.py")))["MEMORY_LIMIT"])
+    """The bytes that this machine, container or job allows. The first call takes 0.2 seconds."""
+    from distributed.system import MEMORY_LIMIT
+
+    return int(MEMORY_LIMIT)
 
 
 def _cores() -> int:
@@ -98,17 +93,6 @@ def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item
 
 def task_name(stage: str) -> str:
     return f"{'-'.join(staged(stage).split())}-{uuid.uuid4().hex}"
-
-
-@contextmanager
-def meanwhile(chore: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
-    """Do a chore of the driver's while workers run the enclosed code's first tasks.
-
-    Yields a function that gives its result. On threads it comes before the tasks, so that
-    everywhere its errors are raised at once. It must not run tasks itself.
-    """
-    with setting(_chore, once := cache(chore)):
-        yield once
 
 
 def map_tasks(
@@ -358,7 +342,6 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
     report(stage, 0, len(counted))
     client = current_client()
     if client is None:
-        _chore.get()()
         return _execute_here(graph, keys, finished)
     return _execute_on(client, stage, graph, keys, counted, finished)
 
@@ -415,7 +398,6 @@ def _execute_on(
     kept = set(keys)
     results: dict[Key, Any] = {}
     try:
-        _chore.get()()
         for batch in as_completed(list(futures.values()), loop=client.loop).batches():
             for future in batch:
                 if future.status != "finished":

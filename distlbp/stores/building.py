@@ -1,22 +1,27 @@
 """How every stage writes its store: claim it, resume or start afresh, fill it, publish it."""
 
+import math
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
+from distlbp.kernels.tiles import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
-from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
-from distlbp.stores.checked import intact_json, read_checked, write_json
+from distlbp.runtime.tasks import Blocks, batches, map_block_groups, map_tasks, thread_count
+from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.claims import CLAIM_PREFIX, Claim, Permit, claiming
-from distlbp.stores.columns import NONE_CODED, Coded
+from distlbp.stores.rows import origin_of, recorded_origin, values_fingerprint
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import (
     BULK_NAMES,
@@ -115,16 +120,33 @@ class Build:
         intact = set().union(*map_tasks(f"check {stage}", _finished_among, work, writer))
         return [unit for unit in units if unit not in intact]
 
-    def fill_from(self, stage: str, rows: "da.Array") -> None:
-        """Compute and write the unfinished blocks of a Dask array that has the store's chunks."""
-        units = self.unfinished(stage, self.writer.array.layout.row_chunks())
-        consume_blocks(stage, rows, self.writer.write_one, units)
+    def fill(self, stage: str, array: "da.Array", symmetric: bool = False) -> None:
+        """Compute and write the unfinished chunks of the store's large array.
 
-    def publish(self, small: xr.Dataset, ahead: Coded = NONE_CODED) -> Store:
+        Of a `symmetric` matrix only the upper triangle is computed, and each tile written twice.
+        """
+        layout = self.writer.array.layout
+        units = [unit for unit in np.ndindex(layout.grid) if not symmetric or unit[0] <= unit[1]]
+        units = self.unfinished(stage, units)
+        chunks = sum(2 if symmetric and unit[0] != unit[1] else 1 for unit in units)
+        chunk_bytes = math.prod(layout.chunks) * np.dtype(layout.dtype).itemsize
+        check_disk(self.folder, chunks * chunk_bytes, self.kind)
+        blocks = array.rechunk(layout.chunks)
+        map_block_groups(stage, blocks, batches(units), _write_blocks, self.writer, symmetric)
+
+    def with_fingerprint(self, fingerprint: str) -> "Build":
+        """Give a build its final fingerprint, which it learnt only by doing its work."""
+        if fingerprint != self.fingerprint:
+            self.claim.confirm()
+            plan = self.folder / PLAN
+            write_json(plan, read_json(plan) | {"fingerprint": fingerprint})
+        return replace(self, fingerprint=fingerprint)
+
+    def publish(self, small: xr.Dataset) -> Store:
         """Finish the store and put it in its predecessor's place."""
         self.claim.confirm()
         small = small.assign_attrs(fingerprint=self.fingerprint)
-        store = write_contents(self.folder, self.kind, small, self.layout, ahead)
+        store = write_contents(self.folder, self.kind, small, self.layout)
         self.scratch.location.remove()
         self.folder.remove_unfinished()
         if self.folder != self.destination:
@@ -133,6 +155,75 @@ class Build:
             _remove_store(self.destination)
             _move_store(self.folder, self.destination)
         return replace(store, location=self.destination)
+
+
+def write_store(dataset: xr.Dataset, path: PathLike, stage: str) -> Store:
+    """Compute a stage's lazy result into a store. `stage` names the work in progress reports.
+
+    Intact chunks of an earlier attempt at the same values are kept, and metadata is brought up to
+    date. The result's `to_dataset` holds what `dataset` holds, read from the store.
+    """
+    kind = dataset.attrs["kind"]
+    variable = dataset[BULK_NAMES[kind]].variable
+    origin = recorded_origin(variable)
+    array = origin_of(variable).lazy() if variable.chunks is None else variable.data
+    dims = tuple(map(str, variable.dims))
+    layout = Layout(dims, array.shape, tuple(map(int, array.chunksize)), str(array.dtype))
+    small = dataset.drop_vars(BULK_NAMES[kind]).drop_encoding()
+    if "row" in small.coords:
+        small = small.assign_coords(row=("sample", np.arange(len(array))))
+    with building(path, kind, values_fingerprint(variable), layout) as build:
+        build.fill(stage, array, symmetric=origin is not None and origin.symmetric)
+        return build.publish(small)
+
+
+def _write_blocks(_: int, blocks: Blocks, writer: ChunkWriter, symmetric: bool) -> None:
+    for index, block in blocks:
+        chunks = {index: np.ascontiguousarray(block)}
+        if symmetric and index[0] != index[1]:
+            chunks[index[::-1]] = transposed(chunks[index])
+        writer.write(index, chunks)
+
+
+def latest_plan(path: PathLike) -> dict[str, Any]:
+    """The plan of the store at `path`, or of its unfinished successor. Empty if there is none."""
+    store = Location.of(path).followed()
+    for folder in (_successor(store), store):
+        plan = intact_json(folder / PLAN) if is_store(folder) else None
+        if plan:
+            return dict(plan)
+    return {}
+
+
+def planned_layout(path: PathLike | None, fingerprint: str) -> Layout | None:
+    """The layout of an earlier attempt at these values. Blocks in its chunks need no rechunking."""
+    plan = {} if path is None else latest_plan(path)
+    return Layout.from_json(plan["layout"]) if plan.get("fingerprint") == fingerprint else None
+
+
+def check_disk(folder: Location, needed: int, kind: str) -> None:
+    """Refuse a store of `needed` bytes that a local disk cannot hold."""
+    if not folder.is_local:
+        return
+    existing = next(path for path in Path(folder.url, "x").parents if path.exists())
+    free = shutil.disk_usage(existing).free
+    if needed <= free:
+        return
+    advice = "Make room."
+    if kind == "scores":
+        advice = (
+            "Make room, or run without `store_scores`, which gives the same figures straight "
+            "from the features."
+        )
+    raise DistlbpError(
+        f"The {kind} need {format_bytes(needed)}, and the disk of {folder} has "
+        f"{format_bytes(free)} free. {advice}"
+    )
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(1, (len(str(count)) - 1) // 3), 4)
+    return f"{count / 1000**power:,.2f} {'kMGT'[power - 1]}B"
 
 
 @contextmanager

@@ -12,13 +12,11 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.locations import Location
-from distlbp.runtime.tasks import task_name
+from distlbp.runtime.tasks import Index as Index
 from distlbp.stores.checked import damaged, read_checked, write_checked
 
 if TYPE_CHECKING:
     import dask.array as da
-
-Index = tuple[int, ...]
 
 
 def even_chunk(length: int, most: int) -> int:
@@ -122,20 +120,6 @@ class ChunkedArray:
 
         chunks = da.core.normalize_chunks(self.layout.chunks, self.layout.shape)
         lazy: da.Array = da.map_blocks(self._read_block, chunks=chunks, meta=self._meta, name=name)
-        return lazy
-
-    def lazy_rows(self, rows: Array, block_rows: int | tuple[int, ...]) -> "da.Array":
-        """The given rows in blocks of this length or these, however they are stored."""
-        import dask.array as da
-
-        row_blocks = da.from_array(rows, chunks=(block_rows,), name=task_name("rows"))
-        lazy: da.Array = row_blocks.map_blocks(
-            self.take,
-            new_axis=range(1, len(self.layout.shape)),
-            chunks=(row_blocks.chunks[0], *self.layout.shape[1:]),
-            meta=self._meta,
-            name=task_name("read"),
-        )
         return lazy
 
     @property

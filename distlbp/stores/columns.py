@@ -5,8 +5,7 @@ Those spend milliseconds on each array, and copy it several times on its way.
 
 import json
 from collections.abc import Hashable, Mapping
-from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -21,10 +20,6 @@ _FILL_VALUES = {_TEXT: "", "bool": False, "float32": "NaN", "float64": "NaN"} | 
 }
 _NAN_IN_BASE64 = "AAAAAAAA+H8="
 
-#: Some columns of text, each with its chunk.
-Coded: TypeAlias = Mapping[str, tuple[Any, bytes]]
-NONE_CODED: Coded = MappingProxyType({})
-
 
 def plain_columns(dataset: xr.Dataset) -> dict[str, xr.Variable]:
     """The coordinates that the root alone lists, and that xarray would store as they are."""
@@ -38,19 +33,10 @@ def plain_columns(dataset: xr.Dataset) -> dict[str, xr.Variable]:
     }
 
 
-def coded_ahead(dataset: xr.Dataset) -> Coded:
-    """Most of the work of publishing a table. A column that changes afterwards is coded anew."""
-    held = {name: each.data for name, each in plain_columns(dataset).items() if texts.is_held(each)}
-    return {name: (column.copy(), texts.encoded(column)) for name, column in held.items()}
-
-
-def column_objects(columns: Mapping[str, xr.Variable], ahead: Coded) -> dict[str, bytes]:
+def column_objects(columns: Mapping[str, xr.Variable]) -> dict[str, bytes]:
+    """Each column's Zarr metadata and its one chunk, by their keys in the store."""
     objects = {}
-    chunks = {
-        id(columns[name].data): chunk
-        for name, (column, chunk) in ahead.items()
-        if name in columns and column.equals(columns[name].data)
-    }
+    chunks: dict[int, bytes] = {}
     for name, column in columns.items():
         # Both sides of a matrix may have the same arrays.
         if (key := id(column.data)) not in chunks:

@@ -4,22 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
 from distlbp.fingerprints import fingerprint
-from distlbp.stores.samples import Samples, Stored
+from distlbp.stores.samples import table_of
 from distlbp.variables import INSPECTION_COLUMNS as INSPECTION_COLUMNS
-
-
-def open_faces(stored: "Stored | Samples") -> Samples:
-    """The faces of a store, without the rows whose image could not be used."""
-    return usable(Samples.open(stored, "faces"))
-
-
-def usable(faces: Samples) -> Samples:
-    is_usable = (faces.table["failure"] == "").to_numpy()
-    return faces if is_usable.all() else faces.take(is_usable)
 
 
 def failures(table: pd.DataFrame) -> list[dict[str, Any]]:
@@ -45,15 +36,17 @@ def source_places(table: pd.DataFrame) -> Array:
     return np.hstack([source_landmarks(table)[:, :2].reshape(-1, 4), source_boxes(table)])
 
 
-def landmarks_in_box(faces: Samples) -> Array:
+def landmarks_in_box(faces: xr.Dataset) -> Array:
+    """float64 (faces, 5, 2) in pixels of the face box; NaN where unknown."""
     if faces.attrs["alignment"] == "none":
-        return unknown_landmarks(len(faces))
-    return box_landmarks(source_landmarks(faces.table))
+        return unknown_landmarks(faces.sizes["sample"])
+    return box_landmarks(source_landmarks(table_of(faces)))
 
 
-def content_fingerprint(faces: Samples) -> str:
+def content_fingerprint(faces: xr.Dataset) -> str:
     """Covers these faces' pixels and landmarks, and neither their labels nor other faces."""
+    table = table_of(faces)
     preparation = [faces.attrs[key] for key in ("revision", "alignment", "noise")]
     if faces.attrs["alignment"] == "none":  # Boxes, if any, are then what was cut out.
-        preparation += [faces.table[name] for name in BOX_COLUMNS if name in faces.table]
-    return fingerprint(preparation, faces.table["digest"], source_landmarks(faces.table))
+        preparation += [table[name] for name in BOX_COLUMNS if name in table]
+    return fingerprint(preparation, table["digest"], source_landmarks(table))

@@ -1,8 +1,14 @@
-"""Rows of a faces or features store, with their metadata."""
+"""Faces and features as xarray Datasets: opening them, their metadata, and selecting samples.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeAlias
+Both have the dimension `sample`, one large variable (`image` or `feature`), and a coordinate for
+each column of metadata. Between stages, columns of text are Arrow arrays; `for_user` turns them
+into NumPy's.
+"""
+
+import io
+import os
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,123 +18,218 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.formats.rules import Rule
 from distlbp.locations import Location, PathLike
-from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.shipping import Packed, StoredTable
-from distlbp.stores.store import Store
+from distlbp.runtime.progress import log
+from distlbp.runtime.tasks import compute_blocks
+from distlbp.stores.rows import BlockRows, Origin, lazy_variable, origin_of, recorded_origin
+from distlbp.stores.store import Store, check_unchanged, is_store
+from distlbp.stores.store import for_user as for_user
 from distlbp.stores.tables import as_coordinates, from_coordinates
+from distlbp.variables import BULK_NAMES
 
-#: A store, its path, or the dataset that a stage returned for it.
-Stored: TypeAlias = "PathLike | xr.Dataset | Store"
+if TYPE_CHECKING:
+    import dask.array as da
+
+#: What a stage takes: the path of a store, or the result of an earlier stage, lazy or stored.
+PathOrDataset: TypeAlias = PathLike | xr.Dataset
 
 
-def open_store(stored: Stored, kind: str) -> Store:
-    if isinstance(stored, Store):
-        return stored
-    if not isinstance(stored, xr.Dataset):
-        return Store.open(stored, kind)
-    if "source" not in stored.encoding:
+def as_dataset(given: PathOrDataset, kind: str) -> xr.Dataset:
+    """Open a store of this kind, or check a Dataset.
+
+    A selection that a user made of a store's samples is tied to that store again, so that tasks
+    read it directly. Other arrays are left as they are, and get computed like any Dask array.
+    """
+    if isinstance(given, str | os.PathLike | Location):
+        return Store.open(given, kind).to_dataset()
+    if not isinstance(given, xr.Dataset):
         raise DistlbpError(
-            f"This dataset is not tied to a {kind} store. Pass the store's path, or the dataset "
-            "that a stage returned, with samples selected or metadata added if you like."
+            f"Expected {kind}, as the path of a store or as a Dataset; got {type(given).__name__}."
         )
-    store = Store.open(stored.encoding["source"], kind)
-    if stored.attrs.get("fingerprint") != store.fingerprint:
-        raise DistlbpError(f"{store.location} has been recomputed since it was opened. Reopen it.")
-    return store
+    name = BULK_NAMES[kind]
+    if name not in given:
+        found = given.attrs.get("kind", f"no `{name}`")
+        raise DistlbpError(f"Expected {kind}, but this Dataset holds {found}.")
+    if kind != "scores" and "sample" not in given[name].dims:
+        raise DistlbpError("Select samples with a list, as in `faces.isel(sample=[3])`.")
+    location = stored_at(given)
+    if location is None:
+        return given
+    check_unchanged(location, given.attrs["fingerprint"])
+    if kind == "scores" or recorded_origin(given[name]) is not None:
+        return given
+    return _tied_to_store(given, Store.open(location, kind), name)
+
+
+def _tied_to_store(dataset: xr.Dataset, store: Store, name: str) -> xr.Dataset:
+    """The dataset with the store as its origin, if it holds unchanged rows of that store."""
+    import dask.array as da
+
+    if "row" not in dataset.coords or dataset["row"].dims != ("sample",):
+        return dataset
+    given = dataset[name].variable
+    rows = dataset["row"].to_numpy()
+    whole = Origin.of(store.bulk, (), store.fingerprint)
+    layout = whole.layout
+    has_same_form = (given.dims, given.shape[1:], given.dtype) == (
+        layout.dims,
+        layout.shape[1:],
+        layout.dtype,
+    )
+    if not (has_same_form and len(rows) and np.isin(rows, whole.rows).all()):
+        return dataset
+    origin = whole.select(rows.astype(np.int64))
+    ours = origin_of(given).lazy()
+    theirs = origin.lazy(ours.chunks[0])
+    are_equal = da.map_blocks(np.array_equal, ours, theirs, dtype=bool, meta=ours)
+    if not all(compute_blocks("compare with the store", are_equal)):
+        return dataset
+    return dataset.assign({name: lazy_variable(origin)})
+
+
+def stored_at(dataset: xr.Dataset | xr.DataArray) -> Location | None:
+    """The store that a dataset was opened from, if any."""
+    if "source" not in dataset.encoding or "fingerprint" not in dataset.attrs:
+        return None
+    location = Location.of(dataset.encoding["source"])
+    return location if is_store(location) else None
+
+
+def describe(dataset: xr.Dataset) -> str:
+    """What a message calls the dataset: its store, or else its kind."""
+    if "source" in dataset.encoding:
+        return str(Location.of(dataset.encoding["source"]))
+    return f"the set of {dataset.attrs.get('kind', 'samples')}"
 
 
 def sample_dataset(table: pd.DataFrame, **attrs: Any) -> xr.Dataset:
-    """The small arrays of a store with one row for each sample. `row` survives a selection."""
+    """A dataset with the table's columns as coordinates, and as yet no large array.
+
+    The coordinate `row` numbers the samples, and survives a selection.
+    """
     numbered = table.assign(row=np.arange(len(table)))
     return xr.Dataset(coords=as_coordinates(numbered, "sample"), attrs=attrs)
 
 
-@dataclass(frozen=True, repr=False)
-class Meshes:
-    """Rows of a mesh store, and the weights of the network that filled it."""
-
-    array: ChunkedArray
-    rows: Array
-    weights: bytes
-
-    def take(self, positions: Array | slice) -> Self:
-        return replace(self, rows=self.rows[positions])
-
-    def read(self) -> Array:
-        return self.array.take(self.rows)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": Packed(self.rows)}
+def with_array(
+    dataset: xr.Dataset,
+    name: str,
+    dims: tuple[str, ...],
+    array: "da.Array",
+    fingerprint: str | None = None,
+) -> xr.Dataset:
+    """Add a lazy array that a stage has made. `fingerprint` covers all that decides its values."""
+    return dataset.assign({name: lazy_variable(Origin.of(array, dims, fingerprint), array)})
 
 
-@dataclass(frozen=True)
-class Samples:
-    """Row `i` of `table` describes row `rows[i]` of `array`."""
-
-    array: ChunkedArray
-    rows: Array
-    table: pd.DataFrame
-    attrs: dict[str, Any]
-    meshes: Meshes | None = field(default=None, kw_only=True)
-
-    @classmethod
-    def open(cls, stored: "Stored | Samples", kind: str) -> "Samples":
-        if isinstance(stored, Samples):
-            return stored
-        return cls.selected(stored, open_store(stored, kind))
-
-    @classmethod
-    def selected(cls, stored: Stored, store: Store) -> "Samples":
-        """The samples that a dataset has kept of its store, or all of them for a path."""
-        if not isinstance(stored, xr.Dataset):
-            return cls.of(store, store.small)
-        if "sample" not in stored.dims:
-            raise DistlbpError("Select samples with a list, as in `faces.isel(sample=[3])`.")
-        if not is_selection(stored, store):
-            raise DistlbpError(
-                f"The dataset's `{store.bulk.location.name}` differs from {store.location}. This "
-                "stage takes a selection of samples and new metadata, but not changed values. "
-                "`ingest` and `run` take changed images."
-            )
-        return cls.of(store, stored)
-
-    @classmethod
-    def of(cls, store: Store, dataset: xr.Dataset) -> "Samples":
-        table = from_coordinates(dataset, "sample")
-        return cls(store.bulk, table.pop("row").to_numpy(), table, store.attrs)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def location(self) -> Location:
-        return self.array.location.parent
-
-    def shipped(self, columns: Iterable[str]) -> StoredTable:
-        """The rows, and those of the columns that the table has, for tasks to share."""
-        return StoredTable(self.table.filter(list(columns)), self.location, self.rows)
-
-    def take(self, positions: Array) -> Self:
-        """Select by position or by a boolean for each sample."""
-        table = self.table.iloc[positions].reset_index(drop=True)
-        meshes = self.meshes and self.meshes.take(positions)
-        return replace(self, rows=self.rows[positions], table=table, meshes=meshes)
-
-    def where(self, rule: str | None) -> Self:
-        selected = self if rule is None else self.take(Rule.parse(rule).select(self.table))
-        if not len(selected):
-            matching = "" if rule is None else f" with {rule}"
-            raise DistlbpError(f"{self.location} holds no usable sample{matching}.")
-        return selected
+def table_of(dataset: xr.Dataset) -> pd.DataFrame:
+    """The samples' metadata, with one row for each."""
+    return from_coordinates(dataset, "sample").drop(columns="row", errors="ignore")
 
 
-def is_selection(dataset: xr.Dataset, store: Store) -> bool:
-    """Workers read the store itself, so values changed in the dataset would be ignored."""
-    name = store.bulk.location.name
-    if name not in dataset or "row" not in dataset.coords or dataset["row"].dims != ("sample",):
-        return False
-    given, rows = xr.DataArray(dataset[name].variable), dataset["row"].to_numpy()
-    return getattr(given.data, "name", None) == store.dask_name or (
-        np.isin(rows, np.arange(len(store.bulk))).all().item()
-        and given.equals(xr.DataArray(store.to_xarray()[name].variable[rows]))
-    )
+def with_table(dataset: xr.Dataset, table: pd.DataFrame) -> xr.Dataset:
+    """The same samples, with this table as all their metadata."""
+    columns = [name for name in _along_samples(dataset.coords.variables) if name != "row"]
+    return dataset.drop_vars(columns).assign_coords(as_coordinates(table, "sample"))
+
+
+def count_samples(dataset: xr.Dataset) -> int:
+    return dataset.sizes["sample"]
+
+
+def select(dataset: xr.Dataset, positions: Array) -> xr.Dataset:
+    """The samples at these positions, or those for which these booleans are true."""
+    positions = np.asarray(positions)
+    if positions.dtype == bool:
+        positions = np.flatnonzero(positions)
+    large = _along_samples(dataset.data_vars.variables)
+    selected = dataset.drop_vars(large).isel(sample=positions, missing_dims="ignore")
+    for name in large:
+        variable = dataset[name].variable
+        if variable.chunks is None:
+            selected[name] = variable[positions]
+        else:
+            selected[name] = lazy_variable(origin_of(variable).select(positions))
+    # Nothing says which of the failed samples belong to a selection.
+    selected.attrs = {key: value for key, value in dataset.attrs.items() if key != "sample_failed"}
+    return selected
+
+
+def select_where(dataset: xr.Dataset, rule: str | None) -> xr.Dataset:
+    """The samples whose metadata satisfies a rule, or all of them. There must be some."""
+    if rule is not None:
+        dataset = select(dataset, Rule.parse(rule).select(table_of(dataset)))
+    if not count_samples(dataset):
+        matching = "" if rule is None else f" with {rule}"
+        raise DistlbpError(f"There is no usable sample{matching} in {describe(dataset)}.")
+    return dataset
+
+
+def _along_samples(variables: Any) -> list[Hashable]:
+    return [name for name, variable in variables.items() if variable.dims[:1] == ("sample",)]
+
+
+def lazy_rows(dataset: xr.Dataset, name: str, block_rows: BlockRows) -> "da.Array":
+    """A large variable in blocks of so many samples, however it is stored."""
+    return origin_of(dataset[name].variable).lazy(block_rows)
+
+
+def read_rows(dataset: xr.Dataset, name: str, positions: Array | slice = slice(None)) -> Array:
+    """Bring a large variable, or its rows at some positions, to this process."""
+    origin = origin_of(dataset[name].variable)
+    return origin.take(origin.rows[positions])
+
+
+def load(dataset: xr.Dataset, name: str) -> xr.Dataset:
+    """The same dataset with a large variable computed once, and kept in this process's memory."""
+    variable = dataset[name].variable
+    if variable.chunks is None:
+        return dataset
+    return dataset.assign({name: (variable.dims, read_rows(dataset, name))})
+
+
+def usable(faces: xr.Dataset) -> xr.Dataset:
+    """The faces whose image could be used. The others stay known: see `failed_samples`."""
+    table = table_of(faces)
+    has_failed = (table["failure"] != "").to_numpy()
+    if not has_failed.any():
+        return faces
+    kept = select(faces, ~has_failed)
+    record = {
+        "usable": count_samples(kept),
+        "table": table[has_failed].to_json(orient="table", index=False, double_precision=15),
+    }
+    return kept.assign_attrs(sample_failed=record)
+
+
+def failed_samples(dataset: xr.Dataset | xr.DataArray, dimension: str = "sample") -> pd.DataFrame:
+    """The metadata, with the reason in `failure`, of the images that a dimension lacks.
+
+    `dimension` is ``sample`` for faces and features, and ``query`` or ``target`` for scores.
+    The table is empty if every image could be used.
+    """
+    none = pd.DataFrame({"path": [], "subject": [], "failure": []}, dtype="str")
+    record = dataset.attrs.get(f"{dimension}_failed")
+    if record is None:
+        return none
+    table = pd.read_json(io.StringIO(record["table"]), orient="table")
+    if record["usable"] != dataset.sizes.get(dimension):
+        log.warning(
+            "%d images of the whole set could not be used. They are not counted, since nothing "
+            "says which belong to this selection. To count them, select with `where` instead.",
+            len(table),
+        )
+        return none
+    return table
+
+
+def failed_attrs(
+    dataset: xr.Dataset, dimension: str = "sample", length: int | None = None
+) -> dict[str, Any]:
+    """The attribute that hands a dataset's failed samples on to a result's dimension.
+
+    `length` is that of the dimension, if templates make it shorter than the dataset.
+    """
+    if failed_samples(dataset).empty:
+        return {}
+    record = dataset.attrs["sample_failed"]
+    return {f"{dimension}_failed": record | {"usable": length or record["usable"]}}

@@ -4,7 +4,7 @@
 only once a store is opened or written.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import xarray as xr
@@ -25,11 +25,16 @@ from distlbp.stores.checked import (
     write_json,
 )
 from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.columns import NONE_CODED, Coded, plain_columns
+from distlbp.stores.columns import plain_columns
+from distlbp.stores.rows import Origin, lazy_variable
 from distlbp.stores.texts import is_held, with_numpy_texts
 from distlbp.variables import BULK_NAMES as BULK_NAMES
 
 FORMAT_VERSION = 1
+#: In the encoding of a user's `feature`: the rest of its dataset, without the samples.
+DESCRIPTION = "distlbp_description"
+#: In the encoding of a user's features: the length and dtype that their comparator expects.
+ROW_FORMAT = "distlbp_row_format"
 
 
 def stored_kind(store: Location) -> str | None:
@@ -89,23 +94,46 @@ class Store:
         assert self.layout is not None
         return ChunkedArray(self.location / BULK_NAMES[self.attrs["kind"]], self.layout)
 
-    def to_xarray(self) -> xr.Dataset:
-        """As `xarray.open_zarr` gives it, except that damaged chunks raise."""
-        dataset = with_numpy_texts(self.small).copy()
+    def to_dataset(self) -> xr.Dataset:
+        """The whole store, with its large array lazy. Reading a damaged chunk raises an error."""
+        dataset = self.small.copy()
         if self.layout is not None:
-            lazy = self.bulk.lazy(self.dask_name)
-            dataset[self.bulk.location.name] = (self.layout.dims, lazy)
+            name = f"read-{fingerprint(self.location.url, self.fingerprint, str(self.layout))}"
+            origin = Origin.of(self.bulk, self.layout.dims, self.fingerprint)
+            origin = replace(origin, symmetric=bool(self.attrs.get("symmetric")))
+            dataset[self.bulk.location.name] = lazy_variable(origin, self.bulk.lazy(name))
         dataset.encoding["source"] = self.location.url
         return dataset
-
-    @property
-    def dask_name(self) -> str:
-        return f"read-{fingerprint(self.location.url, self.fingerprint, str(self.layout))}"
 
 
 def open_dataset(path: PathLike) -> xr.Dataset:
     """Open any store as `xarray.open_zarr` does, but refuse missing and damaged chunks."""
-    return Store.open(path).to_xarray()
+    return for_user(Store.open(path).to_dataset())
+
+
+def for_user(dataset: xr.Dataset) -> xr.Dataset:
+    """A stage's result as the public functions return it.
+
+    Its text is NumPy's, as xarray would read it. A `feature` that the user takes out of the
+    dataset still says how it is compared: by name in its attributes, and in full in its encoding,
+    which xarray drops when values change.
+    """
+    dataset = with_numpy_texts(dataset).copy()
+    if "feature" in dataset and "comparator" in dataset.attrs:
+        feature = dataset.variables["feature"]
+        description = dataset.drop_dims("sample").drop_encoding()
+        feature.attrs = {key: dataset.attrs[key] for key in ("method", "model", "comparator")}
+        feature.encoding[DESCRIPTION] = description
+        dataset.encoding[ROW_FORMAT] = (feature.shape[1], str(feature.dtype))
+    return dataset
+
+
+def check_unchanged(location: Location, expected_fingerprint: str) -> None:
+    """Refuse a store that has been replaced since a dataset was opened from it."""
+    plan = intact_json(location / PLAN)
+    found = plan["fingerprint"] if plan else Store.open(location).fingerprint
+    if found != expected_fingerprint:
+        raise DistlbpError(f"{location} has been recomputed since it was opened. Reopen it.")
 
 
 def write_contents(
@@ -113,7 +141,6 @@ def write_contents(
     kind: str,
     small: xr.Dataset,
     layout: Layout | None,
-    ahead: Coded = NONE_CODED,
 ) -> Store:
     """Write the small arrays and the Zarr metadata, which makes the store a finished one.
 
@@ -122,7 +149,7 @@ def write_contents(
     from distlbp.stores.zarr_objects import decoded, encoded
 
     small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
-    objects = encoded(kind, small, layout, ahead)
+    objects = encoded(kind, small, layout)
 
     def write(key: str) -> None:
         if not _holds(location / key, objects[key]):

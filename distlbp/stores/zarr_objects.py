@@ -12,7 +12,7 @@ from zarr.storage import MemoryStore
 
 from distlbp.outputs import ROOT_METADATA
 from distlbp.stores.chunks import Layout
-from distlbp.stores.columns import Coded, column_objects, plain_columns, stored_column
+from distlbp.stores.columns import column_objects, plain_columns, stored_column
 from distlbp.stores.texts import with_numpy_texts
 from distlbp.variables import BULK_NAMES
 
@@ -36,7 +36,7 @@ def decoded(objects: dict[str, bytes], kind: str, known: Mapping[str, xr.Variabl
     return dataset.load().drop_encoding().assign_coords(dict(sorted(columns.items())))
 
 
-def encoded(kind: str, small: xr.Dataset, layout: Layout | None, ahead: Coded) -> dict[str, bytes]:
+def encoded(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
     objects: dict[str, Any] = {}
     memory, columns = MemoryStore(objects), plain_columns(small)
     small = with_numpy_texts(small.drop_vars(columns)).load()
@@ -61,7 +61,7 @@ def encoded(kind: str, small: xr.Dataset, layout: Layout | None, ahead: Coded) -
             dimension_names=layout.dims,
         )
     files = {key: buffer.to_bytes() for key, buffer in objects.items()}
-    files |= column_objects(columns, ahead)
+    files |= column_objects(columns)
     return files | {ROOT_METADATA: _consolidated(files, columns)}
 
 

@@ -8,7 +8,6 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, Status, get_worker
-from distributed.system import MEMORY_LIMIT
 from servers import wait_until
 
 from distlbp import DistlbpError
@@ -19,10 +18,8 @@ from distlbp.runtime.tasks import (
     map_block_groups,
     map_rows,
     map_tasks,
-    meanwhile,
     reduce_blocks,
     reduce_tasks,
-    usable_memory,
     worker_descriptions,
 )
 
@@ -109,20 +106,6 @@ def test_a_block_is_computed_when_it_is_reached_and_shared_work_only_once():
     assert events == ["shared", "made", "consumed", "made", "consumed"]
 
 
-def test_a_chore_is_done_once_and_before_the_first_tasks_are_awaited(anywhere, tmp_path):
-    def chore():
-        (tmp_path / "done").touch(exist_ok=False)
-        return 7
-
-    with meanwhile(chore) as result:
-        for _ in range(2):
-            assert map_tasks("wait", wait_until, [(tmp_path / "done").exists]) == [True]
-    assert result() == 7
-    with meanwhile(lambda: refuse(None)), pytest.raises(DistlbpError, match="as planned"):
-        map_tasks("never", abs, [1])
-    assert map_tasks("later", abs, [-1]) == [1]
-
-
 def test_a_failure_on_threads_waits_for_the_tasks_that_still_run():
     begun, ended = threading.Event(), []
 
@@ -137,10 +120,6 @@ def test_a_failure_on_threads_waits_for_the_tasks_that_still_run():
     with dask.config.set(num_workers=2), pytest.raises(DistlbpError):
         map_tasks("work", work, [True, False])
     assert ended
-
-
-def test_usable_memory_is_what_dask_finds():
-    assert usable_memory() == MEMORY_LIMIT
 
 
 def is_on_a_worker(_):
