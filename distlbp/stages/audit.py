@@ -1,46 +1,13 @@
-"""Audit: what in a set of faces would make its results untrustworthy."""
+"""Audit: list what in a source would make its results untrustworthy."""
 
-from functools import cache
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from distlbp.arrays import Array
-from distlbp.faces import BOX_EYES, MARGIN, box_landmarks, crop_face
+from distlbp.images.audit import FINDINGS as FINDINGS  # SHIM
+from distlbp.images.audit import audit_faces
+from distlbp.images.audit import overlap as overlap  # SHIM
+from distlbp.images.pictures import Source
 from distlbp.locations import PathLike
-from distlbp.stages.copies import Crops, stored_crops
-from distlbp.stages.ingest import Source, inspect, stored_faces
-from distlbp.stores.faces import failures, source_landmarks
-
-#: What each finding's entries are, as in "3 blank images".
-FINDINGS = {
-    "unreadable": "images that cannot be used",
-    "duplicates": "images that one subject has more than once",
-    "conflicts": "images that appear under several subjects",
-    "near_duplicates": "images with resized or recompressed copies",
-    "uncropped": "photos that are not cropped to a face",
-    "several_faces": "photos with several faces of comparable size",
-    "odd_sizes": "faces of an odd size or shape",
-    "blank": "blank images",
-    "odd_landmarks": "faces with implausible landmarks",
-    "not_frontalized": "faces that could not be frontalised",
-    "shared_subjects": "subjects in both training and test",
-    "shared_images": "training images that are also test images",
-}
-_SIZE_FACTOR, _SHAPE_FACTOR = 2.5, 1.4
-_BLANK_DEVIATION = 1.0
-_MOST_TILT_DEGREES = 45
-_UNCROPPED = "no face fills the frame of the average photo; pass --detect"
-
-_FRAMING = "check framing"
-_SAMPLE, _DRAWN = 48, 16
-#: A smaller image has no room for both a usable face and a scene.
-_LEAST_SCENE_SIDE = 100
-#: Widths and heights at which the template is a face that fills a frame, tightly or loosely.
-_FRAMES = [(width, round(width * shape)) for width in (26, 30, 35, 41) for shape in (1.05, 1.3)]
-#: Sets of cropped faces reach 0.64 to 0.95, and sets of scenes 0.2 to 0.4.
-_LEAST_LIKENESS = 0.5
+from distlbp.stages.ingest import inspect_faces
 
 
 def audit(
@@ -52,182 +19,11 @@ def audit(
 ) -> dict[str, list[dict[str, Any]]]:
     """List what is wrong or doubtful in a faces store, or in anything that `ingest` takes.
 
-    The keys are those of `FINDINGS`, but for `not_frontalized`, which only `run` finds.
-    Each entry has `paths` and a `reason`.
-    Overlap is judged by the `split` column, if any. `detect` and `detector` are `ingest`'s.
+    The keys are the kinds of finding, such as ``duplicates``. Each entry has `paths` and a
+    `reason`. Overlap is judged by the `split` column, if any. The options are those of `ingest`.
 
     >>> photos = distlbp.write_drawn_faces(tmp_path / "drawn", subjects=2, images=2)
     >>> distlbp.audit(photos)["conflicts"]
     []
     """
-    if (faces := stored_faces(source)) is not None:
-        return audit_table(faces.table, stored_crops(faces))
-    return audit_table(*inspect(source, pattern, detect, detector))
-
-
-def audit_table(every: pd.DataFrame, crops: Crops) -> dict[str, list[dict[str, Any]]]:
-    table = every[every["failure"] == ""]
-    training = (table["split"] == "train") if "split" in table else np.zeros(len(table), bool)
-    duplicates, conflicts = _repeats(table)
-    return {
-        "unreadable": [_entry([each["path"]], each["reason"]) for each in failures(every)],
-        "duplicates": duplicates,
-        "conflicts": conflicts,
-        "near_duplicates": _near_duplicates(table),
-        "uncropped": _flagged(every, {_UNCROPPED: uncropped(every, crops)}),
-        "several_faces": _several_faces(table),
-        "odd_sizes": _odd_sizes(table) if len(table) else [],
-        "blank": _flagged(
-            table, {"nearly one grey level": table["grey_deviation"] < _BLANK_DEVIATION}
-        ),
-        "odd_landmarks": _odd_landmarks(table),
-        **overlap(table[training], table[~training]),
-    }
-
-
-def overlap(training: pd.DataFrame, test: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
-    subjects = training[training["subject"].isin(test["subject"])].drop_duplicates("subject")
-    test_paths = test.drop_duplicates("original").set_index("original")["path"]
-    images = training[training["original"].isin(test_paths.index)]
-    return {
-        "shared_subjects": [
-            _entry([path], f"subject {subject}")
-            for path, subject in zip(subjects["path"], subjects["subject"], strict=True)
-        ],
-        "shared_images": [
-            _entry([path], f"the same as the test image {test_paths[original]}")
-            for path, original in zip(images["path"], images["original"], strict=True)
-        ],
-    }
-
-
-def _entry(paths: list[str], reason: str) -> dict[str, Any]:
-    return {"paths": paths, "reason": reason}
-
-
-def _flagged(table: pd.DataFrame, faults: dict[str, Any]) -> list[dict[str, Any]]:
-    """An entry for each row that has any of the faults, which are a boolean for each row."""
-    found = np.stack([np.asarray(rows) for rows in faults.values()], axis=1)
-    reasons, paths = np.array(list(faults)), table["path"].to_numpy()
-    rows = np.flatnonzero(found.any(axis=1))
-    return [_entry([paths[row]], "; ".join(reasons[found[row]])) for row in rows]
-
-
-def _repeats(table: pd.DataFrame) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    # One file may well have two roles, such as gallery and probe, but not one role twice.
-    roles = [name for name in ("split", "template") if name in table]
-    is_first = ~table.duplicated(["path", "subject"])
-    files = table[is_first | table.duplicated(["path", "subject", *roles])]
-    duplicates, conflicts = [], []
-    image = ["digest", "original"]  # Two faces in one photo differ in the second.
-    for _, copies in files[files.duplicated(image, keep=False)].groupby(image, sort=False):
-        subjects = copies["subject"].unique()
-        if len(subjects) == 1:
-            duplicates.append(_entry(copies["path"].tolist(), "identical pixels"))
-        else:
-            conflicts.append(_entry(copies["path"].tolist(), f"under {' and '.join(subjects)}"))
-    return duplicates, conflicts
-
-
-def _near_duplicates(table: pd.DataFrame) -> list[dict[str, Any]]:
-    copied = table.drop_duplicates(["digest", "original"])["original"].loc[pd.Series.duplicated]
-    entries = []
-    for _, copies in table[table["original"].isin(copied)].groupby("original", sort=False):
-        subjects = copies["subject"].unique()
-        where = f", under {' and '.join(subjects)}" if len(subjects) > 1 else ""
-        entries.append(_entry(copies["path"].unique().tolist(), f"copies of one picture{where}"))
-    return entries
-
-
-def _several_faces(table: pd.DataFrame) -> list[dict[str, Any]]:
-    # Only detection adds the column.
-    rivals = pd.to_numeric(table.reindex(columns=["rival_faces"])["rival_faces"], errors="coerce")
-    return _flagged(table, {"another face may be meant; give a box": rivals > 0})
-
-
-def _odd_sizes(table: pd.DataFrame) -> list[dict[str, Any]]:
-    height, width = (table[name].to_numpy(float) for name in ("source_height", "source_width"))
-    if "eye1_x" in table:
-        size, shape = np.hypot(*_between_eyes(table)), np.ones(len(table))
-    else:
-        size, shape = np.sqrt(height * width), height / width
-    size, shape = size / np.median(size), shape / np.median(shape)
-    faults = {
-        f"under 1/{_SIZE_FACTOR} of the usual size": size < 1 / _SIZE_FACTOR,
-        f"over {_SIZE_FACTOR} times the usual size": size > _SIZE_FACTOR,
-        "another shape than most": np.maximum(shape, 1 / shape) > _SHAPE_FACTOR,
-    }
-    return _flagged(table, faults)
-
-
-def _between_eyes(table: pd.DataFrame) -> Array:
-    points = source_landmarks(table)
-    return np.asarray(points[:, 1] - points[:, 0]).T
-
-
-def _odd_landmarks(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Unknown landmarks are NaN, which fails every comparison and so raises no fault."""
-    across, down = _between_eyes(table)
-    # In eye distances, from the point between the eyes.
-    points = (box_landmarks(source_landmarks(table)) - BOX_EYES.mean(axis=0)) / np.ptp(
-        BOX_EYES[:, 0]
-    )
-    nose, mouth = points[:, 2], points[:, 3:].mean(axis=1)
-    mouth_width = np.hypot(*(points[:, 4] - points[:, 3]).T)
-    faults = {
-        "the eyes are steeply tilted": np.degrees(np.arctan2(abs(down), across))
-        > _MOST_TILT_DEGREES,
-        "the nose is not between eyes and mouth": (nose[:, 1] < 0.05) | (nose[:, 1] > mouth[:, 1]),
-        "the nose is far to one side": abs(nose[:, 0]) > 1,
-        "the mouth is too near the eyes or too far": (mouth[:, 1] < 0.6) | (mouth[:, 1] > 2),
-        "the mouth is too narrow or too wide": (mouth_width < 0.3) | (mouth_width > 1.5),
-    }
-    return _flagged(table, faults)
-
-
-def uncropped(table: pd.DataFrame, crops: Crops) -> Array:
-    """Which photos are scenes and not faces. They are judged together, as one may be dark."""
-    sides = table[["source_height", "source_width"]].min(axis=1).to_numpy()
-    rows = np.flatnonzero(sides >= _LEAST_SCENE_SIDE)
-    found = np.zeros(len(table), bool)
-    if len(rows) and "eye1_x" not in table:
-        sample = rows[np.argsort(table["digest"].to_numpy()[rows])[:_SAMPLE]]
-        (likeness,) = crops.map(_FRAMING, _likeness, [sample], [None])
-        found[rows] = likeness < _LEAST_LIKENESS
-    return found
-
-
-def _likeness(_: None, images: Array) -> float:
-    """How well the images' average edges correlate with a face's, at the best place and size."""
-    import cv2
-
-    return max(
-        float(cv2.matchTemplate(_edges(images, frame), _template(), cv2.TM_CCOEFF_NORMED).max())
-        for frame in _FRAMES
-    )
-
-
-@cache
-def _template() -> Array:
-    """The edges of drawn faces, from the brows to the mouth."""
-    from distlbp.datasets.drawing import draw_face
-
-    faces = (draw_face(subject, 0) for subject in range(_DRAWN))
-    crops = np.stack([crop_face(face.image, face.landmarks[:2]) for face in faces])
-    boxes = crops[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
-    return _edges(np.concatenate([boxes, boxes[..., ::-1]]), (28, 36))[7:-4, 2:-2]
-
-
-def _edges(images: Array, size: tuple[int, int]) -> Array:
-    """The mean direction of edges (height, width, 2), as doubled angles: light may be any side."""
-    import cv2
-
-    fields = []
-    for image in images.astype(np.float32):
-        down, across = np.gradient(
-            np.log(cv2.resize(image, size, interpolation=cv2.INTER_AREA) + 10)
-        )
-        parts = np.dstack([across**2 - down**2, 2 * across * down, across**2 + down**2])
-        parts = cv2.GaussianBlur(parts, (0, 0), 1)
-        fields.append(parts[..., :2] / (parts[..., 2:] + 1e-4))
-    return np.asarray(np.mean(fields, axis=0), np.float32)
+    return audit_faces(inspect_faces(source, pattern=pattern, detect=detect, detector=detector))

@@ -1,42 +1,63 @@
-"""Ingest: decode each image once, align it, and store the crop with its metadata."""
+"""Ingest: decode each picture, align it, and give the crops with their metadata."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xarray as xr
 
-from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, check_seed
+from distlbp.errors import DistlbpError
 from distlbp.fingerprints import fingerprint
+from distlbp.images.alignment import (
+    Aligner,
+    check_failures,
+    require_a_face,
+)
+from distlbp.images.alignment import every_face as every_face
+from distlbp.images.crops import (
+    IDENTITY_COLUMNS,
+    CroppedBlock,
+    Cropper,
+    CropSummary,
+    has_identity,
+)
+from distlbp.images.pictures import BLOCK_PICTURES
+from distlbp.images.pictures import Source as Source
+from distlbp.images.pictures import hash_files as hash_files
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, map_tasks, meanwhile, thread_count
-from distlbp.stages.copies import open_with_originals, read_thumbnails, with_originals
-from distlbp.stages.crops import Cropper, Crops, StoredCrops, stack_of
-from distlbp.stages.photos import Preparation, check_failures, require_a_face
-from distlbp.stages.pictures import BLOCK_PICTURES, Pictures, row_groups
-from distlbp.stages.pictures import Source as Source
-from distlbp.stages.thumbnails import thumbnails
-from distlbp.stores.building import Build, ChunkWriter, building
+from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
+from distlbp.stores.building import Build, ChunkWriter, building, latest_plan
 from distlbp.stores.checked import read_json
-from distlbp.stores.chunks import Index, Layout, even_chunk
-from distlbp.stores.columns import coded_ahead
-from distlbp.stores.plans import latest_plan, with_fingerprint
-from distlbp.stores.samples import Samples, is_selection, open_store, sample_dataset
-from distlbp.stores.shelf import Parcel, Shelf, shelf_in
-from distlbp.stores.store import Store, is_store
+from distlbp.stores.chunks import Index, Layout
+from distlbp.stores.faces import source_places
+from distlbp.stores.rows import Origin
+from distlbp.stores.samples import (
+    as_dataset,
+    for_user,
+    sample_dataset,
+    stored_at,
+    table_of,
+    with_array,
+)
+from distlbp.stores.store import Store
+from distlbp.variables import IMAGE
+
+if TYPE_CHECKING:
+    pass
+
+_STAGE = "ingest"
+_DIMS = ("sample", "y", "x")
 
 
 def ingest(
     source: Source,
-    faces: PathLike,
+    faces: PathLike | None = None,
     *,
     pattern: str | None = None,
     detect: bool = False,
@@ -46,229 +67,206 @@ def ingest(
     seed: int = 0,
     chunk_faces: int = BLOCK_PICTURES,
 ) -> xr.Dataset:
-    """Decode and align images into a faces store.
+    """Decode and align images, lazily or into a faces store.
 
     Parameters
     ----------
     source : a folder with one subfolder for each subject; a CSV manifest, or a DataFrame with its
         columns; a DataArray (sample, y, x) with those columns as coordinates, or a Dataset or Zarr
-        group that holds one as `image`. The crops of a faces store are not aligned again.
-    faces : where to write the store
+        group that holds one as `image`. Faces that were ingested before are not aligned again, and
+        keep their identity even if their pixels were changed.
+    faces : where to write the store. Without it nothing is written: the pictures are read once
+        now, for the table, and again whenever `image` is computed.
     pattern : takes columns from a folder's paths, as in ``'{subject}/{session}/*'``
     detect : find each photo's face and landmarks, whatever landmarks the source gives. A photo
         without a face is treated as `skip_unreadable` treats an unreadable one.
     detector : a file of YuNet's weights to detect with, instead of the model hub's
     skip_unreadable : go on without images that cannot be used. They keep their rows, with a
-        blank crop and the reason in `failure`, and no later stage sees them.
+        blank crop and the reason in `failure`, and no later stage scores them.
     noise, seed : add Gaussian noise with this deviation, in grey levels, to each crop
     chunk_faces : the most faces in a chunk, which is one task's work
 
     Returns
     -------
-    The store: uint8 `image` (sample, y, x), with the table's columns as coordinates. `original`
-    is the `digest` of the one image that stands for all its resized or recompressed copies.
+    uint8 `image` (sample, y, x), with the table's columns as coordinates. `original` is the
+    `digest` of the one image that stands for all its resized or recompressed copies.
 
     Examples
     --------
     >>> pixels = np.random.default_rng(0).random((2, 40, 30))
     >>> stack = xr.DataArray(pixels, {"subject": ("sample", [7, 8])}, ("sample", "y", "x"))
-    >>> distlbp.ingest(stack, tmp_path / "faces.zarr")["image"].shape
+    >>> lazy = distlbp.ingest(stack)
+    >>> lazy["image"].shape
     (2, 144, 112)
+    >>> lazy.equals(distlbp.ingest(stack, tmp_path / "faces.zarr"))
+    True
     """
-    return ingest_store(
-        source,
-        faces,
-        pattern=pattern,
-        detect=detect,
-        detector=detector,
-        skip_unreadable=skip_unreadable,
-        noise=noise,
-        seed=seed,
-        chunk_faces=chunk_faces,
-    ).to_xarray()
+    options = _Options(pattern, detect, detector, skip_unreadable, noise, seed, chunk_faces)
+    if faces is None:
+        return for_user(_ingest_lazily(source, options))
+    return for_user(_ingest_into(faces, source, options).to_dataset())
 
 
-def ingest_store(
-    source: Source,
-    faces: PathLike,
-    *,
-    pattern: str | None = None,
-    detect: bool = False,
-    detector: PathLike | None = None,
-    skip_unreadable: bool = False,
-    noise: float = 0.0,
-    seed: int = 0,
-    chunk_faces: int = BLOCK_PICTURES,
-) -> Store:
-    """`ingest`, for callers that need no Dask array of the crops."""
-    if not 0 <= noise <= 255:
-        raise DistlbpError(f"Noise is a deviation in grey levels, from 0 to 255; got {noise}.")
-    check_seed(seed)
-    cropper = _cropper(source, pattern, detect, detector, noise, seed)
-    if cropper.preparation.is_cropped:
-        _check_not_read_from(Location.of(faces), source, cropper.pictures)
-    count, shape = len(cropper.places), cropper.preparation.crop_shape
-    chunks = (even_chunk(count, chunk_faces), *shape)
-    layout = Layout(("sample", "y", "x"), (count, *shape), chunks, "uint8")
-
-    # A first attempt reads each picture once, and so knows its fingerprint only at the end.
-    stamp, digests = fingerprint("unread", cropper.attrs, count), None
-    if earlier_stamp := latest_plan(faces).get("fingerprint"):
-        with (
-            building(faces, "faces", earlier_stamp, layout) as build,
-            shelf_in(build.scratch) as shelf,
-        ):
-            digests = cropper.pictures.digests(shelf)
-        stamp = stamp if earlier_stamp == stamp else cropper.fingerprint(digests)
-
-    with building(faces, "faces", stamp, layout) as build:
-        given = cropper.pictures.table.drop(columns="location", errors="ignore")
-        with (
-            shelf_in(build.scratch) as shelf,
-            meanwhile(lambda: coded_ahead(sample_dataset(given))) as ahead,
-        ):
-            table, digests = _filled(build, shelf, cropper, digests, skip_unreadable)
-        build = with_fingerprint(build, cropper.fingerprint(digests))
-        return build.publish(sample_dataset(table, **cropper.attrs), ahead())
+def ingest_store(source: Source, faces: PathLike, **options: Any) -> Store:
+    """`ingest` into a store, for callers within the package."""
+    return _ingest_into(faces, source, _Options(**options))
 
 
-def stored_faces(source: Source) -> Samples | None:
-    """Every row, if the source is a faces store or a selection of one with unchanged pixels."""
-    if isinstance(source, str | os.PathLike | Location):
-        return open_with_originals(source) if is_store(Location.of(source)) else None
-    if not isinstance(source, xr.Dataset) or "fingerprint" not in source.attrs:
-        return None
-    if "source" not in source.encoding or not is_store(Location.of(source.encoding["source"])):
-        return None
-    store = open_store(source, "faces")
-    return open_with_originals(Samples.of(store, source)) if is_selection(source, store) else None
+def as_faces(source: Source, **options: Any) -> xr.Dataset:
+    """The faces of any source, failed ones included. The options are those of `ingest`.
+
+    A faces store, or faces that a stage gave, are taken as they are. Anything else is ingested
+    lazily, and so are faces whose pixels were changed or are to get noise.
+    """
+    checked = table
+    if cropper.aligner.is_cropped:
+        checked = table[cropper.pictures.table["failure"] == ""]
+    check_failures(checked, options.skip_unreadable)
+    require_a_face(table)
 
 
-def inspect(
-    source: Source, pattern: str | None, detect: bool, detector: PathLike | None
-) -> tuple[pd.DataFrame, Crops]:
-    """The table that `ingest` would store, and a way to its crops, without storing any."""
-    cropper = _cropper(source, pattern, detect, detector)
-    groups = row_groups(np.arange(len(cropper.places)))
-    look = partial(_look, cropper.preparation)
-    found = cropper.map_cuts("audit", look, groups, [Shelf()] * len(groups))
-    table = cropper.table(each.findings for each in found)
-    return with_originals(table, cropper, [each.thumbnails for each in found]), cropper
+def _ingest_lazily(source: Source, options: _Options, checks_failures: bool = True) -> xr.Dataset:
+    cropper = _cropper(source, options)
+    length = _block_length(cropper.pictures, options.chunk_faces)
+    blocks = cropper.first_pass(_STAGE, length)
+    report = partial(_report, cropper.aligner)
+    reports = consume_blocks(_STAGE, blocks, report, np.ndindex(blocks.numblocks))
+    table = cropper.table(each.findings for each in reports)
+    if checks_failures:
+        _check_failures(table, cropper, options)
+
+    crops = cropper.crop_reader(table, with_noise=True)(np.arange(len(table)), length)
+    summary = CropSummary.join([each.summary for each in reports])
+    table = cropper.with_identity(table, summary, cropper.crop_reader(table, with_noise=False))
+    digests = [digest for each in reports for digest in each.source_digests]
+    faces = sample_dataset(table, kind="faces", **cropper.attrs)
+    return with_array(faces, IMAGE, _DIMS, crops, cropper.fingerprint(digests))
 
 
-def hash_files(files: list[str]) -> list[str]:
-    return Pictures(pd.DataFrame({"location": files})).digests()
+def _ingest_into(path: PathLike, source: Source, options: _Options) -> Store:
+    """The first pass writes each block's crops at once, so each picture is read only once."""
+    if not isinstance(path, str | os.PathLike | Location):
+        raise DistlbpError(f"`faces` is the path of the store to write; got {type(path).__name__}.")
+    _check_not_read_from(Location.of(path), source)
+    cropper = _cropper(source, options)
+    count = len(cropper.pictures)
+    length = _block_length(cropper.pictures, options.chunk_faces)
+    crop_shape = cropper.aligner.crop_shape
+    layout = Layout(_DIMS, (count, *crop_shape), (length, *crop_shape), "uint8")
+
+    # A first attempt knows its fingerprint only at the end, and goes by a provisional one until
+    # then. A later attempt hashes the pictures first, to see which chunks it can keep.
+    plan_fingerprint = fingerprint("unread", cropper.attrs, count)
+    earlier_fingerprint = latest_plan(path).get("fingerprint")
+    digests = None
+    if earlier_fingerprint:
+        with building(path, "faces", earlier_fingerprint, layout):  # Refuses a busy store early.
+            digests = cropper.pictures.digests()
+        if earlier_fingerprint != plan_fingerprint:
+            plan_fingerprint = cropper.fingerprint(digests)
+
+    with building(path, "faces", plan_fingerprint, layout) as build:
+        kept, reports = _write_chunks(build, cropper, digests)
+        findings = kept | {unit: report.findings for unit, report in reports.items()}
+        table = cropper.table(findings[unit] for unit in sorted(findings))
+        _check_failures(table, cropper, options)
+        table = _with_stored_identity(build, cropper, table, None if kept else [*reports.values()])
+        if digests is None:
+            digests = [digest for each in reports.values() for digest in each.source_digests]
+        build = build.with_fingerprint(cropper.fingerprint(digests))
+        return build.publish(sample_dataset(table, **cropper.attrs))
 
 
-def _cropper(
-    source: Source,
-    pattern: str | None,
-    detect: bool,
-    detector: PathLike | None,
-    noise: float = 0.0,
-    seed: int = 0,
-) -> Cropper:
-    cropper = Cropper.of(Pictures.of(source, pattern), detect, detector, noise, seed)
-    if cropper.preparation.is_cropped and isinstance(source, xr.Dataset) and not noise:
-        return replace(cropper, keeps_digests=stored_faces(source) is not None)
-    return cropper
-
-
-def _check_not_read_from(place: Location, source: Source, pictures: Pictures) -> None:
-    origin = getattr(source, "encoding", {}).get("source")
-    is_read = origin is not None and Location.of(origin).resolved() == place.resolved()
-    assert pictures.stack is not None
-    with suppress(DistlbpError):
-        is_read |= Store.open(place).dask_name in pictures.stack.dask.layers
+def _check_not_read_from(place: Location, source: Source) -> None:
+    if not isinstance(source, xr.Dataset | xr.DataArray):
+        return
+    origin = stored_at(source)
+    is_read = origin is not None and origin.resolved() == place.resolved()
+    graph = source.__dask_graph__()
+    if graph is not None:
+        with suppress(DistlbpError):
+            is_read |= as_dataset(place, "faces")[IMAGE].data.name in graph.layers
     if is_read:
         raise DistlbpError(f"These faces are read from {place}, so write them to another place.")
 
 
-def _filled(
-    build: Build, shelf: Shelf, cropper: Cropper, digests: list[str] | None, skip_unreadable: bool
-) -> tuple[pd.DataFrame, list[str]]:
-    """Write the unfinished chunks. Returns the store's table, and each picture's digest."""
-    writer, rows = build.writer, np.arange(len(cropper.places))
+def _write_chunks(
+    build: Build, cropper: Cropper, digests: list[str] | None
+) -> tuple[dict[Index, pa.Table], dict[Index, _BlockReport]]:
+    """Returns the findings of the chunks that were kept, and the reports of those written."""
+    writer = build.writer
     layout = writer.array.layout
-    groups = {unit: rows[layout.region(unit)[0]] for unit in layout.row_chunks()}
-    findings = _finished_findings(writer, cropper, digests) if digests else {}
-    resumed, units = list(findings), [unit for unit in groups if unit not in findings]
-    write = partial(_write, writer, shelf, cropper.preparation, cropper.attrs)
-    places = [(unit, fingerprint(cropper.places[groups[unit]])) for unit in units]
-    found = cropper.map_cuts("ingest", write, [groups[u] for u in units], places, shelf, digests)
-    findings.update(zip(units, (each.findings for each in found), strict=True))
-    table = cropper.table(findings[unit] for unit in groups)
-    check_failures(table, skip_unreadable)
-    require_a_face(table)
-    if digests and (earlier := build.finished()):
-        return table.assign(original=earlier.small["original"].data.astype("str")), digests
-    # Noise would hide the copies, so they are looked for in crops made without it.
-    crops: Crops = cropper if cropper.preparation.noise else StoredCrops(writer.array, rows)
-    small = dict(zip(units, (each.thumbnails for each in found), strict=True))
-    read = read_thumbnails(crops, [groups[unit] for unit in resumed], shelf)
-    small.update(zip(resumed, read, strict=True))
-    table = with_originals(table, crops, [small[unit] for unit in groups], shelf)
-    return table, digests or [*chain.from_iterable(each.digests for each in found)]
+    places = source_places(cropper.pictures.table)
+    rows = {unit: layout.region(unit)[0] for unit in layout.row_chunks()}
+    place_fingerprints = {unit: fingerprint(places[rows[unit]]) for unit in rows}
+
+    kept: dict[Index, pa.Table] = {}
+    if digests is not None:
+        expected = [
+            (unit, _chunk_fingerprint(cropper.attrs, digests[rows[unit]], place_fingerprints[unit]))
+            for unit in rows
+        ]
+        work = batches(expected, 8 * thread_count())
+        for part in map_tasks(f"check {_STAGE}", _kept_findings, work, writer, cropper.aligner):
+            kept.update(part)
+
+    units = [unit for unit in rows if unit not in kept]
+    if not units:
+        return kept, {}
+    blocks = cropper.first_pass(_STAGE, layout.chunks[0], digests)
+    write = partial(_write_chunk, writer, cropper.aligner, cropper.attrs, place_fingerprints)
+    reports = consume_blocks(_STAGE, blocks, write, [unit[:1] for unit in units])
+    return kept, dict(zip(units, reports, strict=True))
 
 
-def _chunk_stamp(attrs: dict[str, Any], digests: Sequence[str], places: str) -> str:
-    """What a chunk was made from, which its task knows before the whole store's is known."""
+def _chunk_fingerprint(attrs: dict[str, Any], digests: Sequence[str], places: str) -> str:
+    """What a chunk is made from. Its task knows that before the store's fingerprint is known."""
     return fingerprint(attrs, digests, places)
 
 
-def _finished_findings(
-    writer: ChunkWriter, cropper: Cropper, digests: list[str]
+def _kept_findings(
+    expected: Sequence[tuple[Index, str]], writer: ChunkWriter, aligner: Aligner
 ) -> dict[Index, pa.Table]:
-    """The findings of the chunks that are intact, and were made from today's pictures."""
-    layout, names, recorded = writer.array.layout, set(writer.record.names()), []
-    for unit in layout.row_chunks():
-        if writer.entry(unit).name in names:
-            rows = layout.region(unit)[0]
-            places = fingerprint(cropper.places[rows])
-            recorded.append((unit, _chunk_stamp(cropper.attrs, digests[rows], places)))
-    work, preparation = batches(recorded, 8 * thread_count()), cropper.preparation
-    return dict(chain(*map_tasks("check ingest", _findings_among, work, writer, preparation)))
+    """The recorded findings of those chunks that are intact and have the expected fingerprint."""
+    return {
+        unit: aligner.findings_table(read_json(writer.entry(unit))["notes"])
+        for unit, chunk_fingerprint in expected
+        if replace(writer, fingerprint=chunk_fingerprint).is_finished(unit)
+    }
 
 
-def _findings_among(
-    recorded: Sequence[tuple[Index, str]], writer: ChunkWriter, preparation: Preparation
-) -> list[tuple[Index, pa.Table]]:
-    # Stores of the first release record each chunk with the fingerprint of the whole.
-    return [
-        (unit, preparation.findings(read_json(writer.entry(unit))["notes"]))
-        for unit, stamp in recorded
-        if replace(writer, fingerprint=stamp).is_finished(unit) or writer.is_finished(unit)
-    ]
-
-
-class _Found(NamedTuple):
-    """What a task found out about its pictures. The thumbnails are without noise."""
-
-    findings: pa.Table
-    digests: list[str]
-    thumbnails: Parcel
-
-
-def _look(
-    preparation: Preparation, shelf: Shelf, cuts: Array, crops: Array | None = None
-) -> _Found:
-    _, notes, digests = map(list, zip(*cuts, strict=True))
-    small = thumbnails(stack_of(cuts) if crops is None else crops)
-    return _Found(preparation.findings(notes), digests, shelf.put(small))
-
-
-def _write(
+def _write_chunk(
     writer: ChunkWriter,
-    shelf: Shelf,
-    preparation: Preparation,
+    aligner: Aligner,
     attrs: dict[str, Any],
-    chunk: tuple[Index, str],
-    cuts: Array,
-) -> _Found:
-    (unit, places), crops = chunk, stack_of(cuts)
-    found, notes = _look(preparation, shelf, cuts, crops), [note for _, note, _ in cuts]
-    if preparation.noise:
-        crops = np.stack(list(map(preparation.with_noise, crops, notes)))
-    stamp = _chunk_stamp(attrs, found.digests, places)
-    replace(writer, fingerprint=stamp).write_one(unit, crops, notes)
-    return found
+    place_fingerprints: dict[Index, str],
+    index: Index,
+    block: CroppedBlock,
+) -> _BlockReport:
+    unit = writer.array.layout.row_chunk(index[0])
+    report = _report(aligner, index, block)
+    crops = aligner.add_noise(block.crops, report.findings["digest"].to_pylist())
+    chunk_fingerprint = _chunk_fingerprint(attrs, block.source_digests, place_fingerprints[unit])
+    replace(writer, fingerprint=chunk_fingerprint).write_one(unit, crops, block.findings)
+    return report
+
+
+def _with_stored_identity(
+    build: Build, cropper: Cropper, table: pd.DataFrame, reports: list[_BlockReport] | None
+) -> pd.DataFrame:
+    """Add the identity columns. `reports` are those of all chunks, if all were just written."""
+    earlier = build.finished() if reports is None else None
+    if earlier is not None:
+        earlier_table = table_of(earlier.small)
+        if has_identity(earlier_table):
+            return table.assign(**{n: earlier_table[n] for n in ("digest", *IDENTITY_COLUMNS)})
+
+    if cropper.aligner.noise:  # Noise would hide the copies.
+        read_crops = cropper.crop_reader(table, with_noise=False)
+    else:
+        read_crops = partial(_lazy_crops, Origin.of(build.writer.array, _DIMS))
+    if reports is None:
+        summary = CropSummary.read(read_crops, len(table))
+    else:
+        summary = CropSummary.join([report.summary for report in reports])
+    return cropper.with_identity(table, summary, read_crops)

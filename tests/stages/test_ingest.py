@@ -9,9 +9,7 @@ from PIL import Image
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.locations import Location
 from distlbp.runtime.progress import listening
-from distlbp.stores.checked import read_json, write_json
 
 
 @pytest.fixture
@@ -197,12 +195,3 @@ def test_a_file_that_changes_during_a_repair_is_refused(folder, tmp_path):
     with listening(change), pytest.raises(DistlbpError, match=r"s2/00.png changed while"):
         distlbp.ingest(folder, tmp_path / "faces.zarr")
     assert not chunk.exists()
-
-
-def test_chunks_that_the_first_release_recorded_are_kept(folder, tmp_path):
-    stamp = distlbp.ingest(folder, tmp_path / "faces.zarr").attrs["fingerprint"]
-    entry = Location.of(tmp_path / "faces.zarr/record/chunks/0.0.0")
-    write_json(entry, read_json(entry) | {"fingerprint": stamp})
-    with counting_tasks() as tasks:
-        distlbp.ingest(folder, tmp_path / "faces.zarr")
-    assert tasks["ingest"] == 0

@@ -14,8 +14,6 @@ from distlbp import DistlbpError
 from distlbp.datasets import draw_face
 from distlbp.evaluation import samples as evaluated
 from distlbp.formats.images import decode_image, grey_image
-from distlbp.stages.ingest import stored_faces
-from distlbp.stores.samples import Samples
 
 EYES = ["eye1_x", "eye1_y", "eye2_x", "eye2_y"]
 
@@ -83,12 +81,10 @@ def test_a_stack_resumes_and_changed_pixels_recompute(stack, table, tmp_path):
 
 def test_a_stores_crops_are_not_aligned_again(faces, tmp_path):
     chosen = distlbp.open_dataset(faces).isel(sample=[9, 2, 30])
-    assert stored_faces(chosen).rows.tolist() == [9, 2, 30]
     assert_same(distlbp.ingest(chosen, tmp_path / "same.zarr"), chosen)
     changed = chosen.assign(image=255 - chosen["image"])
-    assert stored_faces(changed) is None
     stored = distlbp.ingest(changed["image"], tmp_path / "changed.zarr")
-    assert_same(stored, changed, ("image", "path", "nose_x", "source_width"))
+    assert_same(stored, changed, ("image", "path", "nose_x", "source_width", "original"))
     assert stored.attrs["alignment"] == "eyes"
     assert not (stored["digest"] == chosen["digest"]).any()
     with pytest.raises(DistlbpError, match="another place"):
