@@ -3,6 +3,8 @@
 #: The large array of each kind of store that has one.
 BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score", "mesh": "mesh"}
 IMAGE = BULK_NAMES["faces"]
+#: How embeddings may be compared, in the order in which stores number them.
+METRICS = ("cosine", "euclidean", "inner-product")
 #: What ingest adds for the audit. Later stores do not carry them.
 INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviation"]
 #: What ingest finds out about every picture.

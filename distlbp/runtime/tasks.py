@@ -17,6 +17,8 @@ from contextvars import copy_context
 from itertools import chain, product
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.runtime.progress import report, staged
@@ -177,6 +179,14 @@ def shared_value(stage: str, value: Any) -> Any:
 
     key = task_name(f"{stage} inputs")
     return Delayed(key, {key: DataNode(key, value)})
+
+
+def one_per_block(name: str, items: Sequence[Any]) -> "da.Array":
+    """An argument of `blockwise` whose block `i` is an array that holds just ``items[i]``."""
+    import dask.array as da
+
+    blocks: da.Array = da.from_array(np.fromiter(items, object, len(items)), 1, task_name(name))
+    return blocks
 
 
 def map_rows(

@@ -1,208 +1,49 @@
-"""Encode: from blocks of faces to lazy rows of features, for stores, galleries and `verify`."""
+"""Encode: turn each face into a row of features with a trained model."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import LANDMARK_COLUMNS, FaceBlock, unknown_landmarks
+from distlbp.faces import FaceBlock, unknown_landmarks
 from distlbp.fingerprints import fingerprint
-from distlbp.locations import Location, PathLike
+from distlbp.locations import PathLike
 from distlbp.methods.training import in_parts
-from distlbp.runtime.tasks import map_tasks, meanwhile, task_name, thread_count
-from distlbp.stages.copies import Crops, open_with_originals
-from distlbp.stages.detection import Detector, chosen_detector
-from distlbp.stages.ingest import inspect, stored_faces
+from distlbp.runtime.progress import log
+from distlbp.runtime.tasks import map_rows, task_name, thread_count
+from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.model import Model
-from distlbp.stages.photos import Preparation, check_failures, require_a_face
-from distlbp.stages.pictures import BLOCK_PICTURES, Source
-from distlbp.stores.building import ChunkWriter, building
-from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.columns import Coded, coded_ahead
-from distlbp.stores.faces import INSPECTION_COLUMNS, content_fingerprint, landmarks_in_box, usable
+from distlbp.stores.building import planned_layout, write_store
+from distlbp.stores.chunks import Layout
+from distlbp.stores.faces import content_fingerprint, landmarks_in_box
 from distlbp.stores.features import MOST_CHUNK_ROWS, feature_layout, with_comparator
-from distlbp.stores.plans import latest_plan
-from distlbp.stores.samples import Meshes, Samples, Stored, sample_dataset
-from distlbp.stores.shipping import StoredTable
-from distlbp.stores.store import Store
-from distlbp.stores.texts import with_numpy_texts
+from distlbp.stores.samples import (
+    PathOrDataset,
+    count_samples,
+    failed_attrs,
+    for_user,
+    lazy_rows,
+    read_rows,
+    sample_dataset,
+    select_where,
+    table_of,
+    usable,
+    with_array,
+)
+from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS
 
-if TYPE_CHECKING:
-    import dask.array as da
-
-#: Stored faces, or a table of photos. Both have a length, and `take` selects from either.
-Faces: TypeAlias = Samples | pd.DataFrame
-#: One row of features for each face, and the preparation's note on each photo.
-Encoded: TypeAlias = tuple[Array, list[Any]]
-
-
-@dataclass(frozen=True)
-class _StoredFaces:
-    """Samples as tasks share them, in a few kB however many they are."""
-
-    array: ChunkedArray
-    landmarks: StoredTable
-    attrs: dict[str, Any]
-    meshes: Meshes | None
-
-    @classmethod
-    def of(cls, faces: Samples) -> "_StoredFaces":
-        meshes = faces.meshes and replace(faces.meshes, weights=b"")
-        return cls(faces.array, faces.shipped(LANDMARK_COLUMNS), faces.attrs, meshes)
-
-    def take(self, part: slice) -> Samples:
-        rows, table = self.landmarks.rows[part], self.landmarks.table.iloc[part]
-        meshes = self.meshes and self.meshes.take(part)
-        return Samples(self.array, rows, table, self.attrs, meshes=meshes)
-
-
-@dataclass(frozen=True)
-class _BlockEncoder:
-    """What travels to the workers. Here, and nowhere else, faces of any source become a block."""
-
-    encode: Callable[[FaceBlock], Array]
-    preparation: Preparation | None
-    stored: _StoredFaces | None = None
-
-    def __call__(self, faces: Faces | slice, crops: Array | None = None) -> Encoded:
-        notes: list[Any] = []
-        if isinstance(faces, slice):
-            assert self.stored is not None
-            faces = self.stored.take(faces)
-        if isinstance(faces, Samples):
-            crops = faces.array.take(faces.rows) if crops is None else crops
-            mesh = faces.meshes.read() if faces.meshes else None
-            block = FaceBlock(crops, landmarks_in_box(faces), mesh)
-        else:
-            assert self.preparation is not None
-            block, notes = self.preparation.faces(faces)
-        return in_parts(self.encode, block), notes
-
-    def __dask_tokenize__(self) -> int:
-        """Dask would pickle the model until two results agree, which a plug-in's never do."""
-        return id(self)
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """A model at work on blocks of faces. Crops of photos exist only in a task's memory.
-
-    `preparation` is for photos, and `crops` for samples whose crops are made when they are needed.
-    """
-
-    model: Model
-    preparation: Preparation | None = None
-    crops: Crops | None = None
-
-    @property
-    def block(self) -> _BlockEncoder:
-        """A function that encodes in its own process."""
-        return _BlockEncoder(self.model.encode, self.preparation)
-
-    def blocks(self, stage: str, faces: Faces, block_rows: int) -> "da.Array":
-        """A lazy array in which each block is the `Encoded` of so many faces."""
-        import dask.array as da
-        from dask.delayed import delayed
-
-        block = self.block
-        if isinstance(faces, Samples):
-            block = replace(block, stored=_StoredFaces.of(faces))
-            starts = range(0, len(faces), block_rows)
-            parts = np.fromiter((slice(start, start + block_rows) for start in starts), object)
-        else:
-            parts = np.fromiter(pieces(faces, block_rows), object)
-        # As a node of its own, a large model travels to each worker once.
-        shared = delayed(block, name=task_name(f"{stage} inputs"), traverse=False)
-        lazy = [da.from_array(parts, 1, task_name("faces"))]
-        if self.crops and isinstance(faces, Samples):
-            lazy.append(self.crops([faces.rows[part] for part in parts]))
-        blocks: da.Array = da.map_blocks(
-            _call, shared, *lazy, meta=parts[:0], name=task_name(stage)
-        )
-        return blocks
-
-    def layout(self, faces: Faces, most_rows: int) -> Layout:
-        preparation = self.preparation or Preparation(faces.attrs["alignment"])
-        blank = np.zeros((1, *preparation.crop_shape), np.uint8)
-        example = self.model.encode(FaceBlock(blank, unknown_landmarks(1)))
-        return feature_layout(len(faces), example.shape[1], example.dtype, most_rows)
-
-    def lazy(self, faces: Faces, layout: Layout) -> "da.Array":
-        """The features (sample, element), in the chunks of the layout."""
-        import dask.array as da
-
-        blocks = self.blocks(self.stage, faces, layout.chunks[0])
-        chunks = da.core.normalize_chunks(layout.chunks, layout.shape)
-        meta, name = np.empty((0, 0), layout.dtype), task_name(self.stage)
-        rows: da.Array = blocks.map_blocks(
-            itemgetter(0), new_axis=1, chunks=chunks, meta=meta, name=name
-        )
-        return rows
-
-    def write(self, faces: Samples, writer: ChunkWriter, units: list[Index]) -> None:
-        write = partial(_write, writer, replace(self.block, stored=_StoredFaces.of(faces)))
-        if self.crops:
-            groups = [faces.rows[writer.array.layout.region(unit)[0]] for unit in units]
-            self.crops.map(self.stage, write, groups, units)
-        else:
-            map_tasks(self.stage, write, units)
-
-    def table(self, faces: Faces, notes: Iterable[list[Any]]) -> pd.DataFrame:
-        """The faces' metadata, with each image's `digest` and `failure`."""
-        table = table_of(faces)
-        if self.preparation is None:
-            return table
-        return self.preparation.with_findings(table, map(self.preparation.findings, notes))
-
-    @property
-    def stage(self) -> str:
-        return f"encode {self.model.method.name}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class PhotoOptions:
-    """How faces are to be prepared for a model that exists already.
-
-    `one_face` refuses a photo with several comparable faces, unless a box says who is meant.
-    """
-
-    detect: bool = False
-    detector: PathLike | None = None
-    assume_aligned: bool = False
-    one_face: bool = False
-
-    def encoder(self, model: Model, faces: Faces, usual: Detector | None = None) -> Encoder:
-        """A model of detected faces detects by itself, with `usual` unless weights are named."""
-        if isinstance(faces, Samples):
-            if not self.assume_aligned:
-                model.check_alignment(faces.attrs["alignment"])
-            return Encoder(model)
-        detect = self.detect or (model.alignment == "detected" and not self.assume_aligned)
-        if not self.assume_aligned:
-            if detect or self.detector is not None:
-                model.check_alignment("detected")
-            elif model.alignment == "eyes" and "eye1_x" not in faces:
-                raise DistlbpError(
-                    "The model's faces were aligned by given eyes, and these photos come without. "
-                    "Give their eyes in a manifest, or pass `detect` and `assume_aligned`."
-                )
-            else:
-                model.check_alignment(Preparation.of(faces, None).alignment)
-        keeps_usual = detect and usual and self.detector is None
-        detector = usual if keeps_usual else chosen_detector(detect, self.detector)
-        return Encoder(model, replace(Preparation.of(faces, detector), one_face=self.one_face))
+#: The usual length of a chunk of faces.
+_FACES_PER_CHUNK = 256
+_TASKS_PER_THREAD = 4
 
 
 def encode(
-    model: "Stored | Model",
-    faces: "Source | Samples",
+    model: "PathOrDataset | Model",
+    faces: Source,
     features: PathLike | None = None,
     *,
     where: str | None = None,
@@ -214,8 +55,8 @@ def encode(
     Parameters
     ----------
     model : a model store
-    faces : a faces store, or anything that `ingest` takes. That is read once now, for the images'
-        digests, and again for the features, so that no crop is stored.
+    faces : faces from `ingest`, lazy or stored, or anything that `ingest` takes. That is read once
+        now, for the images' digests, and again for the features, so that no crop is stored.
     features : where to write the store. Without it the features are lazy, and nothing is written.
     where : a rule that selects the faces; by default all
     assume_aligned : accept faces that were aligned otherwise than the model's
@@ -223,115 +64,91 @@ def encode(
 
     Returns
     -------
-    `feature` (sample, element), with the faces' metadata as coordinates.
+    `feature` (sample, element), with the faces' metadata as coordinates. Faces whose image could
+    not be used have no row, but stay known, so that `evaluate` counts them as failures.
 
     Examples
     --------
     >>> photos = distlbp.write_drawn_faces(tmp_path / "photos", subjects=2, images=2)
-    >>> faces = distlbp.ingest(photos, tmp_path / "faces.zarr")
+    >>> faces = distlbp.ingest(photos)
     >>> model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", {"grid": "2x2"})
     >>> encode(model, faces)["feature"].data.chunks
     ((4,), (236,))
     """
-    if features is not None:
-        return encode_store(
-            model,
-            faces,
-            features,
-            where=where,
-            assume_aligned=assume_aligned,
-            chunk_rows=chunk_rows,
-        ).to_xarray()
-    encoder, chosen = _chosen(model, faces, where, assume_aligned)
-    layout = _layout(encoder, chosen, chunk_rows)
-    labels = with_numpy_texts(_labels(encoder.model, chosen))
-    lazy = labels.assign(feature=(layout.dims, encoder.lazy(chosen, layout)))
-    return lazy.assign_attrs(kind="features")
-
-
-def encode_store(
-    model: "Stored | Model",
-    faces: "Source | Samples | Store",
-    features: PathLike,
-    *,
-    where: str | None = None,
-    assume_aligned: bool = False,
-    chunk_rows: int | None = None,
-) -> Store:
-    """`encode`, for callers that need no Dask array of the features."""
-    encoder, chosen = _chosen(model, faces, where, assume_aligned)
-
-    def coded_labels() -> tuple[xr.Dataset, Coded]:
-        return (small := _labels(encoder.model, chosen)), coded_ahead(small)
-
-    stamp = fingerprint(encoder.model.identity, content_fingerprint(chosen))
-    # To find the length of a row anew, the model's kernels would have to be loaded.
-    if (plan := latest_plan(features)).get("fingerprint") == stamp:
-        layout = Layout.from_json(plan["layout"])
-    else:
-        layout = _layout(encoder, chosen, chunk_rows)
-    with building(features, "features", stamp, layout) as build, meanwhile(coded_labels) as labels:
-        units = build.unfinished(encoder.stage, build.writer.array.layout.row_chunks())
-        encoder.write(chosen, build.writer, units)
-        return build.publish(*labels())
-
-
-def _chosen(
-    model: "Stored | Model",
-    faces: "Source | Samples | Store",
-    where: str | None,
-    assume_aligned: bool,
-) -> tuple[Encoder, Samples]:
+    if chunk_rows is not None and not (isinstance(chunk_rows, int) and chunk_rows > 0):
+        raise DistlbpError(f"`chunk_rows` is a whole number above 0; got {chunk_rows!r}.")
     model = Model.open(model)
-    samples, crops = _samples(faces, model.alignment == "detected" and not assume_aligned)
-    chosen = usable(samples).where(where)
-    encoder = PhotoOptions(assume_aligned=assume_aligned).encoder(model, chosen)
-    return replace(encoder, crops=crops), chosen
+    detects = model.alignment == "detected" and not assume_aligned
+    listed = select_where(as_faces(faces, detect_photos=detects), where)
+    chosen = select_where(usable(listed), None)
+    if not assume_aligned:
+        model.check_alignment(chosen.attrs["alignment"])
+    failed = count_samples(listed) - count_samples(chosen)
+    if failed:
+        log.info("%d of the faces could not be used, and count as failures.", failed)
+    return for_user(encode_faces(model, chosen, features, chunk_rows))
 
 
-def _layout(encoder: Encoder, faces: Samples, chunk_rows: int | None) -> Layout:
-    # Enough chunks to keep every worker busy. Each is as long as some chunks of faces, so that
-    # few of those are read twice.
-    spread = max(1, len(faces) // (4 * thread_count() * BLOCK_PICTURES)) * BLOCK_PICTURES
-    return encoder.layout(faces, min(chunk_rows or spread, MOST_CHUNK_ROWS))
+def encode_faces(
+    model: Model, faces: xr.Dataset, path: PathLike | None = None, chunk_rows: int | None = None
+) -> xr.Dataset:
+    """The features of usable faces: lazy, or written to a store at `path`."""
+    import dask.array as da
+
+    stage = f"encode {model.method.name}"
+    identity = fingerprint(model.identity, content_fingerprint(faces), *model.source_fingerprints)
+    # An earlier attempt's plan spares loading the model's kernels, just to see a row's length.
+    layout = planned_layout(path, identity) or _layout(model, faces, chunk_rows)
+    block_rows = layout.chunks[0]
+
+    inputs = [lazy_rows(faces, "image", block_rows)]
+    chunks = (block_rows, -1, -1)
+    inputs.append(da.from_array(landmarks_in_box(faces), chunks, name=task_name("landmarks")))
+    if "mesh" in faces and model.is_frontal:
+        inputs.append(lazy_rows(faces, "mesh", block_rows))
+    example = np.empty((0, layout.shape[1]), layout.dtype)
+    rows = map_rows(stage, partial(_encode_block, model.encode), example, *inputs)
+
+    features = with_array(_metadata(model, faces), "feature", layout.dims, rows, identity)
+    return features if path is None else write_store(features, path, stage).to_dataset()
 
 
-def _labels(model: Model, faces: Samples) -> xr.Dataset:
-    table = model.mark_seen(faces.table.drop(columns=INSPECTION_COLUMNS))
-    small = sample_dataset(table, method=model.method.name, model=model.identity)
-    return with_comparator(small, model.comparator)
+def encode_in_memory(model: Model, faces: xr.Dataset) -> xr.Dataset:
+    """As `encode_faces`, at once and in this process. For a few faces, that is sooner."""
+    arrays = [read_rows(faces, "image"), landmarks_in_box(faces)]
+    if "mesh" in faces:
+        arrays.append(read_rows(faces, "mesh"))
+    rows = _encode_block(model.encode, *arrays)
+    return _metadata(model, faces).assign(feature=(("sample", "element"), rows))
 
 
-def table_of(faces: Faces) -> pd.DataFrame:
-    return faces.table if isinstance(faces, Samples) else faces
+def _encode_block(encode_part: Callable[[FaceBlock], Array], *arrays: Any) -> Array:
+    """`arrays` are the fields of a `FaceBlock`."""
+    return in_parts(encode_part, FaceBlock(*arrays))
 
 
-def pieces(faces: Faces, rows: int) -> list[Faces]:
-    if len(faces) <= rows:
-        return [faces]
-    starts = range(rows, len(faces), rows)
-    return [faces.take(part) for part in np.split(np.arange(len(faces)), starts)]
+def _layout(model: Model, faces: xr.Dataset, chunk_rows: int | None) -> Layout:
+    """The features' shape and dtype, found by encoding a blank face, and their chunks."""
+    count = count_samples(faces)
+    blank = np.zeros((1, *faces["image"].shape[1:]), np.uint8)
+    example = model.encode(FaceBlock(blank, unknown_landmarks(1)))
+    if chunk_rows is None:
+        # Enough chunks to keep every worker busy, each as long as some whole chunks of faces,
+        # so that few of those are read twice.
+        face_chunks = count // (_TASKS_PER_THREAD * thread_count() * _FACES_PER_CHUNK)
+        chunk_rows = max(1, face_chunks) * _FACES_PER_CHUNK
+    return feature_layout(count, example.shape[1], example.dtype, min(chunk_rows, MOST_CHUNK_ROWS))
 
 
-def _samples(faces: "Source | Samples | Store", detect: bool) -> tuple[Samples, Crops | None]:
-    """The rows of a faces store, or those that `ingest` would store and a way to their crops."""
-    if isinstance(faces, Samples | Store):
-        return open_with_originals(faces), None
-    if (stored := stored_faces(faces)) is not None:
-        return stored, None
-    table, crops = inspect(faces, None, detect, None)
-    check_failures(table, skip_unreadable=False)
-    require_a_face(table)
-    aligned = "detected" if "found_faces" in table else Preparation.of(table, None).alignment
-    nowhere = ChunkedArray(Location("The source/image"), Layout((), (), (), "uint8"))
-    return Samples(nowhere, np.arange(len(table)), table, Preparation(aligned).attrs), crops
-
-
-def _write(
-    writer: ChunkWriter, block: _BlockEncoder, unit: Index, crops: Array | None = None
-) -> None:
-    writer.write_one(unit, block(writer.array.layout.region(unit)[0], crops)[0])
-
-
-def _call(work: _BlockEncoder, faces: Array, *crops: Array) -> Encoded:
-    return work(faces[0], *crops)
+def _metadata(model: Model, faces: xr.Dataset) -> xr.Dataset:
+    """All of the features but their rows: the samples' table, the model's name, the comparator."""
+    table = model.mark_seen(table_of(faces))
+    table = table.drop(columns=[*INSPECTION_COLUMNS, *HASH_COLUMNS], errors="ignore")
+    dataset = sample_dataset(
+        table,
+        kind="features",
+        method=model.method.name,
+        model=model.identity,
+        **failed_attrs(faces),
+    )
+    return with_comparator(dataset, model.comparator)

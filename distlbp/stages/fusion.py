@@ -15,18 +15,36 @@ from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.counting import GENUINE, IMPOSTOR
 from distlbp.kernels.fused import Fused, joined
 from distlbp.locations import PathLike
-from distlbp.runtime.tasks import task_name
+from distlbp.runtime.tasks import map_rows
 from distlbp.stages.calibrate import calibrate_on, unseen_faces
-from distlbp.stages.held_out import held_features, spread_sample
+from distlbp.stages.encode import encode_faces
+from distlbp.stages.held_out import spread_sample
+from distlbp.stages.ingest import Source
 from distlbp.stages.model import FusedModel, Model
-from distlbp.stages.precision import suited
-from distlbp.stores.building import building
-from distlbp.stores.features import Features, feature_layout, with_comparator
-from distlbp.stores.samples import Samples, Stored, sample_dataset
+from distlbp.stages.precision import choose_precision
+from distlbp.stores.building import building, write_store
+from distlbp.stores.features import (
+    feature_layout,
+    stored_comparator,
+    with_comparator,
+    with_fingerprint,
+)
+from distlbp.stores.rows import origin_of
+from distlbp.stores.samples import (
+    PathOrDataset,
+    failed_attrs,
+    load,
+    read_rows,
+    sample_dataset,
+    select,
+    table_of,
+    with_array,
+)
 from distlbp.variables import SEEN_COLUMNS
 
 #: The faces whose pairs set the weights: in all, and of one subject.
-MOST_FACES, MOST_EACH = 1500, 32
+MOST_FACES = 1500
+MOST_EACH = 32
 #: Verification is judged at low false accept rates, where the regression so puts its effort.
 _PRIOR = 0.01
 #: So many of the highest impostors count singly, and as many stand for all the others.
@@ -34,8 +52,8 @@ _IMPOSTORS = 20_000
 
 
 def fuse(
-    models: "Sequence[Stored | Model]",
-    faces: "Stored | Samples",
+    models: Sequence[PathOrDataset | Model],
+    faces: Source,
     fused: PathLike,
     *,
     where: str | None = None,
@@ -57,14 +75,15 @@ def fuse(
     >>> sum(fuse(two, faces, tmp_path / "both.zarr").attrs["parameters"]["shares"])
     1.0
     """
-    if isinstance(models, str | xr.Dataset) or len(models) < 2:
+    if isinstance(models, str) or not isinstance(models, Sequence) or len(models) < 2:
         raise DistlbpError("A fusion takes a list of two or more models.")
     members = [Model.open(each) for each in models]
     unseen = unseen_faces(members, faces, where, assume_aligned)
-    some = unseen.take(spread_sample(unseen.table["subject"], MOST_FACES, MOST_EACH))
-    held = [held_features(member, some) for member in members]
+    some = select(unseen, spread_sample(table_of(unseen)["subject"], MOST_FACES, MOST_EACH))
+    features = [load(encode_faces(member, some), "feature") for member in members]
     names = [member.method.name for member in members]
-    model = fused_model(members, Weights.of(held, held), names, unseen.attrs["alignment"], fused)
+    weights = Weights.of(features, features)
+    model = fused_model(members, weights, names, unseen.attrs["alignment"], fused)
     calibrate_on(model, unseen)
     return model.dataset
 
@@ -79,30 +98,30 @@ class Weights:
     @classmethod
     def of(
         cls,
-        held: Sequence[Features],
-        used: Sequence[Features],
-        stand_ins: Sequence[Features] | None = None,
+        held_out: Sequence[xr.Dataset],
+        used: Sequence[xr.Dataset],
+        stand_ins: Sequence[xr.Dataset] | None = None,
     ) -> "Weights":
         """Learn by logistic regression, in which no member may count against itself.
 
         Parameters
         ----------
-        held : each member's features of the same held-out faces
+        held_out : each member's features of the same held-out faces
         used : any features of the members as they will be used
-        stand_ins : if `held` are of models trained without those faces, their features of the
+        stand_ins : if `held_out` are of models trained without those faces, their features of the
             faces in `used`. The two models' impostor scores there carry a weight over.
         """
-        genuine, impostor = (
-            np.column_stack(side) for side in zip(*map(_scores, held), strict=True)
-        )
+        scores = [_genuine_and_impostor_scores(features) for features in held_out]
+        genuine = np.column_stack([each for each, _ in scores])
+        impostor = np.column_stack([each for _, each in scores])
         if not (len(genuine) and len(impostor)):
             raise DistlbpError("A fusion's weights need held-out genuine and impostor pairs.")
         spreads = np.array([_spread(column) for column in impostor.T])
         shares = _shares(genuine / spreads, impostor / spreads)
         for member, stand_in in enumerate(stand_ins or ()):
-            spreads[member] *= _spread(_scores(used[member])[1]) / _spread(_scores(stand_in)[1])
+            spreads[member] *= _impostor_spread(used[member]) / _impostor_spread(stand_in)
         weights = [float(f"{weight:.4g}") for weight in shares / spreads]
-        examples = [each.samples.array.take(each.samples.rows[:1]) for each in used]
+        examples = [read_rows(features, "feature", slice(1)) for features in used]
         return cls(shares.tolist(), Fused.of(list(map(_comparator, used)), weights, examples))
 
     def identity(self, members: Sequence[str]) -> str:
@@ -114,49 +133,57 @@ class Weights:
 def fused_model(
     members: Sequence[Model], weights: Weights, names: list[str], alignment: str, place: PathLike
 ) -> Model:
+    """Write a model store that holds the members, and a comparator that sums their scores."""
     identity = weights.identity([member.identity for member in members])
     parameters = {"members": names, "shares": weights.shares}
     dataset = with_comparator(FusedModel.packed(members), weights.comparator)
     dataset.attrs |= {"parameters": parameters, "alignment": alignment, "identity": identity}
-    stamp = fingerprint(dataset.attrs)
-    with building(place, "model", stamp) as build:
+    with building(place, "model", fingerprint(dataset.attrs)) as build:
         return Model.of(build.publish(dataset))
 
 
-def fused_features(members: Sequence[Features], weights: Weights, place: PathLike) -> Features:
-    """Join the members' stored features of the same faces."""
-    import dask.array as da
+def fused_features(
+    members: Sequence[xr.Dataset], weights: Weights, path: PathLike | None = None
+) -> xr.Dataset:
+    """Join the members' features of the same faces: lazily, or into a store at `path`."""
+    origins = [origin_of(with_fingerprint(features)["feature"]) for features in members]
+    width = sum(origin.layout.row_bytes for origin in origins)
+    layout = feature_layout(len(origins[0].rows), width, np.uint8)
+    inputs = [origin.lazy(layout.chunks[0]) for origin in origins]
+    rows = map_rows("fuse", joined, np.empty((0, width), np.uint8), *inputs)
 
-    sets = [each.samples for each in members]
-    model = weights.identity([each.attrs["model"] for each in sets])
-    stamp = fingerprint(model, [[each.attrs["fingerprint"], each.rows] for each in sets])
-    width = sum(each.array.layout.row_bytes for each in sets)
-    seen = {
-        name: np.any(marks, axis=0)
-        for name in SEEN_COLUMNS
-        if (marks := [each.table[name] for each in sets if name in each.table])
-    }
-    with building(place, "features", stamp, feature_layout(len(sets[0]), width, np.uint8)) as build:
-        height = build.writer.array.layout.chunks[0]
-        lazy = [each.array.lazy_rows(each.rows, height) for each in sets]
-        meta, chunks = np.empty((0, 0), np.uint8), (lazy[0].chunks[0], width)
-        rows = da.map_blocks(joined, *lazy, chunks=chunks, meta=meta, name=task_name("fuse"))
-        build.fill_from("fuse", rows)
-        small = sample_dataset(sets[0].table.assign(**seen), method="fusion", model=model)
-        return Features.of(build.publish(with_comparator(small, weights.comparator)))
-
-
-def _comparator(features: Features) -> Comparator:
-    return suited(features.comparator, [features.samples.array])
+    table = table_of(members[0])
+    for name in SEEN_COLUMNS:
+        marks = [features[name].to_numpy() for features in members if name in features]
+        if marks:
+            table[name] = np.any(marks, axis=0)
+    model = weights.identity([features.attrs["model"] for features in members])
+    dataset = sample_dataset(
+        table, kind="features", method="fusion", model=model, **failed_attrs(members[0])
+    )
+    dataset = with_comparator(dataset, weights.comparator)
+    identity = fingerprint(model, [[origin.fingerprint, origin.rows] for origin in origins])
+    dataset = with_array(dataset, "feature", layout.dims, rows, identity)
+    return dataset if path is None else write_store(dataset, path, "fuse").to_dataset()
 
 
-def _scores(features: Features) -> tuple[Array, Array]:
-    """The genuine and the impostor scores of a few thousand images."""
-    samples, comparator = features.samples, _comparator(features)
-    rows, every = samples.array.take(samples.rows), slice(0, len(samples))
+def _comparator(features: xr.Dataset) -> Comparator:
+    return choose_precision(stored_comparator(features), [origin_of(features["feature"])])
+
+
+def _genuine_and_impostor_scores(features: xr.Dataset) -> tuple[Array, Array]:
+    """Of all pairs among a few thousand images at most."""
+    comparator = _comparator(features)
+    rows = read_rows(features, "feature")
     scores = comparator.compare(rows, comparator.prepare(rows))
-    labels = np.triu(Labels.of(samples.table, samples.table).labels(every, every))
+    table = table_of(features)
+    every = slice(0, len(table))
+    labels = np.triu(Labels.of(table, table).labels(every, every))
     return scores[labels == GENUINE], scores[labels == IMPOSTOR]
+
+
+def _impostor_spread(features: xr.Dataset) -> float:
+    return _spread(_genuine_and_impostor_scores(features)[1])
 
 
 def _spread(scores: Array) -> float:
@@ -164,14 +191,19 @@ def _spread(scores: Array) -> float:
 
 
 def _shares(genuine: Array, impostor: Array) -> Array:
-    """In hundredths, so that they do not depend on the processor."""
+    """The members' weights, from z-scores (pairs, members). None is negative, and they sum to 1.
+
+    They are rounded to hundredths, so that they do not depend on the processor.
+    """
     order = np.argsort(-impostor.sum(axis=1), kind="stable")
     step = max(1, len(order) // _IMPOSTORS)
-    highest, others = order[:_IMPOSTORS], order[_IMPOSTORS::step]
+    highest = order[:_IMPOSTORS]
+    others = order[_IMPOSTORS::step]
     scores = np.concatenate([genuine, impostor[highest], impostor[others]])
     counts = np.repeat([0, 1, step], [len(genuine), len(highest), len(others)])
-    kept, weights = np.ones(scores.shape[1], bool), np.zeros(scores.shape[1])
-    while True:
+    kept = np.ones(scores.shape[1], bool)
+    weights = np.zeros(scores.shape[1])
+    while True:  # Drop the member with the most negative weight, until none is left with one.
         weights[kept] = fit_logistic(scores[:, kept], counts == 0, counts, _PRIOR)[:-1]
         if kept.sum() == 1 or weights[kept].min() > 0:
             break

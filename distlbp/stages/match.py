@@ -1,46 +1,50 @@
-"""The similarity matrix: lazy, or computed and written tile by tile on the workers."""
+"""Match: score queries against targets, as a lazy matrix, a stored one, or listed pairs."""
 
-import math
 import os
-import shutil
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from distlbp.arrays import Array
+from distlbp.arrays import renumbered
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.tiles import layout_of, tile_units
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.pairs import PairList
-from distlbp.kernels.comparator import Comparator
-from distlbp.kernels.real_rows import RealRows
-from distlbp.kernels.tiles import transposed
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, map_tasks, task_name
-from distlbp.stages.match_pairs import listed_sides, match_pairs
-from distlbp.stages.pooling import Pooling
-from distlbp.stages.tiles import MOST_TILE, FeatureTiles, computed_matrix, named_samples
-from distlbp.stores.building import ChunkWriter, building
-from distlbp.stores.chunks import Index
-from distlbp.stores.features import COMPARATORS, METRICS, Features
-from distlbp.stores.samples import Stored
-from distlbp.stores.store import Store
-from distlbp.stores.tables import as_coordinates, from_coordinates
-from distlbp.stores.texts import with_numpy_texts
+from distlbp.plugins import source_fingerprints
+from distlbp.stages.embeddings import as_features
+from distlbp.stages.identity import AMBIGUOUS
+from distlbp.stages.templates import Pooling, Templates
+from distlbp.stages.tiles import Comparison
+from distlbp.stores.building import building, planned_layout, write_store
+from distlbp.stores.features import FULL_PRECISION, with_fingerprint
+from distlbp.stores.rows import Origin, lazy_variable
+from distlbp.stores.samples import (
+    PathOrDataset,
+    failed_attrs,
+    for_user,
+    select,
+    table_of,
+    with_table,
+)
+from distlbp.stores.tables import as_coordinates
+from distlbp.variables import SEEN_COLUMNS
 
 REVISION = 1
 SCORE_BYTES = 4
-SEEN = ("query_seen_subject", "query_seen_image", "target_seen_subject", "target_seen_image")
-_NO_SCORES = np.empty((0, 0), np.float32)
+SIDES = ("query", "target")
+#: The coordinates of scores that say whether the model was trained on a sample.
+SEEN = tuple(f"{side}_{column}" for side in SIDES for column in SEEN_COLUMNS)
+
+#: Features from `encode` or `import_embeddings`, lazy or stored, or an array of embeddings.
+FeaturesLike: TypeAlias = PathOrDataset | xr.DataArray
 
 
 def similarity(
-    query: "Stored | xr.DataArray",
-    target: "Stored | xr.DataArray",
+    query: FeaturesLike,
+    target: FeaturesLike,
     *,
     metric: str | None = None,
     pooling: Pooling = "scores",
@@ -50,11 +54,12 @@ def similarity(
 
     Parameters
     ----------
-    query, target : features stores of one model, or arrays of embeddings (sample, element) with
-        coordinates such as `subject`. Each row of an array is one sample.
+    query, target : features of one model, lazy or stored, or arrays of embeddings (sample,
+        element) with coordinates such as `subject`. Each row of an array is one sample. A sample
+        that is in both arrays is known by its `path`, or without one by its values.
     metric : for arrays: ``cosine``, which is the default, ``euclidean`` (minus half the squared
         distance), ``inner-product`` or the name of a function in `distlbp.comparators`
-    pooling : for stores with templates, as for `match`
+    pooling : for features with templates, as for `match`
     tile : the longest side of a chunk
 
     Returns
@@ -69,31 +74,21 @@ def similarity(
     array([[1. , 0.8],
            [0.8, 1. ]], dtype=float32)
     """
-    if isinstance(query, xr.DataArray) and isinstance(target, xr.DataArray):
-        if pooling != "scores":
-            raise DistlbpError("Each row of an array is one sample. For `pooling`, import them.")
-        return _of_embeddings(query, target, metric or "cosine", tile)
-    if isinstance(query, xr.DataArray) or isinstance(target, xr.DataArray) or metric:
-        raise DistlbpError(
-            "Give two arrays of embeddings, or two features stores, which carry their own metric."
-        )
-    import dask.array as da
-
-    tiles, labels = _of_features(query, target, tile, pooling)
-    chunks = da.core.normalize_chunks(tiles.tile_shape, tiles.shape)
-    lazy = da.map_blocks(tiles.block, chunks=chunks, meta=_NO_SCORES, name=task_name("similarity"))
-    del labels.attrs["symmetric"]  # It would outlive any change to the scores.
-    return xr.DataArray(
-        lazy, with_numpy_texts(labels).coords, ("query", "target"), "score", labels.attrs
-    )
+    queries, targets = _open_both(query, target, metric, pooling)
+    scores = for_user(match_features(queries, targets, pooling=pooling, tile=tile))
+    array = scores["score"]
+    # Attributes outlive a change to the scores, which may end their symmetry.
+    array.attrs = {key: value for key, value in scores.attrs.items() if key != "symmetric"}
+    return array
 
 
 def match(
-    query: "Stored | Features",
-    target: "Stored | Features",
-    scores: PathLike,
+    query: FeaturesLike,
+    target: FeaturesLike,
+    scores: PathLike | None = None,
     *,
     pairs: "PathLike | PairList | None" = None,
+    metric: str | None = None,
     pooling: Pooling = "scores",
     tile: int | None = None,
 ) -> xr.Dataset:
@@ -103,156 +98,168 @@ def match(
 
     Parameters
     ----------
-    query, target : features stores of one model. A set against itself takes half the time.
-    scores : where to write the store
+    query, target : as for `similarity`. A set against itself takes half the time.
+    scores : where to write the store. Without it nothing is written, and a matrix is lazy.
     pairs : a list of pairs, each of a query and a target: images, or templates
+    metric : for arrays of embeddings, as for `similarity`
     pooling : two templates score the mean of their images' ``scores``, or as the means of their
         ``features`` do, in which `weight` counts and each `media` counts once
     tile : the longest side of a tile; by default set by worker memory and the length of a row
 
     Returns
     -------
-    The store: float32 `score` (query, target), higher meaning more alike, with each side's
-    metadata as coordinates such as `query_path` and `target_subject`. With `pairs` it is
-    `score` (pair), and `query_row` and `target_row` say whose it is.
+    float32 `score` (query, target), higher meaning more alike, with each side's metadata as
+    coordinates such as `query_path` and `target_subject`. With `pairs` it is `score` (pair), and
+    `query_row` and `target_row` say whose it is.
     """
-    if pairs is not None:
-        read = pairs if isinstance(pairs, PairList) else PairList.read(pairs)
-        first, second, listed = listed_sides(read, *_open_both(query, target))
-        matrix = computed_matrix(first, second, tile, pooling)
-        return match_pairs(matrix, listed, scores, first.samples.attrs)
-    return match_store(query, target, scores, pooling=pooling, tile=tile).to_xarray()
-
-
-def match_store(
-    query: "Stored | Features",
-    target: "Stored | Features",
-    scores: PathLike,
-    *,
-    pooling: Pooling = "scores",
-    tile: int | None = None,
-) -> Store:
-    """`match` of every pair, for callers that need no Dask array of the scores."""
-    tiles, labels = _of_features(query, target, tile, pooling)
-    stamp = fingerprint(
-        REVISION, tiles.query.fingerprint, tiles.target.fingerprint, tiles.symmetric
-    )
-    with building(scores, "scores", stamp, layout_of(tiles)) as build:
-        layout = build.writer.array.layout
-        tiles = replace(tiles, tile_shape=(layout.chunks[0], layout.chunks[1]))
-        stage = f"match {labels.attrs['method']}"
-        every = map(tuple, tile_units(layout, tiles.symmetric).tolist())
-        units = build.unfinished(stage, list(every))
-        chunks = sum(1 + (tiles.symmetric and row != column) for row, column in units)
-        check_disk(build.folder, chunks * math.prod(layout.chunks) * SCORE_BYTES)
-        map_tasks(stage, write_tiles, batches(units), build.writer, tiles)
-        return build.publish(labels)
+    listed = pairs if pairs is None or isinstance(pairs, PairList) else PairList.read(pairs)
+    queries, targets = _open_both(query, target, metric, pooling)
+    if listed is None:
+        return for_user(match_features(queries, targets, scores, pooling=pooling, tile=tile))
+    queries, targets, positions = _listed_samples(listed, queries, targets)
+    return for_user(match_pairs(queries, targets, positions, scores, pooling=pooling, tile=tile))
 
 
 def _open_both(
-    query: "Stored | Features", target: "Stored | Features"
-) -> tuple[Features, Features]:
-    queries = Features.open(query)
+    query: FeaturesLike, target: FeaturesLike, metric: str | None, pooling: str
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """Both sides as features: one object, if they were given as one."""
+    queries = as_features(query, metric)
     are_paths = all(isinstance(side, str | os.PathLike | Location) for side in (query, target))
     is_same = target is query or (are_paths and target == query)
-    return queries, queries if is_same else Features.open(target)
+    targets = queries if is_same else as_features(target, metric)
+    are_arrays = [FULL_PRECISION in side.attrs for side in (queries, targets)]
+    if are_arrays[0] != are_arrays[1]:
+        raise DistlbpError(
+            "Give two arrays of embeddings, or two sets of features. `import_embeddings` turns an "
+            "array into features, under the `name` of the model that made it."
+        )
+    if are_arrays[0] and pooling != "scores":
+        raise DistlbpError("Each row of an array is one sample. For `pooling`, import them.")
+    return queries, targets
 
 
-def _of_features(
-    query: "Stored | Features", target: "Stored | Features", tile: int | None, pooling: str
-) -> tuple[FeatureTiles, xr.Dataset]:
-    """The tiles, and the coordinates and attributes of their matrix."""
-    queries, targets = _open_both(query, target)
-    matrix = computed_matrix(queries, targets, tile, pooling)
-    assert isinstance(matrix.tiles, FeatureTiles)
-    attrs = {key: queries.samples.attrs[key] for key in ("method", "model")}
-    attrs["symmetric"] = matrix.tiles.symmetric
-    if not (matrix.identification or matrix.tiles.symmetric):
-        attrs["one_set"] = True  # Under Z-norm or T-norm.
-    return matrix.tiles, xr.Dataset(coords=_coordinates(matrix.query, matrix.target), attrs=attrs)
+def match_features(
+    query: xr.Dataset,
+    target: xr.Dataset,
+    path: PathLike | None = None,
+    *,
+    pooling: str = "scores",
+    tile: int | None = None,
+) -> xr.Dataset:
+    """The scores of all queries against all targets: lazy, or written to a store at `path`."""
+    comparison = _comparison(query, target, tile, pooling, is_stored=path is not None)
+    queries, targets = comparison.query, comparison.target
+    is_one_set = queries is targets or queries.table.equals(targets.table)
+    symmetric = is_one_set and queries.has_rows_of(targets) and comparison.comparator.is_symmetric
+    identity = _scores_fingerprint(comparison, symmetric)
+    planned = planned_layout(path, identity) if identity else None
+    if planned is not None:  # An earlier attempt may have had other workers, and so other tiles.
+        comparison = replace(comparison, tile_shape=(planned.chunks[0], planned.chunks[1]))
+
+    matrix = comparison.matrix()
+    origin = replace(Origin.of(matrix, SIDES, identity), symmetric=symmetric)
+    scores = _sample_coordinates(comparison).assign(score=lazy_variable(origin, matrix))
+    scores.attrs |= {"kind": "scores", "symmetric": symmetric}
+    if is_one_set and not symmetric:
+        scores.attrs["one_set"] = True  # Under Z-norm or T-norm.
+    # A sum of scores drops the coordinates on which its terms disagree. These marks then remain.
+    leaks = {f"any_{name}": True for name in SEEN if name in scores and scores[name].any()}
+    scores = scores.assign_coords(leaks)
+    return scores if path is None else write_store(scores, path, comparison.stage).to_dataset()
 
 
-def _coordinates(query: Any, target: Any) -> dict[str, Any]:
-    sides = {"query": as_coordinates(query, "query")}
-    sides["target"] = sides["query"] if target is query else as_coordinates(target, "target")
-    named = {
+def match_pairs(
+    query: xr.Dataset,
+    target: xr.Dataset,
+    pairs: pd.DataFrame,
+    path: PathLike | None = None,
+    *,
+    pooling: str = "scores",
+    tile: int | None = None,
+) -> xr.Dataset:
+    """The scores of listed pairs, in memory, and also in a store if there is a `path`.
+
+    The columns `query` and `target` of `pairs` are positions among each side's samples. Further
+    columns, such as `genuine`, become coordinates.
+    """
+    comparison = _comparison(query, target, tile, pooling, is_stored=path is not None)
+    positions = pairs["query"].to_numpy(), pairs["target"].to_numpy()
+    named = pairs.rename(columns={side: f"{side}_row" for side in SIDES})
+    scores = _sample_coordinates(comparison).assign_coords(as_coordinates(named, "pair"))
+    scores.attrs["kind"] = "pair scores"
+    if path is None:
+        return scores.assign(score=("pair", comparison.score_pairs(*positions)))
+
+    identity = fingerprint(
+        comparison.query.fingerprint,
+        comparison.target.fingerprint,
+        pairs[list(SIDES)],
+        *source_fingerprints(comparison.comparator),
+    )
+    with building(path, "pair scores", identity) as build:
+        earlier = build.finished()
+        values = earlier.small["score"].data if earlier else comparison.score_pairs(*positions)
+        return build.publish(scores.assign(score=("pair", values))).to_dataset()
+
+
+def _comparison(
+    query: xr.Dataset, target: xr.Dataset, tile: int | None, pooling: str, is_stored: bool
+) -> Comparison:
+    """Scores that are to be stored need a fingerprint, so their features do too."""
+    if is_stored:
+        is_same = target is query
+        query = with_fingerprint(query)
+        target = query if is_same else with_fingerprint(target)
+    return Comparison.of(query, target, tile, pooling)
+
+
+def _scores_fingerprint(comparison: Comparison, symmetric: bool) -> str | None:
+    sides = [comparison.query.fingerprint, comparison.target.fingerprint]
+    if None in sides:
+        return None
+    return fingerprint(REVISION, *sides, symmetric, *source_fingerprints(comparison.comparator))
+
+
+def _sample_coordinates(comparison: Comparison) -> xr.Dataset:
+    """All of the scores but their values: both sides' metadata, and the model's name."""
+    queries, targets = comparison.query, comparison.target
+    query_columns = as_coordinates(queries.table, "query")
+    target_columns = (
+        query_columns if targets is queries else as_coordinates(targets.table, "target")
+    )
+    coordinates = {
         f"{side}_{name}": (side, values)
-        for side, columns in sides.items()
+        for side, columns in (("query", query_columns), ("target", target_columns))
         for name, (_, values) in columns.items()
     }
-    # A sum drops the coordinates on which its terms disagree, so a leak leaves a mark that stays.
-    return named | {f"any_{name}": True for name in SEEN if name in named and named[name][1].any()}
+    given = queries.features.attrs
+    attrs: dict[str, Any] = {
+        key: given[key] for key in ("method", "model", AMBIGUOUS) if key in given
+    }
+    attrs |= failed_attrs(queries.features, "query", len(queries))
+    attrs |= failed_attrs(targets.features, "target", len(targets))
+    return xr.Dataset(coords=coordinates, attrs=attrs)
 
 
-def _of_embeddings(
-    query: xr.DataArray, target: xr.DataArray, metric: str, tile: int | None
-) -> xr.DataArray:
-    import dask.array as da
-    from dask.base import tokenize
-
-    if metric not in METRICS and metric in COMPARATORS.built_in:
-        raise DistlbpError(f"{metric} needs a model. Choose from {', '.join(METRICS)}.")
-    comparator = RealRows(METRICS.index(metric)) if metric in METRICS else COMPARATORS[metric]()
-    sides = [a.transpose("sample", ...) if "sample" in a.dims else a for a in (query, target)]
-    if any(a.ndim != 2 or a.dtype.kind not in "fiu" or not a.size for a in sides) or (
-        sides[0].shape[1] != sides[1].shape[1]
+def _listed_samples(
+    listed: PairList, query: xr.Dataset, target: xr.Dataset
+) -> tuple[xr.Dataset, xr.Dataset, pd.DataFrame]:
+    """The queries and the targets that a list names, and its pairs as positions among those."""
+    sides = []
+    columns = {}
+    for side, features, codes in (
+        ("query", query, listed.first),
+        ("target", target, listed.second),
     ):
-        raise DistlbpError(
-            "Embeddings are numbers of shape (sample, element), equally long on both sides; got "
-            f"{query.dtype} {dict(query.sizes)} and {target.dtype} {dict(target.sizes)}."
-        )
-    if tile is not None and tile < 1:
-        raise DistlbpError(f"A tile has a side of at least 1; got {tile}.")
-    side = tile or max(1, min(MOST_TILE, MOST_TILE**2 // sides[0].shape[1]))
-    first, second = (a.chunk(dict(zip(a.dims, (side, -1), strict=True))).data for a in sides)
-    name = task_name("similarity")
-    lazy = da.blockwise(
-        _compare, "qt", first, "qe", second, "te", comparator, None,
-        concatenate=True, meta=_NO_SCORES, name=name,
-    )  # fmt: skip
-    tables = [from_coordinates(a.coords.to_dataset(), str(a.dims[0])) for a in sides]
-    tables = [t.reindex(range(len(a))) for t, a in zip(tables, sides, strict=True)]
-    is_one_set = tokenize(first) == tokenize(second)
-    labels = xr.Dataset(coords=_coordinates(*named_samples(tables[0], tables[1], is_one_set)))
-    coordinates = with_numpy_texts(labels).coords
-    return xr.DataArray(lazy, coordinates, ("query", "target"), "score", {"method": metric})
-
-
-def _compare(queries: Array, targets: Array, comparator: Comparator) -> Array:
-    if not all(np.isfinite(rows).all() and rows.any(axis=1).all() for rows in (queries, targets)):
-        raise DistlbpError(
-            "An embedding holds NaN or infinity, or is all zeros, as missing ones are. "
-            "Leave those samples out."
-        )
-    queries, targets = (
-        rows if rows.dtype == np.float32 else rows.astype(np.float64) for rows in (queries, targets)
-    )
-    return comparator.compare(queries, comparator.prepare(targets))
-
-
-def write_tiles(units: Sequence[Index], writer: ChunkWriter, tiles: FeatureTiles) -> None:
-    for row, column in units:
-        tile = np.ascontiguousarray(tiles.tile(row, column))
-        blocks: dict[Index, Array] = {(row, column): tile}
-        if tiles.symmetric and row != column:
-            blocks[column, row] = transposed(tile)
-        writer.write((row, column), blocks)
-
-
-def check_disk(folder: Location, needed: int) -> None:
-    """Refuse scores that a local disk cannot hold."""
-    if not folder.is_local:
-        return
-    existing = next(path for path in Path(folder.url, "x").parents if path.exists())
-    free = shutil.disk_usage(existing).free
-    if needed > free:
-        raise DistlbpError(
-            f"The scores need {_size(needed)}, and the disk of {folder} has "
-            f"{_size(free)} free. Make room, or run without `store_scores`, which "
-            "gives the same figures straight from the features."
-        )
-
-
-def _size(count: int) -> str:
-    power = min(max(1, (len(str(count)) - 1) // 3), 4)
-    return f"{count / 1000**power:,.2f} {'kMGT'[power - 1]}B"
+        table = table_of(features)
+        if not listed.of_templates:
+            table = table.drop(columns="template", errors="ignore")
+        used, places = renumbered(codes)
+        found = listed.find(listed.location, [listed.names[code] for code in used], table)
+        rows, samples = Templates.of(table).containing(found)
+        sides.append(select(with_table(features, table), rows))
+        columns[side] = samples[places]
+    if listed.genuine is not None:
+        columns["genuine"] = np.asarray(listed.genuine)
+    return sides[0], sides[1], pd.DataFrame(columns, copy=False)

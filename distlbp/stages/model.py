@@ -1,9 +1,8 @@
 """A trained model, as the stages after training use it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,21 +14,23 @@ from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.frontal import framed_alike, frontalized
+from distlbp.images import mesh
+from distlbp.images.hashes import is_copy_of_any
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.fused import joined
 from distlbp.learning.refiner import Refiner
 from distlbp.locations import Location
-from distlbp.methods import Fusion, is_fusion, stored_method
+from distlbp.methods import FusedMethod, is_fusion, stored_method
 from distlbp.methods.base import Method
 from distlbp.parts import Exhibit
-from distlbp.stages import mesh
+from distlbp.plugins import source_fingerprints
 from distlbp.stores.features import stored_comparator
-from distlbp.stores.samples import Stored, open_store
-from distlbp.stores.store import Store
+from distlbp.stores.samples import PathOrDataset, stored_at
+from distlbp.stores.store import Store, check_unchanged, for_user
 from distlbp.variables import ONE_OF_SEVERAL
 
-#: Hashes of whom and what the model was trained on.
-PROVENANCE = ["training_subject", "training_image"]
+#: Hashes of the training subjects' names, of their pixels, and of how those pictures look.
+PROVENANCE = ["training_subject", "training_image", "training_picture"]
 _ALIGNMENTS = {
     "eyes": "aligned by given eyes",
     "detected": "aligned by detected eyes",
@@ -39,27 +40,47 @@ _ALIGNMENTS = {
 
 @dataclass(frozen=True)
 class Model:
+    """The contents of a model store, and what follows from them."""
+
     dataset: xr.Dataset
     location: Location | None = None
 
     @classmethod
-    def open(cls, stored: "Stored | Model") -> "Model":
-        return stored if isinstance(stored, Model) else cls.of(open_store(stored, "model"))
+    def open(cls, given: "PathOrDataset | Model") -> "Model":
+        """From the path of a model store, or from the Dataset that `train` returned for one."""
+        if isinstance(given, Model):
+            return given
+        if not isinstance(given, xr.Dataset):
+            return cls.of(Store.open(given, "model"))
+        location = stored_at(given)
+        if location is None:
+            raise DistlbpError(
+                "This Dataset is not tied to a model store. Pass the store's path, or what "
+                "`train` returned."
+            )
+        check_unchanged(location, given.attrs["fingerprint"])
+        return cls.of(Store.open(location, "model"))
 
     @staticmethod
     def of(store: Store) -> "Model":
-        return _model(store.to_xarray(), store.location)
+        return _model(for_user(store.to_dataset()), store.location)
 
     @cached_property
     def method(self) -> Method:
-        return stored_method(self.dataset.attrs)
+        return stored_method(self.dataset)
+
+    @property
+    def source_fingerprints(self) -> list[str]:
+        """Of the code of its plug-ins, on which its features depend too. Built-ins have none."""
+        return list(source_fingerprints(self.method))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Workers could not look up a plug-in's parts."""
+        """The method travels as an object, since workers could not look up a plug-in by name."""
         return {"dataset": self.dataset, "method": self.method}
 
     @cached_property
     def learnt(self) -> xr.Dataset:
+        """The arrays that training found, without the record of its faces."""
         return self.dataset.drop_vars(PROVENANCE, errors="ignore")
 
     @property
@@ -96,9 +117,15 @@ class Model:
         return partial(_encode, self.method, learnt, Refiner.from_dataset(learnt), self.mesher)
 
     @property
+    def is_frontal(self) -> bool:
+        """Whether it warps faces to a frontal view, and so can use their meshes."""
+        return "mesh_revision" in self.dataset.attrs
+
+    @property
     def mesher(self) -> mesh.Mesher | None:
         """The network that frontalises the model's faces, if they are frontalised."""
-        if (revision := self.dataset.attrs.get("mesh_revision")) is None:
+        revision = self.dataset.attrs.get("mesh_revision")
+        if revision is None:
             return None
         if revision != mesh.REVISION:
             raise DistlbpError(
@@ -109,7 +136,8 @@ class Model:
 
     def describe(self) -> Iterator[str | Exhibit]:
         """Sentences, figures and tables for the report, from each part."""
-        subjects, images = (self.dataset[name].size for name in PROVENANCE)
+        subjects = self.dataset["training_subject"].size
+        images = self.dataset["training_image"].size
         if images:
             yield f"The model was trained on {images:,} images of {subjects:,} subjects."
         else:
@@ -126,24 +154,42 @@ class Model:
         return str(self.dataset.attrs["alignment"])
 
     def check_alignment(self, alignment: str) -> None:
-        if alignment != (trained := self.alignment):
+        """Refuse faces that were aligned otherwise than the training faces."""
+        trained = self.alignment
+        if alignment != trained:
             raise DistlbpError(
                 f"The model's faces were {_ALIGNMENTS[trained]}, but these were "
                 f"{_ALIGNMENTS[alignment]}. Prepare them the same way, or pass `assume_aligned` "
                 "if they do show the same part of the face."
             )
 
+    def provenance(self, name: str) -> list[str]:
+        """The hashes in one of the `PROVENANCE` arrays. A model need not have all of those."""
+        return list(self.dataset[name].to_numpy().tolist()) if name in self.dataset else []
+
     def mark_seen(self, table: pd.DataFrame) -> pd.DataFrame:
         """Add `seen_subject` and `seen_image`: whether training met each sample's."""
-        subjects, images = (set(self.dataset[name].to_numpy().tolist()) for name in PROVENANCE)
-        originals = table.get("original", table["digest"]).astype(str)
+        subjects = set(self.provenance("training_subject"))
         codes, names = pd.factorize(table["subject"])
+        is_known_name = np.array([each in subjects for each in text_digests(names)], bool)
+
+        images = set(self.provenance("training_image"))
+        originals = table.get("original", table["digest"]).astype(str)
         # The faces of one photo share its digest.
         digests = table["digest"].mask(originals.str.startswith(ONE_OF_SEVERAL))
-        return table.assign(
-            seen_subject=np.array([each in subjects for each in text_digests(names)], bool)[codes],
-            seen_image=digests.isin(images) | originals.isin(images),
-        )
+        is_known_image = (digests.isin(images) | originals.isin(images)).to_numpy()
+        pictures = self.provenance("training_picture")
+        if pictures and "perceptual_hash" in table:
+            is_known_image = is_known_image | is_copy_of_any(table["perceptual_hash"], pictures)
+        return table.assign(seen_subject=is_known_name[codes], seen_image=is_known_image)
+
+
+def provenance_arrays(hashes: Mapping[str, Iterable[str]]) -> dict[str, Any]:
+    """The variables of a model for these hashes, which are keyed by the names in `PROVENANCE`."""
+    return {
+        name: (f"{name}_index", np.array(sorted(set(values) - {""}), "T"))
+        for name, values in hashes.items()
+    }
 
 
 class FusedModel(Model):
@@ -151,21 +197,21 @@ class FusedModel(Model):
 
     @staticmethod
     def packed(members: Sequence[Model]) -> xr.Dataset:
-        parts = [
-            member.learnt.rename(
-                {
-                    name: f"member{k}_{name}"
-                    for name in {*member.learnt.variables, *member.learnt.dims}
-                }
-            )
-            for k, member in enumerate(members)
-        ]
-        provenance = {
-            name: (f"{name}_index", np.array(sorted(set(chain(*hashes))), "T"))
-            for name in PROVENANCE
-            for hashes in [[member.dataset[name].to_numpy().tolist() for member in members]]
+        """The dataset of a fusion of these models, as yet without its comparator."""
+        parts = []
+        for number, member in enumerate(members):
+            names = {*member.learnt.variables, *member.learnt.dims}
+            parts.append(member.learnt.rename({name: f"member{number}_{name}" for name in names}))
+        provenance = provenance_arrays(
+            {
+                name: [each for member in members for each in member.provenance(name)]
+                for name in PROVENANCE
+            }
+        )
+        attrs = {
+            "method": FusedMethod.name,
+            "members": [member.dataset.attrs for member in members],
         }
-        attrs = {"method": Fusion.name, "members": [member.dataset.attrs for member in members]}
         return xr.merge(parts, combine_attrs="drop").assign(provenance).assign_attrs(attrs)
 
     @cached_property
@@ -177,6 +223,20 @@ class FusedModel(Model):
             own = own.rename({n: str(n).removeprefix(prefix) for n in {*own.variables, *own.dims}})
             members.append(_model(own.drop_attrs(deep=False).assign_attrs(attrs)))
         return members
+
+    @cached_property
+    def method(self) -> Method:
+        for member in self.members:
+            _ = member.method  # Raises an error if the member's plug-in is missing or has changed.
+        return stored_method(self.dataset)
+
+    @property
+    def source_fingerprints(self) -> list[str]:
+        return [each for member in self.members for each in member.source_fingerprints]
+
+    @property
+    def is_frontal(self) -> bool:
+        return any(member.is_frontal for member in self.members)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"members": self.members, "comparator": self.comparator}
@@ -194,7 +254,8 @@ class FusedModel(Model):
         return partial(_encode_each, [member.encode for member in self.members])
 
     def describe(self) -> Iterator[str | Exhibit]:
-        terms = zip(*map(self.dataset.attrs["parameters"].get, ("shares", "members")), strict=True)
+        parameters = self.dataset.attrs["parameters"]
+        terms = zip(parameters["shares"], parameters["members"], strict=True)
         yield f"It sums z-scores: {' + '.join(f'{share:g} × {name}' for share, name in terms)}."
 
 
@@ -213,7 +274,10 @@ def _encode(
     mesher: mesh.Mesher | None,
     faces: FaceBlock,
 ) -> Array:
-    """A mesh that comes with the faces spares a frontal model its work, and no other sees it."""
+    """Frontalise the faces or refine their landmarks, as in training, and then encode them.
+
+    A frontal model uses a mesh that comes with the faces, and places one otherwise.
+    """
     if mesher:
         points = mesher.meshes(faces.images) if faces.mesh is None else faces.mesh
         if "mesh_usual" in learnt and not faces.margin:

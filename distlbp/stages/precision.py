@@ -6,18 +6,20 @@ compared with. It is made on a fixed sample of whole stores, and so holds for ev
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, RealRows, RoundedRows
-from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.stores.chunks import Layout
+from distlbp.stores.rows import RowReader
 
-_SAMPLE_CHUNKS, _SAMPLE_ROWS, _SAMPLE_VALUES, _SAMPLE_PROBES = 8, 4096, 2**21, 256
+#: The sample has at most so many chunks, rows and values, and so many of its rows are probes.
+_SAMPLE_CHUNKS = 8
+_SAMPLE_ROWS = 4096
+_SAMPLE_VALUES = 2**21
+_SAMPLE_PROBES = 256
 #: A row's best three matches, of which one is usually itself.
 _LEADERS = 3
 #: Values within half this many powers of two of 1 give scores that float32 holds.
@@ -28,24 +30,19 @@ _TOLERATED = {8: 0.05, 0.25: 0.008}
 _BULK_MARGINS = 20
 
 
-class Rows(Protocol):
-    """The features of a store or of a gallery's shard."""
+def choose_precision(comparator: Comparator, arrays: Sequence[RowReader]) -> Comparator:
+    """The comparator with which to score the rows of these distinct arrays.
 
-    @property
-    def location(self) -> Location: ...
-    @property
-    def layout(self) -> Layout: ...
-    def take(self, rows: Array) -> Array: ...
-
-
-def suited(comparator: Comparator, arrays: Sequence[Rows]) -> Comparator:
-    """The comparator with which to score the rows of these arrays. A method's is its own."""
+    Only that of embeddings has a choice. A method's is returned as it is.
+    """
     if not isinstance(comparator, RealRows):
         return comparator
-    rows, metric = _sample(arrays), comparator.metric
-    magnitude = np.median(np.frexp(abs(rows).max(axis=1))[1])
-    exponent = 0 if metric == COSINE else _EXPONENT_STEP * round(magnitude / _EXPONENT_STEP)
-    chosen = _fastest(RealRows(metric, exponent), rows)
+    rows = _sample_rows(arrays)
+    exponent = 0
+    if comparator.metric != COSINE:
+        magnitude = np.median(np.frexp(abs(rows).max(axis=1))[1])
+        exponent = _EXPONENT_STEP * round(magnitude / _EXPONENT_STEP)
+    chosen = _fastest(RealRows(comparator.metric, exponent), rows)
     if exponent:
         log.info("Scores are divided by 2^%d, so that float32 holds them.", 2 * exponent)
     if chosen.shift:
@@ -54,12 +51,14 @@ def suited(comparator: Comparator, arrays: Sequence[Rows]) -> Comparator:
 
 
 def _fastest(plain: RealRows, rows: Array) -> RealRows:
+    """16-bit integers if they keep the sample's scores apart, or else floats, perhaps shifted."""
     if len(rows) < 2:
         return plain
     probes = _spread(rows, _SAMPLE_PROBES)
     reference = replace(plain, shift=float(plain.metric == COSINE))
     truth = reference.unrounded(probes, rows)
-    leaders, some = _leaders(truth), _spread(np.arange(len(rows)), _SAMPLE_PROBES)
+    leaders = _best_columns(truth)
+    some = _spread(np.arange(len(rows)), _SAMPLE_PROBES)
     best = np.take_along_axis(truth, leaders, 1)
     gaps = abs(np.diff(best)).min(axis=1)
     bulk = np.ptp(np.quantile(truth[:, some], [0.25, 0.75], axis=1), axis=0)
@@ -82,22 +81,24 @@ def _fastest(plain: RealRows, rows: Array) -> RealRows:
     if plain.metric == EUCLIDEAN:  # Near rows score near 0, where float32 is finest.
         return plain
     shifted = replace(plain, shift=reference.shift or float(np.median(best[:, -1])))
-    without, with_shift = (crowding(c.compare(probes, rows), c.shift) for c in (plain, shifted))
+    without = crowding(plain.compare(probes, rows), plain.shift)
+    with_shift = crowding(shifted.compare(probes, rows), shifted.shift)
     return shifted if (without - with_shift).max() > 1 else plain
 
 
-def _leaders(scores: Array) -> Array:
+def _best_columns(scores: Array) -> Array:
     """Each row's best columns, best first. `argpartition` would break ties by the CPU."""
-    left, leaders = scores.copy(), []
+    left = scores.copy()
+    leaders = []
     for _ in range(min(_LEADERS, scores.shape[1])):
         leaders.append(left.argmax(axis=1))
         left[np.arange(len(left)), leaders[-1]] = -np.inf
     return np.column_stack(leaders)
 
 
-def _sample(arrays: Sequence[Rows]) -> Array:
+def _sample_rows(arrays: Sequence[RowReader]) -> Array:
     """Distinct rows from a few chunks. Neighbours stay together, as they may be the most alike."""
-    distinct = sorted({a.location: a for a in arrays}.values(), key=lambda a: a.layout.shape)
+    distinct = sorted(arrays, key=lambda array: array.layout.shape)
     chunks = [(a, a.layout.region(index)[0]) for a in distinct for index in a.layout.row_chunks()]
     chosen = [chunks[k] for k in _spread(np.arange(len(chunks)), _SAMPLE_CHUNKS)]
     most = min(_SAMPLE_ROWS, _SAMPLE_VALUES // distinct[0].layout.shape[1]) // len(chosen)
@@ -107,4 +108,5 @@ def _sample(arrays: Sequence[Rows]) -> Array:
 
 
 def _spread(values: Array, most: int) -> Array:
+    """At most so many of the values, evenly spaced."""
     return values.take(np.linspace(0, len(values) - 1, min(most, len(values))).astype(int), axis=0)

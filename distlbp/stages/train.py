@@ -1,6 +1,8 @@
 """Train: fit a method to the training faces and store the model."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,34 +12,43 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from distlbp.arrays import Array
-from distlbp.errors import check_seed
+from distlbp.errors import DamagedStoreError, check_seed
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.frontal import framed_alike, frontal_landmarks, frontalized, usual_mesh
+from distlbp.images.mesh import REVISION as MESH_REVISION
+from distlbp.images.mesh import Mesher, mesh_weights
 from distlbp.learning import refiner
 from distlbp.learning.shares import BLOCK_ROWS
-from distlbp.locations import PathLike
+from distlbp.locations import Location, PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
 from distlbp.methods.training import Training
+from distlbp.plugins import source_fingerprints
 from distlbp.runtime.progress import as_stage
 from distlbp.stages.calibrate import calibrate_by_default
-from distlbp.stages.copies import open_with_originals
 from distlbp.stages.held_out import CALIBRATION_ONE_IN, FEWEST_SUBJECTS, held_out, mated_subjects
-from distlbp.stages.mesh import REVISION as MESH_REVISION
-from distlbp.stages.mesh import Mesher
-from distlbp.stages.mesh_weights import mesh_weights
-from distlbp.stages.model import PROVENANCE, Model
-from distlbp.stores.building import building
-from distlbp.stores.faces import content_fingerprint, landmarks_in_box, usable
-from distlbp.stores.samples import Samples, Stored
+from distlbp.stages.ingest import Source, as_faces
+from distlbp.stages.model import PROVENANCE, Model, provenance_arrays
+from distlbp.stores.building import building, latest_plan, retire
+from distlbp.stores.faces import content_fingerprint, landmarks_in_box
+from distlbp.stores.samples import (
+    count_samples,
+    lazy_rows,
+    read_rows,
+    select,
+    select_where,
+    table_of,
+    usable,
+)
+from distlbp.stores.store import Store
 
 #: So many plain crops tell how their set is framed.
 _FRAMING_SAMPLE = 256
 
 
 def train(
-    faces: "Stored | Samples",
+    faces: Source,
     model: PathLike,
     method: str | Method = "mblbp-boost",
     settings: Mapping[str, Any] | None = None,
@@ -52,7 +63,7 @@ def train(
 
     Parameters
     ----------
-    faces : a faces store
+    faces : faces from `ingest`, lazy or stored, or anything that `ingest` takes
     model : where to write the model
     method, settings : the method or its name, and any of its parameters
     where : a rule that selects the training faces; by default ``split == 'train'`` if there is
@@ -69,100 +80,133 @@ def train(
     """
     method = make_method(method, settings)
     check_seed(seed)
-    chosen = usable(open_with_originals(faces))
-    dev = _of_split(chosen, "dev")
-    if where is None and method.learns and "split" in chosen.table:
+    every_face = usable(as_faces(faces))
+    dev = _of_split(every_face, "dev")
+    if where is None and method.learns and "split" in every_face.coords:
         where = "split == 'train'"
-    chosen = chosen.where(where)
-    if calibrate and method.learns and mated_subjects(dev.table) < FEWEST_SUBJECTS:
-        is_held = held_out(chosen.table["subject"], CALIBRATION_ONE_IN, seed)
-        chosen, dev = chosen.take(~is_held), chosen.take(is_held)
+    chosen = select_where(every_face, where)
+    if calibrate and method.learns and mated_subjects(table_of(dev)) < FEWEST_SUBJECTS:
+        is_held_out = held_out(table_of(chosen)["subject"], CALIBRATION_ONE_IN, seed)
+        dev = select(chosen, is_held_out)
+        chosen = select(chosen, ~is_held_out)
     weights = mesh_weights(mesh) if frontalize or mesh is not None else None
-    trained = trained_model(chosen, model, method, seed, weights=weights)
+    trained = train_model(chosen, model, method, seed, weights=weights)
     calibrate_by_default(trained, dev, _of_split(chosen, "train"))
     return trained.dataset
 
 
-def _of_split(faces: Samples, name: str) -> Samples:
+def _of_split(faces: xr.Dataset, name: str) -> xr.Dataset:
     """Without a split column, every face is a training face."""
-    splits = faces.table.get("split", pd.Series("train", faces.table.index))
-    return faces.take((splits == name).to_numpy())
+    table = table_of(faces)
+    splits = table.get("split", pd.Series("train", table.index))
+    return select(faces, (splits == name).to_numpy())
 
 
-def trained_model(
-    faces: Samples,
-    place: PathLike,
+def train_model(
+    faces: xr.Dataset,
+    path: PathLike,
     method: Method,
     seed: int,
     like: Model | None = None,
     *,
     weights: bytes | None = None,
 ) -> Model:
-    """`like` was trained on the same faces with the same seed, and differs at most in scoring.
+    """Fit a method to all these faces, unless the store at `path` holds that model already.
 
-    The model is frontal if the faces carry meshes, or if the mesh's `weights` are given.
+    Parameters
+    ----------
+    like : a model of the same faces and seed, which differs at most in its scoring. What it has
+        learnt is taken over.
+    weights : of the face mesh. The model is frontal if they are given, or if the faces have them.
     """
-    weights = faces.meshes.weights if faces.meshes else weights
+    if "mesh_weights" in faces:
+        weights = faces["mesh_weights"].to_numpy().tobytes()
     framing = _framing_sample(faces) if weights else None
     if not method.learns:
-        faces, seed = faces.take(np.arange(0)), 0
-    subjects = pd.factorize(faces.table["subject"])[0]
+        faces = select(faces, np.arange(0))
+        seed = 0
+    table = table_of(faces)
+    subjects = pd.factorize(table["subject"])[0]
     attrs = method.spec | {"seed": seed, "alignment": faces.attrs["alignment"]}
     if weights:
         attrs["mesh_revision"] = MESH_REVISION
-    elif attrs["alignment"] == "detected" and len(faces) >= refiner.LEAST_FACES:
+    elif attrs["alignment"] == "detected" and len(table) >= refiner.LEAST_FACES:
         attrs["refiner_revision"] = refiner.REVISION
-    seen = [content_fingerprint(framing)] if framing else []
-    stamp = fingerprint(attrs, content_fingerprint(faces), subjects, *seen)
+    inputs = [attrs, content_fingerprint(faces), subjects]
+    if framing is not None:
+        inputs.append(content_fingerprint(framing))
+    identity = fingerprint(*inputs)
 
-    with building(place, "model", stamp) as build, as_stage(f"train {method.name}"):
-        if earlier := build.finished():
-            learnt = earlier.small.drop_vars(PROVENANCE)
-        elif like and like.dataset.attrs["fingerprint"] == stamp:
+    _retire_if_outdated(path, identity, method)
+    with building(path, "model", identity) as build, as_stage(f"train {method.name}"):
+        earlier = build.finished()
+        if earlier is not None:
+            learnt = earlier.small.drop_vars(PROVENANCE, errors="ignore")
+        elif like is not None and like.dataset.attrs["fingerprint"] == identity:
             learnt = like.learnt
         else:
-            images = faces.array.lazy_rows(faces.rows, BLOCK_ROWS)
+            images = lazy_rows(faces, "image", BLOCK_ROWS)
             training = Training(images, landmarks_in_box(faces), subjects, seed, build.scratch)
-            view = xr.Dataset()
+            frontal_arrays = xr.Dataset()
             if weights:
-                training, view = _frontal(training, faces, framing, Mesher(weights))
-            learnt = _fit(method, training, "refiner_revision" in attrs, like).assign(view)
-        # A group of copies goes by its original, so that a copy of a training image counts as seen.
-        pictures = faces.table.filter(["digest", "original"]).to_numpy().ravel().tolist()
-        hashes = text_digests(faces.table["subject"]), pictures
-        provenance = {
-            name: (f"{name}_index", np.array(sorted(set(values)), "T"))
-            for name, values in zip(PROVENANCE, hashes, strict=True)
+                training, frontal_arrays = _frontalize(training, faces, framing, Mesher(weights))
+            learnt = _fit(method, training, "refiner_revision" in attrs, like)
+            learnt = learnt.assign(frontal_arrays)
+        return Model.of(build.publish(learnt.assign(_provenance(table)).assign_attrs(attrs)))
+
+
+def _retire_if_outdated(path: PathLike, identity: str, method: Method) -> None:
+    """Set aside a model that its plug-in no longer reproduces, though no source has changed.
+
+    That happens when a file or a library that the plug-in uses has changed.
+    """
+    if not source_fingerprints(method) or latest_plan(path).get("fingerprint") != identity:
+        return
+    with suppress(DamagedStoreError):  # An unfinished model is trained anyway.
+        if not method.reproduces(Store.open(path, "model").small):
+            retire(Location.of(path))
+
+
+def _provenance(table: pd.DataFrame) -> dict[str, Any]:
+    """Hashes by which a model recognises its training subjects and images, and copies of those."""
+    return provenance_arrays(
+        {
+            "training_subject": text_digests(table["subject"]),
+            "training_image": table.filter(["digest", "original"]).to_numpy().ravel().tolist(),
+            "training_picture": table["perceptual_hash"].tolist(),
         }
-        return Model.of(build.publish(learnt.assign(provenance).assign_attrs(attrs)))
+    )
 
 
-def _framing_sample(faces: Samples) -> Samples | None:
-    if faces.attrs["alignment"] != "none" or not len(faces):
+def _framing_sample(faces: xr.Dataset) -> xr.Dataset | None:
+    """Some faces that show where a face lies in this set's crops, if those were not aligned."""
+    count = count_samples(faces)
+    if faces.attrs["alignment"] != "none" or not count:
         return None
-    return faces.take(np.arange(0, len(faces), -(-len(faces) // _FRAMING_SAMPLE)))
+    return select(faces, np.arange(0, count, math.ceil(count / _FRAMING_SAMPLE)))
 
 
-def _frontal(
-    training: Training, faces: Samples, framing: Samples | None, mesher: Mesher
+def _frontalize(
+    training: Training, faces: xr.Dataset, framing: xr.Dataset | None, mesher: Mesher
 ) -> tuple[Training, xr.Dataset]:
     """The frontal training faces, and what a model needs to frontalise others alike."""
 
-    def meshes(name: str, of: Samples) -> Array:
-        crops = of.array.lazy_rows(of.rows, BLOCK_ROWS)
-        return of.meshes.read() if of.meshes else training.store(name, mesher.lazy(crops))[:]
+    def meshes(name: str, of: xr.Dataset) -> Array:
+        if "mesh" in of:
+            return read_rows(of, "mesh")
+        return training.store(name, mesher.lazy(lazy_rows(of, "image", BLOCK_ROWS)))[:]
 
-    view = xr.Dataset({"mesh_weights": ("mesh_byte", np.frombuffer(mesher.weights, np.uint8))})
-    if framing:
-        view["mesh_usual"] = ("mesh_point", "mesh_axis"), usual_mesh(meshes("framing", framing))
-    if not len(faces):
-        return training, view
+    arrays = xr.Dataset({"mesh_weights": ("mesh_byte", np.frombuffer(mesher.weights, np.uint8))})
+    if framing is not None:
+        arrays["mesh_usual"] = ("mesh_point", "mesh_axis"), usual_mesh(meshes("framing", framing))
+    if not count_samples(faces):
+        return training, arrays
     mesh = meshes("mesh", faces)
-    if framing:
-        mesh = framed_alike(mesh, view["mesh_usual"].to_numpy())
+    if framing is not None:
+        mesh = framed_alike(mesh, arrays["mesh_usual"].to_numpy())
     images = replace(training, mesh=mesh).map_blocks(_frontal_images)
     landmarks = frontal_landmarks(training.landmarks, mesh)
-    return replace(training, images=images, landmarks=landmarks, mesh=mesh), view
+    return replace(training, images=images, landmarks=landmarks, mesh=mesh), arrays
 
 
 def _frontal_images(faces: FaceBlock) -> Array:
@@ -170,6 +214,7 @@ def _frontal_images(faces: FaceBlock) -> Array:
 
 
 def _fit(method: Method, training: Training, refines: bool, like: Model | None) -> xr.Dataset:
+    """What the method learns. With `refines`, it learns from landmarks that are refined first."""
     shared = like.without_scoring() if like else None
     if not refines:
         return method.fit(training, shared)

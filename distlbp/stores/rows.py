@@ -77,6 +77,14 @@ class Origin:
     def is_in_memory(self) -> bool:
         return isinstance(self.base, np.ndarray)
 
+    def has_base_of(self, other: "Origin") -> bool:
+        """Whether the row numbers of both are known to refer to the same values."""
+        if self.fingerprint is not None:
+            return self.fingerprint == other.fingerprint
+        if self.reader is None and not self.is_in_memory:
+            return getattr(self.base, "name", None) == getattr(other.base, "name", "")
+        return self.base is other.base
+
     def select(self, positions: Array) -> "Origin":
         return replace(self, rows=self.rows[positions], symmetric=False)
 

@@ -29,6 +29,7 @@ from distlbp.stores.columns import plain_columns
 from distlbp.stores.rows import Origin, lazy_variable
 from distlbp.stores.texts import is_held, with_numpy_texts
 from distlbp.variables import BULK_NAMES as BULK_NAMES
+from distlbp.variables import METRICS
 
 FORMAT_VERSION = 1
 #: In the encoding of a user's `feature`: the rest of its dataset, without the samples.
@@ -121,10 +122,12 @@ def for_user(dataset: xr.Dataset) -> xr.Dataset:
     dataset = with_numpy_texts(dataset).copy()
     if "feature" in dataset and "comparator" in dataset.attrs:
         feature = dataset.variables["feature"]
-        description = dataset.drop_dims("sample").drop_encoding()
-        feature.attrs = {key: dataset.attrs[key] for key in ("method", "model", "comparator")}
-        feature.encoding[DESCRIPTION] = description
         dataset.encoding[ROW_FORMAT] = (feature.shape[1], str(feature.dtype))
+        description = dataset.drop_dims("sample")
+        feature.attrs = {key: dataset.attrs[key] for key in ("method", "model", "comparator")}
+        if "comparator_metric" in dataset:
+            feature.attrs["metric"] = METRICS[int(dataset["comparator_metric"])]
+        feature.encoding[DESCRIPTION] = description
     return dataset
 
 
