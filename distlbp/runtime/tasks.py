@@ -21,8 +21,9 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.runtime.progress import report, staged
-from distlbp.runtime.reserve import before_tasks, is_on_threads, on_threads
+from distlbp.runtime.deferred import is_on_threads, on_threads, start_cluster_if_worthwhile
+from distlbp.runtime.progress import full_stage_name, report
+from distlbp.runtime.workers import checked_workers, worker_descriptions
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -53,11 +54,6 @@ def current_client() -> "Client | None":
     except ValueError:
         return None
     return client
-
-
-def worker_descriptions(client: "Client") -> dict[str, dict[str, Any]]:
-    """Every worker by address; the scheduler lists only five unless asked."""
-    return dict(client.scheduler_info(n_workers=-1)["workers"])
 
 
 def thread_count() -> int:
@@ -94,7 +90,7 @@ def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item
 
 
 def task_name(stage: str) -> str:
-    return f"{'-'.join(staged(stage).split())}-{uuid.uuid4().hex}"
+    return f"{'-'.join(full_stage_name(stage).split())}-{uuid.uuid4().hex}"
 
 
 def map_tasks(
@@ -348,12 +344,13 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
             waiting.remove(key)
             report(stage, len(counted) - len(waiting), len(counted))
 
-    before_tasks(len(counted))
+    start_cluster_if_worthwhile(len(counted))
     report(stage, 0, len(counted))
     client = current_client()
     if client is None:
         return _execute_here(graph, keys, finished)
-    return _execute_on(client, stage, graph, keys, counted, finished)
+    with checked_workers(client, graph):
+        return _execute_on(client, stage, graph, keys, counted, finished)
 
 
 class _Threads(ThreadPoolExecutor):
@@ -450,6 +447,6 @@ def large_graph() -> Iterator[None]:
 
 def workers_died(stage: str) -> DistlbpError:
     return DistlbpError(
-        f"Workers died again and again during {staged(stage)}, most likely for lack of memory. "
+        f"Workers died again and again during {full_stage_name(stage)}, most likely for lack of memory. "
         "Give each worker more and run the same command again; finished work is kept."
     )

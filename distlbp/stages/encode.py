@@ -79,7 +79,7 @@ def encode(
         raise DistlbpError(f"`chunk_rows` is a whole number above 0; got {chunk_rows!r}.")
     model = Model.open(model)
     detects = model.alignment == "detected" and not assume_aligned
-    listed = select_where(as_faces(faces, detect_photos=detects), where)
+    listed = select_where(as_faces(faces, detect=detects), where)
     chosen = select_where(usable(listed), None)
     if not assume_aligned:
         model.check_alignment(chosen.attrs["alignment"])

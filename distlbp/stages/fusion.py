@@ -11,9 +11,8 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation.calibration import fit_logistic
 from distlbp.evaluation.samples import Samples as Labels
 from distlbp.fingerprints import fingerprint
-from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.comparator import Comparator, Fused, join_rows
 from distlbp.kernels.counting import GENUINE, IMPOSTOR
-from distlbp.kernels.fused import Fused, joined
 from distlbp.locations import PathLike
 from distlbp.runtime.tasks import map_rows
 from distlbp.stages.calibrate import calibrate_on, unseen_faces
@@ -150,7 +149,7 @@ def fused_features(
     width = sum(origin.layout.row_bytes for origin in origins)
     layout = feature_layout(len(origins[0].rows), width, np.uint8)
     inputs = [origin.lazy(layout.chunks[0]) for origin in origins]
-    rows = map_rows("fuse", joined, np.empty((0, width), np.uint8), *inputs)
+    rows = map_rows("fuse", join_rows, np.empty((0, width), np.uint8), *inputs)
 
     table = table_of(members[0])
     for name in SEEN_COLUMNS:

@@ -16,8 +16,7 @@ from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.frontal import framed_alike, frontalized
 from distlbp.images import mesh
 from distlbp.images.hashes import is_copy_of_any
-from distlbp.kernels.comparator import Comparator
-from distlbp.kernels.fused import joined
+from distlbp.kernels.comparator import Comparator, join_rows
 from distlbp.learning.refiner import Refiner
 from distlbp.locations import Location
 from distlbp.methods import FusedMethod, is_fusion, stored_method
@@ -264,7 +263,7 @@ def _model(dataset: xr.Dataset, location: Location | None = None) -> Model:
 
 
 def _encode_each(encoders: list[Callable[[FaceBlock], Array]], faces: FaceBlock) -> Array:
-    return joined(*(encode(faces) for encode in encoders))
+    return join_rows(*(encode(faces) for encode in encoders))
 
 
 def _encode(

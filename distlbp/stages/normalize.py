@@ -7,7 +7,7 @@ import xarray as xr
 
 from distlbp.errors import DistlbpError
 from distlbp.fingerprints import fingerprint
-from distlbp.kernels.normalized import Normalization, Normalized, with_statistics
+from distlbp.kernels.comparator import Normalization, Normalized, with_statistics
 from distlbp.locations import PathLike
 from distlbp.methods.base import cohort_rows
 from distlbp.plugins import source_fingerprints

@@ -15,7 +15,7 @@ from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct, cosine
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, INNER_PRODUCT, RealRows, directions
-from distlbp.kernels.weighted_sums import weighted_sums
+from distlbp.kernels.reductions import weighted_sums
 from distlbp.runtime.tasks import consume_blocks, one_per_block, shared_value, task_name
 from distlbp.stores.features import (
     PooledInnerProduct,

@@ -16,8 +16,8 @@ from distlbp.errors import DistlbpError
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
-from distlbp.kernels.tiles import add_by_owner
-from distlbp.runtime.reserve import on_threads
+from distlbp.kernels.reductions import add_by_owner
+from distlbp.runtime.deferred import on_threads
 from distlbp.runtime.tasks import (
     Index,
     consume_blocks,

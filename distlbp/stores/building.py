@@ -14,7 +14,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
-from distlbp.kernels.tiles import transposed
+from distlbp.kernels.buffers import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
 from distlbp.runtime.tasks import Blocks, batches, map_block_groups, map_tasks, thread_count

@@ -14,10 +14,8 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.fingerprints import digests, fingerprint
 from distlbp.kernels.chi_square import ChiSquare
-from distlbp.kernels.comparator import Comparator
-from distlbp.kernels.fused import Fused
+from distlbp.kernels.comparator import Comparator, Fused, Normalized
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct
-from distlbp.kernels.normalized import Normalized
 from distlbp.kernels.real_rows import (
     COSINE,
     EUCLIDEAN,
