@@ -447,6 +447,6 @@ def large_graph() -> Iterator[None]:
 
 def workers_died(stage: str) -> DistlbpError:
     return DistlbpError(
-        f"Workers died again and again during {full_stage_name(stage)}, most likely for lack of memory. "
-        "Give each worker more and run the same command again; finished work is kept."
+        f"Workers died again and again during {full_stage_name(stage)}, most likely for lack of "
+        "memory. Give each worker more and run the same command again; finished work is kept."
     )

@@ -101,6 +101,8 @@ def _listed_images(embeddings: "Embeddings", manifest: Any) -> pd.DataFrame:
     source = embeddings.source
     if isinstance(source, xr.DataArray) and manifest is None:
         manifest = _coordinates_table(source)
+        if manifest.columns.empty:
+            raise DistlbpError("The array has no `subject` or `path`, so give a `manifest` for it.")
     if isinstance(manifest, pd.DataFrame):
         has_subjects = any(str(column).lower() == "subject" for column in manifest)
         labelled = manifest if has_subjects else manifest.assign(subject="unknown")

@@ -1,4 +1,7 @@
-"""How every stage writes its store: claim it, resume or start afresh, fill it, publish it."""
+"""The one writer of stores: it claims the place, resumes or starts afresh, fills and publishes.
+
+Most stages call `write_store`. Those with no large array, or with more to record, use `building`.
+"""
 
 import math
 import shutil
@@ -20,7 +23,7 @@ from distlbp.outputs import check_outside_stores
 from distlbp.runtime.tasks import Blocks, batches, map_block_groups, map_tasks, thread_count
 from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.claims import CLAIM_PREFIX, Claim, Permit, claiming
+from distlbp.stores.claims import CLAIM_PREFIX, Claim, LockToken, claiming
 from distlbp.stores.rows import origin_of, recorded_origin, values_fingerprint
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import (
@@ -44,14 +47,15 @@ _NEXT = ".next"
 class ChunkWriter:
     """What a task needs to write its chunks and to record them as finished.
 
-    A unit is the work of one task, named after its first chunk.
+    A unit is a chunk, or a tile with its mirror image. It is named by its first chunk's index.
     """
 
     array: ChunkedArray
     fingerprint: str
-    permit: Permit
+    permit: LockToken
 
     def write(self, unit: Index, blocks: Mapping[Index, Array], notes: Any = None) -> None:
+        """Write a unit's chunks, and then the entry that records them with any JSON `notes`."""
         self.permit.confirm()
         array = replace(self.array, location=self.permit.guard(self.array.location))
         chunks = [[index, array.write(index, block)] for index, block in blocks.items()]
@@ -62,6 +66,7 @@ class ChunkWriter:
         self.write(index, {index: block}, notes)
 
     def is_finished(self, unit: Index) -> bool:
+        """Whether the unit was written for this fingerprint, and its chunks are still intact."""
         entry = intact_json(self.entry(unit))
         try:
             return (
@@ -102,6 +107,7 @@ class Build:
 
     @property
     def scratch(self) -> Scratch:
+        """A folder for checkpoints, which is deleted when the store is published."""
         return Scratch(self.folder / "record/scratch", self.claim.permit)
 
     def finished(self) -> Store | None:
@@ -238,20 +244,32 @@ def building(
     for folder in (destination, successor):
         check_replaceable(folder, kind)
     with claiming(destination) as claim:
-        for folder in (successor, destination):
-            plan = intact_json(folder / PLAN)
-            if plan and plan["fingerprint"] == fingerprint:
-                layout = plan["layout"] and Layout.from_json(plan["layout"])
-                break
-            if folder == successor:
-                _remove_store(successor)
+        folder, plan = _find_earlier_attempt(destination, fingerprint)
+        if plan is not None:
+            layout = plan["layout"] and Layout.from_json(plan["layout"])
         else:
             _check_holds_no_store(destination)
-            folder = successor if (destination / CONTENTS).exists() else destination
             _remove_store(folder)
             plan = {"kind": kind, "fingerprint": fingerprint, "layout": layout and asdict(layout)}
             write_json(folder / PLAN, plan)
         yield Build(destination, folder, kind, fingerprint, layout, claim)
+
+
+def _find_earlier_attempt(destination: Location, fingerprint: str) -> tuple[Location, Any]:
+    """The folder to build in, and the plan of an attempt there with this fingerprint, or None.
+
+    An unfinished successor with another fingerprint is deleted.
+    """
+    successor = _successor(destination)
+    plan = intact_json(successor / PLAN)
+    if plan and plan["fingerprint"] == fingerprint:
+        return successor, plan
+    _remove_store(successor)
+    plan = intact_json(destination / PLAN)
+    if plan and plan["fingerprint"] == fingerprint:
+        return destination, plan
+    # A finished store stands until its successor is complete.
+    return (successor if (destination / CONTENTS).exists() else destination), None
 
 
 def retire(store: Location, keep_kind: str | None = None) -> None:
@@ -278,9 +296,11 @@ def previous_place(location: Location) -> Location:
 
 
 def check_replaceable(folder: Location, kind: str) -> None:
+    """Refuse a place that holds anything but a store of this kind."""
     if is_store(folder):
-        if (held := stored_kind(folder)) not in (None, kind):
-            raise DistlbpError(f"{folder} is a {held} store. Choose another place for the {kind}.")
+        found = stored_kind(folder)
+        if found not in (None, kind):
+            raise DistlbpError(f"{folder} is a {found} store. Choose another place for the {kind}.")
     elif folder.exists() and not _is_bare(folder):
         raise DistlbpError(
             f"{folder} exists and is not a distlbp store, so it is left alone. "
@@ -312,6 +332,7 @@ def _entry_name(unit: Index) -> str:
 
 
 def _successor(store: Location) -> Location:
+    """Where a store's replacement is built."""
     return store.parent / f"{store.name}{_NEXT}"
 
 

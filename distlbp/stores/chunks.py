@@ -6,6 +6,7 @@ These chunks are plain Zarr 3 (`bytes` and `crc32c` codecs), so any Zarr reader 
 
 import math
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,11 +22,14 @@ if TYPE_CHECKING:
 
 def even_chunk(length: int, most: int) -> int:
     """The chunk length up to `most` that wastes least on the last, padded chunk."""
-    return max(1, -(-length // max(1, -(-length // most))))
+    chunks = max(1, math.ceil(length / most))
+    return max(1, math.ceil(length / chunks))
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The dimensions, shape, chunk shape and dtype of a large array."""
+
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     chunks: tuple[int, ...]
@@ -33,12 +37,17 @@ class Layout:
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Layout":
-        dims, shape, chunks = (tuple(value[key]) for key in ("dims", "shape", "chunks"))
-        return cls(dims, shape, chunks, value["dtype"])
+        return cls(
+            dims=tuple(value["dims"]),
+            shape=tuple(value["shape"]),
+            chunks=tuple(value["chunks"]),
+            dtype=value["dtype"],
+        )
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return tuple(-(-n // chunk) for n, chunk in zip(self.shape, self.chunks, strict=True))
+        """The number of chunks along each axis."""
+        return tuple(math.ceil(n / chunk) for n, chunk in zip(self.shape, self.chunks, strict=True))
 
     @property
     def fill_value(self) -> float:
@@ -65,6 +74,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class ChunkedArray:
+    """A large array on disk. It is small when pickled, so any task can be given it to read."""
+
     location: Location
     layout: Layout
 
@@ -104,14 +115,14 @@ class ChunkedArray:
         """The given rows of an array that is chunked by rows alone."""
         positions, offsets = np.divmod(rows, self.layout.chunks[0])
         taken = np.empty((len(rows), *self.layout.shape[1:]), self.layout.dtype)
+        # Rows that follow each other in a chunk are copied as one run, and each chunk is read once.
         breaks = np.flatnonzero((np.diff(positions) != 0) | (np.diff(offsets) != 1)) + 1
-        runs = zip([0, *breaks], [*breaks, len(rows)], strict=True) if len(rows) else ()
-        loaded, chunk = -1, taken
-        for start, stop in sorted(runs, key=lambda run: positions[run[0]]):
-            if positions[start] != loaded:
-                loaded = positions[start]
-                chunk = self.read(self.layout.row_chunk(loaded))
-            taken[start:stop] = chunk[offsets[start] : offsets[start] + stop - start]
+        runs = pairwise([0, *breaks, len(rows)]) if len(rows) else ()
+        by_chunk = sorted(runs, key=lambda run: positions[run[0]])
+        for position, chunk_runs in groupby(by_chunk, key=lambda run: positions[run[0]]):
+            chunk = self.read(self.layout.row_chunk(position))
+            for start, stop in chunk_runs:
+                taken[start:stop] = chunk[offsets[start] : offsets[start] + stop - start]
         return taken
 
     def lazy(self, name: str) -> "da.Array":

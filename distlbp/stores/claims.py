@@ -32,28 +32,33 @@ _MISSED_HEARTBEATS = 6
 
 
 @dataclass(frozen=True)
-class Permit:
-    """What a task carries of a claim, since it may outlive the run that made the claim."""
+class LockToken:
+    """Lets a task check that its run still holds the claim, since a task may outlive its run."""
 
     output: Location
-    #: Written once. The claim is renewed, and a renewal that was held up could bring it back.
-    token: Location
+    #: A file that is written once, and that a later writer deletes. The claim's own file would not
+    #: do: a delayed renewal could bring that back.
+    file: Location
 
     def confirm(self) -> None:
-        if not self.token.exists():
+        """Raise an error if another run has taken over the output."""
+        if not self.file.exists():
             raise DistlbpError(f"Another run took over {self.output} while this one stood still.")
         _stop_on_a_lost_worker()
 
     def guard(self, location: Location) -> Location:
-        """The same place, where a file appears only if the permit outlasts the writing of it."""
+        """The same place, where a file appears only if the claim is still held once it is written."""
         return _Guarded(location.url, self)
 
 
 @dataclass(frozen=True)
 class _Guarded(Location):
-    """A successor removes the token and then all unfinished files, so no write slips between."""
+    """A place whose files check the token before they get their names.
 
-    permit: Permit
+    A later writer removes the token and then all unfinished files, so no write slips in between.
+    """
+
+    permit: LockToken
 
     def __truediv__(self, name: str) -> Location:
         return self.permit.guard(super().__truediv__(name))
@@ -79,17 +84,23 @@ def _stop_on_a_lost_worker() -> None:
         raise Reschedule
 
 
+Permit = LockToken  # SHIM
+
+
 class Claim:
+    """A file beside an output that names the process which is writing it."""
+
     def __init__(self, output: Location) -> None:
         place = output.followed()
-        inside, beside = place / "record", place.parent
+        inside = place / "record"
+        beside = place.parent
         #: The folders where claims on this output may lie, and how their names begin.
         self.prefixes = {inside: CLAIM_PREFIX, beside: f".{place.name}{CLAIM_PREFIX}"}
         # A store is replaced whole. A gallery stays, so every name for it leads to a claim inside.
         stays = beside == place or (is_store(place) and stored_kind(place) == "gallery")
         folder = inside if stays else beside
         self.location = folder / f"{self.prefixes[folder]}{uuid.uuid4().hex}"
-        self.permit = Permit(output, folder / f"{self.location.name}_token")
+        self.permit = LockToken(output, folder / f"{self.location.name}_token")
         self.released = threading.Event()
 
     def confirm(self) -> None:
@@ -102,6 +113,7 @@ class Claim:
         self.location.write(json.dumps(renewal).encode())
 
     def keep_alive(self) -> None:
+        """Renew the claim until it is released, so that other machines see that it is in use."""
         while not self.released.wait(HEARTBEAT_SECONDS):
             # A full disk is for the real writes to report.
             with suppress(DistlbpError):
@@ -111,12 +123,13 @@ class Claim:
 
 @contextmanager
 def claiming(output: Location) -> Iterator[Claim]:
+    """Hold the only claim on an output. Refuses one that a running process is writing."""
     check_outside_stores(output)
     claim = Claim(output)
     claim.write()
     heartbeat = threading.Thread(target=claim.keep_alive, daemon=True)
     try:
-        claim.permit.token.write()
+        claim.permit.file.write()
         heartbeat.start()
         for folder, prefix in claim.prefixes.items():
             # Sorted, so a living rival's claim refuses this writer before its token comes up.
@@ -129,11 +142,12 @@ def claiming(output: Location) -> Iterator[Claim]:
         claim.released.set()
         if heartbeat.is_alive():
             heartbeat.join()
-        claim.permit.token.remove()
+        claim.permit.file.remove()
         claim.location.remove()
 
 
 def _displace(rival: Location, output: Location) -> None:
+    """Remove another writer's claim or token, unless that writer is still running."""
     owner = _read_owner(rival)
     if owner is not None and _is_running(owner, rival):
         raise DistlbpError(
@@ -156,7 +170,8 @@ def _is_running(owner: dict[str, Any], rival: Location) -> bool:
     # Clocks differ between machines, so watch for a change instead of reading the time.
     for _ in range(_MISSED_HEARTBEATS * 5):
         time.sleep(HEARTBEAT_SECONDS / 5)
-        if (latest := _read_owner(rival)) != owner:
+        latest = _read_owner(rival)
+        if latest != owner:
             return latest is not None
     return False
 
@@ -189,9 +204,8 @@ def job_attempt() -> str:
 
 def was_requeued(attempt: str) -> bool:
     """Whether this process is in a later attempt at the same job, on whichever node."""
-    (job, _, restarts), (own_job, _, own_restarts) = (
-        each.partition("_") for each in (attempt, job_attempt())
-    )
+    job, _, restarts = attempt.partition("_")
+    own_job, _, own_restarts = job_attempt().partition("_")
     return bool(job) and job == own_job and int(restarts) < int(own_restarts)
 
 

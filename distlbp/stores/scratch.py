@@ -13,7 +13,7 @@ from distlbp.locations import Location
 from distlbp.runtime.tasks import consume_blocks
 from distlbp.stores.checked import read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.claims import Permit
+from distlbp.stores.claims import LockToken
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Scratch:
+    """A folder of checksummed working files. With a `permit`, only its run can write there."""
+
     location: Location
-    permit: Permit | None = None
+    permit: LockToken | None = None
 
     def save(self, name: str, arrays: dict[str, Array]) -> None:
         stream = io.BytesIO()

@@ -9,9 +9,9 @@ import distlbp
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.inner_product import InnerProduct, gain_for, integer_rows, unit_rows
 from distlbp.kernels.real_rows import RealRows, RoundedRows
-from distlbp.stages.tiles import computed_matrix
+from distlbp.stages.tiles import Comparison
 from distlbp.stores.building import building
-from distlbp.stores.features import METRICS, Features, feature_layout, with_comparator
+from distlbp.stores.features import METRICS, feature_layout, with_comparator
 from distlbp.stores.samples import sample_dataset
 
 PEOPLE, LENGTH = 400, 128
@@ -75,7 +75,7 @@ def imported_as_integers(rows, place, metric):
     small = sample_dataset(table, method="net", model=fingerprint(1, "net", LENGTH, metric, gain))
     with building(place, "features", place.name, feature_layout(*whole.shape, np.int16)) as build:
         build.writer.write_one((0, 0), whole)
-        return build.publish(with_comparator(small, InnerProduct(gain))).to_xarray()
+        return build.publish(with_comparator(small, InnerProduct(gain))).to_dataset()
 
 
 def check_against_float64(rows, metric, folder, scale=1.0):
@@ -110,11 +110,9 @@ def test_magnitude_changes_no_figure(shape, scale, metric, rng, tmp_path):
 
 @pytest.mark.parametrize("metric", METRICS)
 def test_ordinary_rows_are_scored_as_integers(metric, rng, tmp_path):
-    features = Features.open(imported(ordinary(rng, 512).astype("f4"), tmp_path / "a", metric))
-    assert features.samples.array.layout.dtype == "float32"
-    assert computed_matrix(features, features).tiles.comparator == RoundedRows(
-        METRICS.index(metric)
-    )
+    features = imported(ordinary(rng, 512).astype("f4"), tmp_path / "a", metric)
+    assert features["feature"].dtype == "float32"
+    assert Comparison.of(features, features).comparator == RoundedRows(METRICS.index(metric))
 
 
 @pytest.mark.parametrize("shape", ["ordinary", "offset of 10,000"])

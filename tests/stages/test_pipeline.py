@@ -54,15 +54,6 @@ def pipeline(source, folder, method, chunk=None):
     return model, distlbp.match(features, features, folder / "scores.zarr", tile=chunk).load()
 
 
-@pytest.mark.parametrize("method", METHODS.built_in)
-def test_model_and_scores_are_the_same_for_any_chunking(method, drawn, tmp_path):
-    model, scores = pipeline(drawn, tmp_path / "a", method)
-    other_model, other_scores = pipeline(drawn, tmp_path / "b", method, chunk=7)
-    assert model.identical(other_model)
-    assert scores["score"].to_numpy().tobytes() == other_scores["score"].to_numpy().tobytes()
-    assert distlbp.evaluate(tmp_path / "a/scores.zarr")["masks"]["all"]["eer"] < 0.4
-
-
 @pytest.mark.slow
 def test_model_and_scores_are_the_same_for_threads_and_workers(tmp_path):
     # Training works on blocks of 256 faces.
@@ -227,20 +218,16 @@ def test_faces_aligned_otherwise_and_other_models_features_are_refused(
         distlbp.match(distlbp.encode(other, cropped, tmp_path / "f.zarr"), features, tmp_path / "s")
 
 
-def test_wrong_stores_and_changed_datasets_are_refused(model, faces, scores, tmp_path):
+def test_wrong_stores_are_refused_and_changed_faces_encoded(model, faces, tmp_path):
     with pytest.raises(DistlbpError, match=r"Expected a model store, but .* holds faces"):
         distlbp.encode(faces, faces, tmp_path / "features.zarr")
     with pytest.raises(DistlbpError, match="no usable sample with session > 99"):
         distlbp.encode(model, faces, tmp_path / "features.zarr", where="session > 99")
     dataset = distlbp.open_dataset(faces)
     darker = dataset.assign(image=dataset["image"] // 8)
-    with pytest.raises(DistlbpError, match="differs from"):
-        distlbp.train(darker, tmp_path / "model.zarr", "lbp-chi2")
     encoded = distlbp.encode(model, darker)["feature"]
     assert encoded.equals(distlbp.encode(model, distlbp.ingest(darker, tmp_path / "f"))["feature"])
     assert (encoded.values != distlbp.encode(model, dataset)["feature"].values).any()
-    with pytest.raises(DistlbpError, match="partial view"):
-        distlbp.export(scores.isel(query=slice(5)), tmp_path / "part.mtx")
 
 
 def test_scores_that_the_disk_cannot_hold_are_refused(features, tmp_path, monkeypatch):

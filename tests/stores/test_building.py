@@ -21,7 +21,7 @@ from distlbp.stores import claims
 from distlbp.stores.building import building
 from distlbp.stores.checked import read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.samples import Samples, sample_dataset
+from distlbp.stores.samples import sample_dataset, table_of
 
 VALUES = np.arange(70, dtype=np.float32).reshape(10, 7) // 21
 TABLE = pd.DataFrame(
@@ -39,7 +39,7 @@ TABLE = pd.DataFrame(
 def build(path, values=VALUES, chunk=3, table=TABLE, kind="features"):
     layout = Layout(("sample", "element"), values.shape, (chunk, 7), "float32")
     with building(path, kind, str(values.sum()), layout) as under_way:
-        under_way.fill_from("fill", da.from_array(values, under_way.layout.chunks))
+        under_way.fill("fill", da.from_array(values, under_way.layout.chunks))
         return under_way.publish(sample_dataset(table))
 
 
@@ -60,7 +60,7 @@ def test_plain_xarray_opens_a_store_whole(tmp_path):
     np.testing.assert_array_equal(plain["feature"], VALUES, strict=True)
     assert plain["subject"].to_numpy().tolist() == TABLE["subject"].tolist()
     assert plain.attrs["format_version"] == 1
-    pd.testing.assert_frame_equal(Samples.open(store.location, "features").table, TABLE)
+    pd.testing.assert_frame_equal(table_of(open_dataset(store.location)), TABLE)
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
 
 
@@ -78,7 +78,7 @@ def test_a_rerun_does_nothing_even_for_all_zero_chunks_or_another_chunking(place
     with counting_tasks() as tasks:
         store = build(place, chunk=4)
     assert tasks["fill"] == 0
-    np.testing.assert_array_equal(store.to_xarray()["feature"], VALUES)
+    np.testing.assert_array_equal(store.to_dataset()["feature"], VALUES)
 
 
 def test_new_metadata_recomputes_nothing(place):
@@ -87,7 +87,7 @@ def test_new_metadata_recomputes_nothing(place):
     with counting_tasks() as tasks:
         build(place, table=table)
     assert tasks["fill"] == 0
-    pd.testing.assert_frame_equal(Samples.open(place, "features").table, table, check_like=True)
+    pd.testing.assert_frame_equal(table_of(open_dataset(place)), table, check_like=True)
     assert "age" not in place.names()
 
 
@@ -118,7 +118,7 @@ def test_damage_is_named_and_a_rerun_repairs_it(damage, key, tmp_path):
 def test_a_rerun_notices_a_valid_chunk_in_the_wrong_place(place):
     build(place)
     (place / "feature/c/0/0").write((place / "feature/c/1/0").read())
-    np.testing.assert_array_equal(build(place).to_xarray()["feature"], VALUES)
+    np.testing.assert_array_equal(build(place).to_dataset()["feature"], VALUES)
 
 
 def test_an_unfinished_store_opens_nowhere(tmp_path, monkeypatch):
@@ -196,7 +196,7 @@ def test_a_store_can_be_moved_but_a_newer_format_is_refused(tmp_path):
     build(tmp_path / "store.zarr")
     moved = shutil.move(tmp_path / "store.zarr", tmp_path / "[moved]*.zarr")
     np.testing.assert_array_equal(open_dataset(moved)["feature"], VALUES)
-    np.testing.assert_array_equal(build(moved, VALUES + 1).to_xarray()["feature"], VALUES + 1)
+    np.testing.assert_array_equal(build(moved, VALUES + 1).to_dataset()["feature"], VALUES + 1)
     contents = Location.of(moved) / "record/contents"
     write_json(contents, read_json(contents) | {"format_version": 2})
     with pytest.raises(DistlbpError, match="Upgrade distlbp"):

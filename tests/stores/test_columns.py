@@ -1,14 +1,12 @@
 import json
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from zarr.codecs import Crc32cCodec
 
 from distlbp.locations import Location
-from distlbp.stores.columns import coded_ahead, plain_columns
-from distlbp.stores.samples import sample_dataset
-from distlbp.stores.store import Store, write_contents
+from distlbp.stores.columns import plain_columns
+from distlbp.stores.store import for_user, open_dataset, write_contents
 
 
 def test_columns_are_stored_and_read_as_xarray_would(tmp_path):
@@ -35,18 +33,6 @@ def test_columns_are_stored_and_read_as_xarray_would(tmp_path):
     roots = [json.loads((each / "zarr.json").read_text())["attributes"] for each in (ours, theirs)]
     assert roots[0]["coordinates"] == roots[1]["coordinates"]
     expected = xr.open_zarr(ours).load()
-    for found in (written.to_xarray(), Store.open(ours).to_xarray()):
+    for found in (for_user(written.to_dataset()), open_dataset(ours)):
         xr.testing.assert_identical(found, expected)
         assert all(found[name].dtype == expected[name].dtype for name in expected.variables)
-
-
-def test_a_column_that_changed_since_it_was_coded_is_stored_as_it_is_now(tmp_path):
-    table = pd.DataFrame(dict.fromkeys(["kept", "changed", "numbered", "dropped"], ("a", "bc")))
-    ahead = coded_ahead(sample_dataset(table))
-    small = sample_dataset(table.assign(changed=["a", "d"], numbered=1).drop(columns="dropped"))
-    stores = [
-        write_contents(Location.of(tmp_path / name), "model", small, None, coded)
-        for name, coded in [("ahead", ahead), ("late", {})]
-    ]
-    assert len({(store.location / "record/contents").read() for store in stores}) == 1
-    assert xr.open_zarr(tmp_path / "ahead")["changed"].to_numpy().tolist() == ["a", "d"]

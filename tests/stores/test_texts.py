@@ -10,7 +10,7 @@ from numcodecs import VLenUTF8
 
 from distlbp.locations import Location
 from distlbp.stores import texts
-from distlbp.stores.store import Store, open_dataset, write_contents
+from distlbp.stores.store import Store, for_user, open_dataset, write_contents
 from distlbp.stores.tables import as_coordinates, from_coordinates
 
 PATHS = np.array([f"é/{n}" * (n % 5) for n in range(40_000)], "T")
@@ -65,7 +65,7 @@ def test_a_change_to_a_long_column_stays_in_that_dataset(tmp_path):
         Location.of(tmp_path), "model", xr.Dataset(coords={"path": ("sample", PATHS)}), None
     )
     store = Store.open(tmp_path)
-    first, second = store.to_xarray(), store.to_xarray()
+    first, second = for_user(store.to_dataset()), for_user(store.to_dataset())
     first["path"][1] = "one"
     first["path"].values[2] = "two"
     assert from_coordinates(first, "sample")["path"][:4].tolist() == ["", "one", "two", PATHS[3]]
