@@ -3,19 +3,23 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xarray as xr
 
-from distlbp.errors import DistlbpError
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError, check_seed
 from distlbp.fingerprints import fingerprint
 from distlbp.images.alignment import (
+    FEW_PHOTOS,
     Aligner,
+    alignment_of,
     check_failures,
     require_a_face,
 )
@@ -25,18 +29,22 @@ from distlbp.images.crops import (
     CroppedBlock,
     Cropper,
     CropSummary,
+    complete_identity,
+    crop_block,
     has_identity,
+    with_hashes,
 )
-from distlbp.images.pictures import BLOCK_PICTURES
+from distlbp.images.detection import Detector
+from distlbp.images.pictures import BLOCK_PICTURES, Pictures
 from distlbp.images.pictures import Source as Source
 from distlbp.images.pictures import hash_files as hash_files
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
+from distlbp.runtime.tasks import batches, compute_blocks, consume_blocks, map_tasks, thread_count
 from distlbp.stores.building import Build, ChunkWriter, building, latest_plan
 from distlbp.stores.checked import read_json
-from distlbp.stores.chunks import Index, Layout
+from distlbp.stores.chunks import Index, Layout, even_chunk
 from distlbp.stores.faces import source_places
-from distlbp.stores.rows import Origin
+from distlbp.stores.rows import Origin, recorded_origin
 from distlbp.stores.samples import (
     as_dataset,
     for_user,
@@ -44,12 +52,13 @@ from distlbp.stores.samples import (
     stored_at,
     table_of,
     with_array,
+    with_table,
 )
-from distlbp.stores.store import Store
-from distlbp.variables import IMAGE
+from distlbp.stores.store import Store, is_store
+from distlbp.variables import FINDING_COLUMNS, IMAGE
 
 if TYPE_CHECKING:
-    pass
+    import dask.array as da
 
 _STAGE = "ingest"
 _DIMS = ("sample", "y", "x")
@@ -118,6 +127,145 @@ def as_faces(source: Source, **options: Any) -> xr.Dataset:
     A faces store, or faces that a stage gave, are taken as they are. Anything else is ingested
     lazily, and so are faces whose pixels were changed or are to get noise.
     """
+    checked = _Options(**options)
+    faces = ingested_faces(source)
+    if faces is not None and not checked.noise:
+        return faces
+    return _ingest_lazily(source if faces is None else faces, checked)
+
+
+def inspect_faces(source: Source, **options: Any) -> xr.Dataset:
+    """As `as_faces`, but it neither refuses nor logs the pictures that cannot be used."""
+    faces = ingested_faces(source)
+    if faces is not None:
+        return faces
+    return _ingest_lazily(source, _Options(**options), checks_failures=False)
+
+
+def ingested_faces(source: Source) -> xr.Dataset | None:
+    """The source, if it is a faces store or faces whose pixels are just as ingest gave them."""
+    if isinstance(source, str | os.PathLike | Location):
+        if not is_store(Location.of(source)):
+            return None
+    elif not isinstance(source, xr.Dataset) or not _looks_ingested(source):
+        return None
+    faces = as_dataset(source, "faces")
+    origin = recorded_origin(faces[IMAGE])
+    if origin is None:
+        return None
+    table = table_of(faces)
+    if has_identity(table):
+        return faces
+    is_noisy = faces.attrs["noise"]["deviation"] > 0
+    return with_table(faces, complete_identity(table, partial(_lazy_crops, origin), is_noisy))
+
+
+def load_faces(
+    photos: pd.DataFrame | Pictures, *, detector: Detector | None = None, one_face: bool = False
+) -> xr.Dataset:
+    """The faces of some photos, with their crops in memory. Each is decoded and detected once.
+
+    Pictures that cannot be used keep their rows, with the reason in `failure`. Copies are not
+    searched for, so `original` is each picture's own `digest`.
+
+    Parameters
+    ----------
+    photos : a table with each photo's `location`, as `read_source` gives it, or any `Pictures`
+    detector : finds the faces. Without it they are aligned by the table's eyes, if it has any.
+    one_face : a photo with several comparable faces fails, unless a box says who is meant
+    """
+    pictures = photos if isinstance(photos, Pictures) else Pictures(photos.reset_index(drop=True))
+    aligner = Aligner(alignment_of(pictures.table, detector), detector, one_face=one_face)
+    cropper = Cropper(pictures, aligner)
+    if pictures.stack is None and len(pictures) <= FEW_PHOTOS:
+        blocks = [crop_block(aligner, pictures.table["location"], source_places(pictures.table))]
+    else:
+        share = -(-len(pictures) // thread_count())
+        length = _block_length(pictures, min(share, BLOCK_PICTURES))
+        blocks = compute_blocks("read photos", cropper.first_pass("read photos", length))
+
+    crops = np.concatenate([block.crops for block in blocks])
+    table = cropper.table(aligner.findings_table(block.findings) for block in blocks)
+    table = with_hashes(table, CropSummary.of(crops)).assign(original=table["digest"])
+    return sample_dataset(table, kind="faces", **cropper.attrs).assign({IMAGE: (_DIMS, crops)})
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The options of `ingest`, checked."""
+
+    pattern: str | None = None
+    detect: bool = False
+    detector: PathLike | None = None
+    skip_unreadable: bool = False
+    noise: float = 0.0
+    seed: int = 0
+    chunk_faces: int = BLOCK_PICTURES
+
+    def __post_init__(self) -> None:
+        flag = (bool | np.bool_, "True or False")
+        needed: dict[str, tuple[Any, str]] = {
+            "pattern": (str | None, "text"),
+            "detect": flag,
+            "detector": (str | os.PathLike | Location | None, "the path of a file"),
+            "skip_unreadable": flag,
+            "noise": (Real, "a number"),
+            "seed": (Integral, "a whole number"),
+            "chunk_faces": (Integral, "a whole number"),
+        }
+        for name, (types, description) in needed.items():
+            value = getattr(self, name)
+            if not isinstance(value, types):
+                raise DistlbpError(f"`{name}` must be {description}; got {value!r}.")
+        if not 0 <= self.noise <= 255:
+            raise DistlbpError(
+                f"Noise is a deviation in grey levels, from 0 to 255; got {self.noise}."
+            )
+        check_seed(self.seed)
+        if self.chunk_faces < 1:
+            raise DistlbpError(f"`chunk_faces` must be at least 1; got {self.chunk_faces}.")
+
+
+class _BlockReport(NamedTuple):
+    """What a task of the first pass sends to the driver."""
+
+    findings: pa.Table
+    source_digests: list[str]
+    summary: CropSummary
+
+
+def _report(aligner: Aligner, _: Index, block: CroppedBlock) -> _BlockReport:
+    findings = aligner.findings_table(block.findings)
+    return _BlockReport(findings, block.source_digests, CropSummary.of(block.crops))
+
+
+def _looks_ingested(dataset: xr.Dataset) -> bool:
+    has_attrs = dataset.attrs.keys() >= {"revision", "alignment", "noise"}
+    return has_attrs and all(name in dataset for name in (IMAGE, *FINDING_COLUMNS))
+
+
+def _cropper(source: Source, options: _Options) -> Cropper:
+    # An early store's rows first get the identity that they would have in any other stage.
+    if isinstance(source, xr.Dataset) and "crop_checksum" not in source:
+        faces = ingested_faces(source)
+        source = source if faces is None else faces
+    pictures = Pictures.of(source, options.pattern)
+    cropper = Cropper.of(pictures, options.detect, options.detector, options.noise, options.seed)
+    # This refuses metadata that no store can hold, before any picture is read.
+    sample_dataset(pictures.table.select_dtypes("datetime"))
+    return cropper
+
+
+def _block_length(pictures: Pictures, most: int) -> int:
+    return even_chunk(len(pictures), min(int(most), pictures.most_in_a_block))
+
+
+def _lazy_crops(origin: Origin, rows: Array, block_rows: int) -> "da.Array":
+    return origin.select(rows).lazy(block_rows)
+
+
+def _check_failures(table: pd.DataFrame, cropper: Cropper, options: _Options) -> None:
+    """Faces that failed in an earlier ingest were reported then."""
     checked = table
     if cropper.aligner.is_cropped:
         checked = table[cropper.pictures.table["failure"] == ""]
