@@ -4,9 +4,7 @@ Every task is named after its stage, which is what the dashboard shows. Dask is 
 use, since a command that only checks its arguments must not wait for it.
 """
 
-import importlib.util
 import operator
-import runpy
 import sys
 import threading
 import uuid
@@ -15,16 +13,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar, copy_context
-from functools import cache
+from contextvars import copy_context
 from itertools import chain, product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.runtime.progress import report, setting, staged
-from distlbp.runtime.reserve import before_tasks, is_on_threads, on_threads
+from distlbp.runtime.deferred import is_on_threads, on_threads, start_cluster_if_worthwhile
+from distlbp.runtime.progress import full_stage_name, report
+from distlbp.runtime.workers import checked_workers, worker_descriptions
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -43,7 +42,6 @@ _FAN_IN = 4
 _SECONDS_TO_GATHER = 0.5
 _warning_filters = threading.Lock()
 _caller = threading.local()
-_chore: ContextVar[Callable[[], object]] = ContextVar("distlbp_chore", default=lambda: None)
 
 
 def current_client() -> "Client | None":
@@ -56,11 +54,6 @@ def current_client() -> "Client | None":
     except ValueError:
         return None
     return client
-
-
-def worker_descriptions(client: "Client") -> dict[str, dict[str, Any]]:
-    """Every worker by address; the scheduler lists only five unless asked."""
-    return dict(client.scheduler_info(n_workers=-1)["workers"])
 
 
 def thread_count() -> int:
@@ -77,11 +70,11 @@ def memory_per_task() -> int:
     return int(min(shares, default=usable_memory() // _cores()))
 
 
-@cache
 def usable_memory() -> int:
-    """`distributed.system.MEMORY_LIMIT`, without the fifth of a second that its package takes."""
-    package: Any = importlib.util.find_spec("distributed")
-    return int(runpy.run_path(str(Path(package.origin).with_name("system.py")))["MEMORY_LIMIT"])
+    """The bytes that this machine, container or job allows. The first call takes 0.2 seconds."""
+    from distributed.system import MEMORY_LIMIT
+
+    return int(MEMORY_LIMIT)
 
 
 def _cores() -> int:
@@ -97,18 +90,7 @@ def batches(items: Sequence[Item], most: int = MOST_TASKS) -> list[Sequence[Item
 
 
 def task_name(stage: str) -> str:
-    return f"{'-'.join(staged(stage).split())}-{uuid.uuid4().hex}"
-
-
-@contextmanager
-def meanwhile(chore: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
-    """Do a chore of the driver's while workers run the enclosed code's first tasks.
-
-    Yields a function that gives its result. On threads it comes before the tasks, so that
-    everywhere its errors are raised at once. It must not run tasks itself.
-    """
-    with setting(_chore, once := cache(chore)):
-        yield once
+    return f"{'-'.join(full_stage_name(stage).split())}-{uuid.uuid4().hex}"
 
 
 def map_tasks(
@@ -193,6 +175,14 @@ def shared_value(stage: str, value: Any) -> Any:
 
     key = task_name(f"{stage} inputs")
     return Delayed(key, {key: DataNode(key, value)})
+
+
+def one_per_block(name: str, items: Sequence[Any]) -> "da.Array":
+    """An argument of `blockwise` whose block `i` is an array that holds just ``items[i]``."""
+    import dask.array as da
+
+    blocks: da.Array = da.from_array(np.fromiter(items, object, len(items)), 1, task_name(name))
+    return blocks
 
 
 def map_rows(
@@ -354,13 +344,13 @@ def _execute(stage: str, graph: dict[Any, Any], keys: list[Key], counted: list[K
             waiting.remove(key)
             report(stage, len(counted) - len(waiting), len(counted))
 
-    before_tasks(len(counted))
+    start_cluster_if_worthwhile(len(counted))
     report(stage, 0, len(counted))
     client = current_client()
     if client is None:
-        _chore.get()()
         return _execute_here(graph, keys, finished)
-    return _execute_on(client, stage, graph, keys, counted, finished)
+    with checked_workers(client, graph):
+        return _execute_on(client, stage, graph, keys, counted, finished)
 
 
 class _Threads(ThreadPoolExecutor):
@@ -415,7 +405,6 @@ def _execute_on(
     kept = set(keys)
     results: dict[Key, Any] = {}
     try:
-        _chore.get()()
         for batch in as_completed(list(futures.values()), loop=client.loop).batches():
             for future in batch:
                 if future.status != "finished":
@@ -458,6 +447,6 @@ def large_graph() -> Iterator[None]:
 
 def workers_died(stage: str) -> DistlbpError:
     return DistlbpError(
-        f"Workers died again and again during {staged(stage)}, most likely for lack of memory. "
-        "Give each worker more and run the same command again; finished work is kept."
+        f"Workers died again and again during {full_stage_name(stage)}, most likely for lack of "
+        "memory. Give each worker more and run the same command again; finished work is kept."
     )

@@ -1,22 +1,30 @@
-"""How every stage writes its store: claim it, resume or start afresh, fill it, publish it."""
+"""The one writer of stores: it claims the place, resumes or starts afresh, fills and publishes.
 
+Most stages call `write_store`. Those with no large array, or with more to record, use `building`.
+"""
+
+import math
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
+from distlbp.kernels.buffers import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
-from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
-from distlbp.stores.checked import intact_json, read_checked, write_json
+from distlbp.runtime.tasks import Blocks, batches, map_block_groups, map_tasks, thread_count
+from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.claims import CLAIM_PREFIX, Claim, Permit, claiming
-from distlbp.stores.columns import NONE_CODED, Coded
+from distlbp.stores.claims import CLAIM_PREFIX, Claim, LockToken, claiming
+from distlbp.stores.rows import origin_of, recorded_origin, values_fingerprint
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.store import (
     BULK_NAMES,
@@ -39,14 +47,15 @@ _NEXT = ".next"
 class ChunkWriter:
     """What a task needs to write its chunks and to record them as finished.
 
-    A unit is the work of one task, named after its first chunk.
+    A unit is a chunk, or a tile with its mirror image. It is named by its first chunk's index.
     """
 
     array: ChunkedArray
     fingerprint: str
-    permit: Permit
+    permit: LockToken
 
     def write(self, unit: Index, blocks: Mapping[Index, Array], notes: Any = None) -> None:
+        """Write a unit's chunks, and then the entry that records them with any JSON `notes`."""
         self.permit.confirm()
         array = replace(self.array, location=self.permit.guard(self.array.location))
         chunks = [[index, array.write(index, block)] for index, block in blocks.items()]
@@ -57,6 +66,7 @@ class ChunkWriter:
         self.write(index, {index: block}, notes)
 
     def is_finished(self, unit: Index) -> bool:
+        """Whether the unit was written for this fingerprint, and its chunks are still intact."""
         entry = intact_json(self.entry(unit))
         try:
             return (
@@ -97,6 +107,7 @@ class Build:
 
     @property
     def scratch(self) -> Scratch:
+        """A folder for checkpoints, which is deleted when the store is published."""
         return Scratch(self.folder / "record/scratch", self.claim.permit)
 
     def finished(self) -> Store | None:
@@ -115,16 +126,33 @@ class Build:
         intact = set().union(*map_tasks(f"check {stage}", _finished_among, work, writer))
         return [unit for unit in units if unit not in intact]
 
-    def fill_from(self, stage: str, rows: "da.Array") -> None:
-        """Compute and write the unfinished blocks of a Dask array that has the store's chunks."""
-        units = self.unfinished(stage, self.writer.array.layout.row_chunks())
-        consume_blocks(stage, rows, self.writer.write_one, units)
+    def fill(self, stage: str, array: "da.Array", symmetric: bool = False) -> None:
+        """Compute and write the unfinished chunks of the store's large array.
 
-    def publish(self, small: xr.Dataset, ahead: Coded = NONE_CODED) -> Store:
+        Of a `symmetric` matrix only the upper triangle is computed, and each tile written twice.
+        """
+        layout = self.writer.array.layout
+        units = [unit for unit in np.ndindex(layout.grid) if not symmetric or unit[0] <= unit[1]]
+        units = self.unfinished(stage, units)
+        chunks = sum(2 if symmetric and unit[0] != unit[1] else 1 for unit in units)
+        chunk_bytes = math.prod(layout.chunks) * np.dtype(layout.dtype).itemsize
+        check_disk(self.folder, chunks * chunk_bytes, self.kind)
+        blocks = array.rechunk(layout.chunks)
+        map_block_groups(stage, blocks, batches(units), _write_blocks, self.writer, symmetric)
+
+    def with_fingerprint(self, fingerprint: str) -> "Build":
+        """Give a build its final fingerprint, which it learnt only by doing its work."""
+        if fingerprint != self.fingerprint:
+            self.claim.confirm()
+            plan = self.folder / PLAN
+            write_json(plan, read_json(plan) | {"fingerprint": fingerprint})
+        return replace(self, fingerprint=fingerprint)
+
+    def publish(self, small: xr.Dataset) -> Store:
         """Finish the store and put it in its predecessor's place."""
         self.claim.confirm()
         small = small.assign_attrs(fingerprint=self.fingerprint)
-        store = write_contents(self.folder, self.kind, small, self.layout, ahead)
+        store = write_contents(self.folder, self.kind, small, self.layout)
         self.scratch.location.remove()
         self.folder.remove_unfinished()
         if self.folder != self.destination:
@@ -133,6 +161,75 @@ class Build:
             _remove_store(self.destination)
             _move_store(self.folder, self.destination)
         return replace(store, location=self.destination)
+
+
+def write_store(dataset: xr.Dataset, path: PathLike, stage: str) -> Store:
+    """Compute a stage's lazy result into a store. `stage` names the work in progress reports.
+
+    Intact chunks of an earlier attempt at the same values are kept, and metadata is brought up to
+    date. The result's `to_dataset` holds what `dataset` holds, read from the store.
+    """
+    kind = dataset.attrs["kind"]
+    variable = dataset[BULK_NAMES[kind]].variable
+    origin = recorded_origin(variable)
+    array = origin_of(variable).lazy() if variable.chunks is None else variable.data
+    dims = tuple(map(str, variable.dims))
+    layout = Layout(dims, array.shape, tuple(map(int, array.chunksize)), str(array.dtype))
+    small = dataset.drop_vars(BULK_NAMES[kind]).drop_encoding()
+    if "row" in small.coords:
+        small = small.assign_coords(row=("sample", np.arange(len(array))))
+    with building(path, kind, values_fingerprint(variable), layout) as build:
+        build.fill(stage, array, symmetric=origin is not None and origin.symmetric)
+        return build.publish(small)
+
+
+def _write_blocks(_: int, blocks: Blocks, writer: ChunkWriter, symmetric: bool) -> None:
+    for index, block in blocks:
+        chunks = {index: np.ascontiguousarray(block)}
+        if symmetric and index[0] != index[1]:
+            chunks[index[::-1]] = transposed(chunks[index])
+        writer.write(index, chunks)
+
+
+def latest_plan(path: PathLike) -> dict[str, Any]:
+    """The plan of the store at `path`, or of its unfinished successor. Empty if there is none."""
+    store = Location.of(path).followed()
+    for folder in (_successor(store), store):
+        plan = intact_json(folder / PLAN) if is_store(folder) else None
+        if plan:
+            return dict(plan)
+    return {}
+
+
+def planned_layout(path: PathLike | None, fingerprint: str) -> Layout | None:
+    """The layout of an earlier attempt at these values. Blocks in its chunks need no rechunking."""
+    plan = {} if path is None else latest_plan(path)
+    return Layout.from_json(plan["layout"]) if plan.get("fingerprint") == fingerprint else None
+
+
+def check_disk(folder: Location, needed: int, kind: str) -> None:
+    """Refuse a store of `needed` bytes that a local disk cannot hold."""
+    if not folder.is_local:
+        return
+    existing = next(path for path in Path(folder.url, "x").parents if path.exists())
+    free = shutil.disk_usage(existing).free
+    if needed <= free:
+        return
+    advice = "Make room."
+    if kind == "scores":
+        advice = (
+            "Make room, or run without `store_scores`, which gives the same figures straight "
+            "from the features."
+        )
+    raise DistlbpError(
+        f"The {kind} need {format_bytes(needed)}, and the disk of {folder} has "
+        f"{format_bytes(free)} free. {advice}"
+    )
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(1, (len(str(count)) - 1) // 3), 4)
+    return f"{count / 1000**power:,.2f} {'kMGT'[power - 1]}B"
 
 
 @contextmanager
@@ -147,20 +244,32 @@ def building(
     for folder in (destination, successor):
         check_replaceable(folder, kind)
     with claiming(destination) as claim:
-        for folder in (successor, destination):
-            plan = intact_json(folder / PLAN)
-            if plan and plan["fingerprint"] == fingerprint:
-                layout = plan["layout"] and Layout.from_json(plan["layout"])
-                break
-            if folder == successor:
-                _remove_store(successor)
+        folder, plan = _find_earlier_attempt(destination, fingerprint)
+        if plan is not None:
+            layout = plan["layout"] and Layout.from_json(plan["layout"])
         else:
             _check_holds_no_store(destination)
-            folder = successor if (destination / CONTENTS).exists() else destination
             _remove_store(folder)
             plan = {"kind": kind, "fingerprint": fingerprint, "layout": layout and asdict(layout)}
             write_json(folder / PLAN, plan)
         yield Build(destination, folder, kind, fingerprint, layout, claim)
+
+
+def _find_earlier_attempt(destination: Location, fingerprint: str) -> tuple[Location, Any]:
+    """The folder to build in, and the plan of an attempt there with this fingerprint, or None.
+
+    An unfinished successor with another fingerprint is deleted.
+    """
+    successor = _successor(destination)
+    plan = intact_json(successor / PLAN)
+    if plan and plan["fingerprint"] == fingerprint:
+        return successor, plan
+    _remove_store(successor)
+    plan = intact_json(destination / PLAN)
+    if plan and plan["fingerprint"] == fingerprint:
+        return destination, plan
+    # A finished store stands until its successor is complete.
+    return (successor if (destination / CONTENTS).exists() else destination), None
 
 
 def retire(store: Location, keep_kind: str | None = None) -> None:
@@ -187,9 +296,11 @@ def previous_place(location: Location) -> Location:
 
 
 def check_replaceable(folder: Location, kind: str) -> None:
+    """Refuse a place that holds anything but a store of this kind."""
     if is_store(folder):
-        if (held := stored_kind(folder)) not in (None, kind):
-            raise DistlbpError(f"{folder} is a {held} store. Choose another place for the {kind}.")
+        found = stored_kind(folder)
+        if found not in (None, kind):
+            raise DistlbpError(f"{folder} is a {found} store. Choose another place for the {kind}.")
     elif folder.exists() and not _is_bare(folder):
         raise DistlbpError(
             f"{folder} exists and is not a distlbp store, so it is left alone. "
@@ -221,6 +332,7 @@ def _entry_name(unit: Index) -> str:
 
 
 def _successor(store: Location) -> Location:
+    """Where a store's replacement is built."""
     return store.parent / f"{store.name}{_NEXT}"
 
 
