@@ -226,6 +226,7 @@ class Analysis:
 
     def result(
         self,
+        mask: str,
         curve: Curve,
         counts: dict[str, Any],
         worst_cells: list[list[Cell]],
@@ -233,7 +234,6 @@ class Analysis:
         cost_curve: Curve | None = None,
         identification: Identification | None = None,
         gallery_sizes: dict[str, Any] | None = None,
-        attacks: Array | None = None,
     ) -> MaskResult:
         """The result of one mask.
 
@@ -241,7 +241,6 @@ class Analysis:
         ----------
         counts : the result of each of `tallies`
         cost_curve : a finer curve, for Cllr
-        attacks : the scores of presentation attacks, which are not on the curve
         """
         estimates: dict[str, Estimate] | None = {} if self.request.intervals else None
         details = Decisions(operating_point=None, worst=None)
@@ -256,8 +255,8 @@ class Analysis:
             details["groups"] = {name: [] for name in self.groups}
         if self.request.gallery_sizes:
             details["gallery_sizes"] = gallery_sizes
-        if attacks is not None:
-            details["attacks"] = self._attacks(curve, attacks)
+        if self.request.attacks:
+            details["attacks"] = self._attacks(curve, self.request.attacks[mask])
         return MaskResult(curve, details, estimates, identification)
 
     def evaluation(self, masks: dict[str, MaskResult], suspects: SuspectLists) -> Evaluation:

@@ -50,12 +50,10 @@ class Masks:
         query: DataFrame | None,
         target: DataFrame | None,
     ) -> "Masks":
-        check_mask_names(masks)
         named: dict[str, BoundRule | bee.BeeMatrix] = {}
-        for name, text in masks.items():
-            check_type("masks", text, str | os.PathLike, "rules or paths of mask files, by name")
+        for name, text in mask_texts(masks).items():
             try:
-                named[name] = _open_mask(os.fspath(text), shape, query, target)
+                named[name] = _open_mask(text, shape, query, target)
             except DistlbpError as error:
                 raise DistlbpError(f"Mask '{name}': {error}") from error
         if query is not None and target is not None:
@@ -148,6 +146,14 @@ def check_mask_forms(masks: Mapping[str, str]) -> None:
                 Rule.parse(text)
         except DistlbpError as error:
             raise DistlbpError(f"Mask '{name}': {error}") from error
+
+
+def mask_texts(masks: Mapping[str, str | os.PathLike[str]]) -> dict[str, str]:
+    """Each mask as the text of its rule or its path."""
+    check_mask_names(masks)
+    for mask in masks.values():
+        check_type("masks", mask, str | os.PathLike, "rules or paths of mask files, by name")
+    return {name: os.fspath(mask) for name, mask in masks.items()}
 
 
 def check_mask_names(masks: Mapping[str, object]) -> None:

@@ -28,7 +28,7 @@ from distlbp.evaluation.passes import CELLS_PER_TASK, Checkpoints, Passes
 from distlbp.evaluation.request import Request, check_type
 from distlbp.evaluation.scales import choose_scale, refine_scale
 from distlbp.evaluation.suspects import EvidenceCells, NearestScores, find_suspects
-from distlbp.evaluation.tiles import ScoreMatrix, Tiles, as_tiles
+from distlbp.evaluation.tiles import ScoreMatrix, Tiles
 from distlbp.evaluation.worst import WorstCells
 from distlbp.kernels.counting import NO_KEY
 from distlbp.results import SuspectLists
@@ -65,8 +65,6 @@ def evaluate_matrix(
         About the most scores that a task counts, and so that an interruption loses.
     """
     check_type("matrix", matrix, ScoreMatrix, "a ScoreMatrix")
-    if hasattr(matrix.tiles, "tile"):  # SHIM
-        matrix = replace(matrix, tiles=as_tiles(matrix.tiles))  # SHIM
     _check_matrix(matrix)
     bound_masks = Masks.of(masks, matrix.tiles.shape, matrix.query, matrix.target)
     request = Request.of(request, asked)
@@ -175,6 +173,7 @@ class _MaskBatch:
             sizes = collectors.get((mask, "sizes"))
             has_costs = (mask, "costs") in found
             results[mask] = analysis.result(
+                mask,
                 curves[mask],
                 counts,
                 WorstCells.cells(found[mask, "worst"], self.scale),

@@ -47,7 +47,7 @@ def evaluate_pairs(
     target: DataFrame | None = None,
     rows: tuple[Array, Array] | None = None,
     pairs: Array | None = None,
-    attacks: Mapping[str, Array] = MappingProxyType({}),
+    index_by_pair: bool = False,
     **asked: Any,
 ) -> Evaluation:
     """The metrics of `evaluate_matrix` for the listed pairs.
@@ -68,8 +68,8 @@ def evaluate_pairs(
     pairs
         Integers (pairs,), equal where the same two samples are compared again. By default the
         tables say so.
-    attacks
-        By mask, the scores of presentation attacks, which are not among `scores`.
+    index_by_pair
+        The `index` of a worst error's samples is the position of their pair, and not their row.
     """
     scores, genuine = _checked_scores(scores, genuine)
     check_mask_names(masks)
@@ -111,10 +111,8 @@ def evaluate_pairs(
         cost_curve = None
         if request.wants_costs:
             cost_curve = _count_curve(kept_scores, kept_genuine, BINS_FOR_COSTS)
-        worst = worst_pairs(kept_scores, kept_genuine, kept_rows)
-        results[name] = analysis.result(
-            curve, counts, worst, cost_curve=cost_curve, attacks=attacks.get(name)
-        )
+        worst = worst_pairs(kept_scores, kept_genuine, kept_rows, kept if index_by_pair else None)
+        results[name] = analysis.result(name, curve, counts, worst, cost_curve=cost_curve)
 
     suspects = SuspectLists()
     if request.suspects and query is not None and target is not None:

@@ -1,7 +1,7 @@
 """What an evaluation is asked, beyond the curve of each mask."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
@@ -66,9 +66,6 @@ class Failures:
             impostor_scored=1 - _share(is_lost[~genuine]),
         )
 
-    def __iter__(self) -> Any:  # SHIM
-        return iter((self.enrol, self.acquire))
-
     @property
     def has_any(self) -> bool:
         return bool(self.enrol or self.acquire)
@@ -104,6 +101,7 @@ class Request:
     gallery_sizes : give FNIR against the size of the gallery
     failures : for the generalised rates
     suspects : look for wrong labels
+    attacks : by mask, the scores of presentation attacks, which are counted apart
     """
 
     by: Sequence[str] = ()
@@ -117,6 +115,7 @@ class Request:
     gallery_sizes: bool = False
     failures: Failures | None = None
     suspects: bool = True
+    attacks: Mapping[str, Array] | None = None
 
     def __post_init__(self) -> None:
         seed: object = self.seed

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,9 +13,9 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.labels import PairCodes
+from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
 from distlbp.runtime.tasks import Blocks, batches, reduce_blocks, shared_value, task_name
-from distlbp.stores.chunks import Layout  # SHIM
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -99,6 +100,15 @@ class Tiles:
         return reduce_blocks(
             stage, self.scores, groups, _reduce_group, combine, self.grid, function, combine
         )
+
+    def fingerprint(self, stage: str) -> str:
+        """A fingerprint of the values. Dask's names do not follow files, so they are read."""
+        digests = self.reduce(
+            stage,
+            lambda tile: [fingerprint(tile.rows.start, tile.columns.start, tile.scores)],
+            lambda lists: sorted(chain(*lists)),
+        )
+        return fingerprint(digests, self.symmetric)
 
 
 def _reduce_group(
@@ -204,23 +214,3 @@ class ScoreMatrix:
     target: DataFrame | None
     identification: bool = False
     pairs: PairCodes | None = None
-
-
-def as_tiles(tiles: Any) -> Tiles:  # SHIM
-    if isinstance(tiles, Tiles):
-        return tiles
-    height, width = tiles.tile_shape
-
-    def read(rows: slice, columns: slice) -> Any:
-        return tiles.tile(rows.start // height, columns.start // width)
-
-    return Tiles(_read_lazily(read, tiles.shape, tiles.tile_shape, np.float32), tiles.symmetric)
-
-
-def layout_of(tiles: Any) -> Layout:  # SHIM
-    return Layout(("query", "target"), tiles.shape, tiles.tile_shape, "float32")
-
-
-def tile_units(layout: Layout, symmetric: bool) -> Array:  # SHIM
-    every = np.ones(layout.grid, bool)
-    return np.argwhere(np.triu(every) if symmetric else every)

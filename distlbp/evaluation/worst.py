@@ -19,11 +19,12 @@ _FIRST_SCORES = 1 << 18
 
 
 class Cell(NamedTuple):
-    """A score, and where it lies in its matrix."""
+    """A score, its query and its target, and perhaps its position in a list of pairs."""
 
     score: float
     row: int
     column: int
+    position: int | None = None
 
 
 class WorstCells(Collector):
@@ -68,12 +69,22 @@ class WorstCells(Collector):
         return sides
 
 
-def worst_pairs(scores: Array, genuine: Array, rows: Sequence[Array]) -> list[list[Cell]]:
-    """As `WorstCells.cells`, for a list of pairs with the rows of their queries and targets."""
-    sides = _lowest_positions(-scores, ~genuine), _lowest_positions(scores, genuine)
-    return [
-        [Cell(float(scores[k]), int(rows[0][k]), int(rows[1][k])) for k in side] for side in sides
-    ]
+def worst_pairs(
+    scores: Array, genuine: Array, rows: Sequence[Array], kept: Array | slice | None = None
+) -> list[list[Cell]]:
+    """As `WorstCells.cells`, for a list of pairs with the rows of their queries and targets.
+
+    If `kept` says how they were selected from a longer list, the cells get their positions in it.
+    """
+    sides = []
+    for worst in (_lowest_positions(-scores, ~genuine), _lowest_positions(scores, genuine)):
+        positions = np.flatnonzero(kept)[worst] if isinstance(kept, np.ndarray) else worst
+        cells = []
+        for pair, position in zip(worst.tolist(), positions.tolist(), strict=True):
+            cell = Cell(float(scores[pair]), int(rows[0][pair]), int(rows[1][pair]))
+            cells.append(cell if kept is None else cell._replace(position=position))
+        sides.append(cells)
+    return sides
 
 
 def describe_worst(
@@ -90,10 +101,12 @@ def describe_worst(
         pairs: dict[object, dict[str, Any]] = {}
         queries = _describe_samples(query, [cell.row for cell in listed])
         targets = _describe_samples(target, [cell.column for cell in listed])
-        for (score, row, column), one, other in zip(listed, queries, targets, strict=True):
+        for cell, one, other in zip(listed, queries, targets, strict=True):
+            if cell.position is not None:
+                one["index"] = other["index"] = cell.position
             named = one["path"] is not None and other["path"] is not None
-            pair = frozenset([one["path"], other["path"]]) if named else (row, column)
-            pairs.setdefault(pair, {"score": finite(score), "query": one, "target": other})
+            pair = frozenset([one["path"], other["path"]]) if named else (cell.row, cell.column)
+            pairs.setdefault(pair, {"score": finite(cell.score), "query": one, "target": other})
         described[name] = list(pairs.values())[:LISTED]
     return described
 

@@ -6,54 +6,30 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import pandas as pd
-import xarray as xr
 
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation import (
-    ArrayTiles,
-    Calibration,
-    Evaluation,
-    Request,
-    ScoreMatrix,
-    evaluate_matrix,
-)
-from distlbp.evaluation.checkpoints import Checkpoints
-from distlbp.evaluation.tiles import Tiles
+from distlbp.evaluation import Calibration, Request
+from distlbp.evaluation.masks import ALL, mask_texts
+from distlbp.evaluation.request import check_type
 from distlbp.experiment.folder import claimed_folder, publish
-from distlbp.fingerprints import fingerprint
-from distlbp.formats.score_files import BareScores, ScoreList
 from distlbp.locations import Location, PathLike
-from distlbp.results import Results
-from distlbp.stages.evaluate import (
-    PairScores,
-    check_unseen,
-    evaluate_bare,
-    evaluate_file,
-    evaluate_listed,
-    open_scores,
-    without_failures,
-)
-from distlbp.stages.tiles import StoredTiles
-from distlbp.stores.runs import CHECKPOINTS, FACES
-from distlbp.stores.samples import Stored
+from distlbp.results import Figures, Outcome, ProtocolRecord, Record, Results, Run
+from distlbp.stages.evaluate import OpenedScores, ScoresLike, open_scores
+from distlbp.stores.runs import CHECKPOINTS
 from distlbp.stores.scratch import Scratch
-from distlbp.stores.store import Store, is_store
-
-Opened = ScoreMatrix | ScoreList | BareScores | PairScores
 
 
 def evaluate(
-    scores: "Stored | xr.DataArray",
+    scores: ScoresLike,
     masks: Mapping[str, str] | None = None,
     *,
     out: PathLike | None = None,
     by: Sequence[str] = (),
     intervals: bool = False,
-    dev: "Stored | xr.DataArray | None" = None,
+    dev: ScoresLike | None = None,
     dev_impostors: PathLike | None = None,
     threshold: float | None = None,
     far: float | str | None = None,
@@ -64,7 +40,10 @@ def evaluate(
     query_list: PathLike | None = None,
     target_list: PathLike | None = None,
     impostors: PathLike | None = None,
-    score_column: str | None = None,
+    key: PathLike | None = None,
+    dev_key: PathLike | None = None,
+    score_column: str | int | None = None,
+    label_column: str | int | None = None,
     distances: bool = False,
     seed: int = 0,
 ) -> Results:
@@ -88,150 +67,146 @@ def evaluate(
     allow_overlap : accept subjects and images that the model was trained on, or that are in `dev`
     query_list, target_list : a BEE matrix's signature sets, which give it subjects
     impostors : a file of impostor scores; `scores` is then a file of genuine ones
-    score_column : the name of a table's column of scores, or its number from 1
+    key, dev_key : a list of trials that says which pairs of `scores`, or of `dev`, are genuine
+    score_column, label_column : a table's columns of scores and of labels, by name or by number
+        from 1. With `impostors`, the score column ``all`` takes every number on a line.
     distances : a table's values are distances. They are negated, and so are the thresholds.
 
     Returns
     -------
-    One method's object of ``results.json``. That of a score file also has ``failures_to_acquire``
-    and ``failures_to_enrol``: the probes and the models that have only ``nan`` for scores.
+    One method's object of ``results.json``. ``failures_to_acquire`` and ``failures_to_enrol``
+    count the probes and the models whose faces could not be used, or whose scores are ``nan``.
 
     Examples
     --------
+    >>> import xarray as xr
     >>> subjects = {"query_subject": ("query", [1, 2]), "target_subject": ("target", [1, 2, 3])}
     >>> scores = xr.DataArray([[9, 2, 1], [3, 8, 4]], subjects, ("query", "target"))
     >>> evaluate(scores)["masks"]["all"]["identification"]["rank_1"]
     1.0
     """
-    start, masks = time.perf_counter(), {n: os.fspath(mask) for n, mask in (masks or {}).items()}
-    folder = None if out is None else Location.of(out)
-    if folder is not None and is_store(folder / FACES):
-        raise DistlbpError(f"{folder} holds the results of a run. Choose another `out`.")
+    start = time.perf_counter()
+    masks = mask_texts({} if masks is None else masks)
     request = Request(
         by, intervals, seed, far, threshold, llr=llr, quality=quality, gallery_sizes=gallery_sizes
     )
+    files = {
+        "out": out,
+        "query_list": query_list,
+        "target_list": target_list,
+        "impostors": impostors,
+        "key": key,
+        "dev_impostors": dev_impostors,
+        "dev_key": dev_key,
+    }
+    for name, file in files.items():
+        check_type(name, file, str | os.PathLike | Location | None, "a path")
     if dev_impostors and dev is None:
         raise DistlbpError("`dev_impostors` goes with `dev`, which then holds genuine scores.")
-    layout = {"impostors": impostors, "score_column": score_column, "distances": distances}
-    opened = open_scores(scores, query_list, target_list, **layout)
-    if not allow_overlap and not isinstance(opened, ScoreList | BareScores):
-        check_unseen(opened, scores)
+    if dev_key and dev is None:
+        raise DistlbpError("`dev_key` goes with `dev`, whose pairs it labels.")
+    layout: dict[str, Any] = {
+        "score_column": score_column,
+        "label_column": label_column,
+        "distances": distances,
+    }
+    with_metadata = bool(masks or request.by or request.quality or intervals)
+    test = open_scores(
+        scores, query_list, target_list, with_metadata, impostors=impostors, key=key, **layout
+    )
+    if not allow_overlap:
+        test.check_unseen()
+
+    folder = None if out is None else Location.of(out)
     with nullcontext() if folder is None else claimed_folder(folder):
+        development = None
         if dev is not None:
-            held = open_scores(dev, None, None, **layout | {"impostors": dev_impostors})
-            if len({_model_of(dev), _model_of(scores)} - {None}) > 1:
-                raise DistlbpError("`dev` holds scores of another model, which have another scale.")
-            if not allow_overlap:
-                _check_apart(held, opened)
-                if not isinstance(held, ScoreList | BareScores):
-                    check_unseen(held, dev)
-            curve = _evaluated(held, {}, Request(suspects=False)).masks["all"].curve
-            request = replace(request, calibration=Calibration.of(curve))
-        figures = _evaluated(opened, masks, request, folder).to_json()
-        if folder is None:
-            return Results(figures)
-
-        label, source = _names(scores, opened)
-        flags = [("--mask", f"{name}={mask}") for name, mask in masks.items()]
-        flags += [("--by", column) for column in request.by]
-        flags += [("--quality", column) for column in request.quality]
-        flags += [("--threshold", repr(request.threshold))] * (threshold is not None)
-        given = {"--query-list": query_list, "--target-list": target_list, "--seed": seed}
-        given |= {
-            "--impostors": impostors and Location.of(impostors),
-            "--score-column": score_column,
-            "--dev": None if dev is None else _names(dev, None)[1],
-            "--dev-impostors": dev_impostors and Location.of(dev_impostors),
-            "--far": str(request.far or ""),
-        }
-        flags += [(flag, str(value)) for flag, value in given.items() if value]
-        words = ["distlbp", "evaluate", source, "--out", str(folder), *chain(*flags)]
-        words += ["--intervals"] * intervals + ["--allow-overlap"] * allow_overlap
-        words += ["--distances"] * distances + ["--llr"] * llr + ["--gallery-sizes"] * gallery_sizes
-        tables = [] if isinstance(opened, BareScores) else [opened.query, opened.target]
-        seconds = {"evaluate": time.perf_counter() - start}
-        results: dict[str, Any] = {
-            "methods": {label: figures},
-            "comparisons": [],
-            "protocol": _protocol(tables, masks),
-            "skipped": [],
-            "failures_to_enrol": figures.get("failures_to_enrol", 0),
-            "audit": {},
-            "run": {"command": shlex.join(words), "seed": int(seed), "seconds": seconds},
-        }
-        publish(results, folder)
-        (folder / CHECKPOINTS).remove()
-    return Results(figures)
+            development = open_scores(dev, impostors=dev_impostors, key=dev_key, **layout)
+            request = replace(request, calibration=_calibrate(development, test, allow_overlap))
+        scratch = None if folder is None else Scratch(folder / CHECKPOINTS)
+        evaluation = test.evaluate(masks, request, scratch)
+        figures = evaluation.to_json()
+        if folder is not None:
+            options: dict[str, Any] = {
+                **{name: file and Location.of(file) for name, file in files.items()},
+                "mask": [f"{name}={mask}" for name, mask in masks.items()],
+                "by": request.by,
+                "quality": request.quality,
+                "threshold": request.threshold,
+                "far": request.far,
+                "seed": request.seed or None,
+                "dev": None if development is None else _argument(development),
+                "intervals": bool(intervals),
+                "allow_overlap": bool(allow_overlap),
+                "llr": bool(llr),
+                "gallery_sizes": bool(gallery_sizes),
+                **layout,
+            }
+            seconds = {"evaluate": time.perf_counter() - start}
+            run = Run(command=_command(test, options), seed=request.seed, seconds=seconds)
+            publish(_record(test, figures, masks, run), folder)
+            (folder / CHECKPOINTS).remove()
+    results = Results(figures)
+    results.evaluation = evaluation
+    return results
 
 
-def _evaluated(
-    opened: Opened, masks: Mapping[str, str], request: Request, folder: Location | None = None
-) -> Evaluation:
-    if isinstance(opened, ScoreList):
-        scored, counts, rates = without_failures(opened)
-        found = evaluate_file(scored, masks, replace(request, failures=rates))
-        return replace(found, details=found.details | counts)
-    if isinstance(opened, BareScores):
-        return evaluate_bare(opened, masks, request)
-    if isinstance(opened, PairScores):
-        return evaluate_listed(opened, masks, request)
-    kept = None if folder is None else Checkpoints(Scratch(folder / CHECKPOINTS), _content(opened))
-    return evaluate_matrix(opened, masks, request, checkpoints=kept)
+def _calibrate(dev: OpenedScores, test: OpenedScores, allow_overlap: bool) -> Calibration:
+    """Learn thresholds from development scores, which are of the same model and other people."""
+    if dev.model and test.model and dev.model != test.model:
+        raise DistlbpError("`dev` holds scores of another model, which have another scale.")
+    if not allow_overlap:
+        shared = sorted(_subjects(dev) & _subjects(test))
+        if shared:
+            raise DistlbpError(
+                f"{len(shared):,} subjects are in both `dev` and the test ({some_of(shared)}), so "
+                "the figures would be too good. If they are other people, or are meant to recur, "
+                "pass `allow_overlap`."
+            )
+        dev.check_unseen()
+    return Calibration.of(dev.evaluate({}, Request(suspects=False)).masks[ALL].curve)
 
 
-def _check_apart(dev: Opened, test: Opened) -> None:
-    """Refuse development scores that are of people in the test."""
-    names = []
-    for opened in (dev, test):
-        tables = () if isinstance(opened, BareScores) else (opened.query, opened.target)
-        known = (t["subject"].astype(str) for t in tables if t is not None and "subject" in t)
-        names.append(set().union(*(each.unique() for each in known)))
-    if shared := sorted(names[0] & names[1]):
-        raise DistlbpError(
-            f"{len(shared):,} subjects are in both `dev` and the test ({some_of(shared)}), so the "
-            "figures would be too good. If they are other people, or are meant to recur, pass "
-            "`allow_overlap`."
-        )
+def _subjects(scores: OpenedScores) -> set[str]:
+    columns = [table["subject"] for table in scores.tables if "subject" in table]
+    return {name for column in columns for name in column.astype(str).unique()}
 
 
-def _model_of(scores: "Stored | xr.DataArray") -> str | None:
-    if isinstance(scores, xr.Dataset | xr.DataArray | Store):
-        return scores.attrs.get("model")
-    return Store.open(scores).attrs.get("model") if is_store(Location.of(scores)) else None
+def _argument(scores: OpenedScores) -> str:
+    """What stands for the scores in a command."""
+    return "SCORES" if scores.location is None else str(scores.location)
 
 
-def _content(matrix: ScoreMatrix) -> str:
-    """A fingerprint of the scores. Dask's names do not follow files, so a lazy array is read."""
-    tiles = matrix.tiles
-    if isinstance(tiles, Tiles):
-        digests = tiles.reduce(
-            "evaluate fingerprint",
-            lambda tile: [fingerprint(str(tile[:2]), tile[2])],
-            lambda parts: sorted(chain(*parts)),
-        )
-        return fingerprint(digests)
-    if isinstance(tiles, ArrayTiles):
-        return fingerprint(list(tiles.scores))  # By rows, which copies no more than one.
-    assert isinstance(tiles, StoredTiles)
-    return Store.open(tiles.scores.location.parent).fingerprint
+def _command(scores: OpenedScores, options: dict[str, Any]) -> str:
+    """The command line that repeats an evaluation."""
+    words = ["distlbp", "evaluate", _argument(scores)]
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            words.append(flag)
+        elif isinstance(value, list | tuple):
+            for item in value:
+                words += [flag, item]
+        elif value is not None and value is not False:
+            words += [flag, str(value)]
+    return shlex.join(words)
 
 
-def _names(scores: "Stored | xr.DataArray", opened: Any) -> tuple[str, str]:
-    """The scores' label, and what stands for them in a command."""
-    scores = scores.location if isinstance(scores, Store) else scores
-    if isinstance(opened, ScoreMatrix) and isinstance(opened.tiles, StoredTiles):
-        store = Store.open(opened.tiles.scores.location.parent)
-        return store.attrs["method"], str(store.location)
-    if not isinstance(scores, xr.Dataset | xr.DataArray):
-        return Location.of(scores).name, str(Location.of(scores))
-    name = scores.name if isinstance(scores, xr.DataArray) and scores.name != "score" else None
-    return str(name or scores.attrs.get("method", "scores")), "SCORES"
-
-
-def _protocol(tables: list[pd.DataFrame | None], masks: Mapping[str, str]) -> dict[str, Any]:
-    protocol = {"name": "scores", "folds": [], "masks": masks, "notes": []}
-    if not (known := [table for table in tables if table is not None and "subject" in table]):
-        return protocol
-    samples = pd.concat(known)
-    images = samples["path"].nunique() if "path" in samples else len(samples)
-    return protocol | {"images": images, "subjects": samples["subject"].nunique()}
+def _record(scores: OpenedScores, figures: Figures, masks: dict[str, str], run: Run) -> Record:
+    """The whole of ``results.json``."""
+    protocol = ProtocolRecord(name="scores", folds=[], masks=masks, notes=[])
+    labelled = [table for table in scores.tables if "subject" in table]
+    if labelled:
+        samples = pd.concat(labelled)
+        protocol["images"] = samples["path"].nunique() if "path" in samples else len(samples)
+        protocol["subjects"] = samples["subject"].nunique()
+    outcome: Outcome = {**figures}
+    return Record(
+        methods={scores.label: outcome},
+        comparisons=[],
+        protocol=protocol,
+        skipped=[],
+        failures_to_enrol=figures.get("failures_to_enrol", 0),
+        audit={},
+        run=run,
+    )

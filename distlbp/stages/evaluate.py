@@ -1,8 +1,9 @@
-"""Scores of any kind, made ready to evaluate: stores, labelled arrays, BEE and bob files."""
+"""Scores of any kind, made ready to evaluate: stores, labelled arrays, BEE files and tables."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,133 +14,311 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import (
     ArrayTiles,
     BeeTiles,
+    Checkpoints,
     Evaluation,
+    Failures,
     Request,
     ScoreMatrix,
+    Tiles,
     evaluate_matrix,
     evaluate_pairs,
 )
-from distlbp.evaluation.labels import PairCodes as Pairs
-from distlbp.evaluation.labels import Subjects
-from distlbp.evaluation.request import Failures
-from distlbp.evaluation.tiles import Tiles
+from distlbp.evaluation.labels import PairCodes, Subjects
+from distlbp.evaluation.masks import ALL
+from distlbp.evaluation.request import check_type
+from distlbp.evaluation.shared_samples import find_shared_samples
+from distlbp.evaluation.tiles import CELLS_PER_TILE
 from distlbp.fingerprints import text_digests
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.rules import Rule
-from distlbp.formats.score_files import BareScores, ScoreList, read_scores
+from distlbp.formats.score_files import ScoredPairs, read_scores
 from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike
-from distlbp.stages.match import SEEN
+from distlbp.results import Findings
+from distlbp.stages.identity import AMBIGUOUS, with_given_names
+from distlbp.stages.match import SEEN, SIDES
 from distlbp.stages.templates import Templates
-from distlbp.stages.tiles import named_samples, stored_matrix
-from distlbp.stores.samples import Stored, open_store
-from distlbp.stores.store import Store, open_dataset, stored_kind
+from distlbp.stores.rows import recorded_origin
+from distlbp.stores.samples import as_dataset, failed_samples, stored_at
+from distlbp.stores.scratch import Scratch
+from distlbp.stores.store import Store, stored_kind
 from distlbp.stores.tables import from_coordinates
+
+#: A file or a store of scores, the result of `similarity` or `match`, or a user's labelled array.
+ScoresLike: TypeAlias = PathLike | xr.Dataset | xr.DataArray
+
+PairScores = ScoredPairs  # SHIM
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
 _CORNER = slice(0, 64)
+_NO_SUBJECTS = (
+    "These scores name no subjects, so each pair stands for one in the groups' `subjects`."
+)
 
 
 @dataclass(frozen=True, eq=False)
-class PairScores:
-    """Listed pairs, with each one's row in both tables. Without `genuine`, subjects decide."""
+class OpenedScores:
+    """Scores of any kind, with what else is known about them.
 
-    scores: Array
-    query: pd.DataFrame
-    target: pd.DataFrame
-    rows: tuple[Array, Array]
-    genuine: Array | None = None
+    Attributes
+    ----------
+    label
+        What the results call them.
+    location
+        Their file or store, if they are just what it holds.
+    model
+        The identity of the model that gave them, if it is known.
+    fingerprint
+        Of their values, if it is known without reading them.
+    failures, findings
+        The samples that gave no score; and their numbers and any notes, for the results.
+    has_hidden_overlap
+        Some are of a model that was trained on their samples, though the tables do not say which.
+    """
 
+    scores: ScoreMatrix | ScoredPairs
+    label: str
+    location: Location | None = None
+    model: str | None = None
+    fingerprint: str | None = None
+    failures: Failures | None = None
+    findings: Findings = field(default_factory=Findings)
+    has_hidden_overlap: bool = False
 
-def evaluate_listed(listed: PairScores, masks: Mapping[str, str], request: Request) -> Evaluation:
-    """Evaluate pairs under masks that are rules."""
-    query, target, rows, genuine = listed.query, listed.target, listed.rows, listed.genuine
-    if genuine is None:
-        subjects = Subjects.of(query, target)
-        genuine = subjects.query[rows[0]] == subjects.target[rows[1]]
-    kept = {name: Rule.parse(rule).bind(query, target).pairs(*rows) for name, rule in masks.items()}
-    return evaluate_pairs(
-        listed.scores, genuine, kept, request, query=query, target=target, rows=rows
-    )
+    @property
+    def tables(self) -> list[pd.DataFrame]:
+        """The queries and the targets, where they are known."""
+        return [table for table in (self.scores.query, self.scores.target) if table is not None]
 
-
-def check_unseen(matrix: ScoreMatrix | PairScores, scores: "Stored | xr.DataArray") -> None:
-    """Refuse scores of people or pictures that the model was trained on: they are too good."""
-    for column, named, kind in (
-        ("seen_subject", "subject", "subjects"),
-        ("seen_image", "path", "images"),
-    ):
-        tables = [t for t in (matrix.query, matrix.target) if t is not None and column in t]
-        if seen := sorted({name for t in tables for name in t.loc[t[column].astype(bool), named]}):
+    def check_unseen(self) -> None:
+        """Refuse scores of people or pictures that the model was trained on: they are too good."""
+        marks = [("seen_subject", "subject", "subjects"), ("seen_image", "path", "images")]
+        for mark, column, kind in marks:
+            seen: set[str] = set()
+            for table in self.tables:
+                if mark in table:
+                    seen.update(table.loc[table[mark].astype(bool), column])
+            if seen:
+                raise DistlbpError(
+                    f"The model was trained on {len(seen):,} of these {kind} "
+                    f"({some_of(sorted(seen))}), so the figures would be too good. Encode the test "
+                    "faces alone (see `where`), or pass `allow_overlap`."
+                )
+        if self.has_hidden_overlap:
             raise DistlbpError(
-                f"The model was trained on {len(seen):,} of these {kind} ({some_of(seen)}), so the "
-                "figures would be too good. Encode the test faces alone (see `where`), "
-                "or pass `allow_overlap`."
+                "Some of these scores come from a model that was trained on their subjects or "
+                "images, so the figures would be too good. Use test faces alone, or pass "
+                "`allow_overlap`."
             )
-    names = scores.coords if isinstance(scores, xr.Dataset | xr.DataArray) else ()
-    if any(f"any_{name}" in names and name not in names for name in SEEN):
-        raise DistlbpError(
-            "Some of these scores come from a model that was trained on their subjects or images, "
-            "so the figures would be too good. Use test faces alone, or pass `allow_overlap`."
-        )
+
+    def evaluate(
+        self, masks: Mapping[str, str], request: Request, scratch: Scratch | None = None
+    ) -> Evaluation:
+        """Count errors under each mask. The counts of a matrix are checkpointed in `scratch`."""
+        scores = self.scores
+        findings = self.findings
+        request = replace(request, failures=self.failures)
+        if isinstance(scores, ScoreMatrix):
+            checkpoints = None
+            if scratch is not None:
+                key = self.fingerprint or scores.tiles.fingerprint("evaluate fingerprint")
+                checkpoints = Checkpoints(scratch, key)
+            evaluation = evaluate_matrix(scores, masks, request, checkpoints=checkpoints)
+        else:
+            evaluation = evaluate_listed(scores, masks, request)
+            if request.by and not any("subject" in table for table in self.tables):
+                findings = {**findings, "notes": [_NO_SUBJECTS]}
+        return replace(evaluation, details={**evaluation.details, **findings})
 
 
 def open_scores(
-    scores: "Stored | xr.DataArray",
-    query_list: PathLike | None,
-    target_list: PathLike | None,
+    scores: ScoresLike,
+    query_list: PathLike | None = None,
+    target_list: PathLike | None = None,
+    with_metadata: bool = False,
     **layout: Any,
-) -> ScoreMatrix | ScoreList | BareScores | PairScores:
-    """`layout` holds the options of `read_scores`."""
-    is_file = is_matrix = False
-    scores = scores.location if isinstance(scores, Store) else scores
+) -> OpenedScores:
+    """Open whatever `evaluate` takes. `layout` and `with_metadata` are options of `read_scores`."""
+    kinds = str | os.PathLike | Location | xr.Dataset | xr.DataArray
+    expected = (
+        "a path, or an xarray array with the coordinates query_subject and target_subject "
+        "(for plain arrays, see distlbp.evaluation.evaluate_pairs)"
+    )
+    check_type("scores", scores, kinds, expected)
+    table_options = [name for name, value in layout.items() if value]
+    file = None
     if not isinstance(scores, xr.Dataset | xr.DataArray):
         location = Location.of(scores)
-        if is_file := location.exists() and not location.is_folder():
-            with location.open() as stream:
-                is_matrix = stream.readline(8).strip() in _BEE_STARTS
-    if (given := [name for name in layout if layout[name]]) and (is_matrix or not is_file):
-        if not isinstance(scores, xr.Dataset | xr.DataArray) and not location.exists():
+        if not location.exists() and table_options:
             raise DistlbpError(f"There is no file {location}.")
-        raise DistlbpError(f"`{given[0]}` goes with a table of scores, not a matrix or a store.")
-    if is_matrix:
-        return _bee_matrix(BeeMatrix.open(location), query_list, target_list)
-    if query_list or target_list:
-        raise DistlbpError("Signature sets go with a BEE matrix; other scores name their samples.")
-    if isinstance(scores, xr.DataArray):
-        return _labelled(scores)
-    if not (isinstance(scores, xr.Dataset) or is_file) and stored_kind(location) == "pair scores":
-        scores = open_dataset(location)
-    if isinstance(scores, xr.Dataset) and {"query", "target", "pair"} <= set(scores.dims):
-        query, target = (from_coordinates(scores, s, f"{s}_") for s in ("query", "target"))
-        rows = scores["query_row"].to_numpy(), scores["target_row"].to_numpy()
-        genuine = scores["genuine"].to_numpy() if "genuine" in scores else None
-        return PairScores(scores["score"].to_numpy(), query, target, rows, genuine)
-    if isinstance(scores, xr.Dataset) and not _is_whole_store(scores):
-        labelled = scores.set_coords(
-            [n for n in scores if str(n).startswith(("query_", "target_"))]
+        if location.exists() and not location.is_folder():
+            file = location
+    is_bee = file is not None and _is_bee_file(file)
+    if table_options and (is_bee or file is None):
+        raise DistlbpError(
+            f"`{table_options[0]}` goes with a table of scores, not a matrix or a store."
         )
-        names = ["score"] if "score" in labelled else list(labelled)
-        if len(names) != 1:
-            raise DistlbpError(f"Pick the variable that holds the scores: {some_of(names)}.")
-        return _labelled(labelled[names[0]])
-    return read_scores(location, **layout) if is_file else stored_matrix(scores)
+    if (query_list or target_list) and not is_bee:
+        raise DistlbpError("Signature sets go with a BEE matrix; other scores name their samples.")
+
+    if file is not None and is_bee:
+        matrix = _bee_matrix(BeeMatrix.open(file), query_list, target_list)
+        return OpenedScores(matrix, file.name, file)
+    if file is not None:
+        return _open_score_file(file, read_scores(file, with_metadata=with_metadata, **layout))
+    if isinstance(scores, xr.Dataset | xr.DataArray):
+        return _open_labelled(scores)
+    kind = "pair scores" if stored_kind(Location.of(scores)) == "pair scores" else "scores"
+    return _open_labelled(Store.open(scores, kind).to_dataset())
 
 
-def _is_whole_store(scores: xr.Dataset) -> bool:
-    is_lazy = "score" in scores and scores["score"].chunks is not None
-    name = scores["score"].data.name if is_lazy else ""
-    is_ours = name.startswith("read-") and "source" in scores.encoding
-    return is_ours and name == open_store(scores, "scores").dask_name
+def evaluate_listed(pairs: ScoredPairs, masks: Mapping[str, str], request: Request) -> Evaluation:
+    """Evaluate pairs under masks that are rules. Presentation attacks are counted apart."""
+    if pairs.is_attack is not None:
+        attacks = pairs.select(pairs.is_attack)
+        by_mask = {name: attacks.scores[kept] for name, kept in _apply(masks, attacks).items()}
+        request = replace(request, attacks={ALL: attacks.scores, **by_mask})
+        pairs = pairs.select(~pairs.is_attack)
+    matrix = _as_matrix(pairs)
+    if matrix is not None:
+        return evaluate_matrix(matrix, masks, request)
+    return evaluate_pairs(
+        pairs.scores,
+        pairs.genuine,
+        _apply(masks, pairs),
+        request,
+        query=pairs.query,
+        target=pairs.target,
+        rows=pairs.rows,
+        pairs=pairs.pairs,
+        # The tables of a file are ours, so its user knows a pair only by its position.
+        index_by_pair=pairs.pairs is not None,
+    )
 
 
-def _labelled(scores: xr.DataArray) -> ScoreMatrix | PairScores:
-    """The dimensions are those of the subjects, whatever their names and order."""
-    sides = ["query", "target"]
-    if not any(f"{side}_subject" in scores.coords for side in sides) and scores.ndim == 2:
-        sides = sides if set(sides) == set(scores.dims) else list(map(str, scores.dims))
-    subjects = [scores.coords.get(f"{side}_subject") for side in sides]
-    dims = [str(each.dims[0]) for each in subjects if each is not None and each.ndim == 1]
+def _apply(masks: Mapping[str, str], pairs: ScoredPairs) -> dict[str, Array]:
+    """Which pairs each rule keeps."""
+    if not masks:
+        return {}
+    if pairs.query is None or pairs.target is None or pairs.rows is None:
+        raise DistlbpError("These scores name no samples, so no mask can choose among them.")
+    return {
+        name: Rule.parse(rule).bind(pairs.query, pairs.target).pairs(*pairs.rows)
+        for name, rule in masks.items()
+    }
+
+
+# Datasets and labelled arrays
+
+
+def score_matrix(scores: xr.Dataset) -> ScoreMatrix:
+    """The matrix of a Dataset that `match` gave, lazy or stored, with its values unchanged."""
+    _refuse_ambiguous(scores)
+    query, target = _sample_tables(scores)
+    origin = recorded_origin(scores["score"])
+    is_symmetric = origin is not None and origin.symmetric
+    are_equal = query.equals(target)
+    is_one_set = scores.attrs.get("one_set", is_symmetric or are_equal)
+    tiles = Tiles(scores["score"].data, is_symmetric and are_equal)
+    return ScoreMatrix(tiles, query, target, identification=not is_one_set)
+
+
+def scored_pairs(scores: xr.Dataset) -> ScoredPairs:
+    """The pairs of a Dataset that `match` gave for a list. Without labels, subjects decide."""
+    _refuse_ambiguous(scores)
+    query, target = _sample_tables(scores)
+    rows = (scores["query_row"].to_numpy(), scores["target_row"].to_numpy())
+    if "genuine" in scores:
+        genuine = scores["genuine"].to_numpy()
+    else:
+        subjects = Subjects.of(query, target)
+        genuine = subjects.query[rows[0]] == subjects.target[rows[1]]
+    return ScoredPairs(scores["score"].to_numpy(), query, target, rows, genuine)
+
+
+def _sample_tables(scores: xr.Dataset) -> list[pd.DataFrame]:
+    return [from_coordinates(scores, side, f"{side}_") for side in SIDES]
+
+
+def _refuse_ambiguous(scores: xr.Dataset | xr.DataArray) -> None:
+    if AMBIGUOUS in scores.attrs:
+        raise DistlbpError(scores.attrs[AMBIGUOUS])
+
+
+def _open_labelled(scores: xr.Dataset | xr.DataArray) -> OpenedScores:
+    _refuse_ambiguous(scores)
+    label = scores.attrs.get("method", "scores")
+    findings = Findings()
+    location = None
+    fingerprint = None
+    found: ScoreMatrix | ScoredPairs
+    if isinstance(scores, xr.Dataset) and {*SIDES, "pair"} <= set(scores.dims):
+        found = scored_pairs(scores)
+        location = stored_at(scores)
+    else:
+        array = scores if isinstance(scores, xr.DataArray) else _score_variable(scores)
+        if isinstance(scores, xr.DataArray) and scores.name not in (None, "score"):
+            label = str(scores.name)
+        origin = recorded_origin(array)
+        has_our_form = array.dims == SIDES and all(f"{side}_path" in array.coords for side in SIDES)
+        if origin is not None and has_our_form:
+            dataset = array.to_dataset(name="score").assign_attrs(scores.attrs)
+            if isinstance(scores, xr.Dataset) and "score" in scores:
+                as_dataset(scores, "scores")  # This refuses a store that has been recomputed.
+            found = score_matrix(dataset)
+            location = stored_at(scores)
+            fingerprint = origin.fingerprint
+        else:
+            found, findings = _read_array(array)
+
+    failures = None
+    if isinstance(found, ScoreMatrix):
+        query_failed = _failed_flags(found.query, failed_samples(scores, "query"))
+        target_failed = _failed_flags(found.target, failed_samples(scores, "target"))
+        if query_failed.any() or target_failed.any():
+            failures = Failures.of(query_failed, target_failed)
+            findings["failures_to_acquire"] = int(query_failed.sum())
+            findings["failures_to_enrol"] = int(target_failed.sum())
+    # A sum of scores drops the coordinates on which its terms disagree, but keeps these marks.
+    is_hidden = any(f"any_{name}" in scores.coords and name not in scores.coords for name in SEEN)
+    model = scores.attrs.get("model")
+    return OpenedScores(found, label, location, model, fingerprint, failures, findings, is_hidden)
+
+
+def _failed_flags(scored: pd.DataFrame | None, failed_images: pd.DataFrame) -> Array:
+    """For each sample that was meant for one side, whether it has no score.
+
+    A template has failed only if all its images have.
+    """
+    assert scored is not None
+    if failed_images.empty:
+        return np.zeros(len(scored), bool)
+    both = pd.concat([scored, failed_images], ignore_index=True)
+    if "template" not in scored:
+        both = both.drop(columns="template", errors="ignore")
+    templates = Templates.of(both)
+    has_failed = np.ones(len(templates), bool)
+    has_failed[templates.owners[: len(scored)]] = False
+    return has_failed
+
+
+def _score_variable(scores: xr.Dataset) -> xr.DataArray:
+    metadata = [name for name in scores if str(name).startswith(("query_", "target_"))]
+    labelled = scores.set_coords(metadata)
+    names = ["score"] if "score" in labelled else list(labelled)
+    if len(names) != 1:
+        raise DistlbpError(f"Pick the variable that holds the scores: {some_of(names)}.")
+    return labelled[names[0]]
+
+
+def _read_array(scores: xr.DataArray) -> tuple[ScoreMatrix | ScoredPairs, Findings]:
+    """A user's array. Its dimensions are those of the subjects, whatever their names and order."""
+    sides = list(SIDES)
+    has_usual_names = any(f"{side}_subject" in scores.coords for side in SIDES)
+    if scores.ndim == 2 and not has_usual_names and set(scores.dims) != set(SIDES):
+        sides = [str(dimension) for dimension in scores.dims]
+    labels = [scores.coords.get(f"{side}_subject") for side in sides]
+    dims = [str(each.dims[0]) for each in labels if each is not None and each.ndim == 1]
     if len(dims) != 2 or set(dims) != set(scores.dims) or scores.dtype.kind not in "fiub":
         raise DistlbpError(
             "Scores are numbers (query, target) with the coordinates query_subject and "
@@ -147,30 +326,89 @@ def _labelled(scores: xr.DataArray) -> ScoreMatrix | PairScores:
             "Select samples with a list. Arithmetic drops the coordinates on which two arrays "
             "disagree, so give both the same samples in the same order."
         )
-    query, target = map(_table, [scores] * 2, dims, sides, reversed(sides))
+    query = _side_table(scores, dims[0], sides[0], sides[1])
+    target = _side_table(scores, dims[1], sides[1], sides[0])
+    subjects = Subjects.of(query, target)
     if scores.ndim == 1:
-        return PairScores(scores.to_numpy(), query, target, (np.arange(len(scores)),) * 2)
-    if scores.chunks is None and "preferred_chunks" in scores.encoding:  # It is still on disk.
-        scores = scores.chunk(scores.encoding["preferred_chunks"])
-    scores = scores.transpose(*dims)
+        rows = np.arange(len(scores))
+        genuine = subjects.query == subjects.target
+        return ScoredPairs(scores.to_numpy(), query, target, (rows, rows), genuine), Findings()
+
+    tiles = _tiles_of(scores, dims)
+    query = with_given_names(query)
+    target = with_given_names(target)
+    if not any(name in query and name in target for name in ("path", "digest")):
+        return _identify_by_values(tiles, query, target, subjects)
     shared = query.columns.intersection(target.columns)
     is_one_set = query[shared].equals(target[shared])
-    if is_one_set and not {"path", "digest"} & set(shared) and query["subject"].is_unique:
-        # One probe and one gallery image of each subject have the same labels too.
-        corner = scores[_CORNER, _CORNER].to_numpy()
-        is_one_set = np.array_equal(corner, corner.T, equal_nan=True)
-    if is_one_set and ("path" in query) != ("path" in target):
-        query, target = (
-            t.assign(path=query.get("path", target.get("path"))) for t in (query, target)
-        )
-    tiles = Tiles(scores.data) if scores.chunks else ArrayTiles(scores.to_numpy())
-    return ScoreMatrix(tiles, *named_samples(query, target, is_one_set), not is_one_set)
+    query, target = (
+        table if "path" in table else table.assign(path=table["digest"])
+        for table in (query, target)
+    )
+    return ScoreMatrix(tiles, query, target, identification=not is_one_set), Findings()
 
 
-def _table(scores: xr.DataArray, dimension: str, side: str, other_side: str) -> pd.DataFrame:
+def _side_table(scores: xr.DataArray, dimension: str, side: str, other_side: str) -> pd.DataFrame:
     others = [name for name in scores.coords if str(name).startswith(f"{other_side}_")]
     table = from_coordinates(scores.coords.to_dataset().drop_vars(others), dimension, f"{side}_")
     return table if "sample" in table else table.rename(columns={dimension: "sample"})
+
+
+def _tiles_of(scores: xr.DataArray, dims: list[str]) -> Tiles:
+    if scores.chunks is None and "preferred_chunks" in scores.encoding:  # It is still on disk.
+        scores = scores.chunk(scores.encoding["preferred_chunks"])
+    scores = scores.transpose(*dims)
+    if scores.chunks is None:
+        return ArrayTiles(scores.to_numpy())
+    lazy = scores.data
+    if np.prod(lazy.chunksize) > 2 * CELLS_PER_TILE:
+        lazy = lazy.rechunk("auto", block_size_limit=lazy.itemsize * CELLS_PER_TILE)
+    return Tiles(lazy)
+
+
+def _identify_by_values(
+    tiles: Tiles, query: pd.DataFrame, target: pd.DataFrame, subjects: Subjects
+) -> tuple[ScoreMatrix, Findings]:
+    """Name the samples of a matrix that does not, alike where its values show them to be one."""
+    rows, columns = find_shared_samples(tiles, subjects, "evaluate")
+    has_shared = len(rows) > 0
+    query_paths = _own_paths(query, "sample" if has_shared else "query")
+    target_paths = _own_paths(target, "target")
+    # Copies of one image match each other's cells, so all take the name of the first.
+    if "path" in target:
+        query_paths[rows[::-1]] = target_paths[columns[::-1]]
+        target_paths[columns] = query_paths[rows]
+    else:
+        target_paths[columns[::-1]] = query_paths[rows[::-1]]
+        query_paths[rows] = target_paths[columns]
+    shared_queries = len(np.unique(rows))
+    is_one_set = shared_queries == len(query) and len(np.unique(columns)) == len(target)
+    if has_shared:
+        note = (
+            f"The scores name no images, but their symmetry shows that {shared_queries:,} of the "
+            f"{len(query):,} queries are also targets. None is compared with itself."
+        )
+    else:
+        note = (
+            "The scores name no images and show no symmetry, so every cell counts. If an image is "
+            "on both sides, name the images with the coordinates query_path and target_path."
+        )
+    query = query.assign(path=query_paths)
+    target = target.assign(path=target_paths)
+    return ScoreMatrix(tiles, query, target, not is_one_set), Findings(notes=[note])
+
+
+def _own_paths(table: pd.DataFrame, word: str) -> Array:
+    paths = table["path"] if "path" in table else f"{word} " + table.index.astype(str)
+    return np.array(paths, object)
+
+
+# BEE matrices
+
+
+def _is_bee_file(location: Location) -> bool:
+    with location.open() as stream:
+        return stream.readline(8).strip() in _BEE_STARTS
 
 
 def _bee_matrix(
@@ -181,104 +419,111 @@ def _bee_matrix(
         return ScoreMatrix(tiles, None, None, pairs=_pairs_if_against_itself(matrix))
     if not query_list or not target_list:
         raise DistlbpError("Give both `query_list` and `target_list`, even if they are the same.")
-    query, target = map(_signatures, (query_list, target_list), matrix.shape)
+    query = _read_signatures(query_list, matrix.shape[0])
+    target = _read_signatures(target_list, matrix.shape[1])
     return ScoreMatrix(tiles, query, target, identification=not query.equals(target))
 
 
-def _pairs_if_against_itself(matrix: BeeMatrix) -> Pairs | None:
+def _pairs_if_against_itself(matrix: BeeMatrix) -> PairCodes | None:
     """Some tools name no real lists in the header, but then the symmetry shows."""
-    if matrix.shape[0] != matrix.shape[1] or not matrix.shape[0]:
+    rows, columns = matrix.shape
+    if rows != columns or not rows:
         return None
-    corner, samples = matrix.read(_CORNER, _CORNER), np.arange(matrix.shape[0])
+    corner = matrix.read(_CORNER, _CORNER)
     if matrix.query_list == matrix.target_list or np.array_equal(corner, corner.T, equal_nan=True):
-        return Pairs.of_samples(samples, samples)
+        return PairCodes.of_samples(np.arange(rows), np.arange(columns))
     return None
 
 
-def _signatures(path: PathLike, length: int) -> pd.DataFrame:
+def _read_signatures(path: PathLike, length: int) -> pd.DataFrame:
     """NIST's matrices have a row for each signature, and OpenBR's one for each image."""
     images = read_signature_set(path)
     images["digest"] = text_digests(images["path"])
     return images if len(images) == length else Templates.of(images).sample_table(images)
 
 
-def without_failures(listed: ScoreList) -> tuple[ScoreList, dict[str, int], Failures | None]:
-    """Leave out the probes and the models that have no score but NaN, and count them."""
-    scored = ~np.isnan(listed.scores)
-    if scored.all():  # Millions of lines are then not copied.
-        return listed, {"failures_to_acquire": 0, "failures_to_enrol": 0}, None
-    probes = np.bincount(listed.query_rows, scored) > 0
-    models = np.bincount(listed.target_rows, scored) > 0
-    kept = probes[listed.query_rows] & models[listed.target_rows]
-    if not kept.any():
-        raise DistlbpError("Every score in the file is nan, so there is nothing to evaluate.")
-    if len(stray := np.flatnonzero(kept & ~scored)):
-        probe = listed.query["path"][listed.query_rows[stray[0]]]
-        model = listed.target["path"][listed.target_rows[stray[0]]]
+# Score files
+
+
+def _open_score_file(location: Location, pairs: ScoredPairs) -> OpenedScores:
+    """Leave out the pairs whose score is NaN, and count them as failures."""
+    is_bona_fide = np.ones(1, bool) if pairs.is_attack is None else ~pairs.is_attack
+    if not (pairs.genuine & is_bona_fide).any():
         raise DistlbpError(
-            f"The score of the probe {probe!r} and the model {model!r} is NaN, though both have "
-            f"other scores; {len(stray):,} in all. Compute those again, or remove their lines."
+            f"No pair of {location} is genuine, so there are no rates. Check that both sides "
+            "spell the subjects alike, or say which column has the labels with `label_column`."
         )
+    is_lost = np.isnan(pairs.scores) & is_bona_fide
+    if not is_lost.any():  # Millions of lines are then not copied.
+        findings = Findings(failures_to_acquire=0, failures_to_enrol=0)
+        return OpenedScores(pairs, location.name, location, findings=findings)
+    if not (is_bona_fide & ~is_lost).any():
+        raise DistlbpError("Every score in the file is nan, so there is nothing to evaluate.")
+    bona_fide = pairs if pairs.is_attack is None else pairs.select(is_bona_fide)
+    failures, findings = _count_failures(bona_fide)
+    scored = pairs.select(~is_lost)
+    return OpenedScores(scored, location.name, location, failures=failures, findings=findings)
+
+
+def _count_failures(pairs: ScoredPairs) -> tuple[Failures, Findings]:
+    """The probes and the models that have no score but NaN. Unnamed, each line is a probe."""
+    is_scored = ~np.isnan(pairs.scores)
+    lines = np.arange(len(is_scored))
+    queries, targets = pairs.rows or (lines, lines)
+    probe_failed = np.bincount(queries, is_scored) == 0
     # A model that met only failed probes has not failed itself.
-    tried = np.bincount(listed.target_rows, probes[listed.query_rows]) > 0
-    failures = {
-        "failures_to_acquire": int(np.sum(~probes)),
-        "failures_to_enrol": int(np.sum(tried & ~models)),
-    }
-    rest = replace(
-        listed,
-        query=listed.query[probes].reset_index(drop=True),
-        target=listed.target[models].reset_index(drop=True),
-        query_rows=(np.cumsum(probes, dtype=np.int32) - 1)[listed.query_rows[kept]],
-        target_rows=(np.cumsum(models, dtype=np.int32) - 1)[listed.target_rows[kept]],
-        scores=listed.scores[kept],
-        genuine=listed.genuine[kept],
-        pairs=listed.pairs[kept],
+    model_was_tried = np.bincount(targets, ~probe_failed[queries]) > 0
+    model_failed = model_was_tried & (np.bincount(targets, is_scored) == 0)
+    stray = np.flatnonzero(~is_scored & ~probe_failed[queries] & ~model_failed[targets])
+    if len(stray) and pairs.query is not None and pairs.target is not None:
+        if "subject" in pairs.query:
+            probe = pairs.query["path"][queries[stray[0]]]
+            model = pairs.target["path"][targets[stray[0]]]
+            raise DistlbpError(
+                f"The score of the probe {probe!r} and the model {model!r} is NaN, though both "
+                f"have other scores; {len(stray):,} in all. Compute those again, or remove their "
+                "lines."
+            )
+        # In a list of trials, each line is an attempt of its own.
+        return _count_failures(ScoredPairs.unnamed(pairs.scores, pairs.genuine))
+    if _is_complete(pairs):
+        failures = Failures.of(probe_failed, model_failed)
+    else:
+        failures = Failures.of(probe_failed, model_failed, (queries, targets, pairs.genuine))
+    return failures, Findings(
+        failures_to_acquire=int(probe_failed.sum()), failures_to_enrol=int(model_failed.sum())
     )
-    rates = Failures(float(np.mean(~models[tried])), float(np.mean(~probes)))
-    return rest, failures, rates if rates.has_any else None
 
 
-def evaluate_bare(bare: BareScores, masks: Mapping[str, str], request: Request) -> Evaluation:
-    if masks:
-        raise DistlbpError("These scores name no samples, so no mask can choose among them.")
-    return evaluate_pairs(bare.scores, bare.genuine, request=request)
+def _is_complete(pairs: ScoredPairs) -> bool:
+    """Whether every probe meets every model."""
+    if not pairs.identifies_probes or pairs.query is None or pairs.target is None:
+        return False
+    return len(pairs.scores) == len(pairs.query) * len(pairs.target)
 
 
-def _by_line(found: Evaluation, listed: ScoreList) -> Evaluation:
-    """In a list, the `index` of a worst error is the position of its pair."""
-    worst = [
-        e
-        for m in found.masks.values()
-        for side in (m.details["worst"] or {}).values()
-        for e in side
-    ]
-    is_named = np.zeros(len(listed.query), bool)
-    is_named[[error["query"]["index"] for error in worst]] = True
-    lines = np.flatnonzero(is_named[listed.query_rows])
-    rows, columns = listed.query_rows[lines], listed.target_rows[lines]
-    for query, target in ((error["query"], error["target"]) for error in worst):
-        (line,) = lines[(rows == query["index"]) & (columns == target["index"])]
-        query["index"] = target["index"] = int(line)
-    return found
+def _as_matrix(pairs: ScoredPairs) -> ScoreMatrix | None:
+    """A complete list as a matrix, which gives ranks too."""
+    if not _is_complete(pairs):
+        return None
+    assert pairs.query is not None
+    assert pairs.target is not None
+    assert pairs.rows is not None
+    assert pairs.pairs is not None
+    shape = (len(pairs.query), len(pairs.target))
+    rows, columns = (each.reshape(shape) for each in pairs.rows)
+    is_in_order = (rows == np.arange(shape[0])[:, None]).all()
+    is_in_order &= (columns == np.arange(shape[1])).all()
 
+    def arrange(values: Array) -> Array:
+        if is_in_order:
+            return values.reshape(shape)
+        matrix = np.empty(shape, values.dtype)
+        matrix[rows, columns] = values.reshape(shape)
+        return matrix
 
-def evaluate_file(listed: ScoreList, masks: Mapping[str, str], request: Request) -> Evaluation:
-    """Every probe against every model is a matrix, which gives ranks too."""
-    shape = len(listed.query), len(listed.target)
-    if not listed.identifies_probes or len(listed.scores) != shape[0] * shape[1]:
-        query, target, rows = listed.query, listed.target, (listed.query_rows, listed.target_rows)
-        kept = {n: Rule.parse(rule).bind(query, target).pairs(*rows) for n, rule in masks.items()}
-        named: dict[str, Any] = {"query": query, "target": target, "rows": rows}
-        return _by_line(
-            evaluate_pairs(
-                listed.scores, listed.genuine, kept, request, pairs=listed.pairs, **named
-            ),
-            listed,
-        )
-    scores, pairs = listed.as_matrices()
     # A probe and a model may share a label without being one image.
-    query = listed.query.assign(digest=[f"q{row}" for row in range(shape[0])])
-    target = listed.target.assign(digest=[f"t{row}" for row in range(shape[1])])
-    matrix = ScoreMatrix(ArrayTiles(scores), query, target, True, Pairs.of_cells(pairs))
-    return evaluate_matrix(matrix, masks, request)
+    query = pairs.query.assign(digest=[f"q{row}" for row in range(shape[0])])
+    target = pairs.target.assign(digest=[f"t{row}" for row in range(shape[1])])
+    codes = PairCodes.of_cells(arrange(pairs.pairs))
+    return ScoreMatrix(ArrayTiles(arrange(pairs.scores)), query, target, True, codes)

@@ -42,13 +42,13 @@ def with_shared_identities(query: xr.Dataset, target: xr.Dataset) -> tuple[xr.Da
 
 def _name_array_rows(query: xr.Dataset, target: xr.Dataset) -> tuple[xr.Dataset, xr.Dataset]:
     """Give the rows of users' arrays a `path`, by which evaluation knows them."""
-    query_table = _with_given_names(table_of(query))
+    query_table = with_given_names(table_of(query))
     if target is query:
         if "path" not in query_table:
             query_table["path"] = _numbered("sample", len(query_table))
         named = with_table(query, query_table)
         return named, named
-    target_table = _with_given_names(table_of(target))
+    target_table = with_given_names(table_of(target))
     if "path" in query_table and "path" in target_table:
         return with_table(query, query_table), with_table(target, target_table)
 
@@ -78,7 +78,7 @@ def _name_array_rows(query: xr.Dataset, target: xr.Dataset) -> tuple[xr.Dataset,
     return with_table(query, query_table), with_table(target, target_table)
 
 
-def _with_given_names(table: pd.DataFrame) -> pd.DataFrame:
+def with_given_names(table: pd.DataFrame) -> pd.DataFrame:
     """Texts that index the dimension `sample` name its rows, unless they are the subjects."""
     if "path" in table or "sample" not in table or table["sample"].dtype != "str":
         return table

@@ -8,11 +8,10 @@ import pytest
 import xarray as xr
 
 import distlbp
-from distlbp import DistlbpError
+from distlbp import DistlbpError, similarity
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.real_rows import RealRows, RoundedRows
 from distlbp.locations import Location
-from distlbp.stages.match import similarity
 from distlbp.stages.tiles import tile_bytes
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.features import feature_layout
@@ -21,7 +20,11 @@ SUBJECTS = np.repeat(np.arange(12), 3)
 
 
 def labelled(values, query=SUBJECTS, target=SUBJECTS):
+    """With the default subjects it is a set against itself, and otherwise two sets."""
     subjects = {"query_subject": ("query", query), "target_subject": ("target", target)}
+    for side, labels in ("query", query), ("target", target):
+        prefix = "" if labels is SUBJECTS else side
+        subjects[f"{side}_path"] = (side, [f"{prefix}{k}" for k in range(len(labels))])
     return xr.DataArray(
         values + 2 * (query[:, None] == target).astype(values.dtype), subjects, ("query", "target")
     )

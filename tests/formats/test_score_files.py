@@ -21,8 +21,8 @@ def read(text):
 
 def comparisons(found):
     query, target = (
-        found.query.to_numpy()[found.query_rows],
-        found.target.to_numpy()[found.target_rows],
+        found.query.to_numpy()[found.rows[0]],
+        found.target.to_numpy()[found.rows[1]],
     )
     return [(*q, *t, s) for q, t, s in zip(query, target, found.scores.tolist(), strict=True)]
 
@@ -41,14 +41,14 @@ def comparisons(found):
 def test_layouts_agree(text):
     found = read(text)
     assert comparisons(found) == [("p7", "1", "02", "02", 0.25), ("p7", "1", "1", "1", -3)]
-    assert (found.query_rows.dtype, found.scores.dtype) == (np.int32, np.float64)
+    assert (found.rows[0].dtype, found.scores.dtype) == (np.int32, np.float64)
     assert found.identifies_probes
 
 
 def test_unnamed_models_of_one_subject_become_targets():
     found = read("a a p 1\na a p 2\na b q 3\na b q 4\n")
     assert found.target["path"].tolist() == ["a", "a#2"]
-    assert (found.query_rows.tolist(), found.target_rows.tolist()) == ([0, 0, 1, 1], [0, 1, 0, 1])
+    assert (found.rows[0].tolist(), found.rows[1].tolist()) == ([0, 0, 1, 1], [0, 1, 0, 1])
     assert found.identifies_probes
 
 
@@ -99,7 +99,7 @@ def test_names_that_need_care(tmp_path):
 def test_bobs_columns_equal_its_matrix(shared, name):
     found = read_scores(shared / f"format-samples/bob/scores-cmc-{name}.txt")
     matrix = np.full((len(found.query), len(found.target)), np.nan, np.float32)
-    matrix[found.query_rows, found.target_rows] = found.scores
+    matrix[found.rows[0], found.rows[1]] = found.scores
     expected = BeeMatrix.open(shared / "format-samples/bob/scores.mtx")
     np.testing.assert_array_equal(matrix, expected.read(slice(None), slice(None)))
 
@@ -108,7 +108,7 @@ def test_one_probe_label_throughout(shared):
     found = read_scores(shared / "format-samples/bob/dev-4col.txt")
     genuine = [line[1] == line[3] for line in comparisons(found)]
     assert (genuine.count(True), genuine.count(False)) == (390, 520)
-    assert len(set(zip(found.query_rows, found.target_rows, strict=True))) == 910
+    assert len(set(zip(found.rows[0], found.rows[1], strict=True))) == 910
     assert not found.identifies_probes
 
 
