@@ -47,7 +47,7 @@ class LockToken:
         _stop_on_a_lost_worker()
 
     def guard(self, location: Location) -> Location:
-        """The same place, where a file appears only if the claim is still held once it is written."""
+        """The same place, where a file appears only if the claim outlasts its writing."""
         return _Guarded(location.url, self)
 
 
