@@ -109,8 +109,8 @@ def merge_originals(
     is_first = ~pd.Series(originals[rows]).duplicated().to_numpy()
     names = originals[rows[is_first]]
     copies = _find_copies(rows[is_first], frames.take(is_first), thumbnails, read_crops)
-    merged = pd.Series(names[_first_of_groups(len(names), copies)], names)
-    return table["original"].map(merged).fillna(table["original"]).to_numpy(object)
+    merged = dict(zip(names, names[_first_of_groups(len(names), copies)], strict=True))
+    return np.array([merged.get(name, name) for name in originals], object)
 
 
 @dataclass(frozen=True)

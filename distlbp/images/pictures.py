@@ -95,9 +95,10 @@ class Pictures:
         if isinstance(dataset.indexes.get(sample), pd.MultiIndex):
             dataset = dataset.reset_index(sample)
         labels = {name: each for name, each in dataset.variables.items() if each.dims == (sample,)}
-        were_ingested = labels.keys() >= {"path", "row", *FINDING_COLUMNS}
+        were_ingested = labels.keys() >= {"path", *FINDING_COLUMNS}
         if were_ingested:
-            table = from_coordinates(xr.Dataset(coords=labels), str(sample)).drop(columns="row")
+            labels.pop("row", None)
+            table = from_coordinates(xr.Dataset(coords=labels), str(sample))
             table["subject"] = read_frame(table[["subject"]], has_files=False)["subject"]
             return cls(table, stack, _crop_attrs(dataset.attrs, table, stack.shape[1:]))
 
