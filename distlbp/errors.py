@@ -18,7 +18,7 @@ class DamagedStoreError(DistlbpError):
 
 
 def without_passwords(text: str) -> str:
-    """Messages and results get passed on, and a URL in them may hold a password.
+    """Hide the passwords of URLs in a text, since messages and results get passed on.
 
     >>> without_passwords("ftp://ann:p@ss@lab:21/a@b and https://lab:80/c")
     'ftp://ann:***@lab:21/a@b and https://lab:80/c'
@@ -34,12 +34,13 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
 
 
 def check_seed(seed: int) -> None:
+    """Refuse a seed that does not fit 32 bits."""
     if not 0 <= seed < 2**32:
         raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {seed}.")
 
 
 def check_label(label: str) -> None:
-    """A label names a folder of a run."""
+    """Refuse a method's label that cannot be the name of its folder in a run."""
     if not re.fullmatch(r"[^\W_][\w+-]{0,63}", label) or label.lower() == "previous":
         raise DistlbpError(
             f"A name has up to 64 letters, digits, - and _, and is not `previous`; got {label!r}."

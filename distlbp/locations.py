@@ -32,13 +32,21 @@ _UNFINISHED_NAME = re.compile(rf"(.+)\.[0-9a-f]{{32}}\{_UNFINISHED_SUFFIX}", re.
 _FILE_PROTOCOL = re.compile(r"^(?:file|local):(?://localhost(?=/)|//|(?=/))")
 _CACHE = re.compile(r"(\w*cached?)(?:://)?::(.+)")
 _WHOLE_ARCHIVE = re.compile(rf"^({'|'.join(ARCHIVES)})::")
-#: fsspec passes on their errors, such as no credentials or no connection, which are not OSError.
-_LIBRARIES = ("aiobotocore", "aiohttp", "botocore", "ftplib", "paramiko", "tarfile", "zipfile")
-#: What a store that works may say of a name. It reports its own trouble as other OSErrors.
-_ANSWERS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+#: fsspec passes on these libraries' errors, such as no credentials, which are not OSErrors.
+_BACKEND_LIBRARIES = (
+    "aiobotocore",
+    "aiohttp",
+    "botocore",
+    "ftplib",
+    "paramiko",
+    "tarfile",
+    "zipfile",
+)
+#: A working server raises these about a name. Any other OSError means an outage.
+_NAME_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
 _FILE_SERVERS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs")
 _PARALLEL_REQUESTS = 16
-_MOST_COUNTED_BYTES = 2**30
+_MAX_COUNTED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Location:
 
     @classmethod
     def of(cls, path: "PathLike") -> "Location":
+        """The location of a user's path or URL, in its absolute and normal form."""
         if isinstance(path, Location):
             return path
         text = _FILE_PROTOCOL.sub("", _WHOLE_ARCHIVE.sub(r"\1://::", os.fspath(path)))
@@ -57,11 +66,14 @@ class Location:
             return source if source.is_local else cls(f"{cached[1]}::{source}")
         if URL_START.match(text):
             url = Url.split(text).normal()
-            return cls(str(url._replace(suffix=f"::{cls.of(url.archive)}") if url.archive else url))
-        # Above a linked folder lies the parent of its target, not of the link.
-        above, dots, rest = f"{os.path.expanduser(text) or '.'}/".rpartition("/../")
-        start = os.path.realpath(above + dots) if dots else ""
-        return cls(Path(os.path.abspath(f"{start}/{rest}" if dots else rest)).as_posix())
+            if url.archive:
+                url = url._replace(suffix=f"::{cls.of(url.archive)}")
+            return cls(str(url))
+        text = os.path.expanduser(text) or "."
+        above, dots, rest = f"{text}/".rpartition("/../")
+        if dots:  # Above a linked folder lies the parent of its target, not of the link.
+            text = f"{os.path.realpath(above + dots)}/{rest}"
+        return cls(Path(os.path.abspath(text)).as_posix())
 
     def __str__(self) -> str:
         return self.url
@@ -118,6 +130,7 @@ class Location:
 
     @property
     def _root(self) -> str:
+        """The URL of the host, the bucket or the archive, by which connections are shared."""
         url = self._parts.at("")
         return str(url if url.archive else url._replace(suffix=""))
 
@@ -131,7 +144,7 @@ class Location:
 
     @property
     def path(self) -> str:
-        """What `filesystem` calls it."""
+        """The path that `filesystem` knows it by."""
         if self.is_local:
             return self.url
         url = self._parts
@@ -152,7 +165,9 @@ class Location:
             raise self._unreachable(error) from error
 
     def _unreachable(self, error: Exception) -> DistlbpError:
-        cause = error.__cause__ or error if isinstance(error, _ANSWERS) else error
+        cause: BaseException = error
+        if isinstance(error, _NAME_ERRORS) and error.__cause__:
+            cause = error.__cause__
         reason = str(cause).rstrip(".") or type(cause).__name__
         return DistlbpError(
             f"Cannot reach {self}: {reason}. Check the address and the "
@@ -164,7 +179,7 @@ class Location:
             return dict(filesystem.info(self.path))
 
     def _type(self) -> str | None:
-        """None if nothing is there. fsspec's `exists` and `isdir` say that of any failure."""
+        """fsspec's type, or None. Its `exists` would take an outage for an absence."""
         try:
             if self.is_local:
                 os.stat(self.url)
@@ -184,13 +199,16 @@ class Location:
         return bool(self.names()) if self.is_web else self._type() == "directory"
 
     def size(self) -> int:
-        """Where a server does not tell, the bytes are counted, up to a gibibyte."""
-        if (size := self._info()["size"]) is not None:
+        """The size in bytes. Where a server does not tell, they are counted, up to a gibibyte."""
+        size = self._info()["size"]
+        if size is not None:
             return int(size)
         size = 0
         with self.reaching(), self.open() as stream:
-            while size < _MOST_COUNTED_BYTES and (block := stream.read(2**20)):
+            while block := stream.read(2**20):
                 size += len(block)
+                if size >= _MAX_COUNTED_BYTES:
+                    break
         return int(size)
 
     def names(self) -> list[str]:
@@ -207,12 +225,14 @@ class Location:
         """Whether each entry of a remote folder is a folder."""
         with self.reaching() as filesystem:
             listing = filesystem.ls(self.path, detail=True)
-        spell = linked_name if self.is_web else str
-        entries = {spell(self._below(e["name"])): e["type"] == "directory" for e in listing}
+        entries = {}
+        for entry in listing:
+            name = self._relative_path(entry["name"])
+            entries[linked_name(name) if self.is_web else name] = entry["type"] == "directory"
         # A file lists itself, and so does the marker that some tools leave for a folder.
         return {name: is_folder for name, is_folder in entries.items() if name}
 
-    def _below(self, path: str) -> str:
+    def _relative_path(self, path: str) -> str:
         return path.strip("/").removeprefix(self.path.strip("/")).removeprefix("/")
 
     def files(self, skip: Callable[[str], object] = lambda name: False) -> Iterator[str]:
@@ -220,14 +240,17 @@ class Location:
         with self.reaching() as filesystem:
             if self._parts.archive or (filesystem.async_impl and not self.is_web):
                 # Consoles mark a folder with an empty object whose name ends in a slash.
-                paths = [self._below(p) for p in filesystem.find(self.path) if p[-1] != "/"]
+                paths = [self._relative_path(p) for p in filesystem.find(self.path) if p[-1] != "/"]
                 yield from (path for path in paths if not any(map(skip, path.split("/"))))
                 return
         # Where `find` has to walk, it passes over the folders that it fails to list.
         for name, is_folder in self._entries().items():
-            if not skip(name):
-                below = (self / name).files(skip)
-                yield from (f"{name}/{path}" for path in below) if is_folder else [name]
+            if skip(name):
+                continue
+            if is_folder:
+                yield from (f"{name}/{path}" for path in (self / name).files(skip))
+            else:
+                yield name
 
     def open(self, **options: Any) -> IO[bytes]:
         """Open for reading, with seeks where the server allows them. `options` are fsspec's."""
@@ -248,7 +271,7 @@ class Location:
             with self.reaching() as filesystem:
                 yield filesystem
         except FileNotFoundError as error:
-            # These two call a file missing whatever kept them from fetching it.
+            # Caches and FTP report any failure to fetch a file as a missing file.
             is_vague = not self.is_local and (self._parts.caches or self._parts.protocol == "ftp")
             if is_vague and self.exists():
                 raise self._unreachable(error) from error
@@ -270,8 +293,12 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         """Open for writing. The file appears whole when the block ends, or not at all."""
-        remote = self._create_on_server if self.has_folders else self._create_object
-        create = self._create_local if self.is_local else remote
+        if self.is_local:
+            create = self._create_local
+        elif self.has_folders:
+            create = self._create_on_server
+        else:
+            create = self._create_object
         with self._writing(), create() as stream:
             yield stream
 
@@ -331,6 +358,7 @@ class Location:
             raise
 
     def write(self, *parts: bytes | memoryview) -> None:
+        """Write the parts end to end. The file appears whole or not at all."""
         if self.has_folders:
             with self.create() as stream:
                 for part in parts:
@@ -340,7 +368,7 @@ class Location:
                 filesystem.pipe_file(self.path, b"".join(parts))
 
     def for_each(self, request: Callable[[str], Result], keys: list[str]) -> list[Result]:
-        """Many requests at once, where each is slow and they can share a connection.
+        """Call `request` for each key: in parallel on an object store, and in turn elsewhere.
 
         fsspec's own bulk operations take a name with *, ? or [ for a pattern of other names.
         """
@@ -369,7 +397,8 @@ class Location:
         """Delete what killed writers left of this file, or of the files under this folder."""
         if not self.is_local:
             return
-        for folder, _, names in chain(islice(os.walk(self.parent.url), 1), os.walk(self.url)):
+        parent_listing = islice(os.walk(self.parent.url), 1)
+        for folder, _, names in chain(parent_listing, os.walk(self.url)):
             for name in names:
                 unfinished = _UNFINISHED_NAME.fullmatch(name)
                 if unfinished and (folder != self.parent.url or unfinished[1] == self.name):
@@ -379,7 +408,8 @@ class Location:
         """Rename a file or folder. Object stores copy and then delete, which is not atomic."""
         if self.has_folders:
             destination.parent.make_folder()
-            (os.replace if self.is_local else self.filesystem.mv)(self.path, destination.path)
+            rename = os.replace if self.is_local else self.filesystem.mv
+            rename(self.path, destination.path)
             return
         if not self.exists():
             raise FileNotFoundError(self.url)
@@ -437,13 +467,14 @@ def open_zip(stream: IO[bytes]) -> zipfile.ZipFile:
 
 
 def _is_outage(error: BaseException) -> bool:
-    if isinstance(error, _ANSWERS):
+    """Whether an error means that a server cannot be reached, and not that a name is wrong."""
+    if isinstance(error, _NAME_ERRORS):
         # fsspec calls a file on the web missing whatever went wrong.
         cause = error.__cause__
         if cause is not None and _library(cause) == "aiohttp":
             return getattr(cause, "status", None) not in (404, 410)
         return isinstance(cause, OSError) and _is_outage(cause)
-    return isinstance(error, OSError) or _library(error) in _LIBRARIES
+    return isinstance(error, OSError) or _library(error) in _BACKEND_LIBRARIES
 
 
 def _library(error: BaseException) -> str:

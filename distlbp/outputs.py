@@ -1,4 +1,4 @@
-"""Telling distlbp's folders from others, so that no output lands in the wrong place."""
+"""Checks that an output goes neither into a store nor over a user's own files."""
 
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location

@@ -13,10 +13,12 @@ _WEB = ("http", "https")
 
 
 class Url(NamedTuple):
-    """
+    """The parts of a URL such as ``simplecache::zip://faces/1.jpg::s3://bucket/all.zip``.
+
     Attributes
     ----------
-    host : or the bucket. None where the protocol has neither.
+    caches : such as ``simplecache::``, or empty
+    host : the host or the bucket. None where the protocol has neither.
     path : below the host, without a leading slash
     suffix : ``::ARCHIVE``, or a web address's ``?QUERY``
     """
@@ -31,10 +33,13 @@ class Url(NamedTuple):
     def split(cls, text: str) -> "Url":
         start = URL_START.match(text)
         assert start is not None
-        (caches, protocol), rest = start.groups(), text[start.end() :]
-        # Elsewhere a name may hold two colons.
-        is_chain = protocol in ARCHIVES or "://" in rest.partition("::")[2]
-        path = rest.partition("?" if protocol in _WEB else "::" if is_chain else "\0")[0]
+        caches, protocol = start.groups()
+        rest = text[start.end() :]
+        path = rest
+        if protocol in _WEB:
+            path = rest.partition("?")[0]
+        elif protocol in ARCHIVES or "://" in rest.partition("::")[2]:
+            path = rest.partition("::")[0]  # Elsewhere a name may hold two colons.
         suffix = rest[len(path) :]
         if protocol == "memory" or suffix.startswith("::"):
             return cls(caches, protocol, None, path, suffix)
@@ -42,7 +47,9 @@ class Url(NamedTuple):
         return cls(caches, protocol, host, path, suffix)
 
     def __str__(self) -> str:
-        path = self.path if self.host is None else self.host + (self.path and f"/{self.path}")
+        path = self.path
+        if self.host is not None:
+            path = f"{self.host}/{path}" if path else self.host
         return f"{self.caches}{self.protocol}://{path}{self.suffix}"
 
     @property
@@ -51,6 +58,7 @@ class Url(NamedTuple):
 
     @property
     def archive(self) -> str:
+        """The URL of the archive that it lies in, or ""."""
         return self.suffix[2:] if self.suffix.startswith("::") else ""
 
     @property
@@ -59,6 +67,7 @@ class Url(NamedTuple):
         return unquote(name) if self.is_web else name
 
     def at(self, path: str) -> "Url":
+        """The same host or archive, with another path."""
         return self._replace(path=path)
 
     def normal(self) -> "Url":

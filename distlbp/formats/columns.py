@@ -23,13 +23,13 @@ IMAGE_EXTENSION = re.compile(
     re.IGNORECASE,
 )
 
-#: The keys of a column that says whether a pair is genuine.
+#: The `column_key`s of a column that says whether a pair is genuine.
 LABEL_NAMES = (
     *("label", "labels", "genuine", "isgenuine", "same", "issame", "sameperson", "match"),
     *("ismatch", "mated", "decision", "target", "truth", "groundtruth", "actual", "ytrue"),
 )
 
-#: The key of a column or an array that holds embeddings.
+#: The `column_key` of a column or an array that holds embeddings.
 VECTOR_NAME = re.compile(
     r"(?:embedding|emb|feature|feat|vector|descriptor|encoding|representation)s?"
 )
@@ -43,6 +43,7 @@ _MAY_BE_WHOLE = re.compile(
 #: Names that the stores use for themselves.
 _RESERVED = re.compile("|".join(RESERVED_NAMES))
 
+#: Other tools' names for the landmarks.
 _OTHER_POINTS = {
     "eye1": ("reye", "righteye"),
     "eye2": ("leye", "lefteye"),
@@ -50,7 +51,7 @@ _OTHER_POINTS = {
     "mouth1": ("rightmouth", "mouthright"),
     "mouth2": ("leftmouth", "mouthleft"),
 }
-#: Without underscores, and in order of preference.
+#: Other tools' names for our columns, without underscores and in order of preference.
 _OTHER_NAMES = {
     "path": ("filepath", "imagepath", "filename", "file"),
     "subject": ("subjectid",),
@@ -76,6 +77,7 @@ _VAGUE_NAMES = {
         "classid",
     ),
 }
+#: p1x, p1y to p5x, p5y stand for the landmarks in their order.
 _FIVE_POINTS = {f"p{n // 2 + 1}{name[-1]}": name for n, name in enumerate(LANDMARKS)}
 
 
@@ -108,7 +110,7 @@ def plain_name(name: str) -> str:
 
 
 def column_key(name: str) -> str:
-    """What is left of a column's name however it is spelt."""
+    """A column's name in lower-case letters and digits alone, by which spellings are compared."""
     return plain_name(name).replace("_", "")
 
 
@@ -125,21 +127,24 @@ def standard_names(names: Sequence[str]) -> list[str]:
     """
     result = [metadata_name(name) for name in names]
     result = [re.sub(r"^split([0-9]+)$", r"split_\1", name) for name in result]
-    keys = list(map(column_key, names))
+    keys = [column_key(name) for name in names]
+    renames = {}
     for standard, others in _OTHER_NAMES.items():
-        spellings = (standard.replace("_", ""), *others)
-        found = next((spelling for spelling in spellings if spelling in keys), None)
-        result = [standard if key == found else n for key, n in zip(keys, result, strict=True)]
+        present = [key for key in (standard.replace("_", ""), *others) if key in keys]
+        if present:
+            renames[present[0]] = standard
     # The points of a longer or shorter scheme are other parts of the face.
-    if {key for key in keys if re.fullmatch(r"p\d+[xy]", key)} == set(_FIVE_POINTS):
-        points = {} if set(result) & set(LANDMARKS) else _FIVE_POINTS
-        result = [points.get(key, name) for key, name in zip(keys, result, strict=True)]
-    return result
+    numbered_points = {key for key in keys if re.fullmatch(r"p\d+[xy]", key)}
+    has_landmarks = any(name in LANDMARKS for name in renames.values())
+    if numbered_points == set(_FIVE_POINTS) and not has_landmarks:
+        renames |= _FIVE_POINTS
+    return [renames.get(key, name) for key, name in zip(keys, result, strict=True)]
 
 
 def manifest_names(names: Sequence[str]) -> list[str]:
     """`standard_names` for a whole table, which may have vaguer names for path and subject."""
-    result, keys = standard_names(names), list(map(column_key, names))
+    result = standard_names(names)
+    keys = [column_key(name) for name in names]
     for standard, others in _VAGUE_NAMES.items():
         found = [index for index, key in enumerate(keys) if key in others]
         if standard not in result and len(found) == 1:
@@ -149,10 +154,15 @@ def manifest_names(names: Sequence[str]) -> list[str]:
 
 def numbered_columns(titles: list[str]) -> list[int]:
     """The positions of the longest run of titles such as f0, f1, f2 or 0, 1, 2."""
-    by_stem: dict[str, dict[int, int]] = defaultdict(dict)
+    # For each prefix, the number in the title at each position.
+    by_prefix: dict[str, dict[int, int]] = defaultdict(dict)
     for position, title in enumerate(titles):
         if match := _NUMBERED.fullmatch(title):
-            by_stem[match[1]][position] = int(match[2])
-    found = max(by_stem.values(), key=len, default={})
-    is_counted = sorted(found.values()) in (list(range(n, n + len(found))) for n in (0, 1))
-    return sorted(found, key=found.__getitem__) if is_counted and len(found) > 1 else []
+            by_prefix[match[1]][position] = int(match[2])
+    numbers = max(by_prefix.values(), key=len, default={})
+    if len(numbers) < 2:
+        return []
+    first = min(numbers.values())
+    if first > 1 or sorted(numbers.values()) != list(range(first, first + len(numbers))):
+        return []
+    return sorted(numbers, key=lambda position: numbers[position])

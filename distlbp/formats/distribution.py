@@ -1,4 +1,4 @@
-"""What the readers of licensed data sets with official protocols share."""
+"""What the readers of FRGC, FERET and CAS-PEAL share: finding files, eyes, and joining lists."""
 
 import math
 import posixpath
@@ -11,7 +11,7 @@ import pandas as pd
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.columns import EYES
-from distlbp.formats.files import word_lines
+from distlbp.formats.files import counted, log_reading, word_lines
 from distlbp.formats.folders import list_files
 from distlbp.formats.manifest import locate, order_landmarks
 from distlbp.locations import Location, PathLike
@@ -49,7 +49,7 @@ class Distribution:
     notes: tuple[str, ...]
 
 
-class Tree:
+class DataSetFolder:
     """The files under a distribution's root. Copies from discs differ in letter case."""
 
     def __init__(self, root: PathLike, title: str) -> None:
@@ -58,21 +58,23 @@ class Tree:
         if not self.root.is_folder():
             raise DistlbpError(f"{self.root} is not a folder. Give the root folder of {title}.")
         self.files = list_files(self.root)
-        self._folded = {path.lower(): path for path in self.files}
+        self._by_lower_case = {path.lower(): path for path in self.files}
 
-    def spelling(self, path: str) -> str:
+    def path_on_disk(self, path: str) -> str:
         """A relative path as it is on disk; unchanged if there is no such file."""
-        return self._folded.get(posixpath.normpath(path).lower(), path)
+        return self._by_lower_case.get(posixpath.normpath(path).lower(), path)
 
     def find(self, *endings: str) -> Location | None:
         """The least deep file whose path ends in the first of `endings` that any has."""
         for ending in endings:
             tail = f"/{ending.lower()}"
-            if found := [path for low, path in self._folded.items() if f"/{low}".endswith(tail)]:
+            found = [path for path in self.files if f"/{path.lower()}".endswith(tail)]
+            if found:
                 return self.root / min(found, key=lambda path: path.count("/"))
         return None
 
     def require(self, *endings: str) -> Location:
+        """As `find`, but a missing file is an error."""
         if location := self.find(*endings):
             return location
         raise DistlbpError(
@@ -82,6 +84,7 @@ class Tree:
 
 
 def parse_eyes(words: Sequence[str], place: str) -> Eyes:
+    """Four finite numbers. `place` names their line for an error message."""
     try:
         eyes = [float(word) for word in words]
     except ValueError:
@@ -92,19 +95,20 @@ def parse_eyes(words: Sequence[str], place: str) -> Eyes:
 
 
 def read_eye_file(location: Location) -> dict[str, Eyes]:
-    """Lines of a name and the two eyes, perhaps with more after them; by lower-case `stem`."""
+    """Lines of a name and the two eyes, perhaps with more after them; by lower-case `file_stem`."""
     return {
-        stem(words[0]).lower(): parse_eyes(words[1:5], f"{location}, line {number}")
+        file_stem(words[0]).lower(): parse_eyes(words[1:5], f"{location}, line {number}")
         for number, words in word_lines(location)
     }
 
 
-def stem(path: str) -> str:
+def file_stem(path: str) -> str:
     """A file's name without folders and extensions."""
     return posixpath.basename(path.replace("\\", "/")).partition(".")[0]
 
 
 def with_eyes(table: pd.DataFrame, eyes: Iterable[Eyes]) -> pd.DataFrame:
+    """The table with the four columns of the eyes."""
     points = np.array(list(eyes), np.float64).reshape(-1, 4)
     return table.assign(**dict(zip(EYES, points.T, strict=True)))
 
@@ -116,8 +120,8 @@ def merge_probe_sets(sets: Mapping[str, pd.DataFrame]) -> tuple[pd.DataFrame, di
     return probes.assign(**flags), {name: f"query.{name} == 1" for name in sets}
 
 
-def assemble(
-    tree: Tree,
+def join_lists(
+    folder: DataSetFolder,
     *,
     train: pd.DataFrame,
     query: pd.DataFrame,
@@ -131,29 +135,30 @@ def assemble(
     A training image without eyes is left out. A test image cannot be: masks are positional.
     """
     tests = {"test": target} if query is target else {"gallery": target, "probe": query}
-    eyeless = pd.concat(tests.values()).loc[lambda rows: rows[EYES[0]].isna(), "path"]
+    tested = pd.concat(tests.values())
+    eyeless = tested.loc[tested[EYES[0]].isna(), "path"]
     if len(eyeless):
         raise DistlbpError(
             f"{eye_source} gives no eyes for {some_of(eyeless.unique())}. The protocol of "
-            f"{tree.title} needs every test image, so add their eyes there."
+            f"{folder.title} needs every test image, so add their eyes there."
         )
     notes = list(notes)
-    if left_out := train.loc[train[EYES[0]].isna(), "path"].tolist():
+    left_out = train.loc[train[EYES[0]].isna(), "path"].tolist()
+    if left_out:
         notes.append(f"Training leaves out the images that have no eyes: {some_of(left_out)}.")
     train = train.dropna(subset=EYES[0])
     if train.empty:
-        raise DistlbpError(f"{eye_source} gives eyes for no training image of {tree.title}.")
+        raise DistlbpError(f"{eye_source} gives eyes for no training image of {folder.title}.")
 
     parts = {"train": train, **tests}
     table = pd.concat([rows.assign(split=s) for s, rows in parts.items()], ignore_index=True)
     for flag in query.select_dtypes(bool):
         table[flag] = table[flag].eq(True).astype(np.int64)
-    table["location"] = locate(tree.root, table["path"].tolist())
+    table["location"] = locate(folder.root, table["path"].tolist())
     order_landmarks(table)
     first = ["path", "location", "subject", "split"]
     table = table[first + [name for name in table if name not in first]]
 
-    tested = table[table["split"] != "train"]
     subjects = len(set(train["subject"]) & set(tested["subject"]))
     if subjects:
         images = len(set(train["path"]) & set(tested["path"]))
@@ -162,6 +167,8 @@ def assemble(
             "are in both the training set and the test lists."
         )
     rows = {split: np.flatnonzero(table["split"] == split) for split in parts}
+    sizes = ", ".join(f"{len(rows[split]):,} {split}" for split in parts)
+    log_reading(folder.root, f"{counted(len(table), 'listed image')} of {folder.title}", [sizes])
     return Distribution(
         table,
         train=rows["train"],

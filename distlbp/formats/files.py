@@ -170,7 +170,10 @@ def text_stream(location: Location) -> Iterator[TextIO]:
         with unpacking(location) as stream:
             yield io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")  # type: ignore[type-var]
     except UnicodeDecodeError as error:
-        raise _not_text(location, error.object) from None
+        # The error holds only the bytes that were being decoded, which may be a single one.
+        with unpacking(location) as stream:
+            start = stream.read(_CHUNK_BYTES)
+        raise _not_text(location, start + error.object) from None
 
 
 def _not_text(location: Location, sample: bytes) -> DistlbpError:

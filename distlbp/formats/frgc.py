@@ -6,10 +6,10 @@ from distlbp.errors import DistlbpError
 from distlbp.formats.bee import BeeMatrix
 from distlbp.formats.distribution import (
     NO_EYES,
+    DataSetFolder,
     Distribution,
     Eyes,
-    Tree,
-    assemble,
+    join_lists,
     parse_eyes,
     with_eyes,
 )
@@ -17,8 +17,8 @@ from distlbp.formats.files import xml_elements
 from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike
 
-_FRGC_EXPERIMENTS = (1, 2, 4)
-_FRGC_MASKS = ("I", "II", "III")
+_EXPERIMENTS = (1, 2, 4)
+_MASKS = ("I", "II", "III")
 _EYE_TAGS = ("RightEyeCenter", "LeftEyeCenter")
 
 
@@ -27,36 +27,39 @@ def read_frgc(root: PathLike, experiment: int) -> Distribution:
 
     The table has `recording`, and in Experiment 2 `template`.
     """
-    if experiment not in _FRGC_EXPERIMENTS:
+    if experiment not in _EXPERIMENTS:
         raise DistlbpError(f"FRGC's still-image experiments are 1, 2 and 4, not {experiment}.")
-    tree = Tree(root, "FRGC")
-    if not any(path.lower().startswith("bee_dist/") for path in tree.files):
-        raise DistlbpError(f"{tree.root} has no BEE_DIST. Give the folder that holds it and nd1.")
+    folder = DataSetFolder(root, "FRGC")
+    if not any(path.lower().startswith("bee_dist/") for path in folder.files):
+        raise DistlbpError(f"{folder.root} has no BEE_DIST. Give the folder that holds it and nd1.")
     prefix = f"FRGC2.0/signature_sets/experiments/FRGC_Exp_2.0.{experiment}"
-    target_list = tree.require(f"{prefix}_Target.xml")
-    query_list = (tree.require if experiment == 4 else tree.find)(f"{prefix}_Query.xml")
-    train_list = tree.require(f"{prefix}_Training.xml", f"{prefix[:-1]}1_Training.xml")
-    metadata = tree.require("FRGC2.0/metadata/FRGC_2.0_Metadata.xml")
-    eyes = _frgc_eyes(metadata)
+    target_list = folder.require(f"{prefix}_Target.xml")
+    query_list = folder.find(f"{prefix}_Query.xml")
+    if experiment == 4:  # The others may compare the targets with themselves.
+        query_list = folder.require(f"{prefix}_Query.xml")
+    train_list = folder.require(f"{prefix}_Training.xml", f"{prefix[:-1]}1_Training.xml")
+    metadata = folder.require("FRGC2.0/metadata/FRGC_2.0_Metadata.xml")
+    eyes = _read_eyes(metadata)
 
-    def faces(signature_set: Location) -> pd.DataFrame:
+    def read_faces(signature_set: Location) -> pd.DataFrame:
         table = read_signature_set(signature_set)
-        table["path"] = table["path"].map(tree.spelling)
+        table["path"] = table["path"].map(folder.path_on_disk)
         return with_eyes(table, (eyes.get(name, NO_EYES) for name in table["recording"]))
 
-    train, target = faces(train_list), faces(target_list)
-    query = faces(query_list) if query_list else target
+    train = read_faces(train_list)
+    target = read_faces(target_list)
+    query = read_faces(query_list) if query_list else target
     if query.equals(target):
         query = target
     shape = (query["template"].nunique(), target["template"].nunique())
     masks = {
-        name: _frgc_mask(
-            tree.require(f"FRGC2.0/Experiment{experiment}/output/mask{name}.mtx"), shape
+        name: _check_mask(
+            folder.require(f"FRGC2.0/Experiment{experiment}/output/mask{name}.mtx"), shape
         )
-        for name in _FRGC_MASKS
+        for name in _MASKS
     }
-    found = assemble(
-        tree,
+    found = join_lists(
+        folder,
         train=train.assign(template=""),
         query=query,
         target=target,
@@ -68,7 +71,8 @@ def read_frgc(root: PathLike, experiment: int) -> Distribution:
     return found
 
 
-def _frgc_mask(location: Location, shape: tuple[int, int]) -> str:
+def _check_mask(location: Location, shape: tuple[int, int]) -> str:
+    """The URL of a mask, if it has the shape (queries, targets)."""
     mask = BeeMatrix.open(location)
     if not mask.is_mask or mask.shape != shape:
         raise DistlbpError(
@@ -79,7 +83,7 @@ def _frgc_mask(location: Location, shape: tuple[int, int]) -> str:
     return location.url
 
 
-def _frgc_eyes(metadata: Location) -> dict[str, Eyes]:
+def _read_eyes(metadata: Location) -> dict[str, Eyes]:
     """The eyes of each recording that has both."""
     eyes: dict[str, Eyes] = {}
     recording = ""

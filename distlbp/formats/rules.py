@@ -24,7 +24,7 @@ from distlbp.formats.columns import metadata_name
 MAX_RULE_LENGTH = 100_000
 MAX_RULE_NESTING = 100
 
-#: Tiles are computed in bands of this many cells, so that temporaries stay in the cache.
+#: A tile is computed in bands of this many cells, so that temporaries stay in the cache.
 _BAND_CELLS = 1 << 17
 _TOKEN = re.compile(
     r"""(?P<date>\d{4}-\d\d-\d\d(?!\w))
@@ -35,6 +35,7 @@ _TOKEN = re.compile(
       | (?P<stray><>|\S)""",
     re.VERBOSE,
 )
+#: What to say about a sign that rules do not have.
 _ADVICE = {
     "=": "write == to compare",
     "<>": "write !=",
@@ -44,6 +45,11 @@ _ADVICE = {
     "+": "rules have subtraction only",
     **dict.fromkeys("'\"`", "this quote is never closed"),
     **dict.fromkeys("\u2018\u2019\u201c\u201d", "use straight quotes"),
+}
+_KIND_OF_DIFFERENCE = {
+    ("a number", "a number"): "a number",
+    ("a date", "a date"): "a number",
+    ("a date", "a number"): "a date",
 }
 _COMPARE: dict[type[ast.cmpop], np.ufunc] = {
     ast.Eq: np.equal,
@@ -56,13 +62,16 @@ _COMPARE: dict[type[ast.cmpop], np.ufunc] = {
 
 
 class _Deferred(NamedTuple):
-    """A call whose result would be queries × targets. Several operands are folded in turn."""
+    """A call that waits for a tile, because its result would be queries × targets.
+
+    With more than two operands, `function` combines them two at a time, from the left.
+    """
 
     function: Callable[..., Array]
     operands: tuple["_Term", ...]
 
 
-#: An array is (queries, 1), (1, targets) or (1, 1).
+#: A part of a bound rule. An array has the shape (queries, 1), (1, targets) or (1, 1).
 _Term: TypeAlias = Array | _Deferred
 
 
@@ -125,29 +134,32 @@ class BoundRule:
         )
 
 
-def _error(text: str, cause: str) -> DistlbpError:
+def _rule_error(text: str, cause: str) -> DistlbpError:
     shown = text if len(text) <= 200 else f"{text[:200]}..."
     return DistlbpError(f'In the rule "{shown}": {cause}.')
 
 
-def _found(token: re.Match[str], advice: str) -> DistlbpError:
-    return _error(token.string, f"found {token[0][:40]} at character {token.start() + 1}; {advice}")
+def _error_at(token: re.Match[str], advice: str) -> DistlbpError:
+    return _rule_error(
+        token.string, f"found {token[0][:40]} at character {token.start() + 1}; {advice}"
+    )
 
 
 def _parse(text: str) -> ast.expr:
     """The tree of a rule. Each token has a line to itself, so a node's `lineno` finds its token."""
     if len(text) > MAX_RULE_LENGTH:
-        raise _error(
+        raise _rule_error(
             text,
             f"it has {len(text):,} characters and the limit is {MAX_RULE_LENGTH:,}. "
             "Put the distinction in a column of the manifest",
         )
-    if not (tokens := list(_TOKEN.finditer(text))):
-        raise _error(text, "it is empty")
+    tokens = list(_TOKEN.finditer(text))
+    if not tokens:
+        raise _rule_error(text, "it is empty")
     for token in tokens:
         if token["stray"]:
-            raise _found(token, _ADVICE.get(token[0], "rules have no such sign"))
-    too_deep = _error(text, f"it nests more than {MAX_RULE_NESTING} levels deep")
+            raise _error_at(token, _ADVICE.get(token[0], "rules have no such sign"))
+    too_deep = _rule_error(text, f"it nests more than {MAX_RULE_NESTING} levels deep")
     # Python would misread dates, backticks and a column named class, so it sees none of them.
     source = " \\\n".join((token["syntax"] or "value").lower() for token in tokens)
     try:
@@ -158,7 +170,7 @@ def _parse(text: str) -> ast.expr:
         if "too many nested" in error.msg:
             raise too_deep from None
         token = tokens[min(error.lineno or 0, len(tokens)) - 1]
-        raise _found(token, "a value, an operator or a bracket is missing near it") from None
+        raise _error_at(token, "a value, an operator or a bracket is missing near it") from None
     level: list[ast.AST] = [tree]
     for _ in range(MAX_RULE_NESTING + 2):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
@@ -168,23 +180,30 @@ def _parse(text: str) -> ast.expr:
 
 
 def _take(queries: Array, targets: Array | slice, array: Array) -> Array:
+    """The values of a term's array for some queries and targets."""
     if array.shape[0] != 1:
         return array[:, 0][queries]
-    return array[0, targets if array.shape[1] != 1 else slice(None)]
+    if array.shape[1] != 1:
+        return array[0, targets]
+    return array[0, :]
 
 
 def _evaluate(term: _Term, take: Callable[[Array], Array]) -> Array:
     if not isinstance(term, _Deferred):
         return take(term)
     values = (_evaluate(operand, take) for operand in term.operands)
-    return reduce(term.function, values) if len(term.operands) > 1 else term.function(*values)
+    if len(term.operands) == 1:
+        return term.function(*values)
+    return reduce(term.function, values)
 
 
 def _apply(function: Callable[..., Array], *operands: _Term) -> _Term:
     """Call `function` now, unless its operands span both tables."""
     call = _Deferred(function, operands)
-    shapes = [operand.shape for operand in operands if not isinstance(operand, _Deferred)]
-    is_vector = len(shapes) == len(operands) and 1 in np.broadcast_shapes(*set(shapes))
+    arrays = [operand for operand in operands if not isinstance(operand, _Deferred)]
+    if len(arrays) < len(operands):
+        return call
+    is_vector = 1 in np.broadcast_shapes(*{array.shape for array in arrays})
     return _evaluate(call, np.asarray) if is_vector else call
 
 
@@ -205,36 +224,45 @@ def _join(function: np.ufunc, terms: list[_Term]) -> _Term:
 
 
 def _among(values: Array, choices: Array, invert: bool) -> Array:
-    found = pd.Series(values.ravel(), dtype=values.dtype).isin(choices).to_numpy() != invert
-    return np.reshape(found, values.shape)
+    """``in``, or with `invert` ``not in``."""
+    found = pd.Series(values.ravel(), dtype=values.dtype).isin(choices).to_numpy()
+    return np.reshape(~found if invert else found, values.shape)
 
 
 class _Value(NamedTuple):
+    """A column, a literal, or arithmetic on them. Dates are numbers of days."""
+
     kind: str  # "text", "a number" or "a date"
+    #: How messages show it.
     label: str
     term: _Term
     #: No value is larger in magnitude. Infinite unless all are whole numbers.
     bound: float = math.inf
-    #: Where the columns involved are not blank; columns without blanks add nothing.
+    #: For each column involved that has blanks, where it is not blank.
     known: tuple[Array, ...] = ()
+    #: The text of a literal in quotes.
     quoted: str | None = None
 
     @classmethod
     def of(cls, label: str, column: pd.Series, shape: tuple[int, int] = (1, 1)) -> "_Value":
         if isinstance(column.dtype, pd.CategoricalDtype):
             column = pd.Series(np.asarray(column))
-        kind, bound, known = "a number", math.inf, column.notna().to_numpy()
+        kind = "a number"
+        bound = math.inf
+        known = column.notna().to_numpy()
         if column.dtype.kind == "M":
             moments = column.dt.tz_localize(None).to_numpy("datetime64[us]")
             days = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-            kind, column = "a date", pd.Series(days)
+            kind = "a date"
+            column = pd.Series(days)
         if column.dtype.kind in "biuf":
             values = column.to_numpy(float if column.dtype.kind == "f" else np.int64, na_value=0)
             if (values == np.round(values)).all():
                 bound = np.abs(values, dtype=float).max(initial=0)
         else:
             values = column.astype(str).to_numpy(object, na_value="")
-            kind, known = "text", values != ""
+            kind = "text"
+            known = values != ""
         blanks = () if known.all() else (known.reshape(shape),)
         return cls(kind, label, values.reshape(shape), bound, blanks)
 
@@ -246,9 +274,11 @@ def _narrowed(bound: float, *terms: _Term) -> tuple[np.dtype, list[_Term]]:
 
 
 def _compare(function: np.ufunc, left: _Value, right: _Value) -> _Term:
-    a, b = left.term, right.term
+    a = left.term
+    b = right.term
     if isinstance(a, _Deferred) or isinstance(b, _Deferred):
-        return _apply(function, *_narrowed(max(left.bound, right.bound), a, b)[1])
+        _, terms = _narrowed(max(left.bound, right.bound), a, b)
+        return _apply(function, *terms)
     # Ranks compare as their values do, be they text or long integers, and are narrow.
     ranks, distinct = pd.factorize(np.concatenate([a.ravel(), b.ravel()]), sort=True)
     ranks = ranks.astype(np.min_scalar_type(len(distinct)))
@@ -259,7 +289,8 @@ class _Binder:
     """Turns the nodes that rules allow into terms, and refuses all others."""
 
     def __init__(self, text: str, tables: Mapping[str, pd.DataFrame]) -> None:
-        self.error, self.tables = partial(_error, text), tables
+        self.error = partial(_rule_error, text)
+        self.tables = tables
         self.tokens = list(_TOKEN.finditer(text))
 
     def token(self, node: ast.expr) -> re.Match[str]:
@@ -273,37 +304,45 @@ class _Binder:
                 function = np.bitwise_and if isinstance(word, ast.And) else np.bitwise_or
                 return _join(function, [self.condition(part) for part in parts])
             case ast.Compare(first, operators, others):
-                links = map(self.comparison, [first, *others], operators, others)
-                return _join(np.bitwise_and, [term for link in links for term in link])
-        raise _found(self.token(node), "expected a comparison such as == or <")
+                terms = []
+                left = first
+                for operator, right in zip(operators, others, strict=True):
+                    terms += self.comparison(left, operator, right)
+                    left = right
+                return _join(np.bitwise_and, terms)
+        raise _error_at(self.token(node), "expected a comparison such as == or <")
 
     def comparison(self, first: ast.expr, operator: ast.cmpop, second: ast.expr) -> list[_Term]:
-        """Terms that must all hold."""
+        """The terms that must all hold: the comparison itself, and that no operand is blank."""
         left = self.value(first)
         if function := _COMPARE.get(type(operator)):
             left, right = self.comparable(left, self.value(second))
             return [_compare(function, left, right), *left.known, *right.known]
-        # To Python, ('a') is not a list but its one value.
-        items = [second] if self.tokens[second.lineno - 2][0] == "(" else []
-        items = second.elts if isinstance(second, ast.Tuple | ast.List) else items
+        items: list[ast.expr] = []
+        if isinstance(second, ast.Tuple | ast.List):
+            items = second.elts
+        elif self.tokens[second.lineno - 2][0] == "(":  # To Python, ('a') is just its one value.
+            items = [second]
         tokens = self.tokens[second.lineno - 1 : second.end_lineno]
         if not items or any(token["column"] for token in tokens):
-            raise _found(self.token(second), "expected a list of values, such as ('a', 'b')")
+            raise _error_at(self.token(second), "expected a list of values, such as ('a', 'b')")
         choices = np.ravel([self.comparable(left, self.value(item))[1].term for item in items])
         among = partial(_among, choices=choices, invert=isinstance(operator, ast.NotIn))
         return [_apply(among, left.term), *left.known]
 
     def comparable(self, left: _Value, right: _Value) -> tuple[_Value, _Value]:
-        left, right = self.beside(left, right), self.beside(right, left)
+        left, right = self.as_date_beside(left, right), self.as_date_beside(right, left)
         if left.kind != right.kind:
-            is_dated = "a date" in (left.kind, right.kind)
-            raise self.error(
+            message = (
                 f"{left.label} is {left.kind} and {right.label} is {right.kind}, so they cannot be "
-                f"compared{'' if is_dated else '. Write text in quotes and numbers without'}"
+                "compared"
             )
+            if "a date" not in (left.kind, right.kind):
+                message += ". Write text in quotes and numbers without"
+            raise self.error(message)
         return left, right
 
-    def beside(self, value: _Value, other: _Value) -> _Value:
+    def as_date_beside(self, value: _Value, other: _Value) -> _Value:
         """Quoted text next to a date is a date."""
         return self.date(value.quoted) if value.quoted and other.kind == "a date" else value
 
@@ -327,19 +366,17 @@ class _Binder:
                 if inner.kind != "a number":
                     raise self.error(f"abs needs a number, and {inner.label} is {inner.kind}")
                 return inner._replace(label=f"abs({inner.label})", term=_apply(np.abs, inner.term))
-        raise _found(token, "expected one column or value, not a condition, a list or a call")
+        raise _error_at(token, "expected one column or value, not a condition, a list or a call")
 
     def difference(self, left: _Value, right: _Value) -> _Value:
-        left, right = self.beside(left, right), self.beside(right, left)
-        if not left.kind == right.kind != "text" and (left.kind, right.kind) != (
-            "a date",
-            "a number",
-        ):
+        left, right = self.as_date_beside(left, right), self.as_date_beside(right, left)
+        kind = _KIND_OF_DIFFERENCE.get((left.kind, right.kind))
+        if kind is None:
             raise self.error(
                 f"cannot subtract {right.label} ({right.kind}) from {left.label} ({left.kind})"
             )
-        kind = "a number" if left.kind == right.kind else "a date"
-        dtype, terms = _narrowed(bound := left.bound + right.bound, left.term, right.term)
+        bound = left.bound + right.bound
+        dtype, terms = _narrowed(bound, left.term, right.term)
         term = _apply(partial(np.subtract, dtype=dtype), *terms)
         return _Value(kind, f"{left.label} - {right.label}", term, bound, left.known + right.known)
 
@@ -350,19 +387,21 @@ class _Binder:
         if token["number"]:
             number = int(text) if re.fullmatch(r"\+?\d{1,18}", text) else float(text)
             if math.isinf(number):
-                raise _found(token, "the number is too large")
+                raise _error_at(token, "the number is too large")
             return _Value.of(text, pd.Series([number]))
-        if not (quoted := text[1:-1]):
+        quoted = text[1:-1]
+        if not quoted:
             raise self.error("a blank satisfies no comparison. To find blanks, write not x == x")
         return _Value("text", text, np.array([[quoted]], object), quoted=quoted)
 
     def column(self, token: re.Match[str]) -> _Value:
-        side, name = (token["side"] or "").lower(), token["name"].strip("`")
+        side = (token["side"] or "").lower()
+        name = token["name"].strip("`")
+        if side and "" in self.tables:
+            raise self.error(f"it chooses rows, not pairs, so write {name}, not {token[0]}")
         if side not in self.tables:
             raise self.error(
-                f"it chooses rows, not pairs, so write {name}, not {token[0]}"
-                if "" in self.tables
-                else f"a mask compares two samples, so write query.{name} or target.{name}; "
+                f"a mask compares two samples, so write query.{name} or target.{name}; "
                 f"or, if it is text, '{token[0]}' in quotes"
             )
         table = self.tables[side]

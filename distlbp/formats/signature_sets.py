@@ -7,11 +7,12 @@ import pandas as pd
 
 from distlbp.errors import DistlbpError
 from distlbp.formats.columns import plain_text
-from distlbp.formats.files import packing, xml_elements
+from distlbp.formats.files import counted, log_reading, packing, xml_elements
 from distlbp.locations import Location, PathLike
 
 _ROOT = "biometric-signature-set"
-_SIGNATURES = ("biometric-signature", "complex-biometric-signature")
+_SIMPLE = "biometric-signature"
+_COMPLEX = "complex-biometric-signature"
 _NAMESPACE = "http://www.bee-biometrics.org/schemas/sigset/0.1"
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -28,19 +29,23 @@ def read_signature_set(path: PathLike) -> pd.DataFrame:
     """
     location = Location.of(path)
     rows: list[tuple[str, str, str, str]] = []
-    signatures, subject, recording = 0, "", ""
+    signatures = 0
+    subject = ""
+    recording = ""
 
-    def check_signature() -> None:
-        if signatures and not (rows and rows[-1][2] == str(signatures - 1)):
+    def check_last_signature() -> None:
+        has_image = bool(rows) and rows[-1][2] == str(signatures - 1)
+        if signatures and not has_image:
             raise DistlbpError(f"{location}: signature {signatures} ({subject}) has no file-name.")
 
     for tag, attributes, depth in xml_elements(location):
         if depth == 0 and tag != _ROOT:
             raise DistlbpError(f"{location} is not a signature set: <{tag}> is not <{_ROOT}>.")
         if depth == 1:
-            check_signature()
-            subject, recording = "", ""
-            if tag in _SIGNATURES:
+            check_last_signature()
+            subject = ""
+            recording = ""
+            if tag in (_SIMPLE, _COMPLEX):
                 signatures += 1
                 subject = plain_text(attributes.get("name", "")).strip()
                 if not subject:
@@ -50,9 +55,10 @@ def read_signature_set(path: PathLike) -> pd.DataFrame:
                 recording = attributes.get("name", "").strip()
             if name := attributes.get("file-name", "").strip():
                 rows.append((name.replace("\\", "/"), subject, str(signatures - 1), recording))
-    check_signature()
+    check_last_signature()
     if not rows:
         raise DistlbpError(f"{location} holds no <biometric-signature>.")
+    log_reading(location, f"{counted(signatures, 'signature')} of {counted(len(rows), 'image')}")
     return pd.DataFrame(rows, columns=["path", "subject", "template", "recording"], dtype=str)
 
 
@@ -81,7 +87,7 @@ def write_signature_set(table: pd.DataFrame, path: PathLike) -> None:
         stream.write(b'<?xml version="1.0" encoding="UTF-8"?>\n')
         stream.write(f'<{_ROOT} xmlns="{_NAMESPACE}">\n'.encode())
         for (_, subject, _), presentations in signatures.items():
-            tag = _SIGNATURES[len(presentations) > 1]
+            tag = _COMPLEX if len(presentations) > 1 else _SIMPLE
             body = "".join(presentations)
             stream.write(f" <{tag} name={quoteattr(subject)}>\n{body} </{tag}>\n".encode())
         stream.write(f"</{_ROOT}>\n".encode())

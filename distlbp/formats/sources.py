@@ -10,6 +10,7 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.formats.archives import as_folder, is_archive
 from distlbp.formats.cells import Cells
 from distlbp.formats.columns import BOX, FOLD_COLUMN, LANDMARKS, manifest_names, standard_names
+from distlbp.formats.files import counted, log_reading
 from distlbp.formats.folders import is_image, read_folder, top_folder
 from distlbp.formats.manifest import (
     add_extensions,
@@ -82,6 +83,7 @@ def read_source(
         paths = list(packed.images)
         locations = [f"{as_folder(location)}/{path}" for path in paths]
         subjects = verification_set_subjects(packed)
+        log_reading(location, counted(len(paths), "image"), ["subjects from its genuine pairs"])
         return pd.DataFrame({"path": paths, "location": locations, "subject": subjects})
     if not needs_images and holds_arrays(location):
         return read_vectors(location).table(require_subject)

@@ -5,7 +5,7 @@ import io
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
@@ -59,6 +59,7 @@ def test_one_of_several_sheets_is_not_guessed():
     st.sampled_from([b"PAR1", b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"\x1f\x8b", b"SQL"]),
     st.binary(),
 )
+@example(b"SQL", b"\xc2")
 def test_a_binary_file_is_not_told_to_become_text(start, rest):
     with pytest.raises(DistlbpError) as refusal:
         read_source(stored(start + b"\0" + rest))
