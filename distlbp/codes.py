@@ -8,6 +8,7 @@ only for the positions where the operator fits.
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable
+from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
@@ -17,12 +18,17 @@ from pydantic import Field, create_model
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import grey_levels
-from distlbp.kernels.cbp import MOST_THRESHOLD, cbp_bins, cbp_codes
-from distlbp.kernels.circular import lbp_codes, uniform_table
 from distlbp.kernels.histograms import code_counts, region_histograms
-from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.kernels.patterns import (
+    MAX_CBP_THRESHOLD,
+    cbp_bins,
+    cbp_codes,
+    lbp_codes,
+    mblbp_codes,
+    uniform_table,
+)
 from distlbp.parts import Part, validated
-from distlbp.plugins import Registry
+from distlbp.plugins import Registry, check_registration, check_type
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -37,6 +43,8 @@ MOST_BINS = 2**14
 
 
 class Code(Part):
+    """An operator that labels each pixel, and the histogram bin of each label."""
+
     #: Whether a code depends on nothing but the pixels under the operator.
     is_local: ClassVar[bool] = True
 
@@ -54,9 +62,10 @@ class Code(Part):
         return int(self.table.max()) + 1
 
     def side(self, scale: int, shape: tuple[int, ...]) -> int:
-        """The pixels that the operator spans. Refuses a scale that cannot code such images."""
-        # A built-in code knows its shape without an image, and then loads no kernel.
-        images = np.zeros((int(self.name not in CODES.built_in), *shape), np.uint8)
+        """How many pixels the operator spans. Refuses a scale too large for such images."""
+        # A built-in code gives its shape for an empty stack, and then loads no kernel.
+        count = 0 if self.name in CODES.built_in else 1
+        images = np.zeros((count, *shape), np.uint8)
         return shape[0] - int(self(images, scale).shape[1]) + 1
 
     def counts(self, images: Array, scales: tuple[int, ...]) -> Array:
@@ -76,17 +85,21 @@ class Code(Part):
         """
         if not len(scales):
             raise DistlbpError("Summed histograms need at least one radius; got none.")
-        uncoded, table = len(self.table), np.append(self.table, self.bins)
+        # The border that a scale leaves uncoded is counted in an extra bin, which is dropped.
+        uncoded = len(self.table)
+        table = np.append(self.table, self.bins)
         summed = np.zeros((len(images), *grid, self.bins), np.uint32)
         for scale in scales:
             codes = self(images, scale)
-            in_place = np.full(images.shape, uncoded, np.min_scalar_type(uncoded))
-            in_place[:, *map(_centred, images.shape[1:], codes.shape[1:])] = codes
-            summed += region_histograms(in_place, grid, table)[..., :-1]
+            padded = np.full(images.shape, uncoded, np.min_scalar_type(uncoded))
+            padded[..., *_coded_region(images.shape, codes.shape)] = codes
+            summed += region_histograms(padded, grid, table)[..., :-1]
         return summed
 
 
 class Lbp(Code):
+    """Circular LBP of eight neighbours, with a bin for each uniform pattern and one for others."""
+
     name = "lbp"
 
     def __call__(self, images: Array, scale: int) -> Array:
@@ -98,6 +111,8 @@ class Lbp(Code):
 
 
 class Mblbp(Code):
+    """Multi-scale block LBP (Liao et al. 2007), with a bin for each of its 256 codes."""
+
     name = "mblbp"
 
     def __call__(self, images: Array, scale: int) -> Array:
@@ -109,12 +124,15 @@ class Mblbp(Code):
 
 
 class Cbp(Code):
-    """`points` is M of equation 3, and `threshold` C of equation 2."""
+    """Centralized binary patterns (Fu and Wei 2009).
+
+    `points` is M of their equation 3, and `threshold` is C of equation 2.
+    """
 
     name = "cbp"
 
     points: Literal[4, 6, 8, 10, 12] = 8
-    threshold: Annotated[int, Field(ge=0, le=MOST_THRESHOLD)] = 4
+    threshold: Annotated[int, Field(ge=0, le=MAX_CBP_THRESHOLD)] = 4
     signed: bool = False
 
     def model_post_init(self, _: Any) -> None:
@@ -129,7 +147,7 @@ class Cbp(Code):
         return np.arange(cbp_bins(self.points))
 
 
-class _Registered(Code):
+class _FunctionCode(Code):
     """A user's function, whose output is checked since the kernels check no bounds."""
 
     is_local = False
@@ -138,13 +156,7 @@ class _Registered(Code):
 
     def __call__(self, images: Array, scale: int) -> Array:
         codes = np.asarray(self.function(images.copy(), scale, **dict(self)))
-        lost = np.subtract(images.shape, codes.shape) if codes.ndim == 3 else (1, 0, 0)
-        if (
-            codes.dtype.kind not in "iub"
-            or lost[0]
-            or not 0 <= lost[1] == lost[2]
-            or not codes.size
-        ):
+        if codes.dtype.kind not in "iub" or not _is_inner_part(images.shape, codes.shape):
             raise DistlbpError(
                 f"The code {self.name} gave {codes.dtype} of shape {codes.shape} for images of "
                 f"shape {images.shape} at scale {scale}. It must give integers for each image, "
@@ -172,7 +184,7 @@ def register(
 
     It takes uint8 (n, h, w), and gives integers (n, h - 2m, w - 2m) from 0 to ``bins - 1``. `scale`
     is the method's radius, or each of its scales. Further arguments need defaults, and become
-    parameters of the method. Editing the function, or what it uses, recomputes what it made,
+    parameters of the method. Editing the file or cell that registers it recomputes what it made,
     unless you number its `revision` yourself.
 
     Examples
@@ -183,16 +195,21 @@ def register(
     >>> apply("rising", np.array([[0, 0, 0], [0, 5, 1]]), 1, step=2)
     array([[1, 0]], dtype=uint8)
     """
+    check_registration(name, revision)
+    check_type("`bins`", bins, Integral, "a whole number")
     if not 2 <= bins <= MOST_BINS:
         raise DistlbpError(f"A code has 2 to {MOST_BINS:,} bins; got {bins}.")
 
     def add(function: Function) -> Function:
-        further = list(inspect.signature(function).parameters.values())[2:]
-        if lacking := [each.name for each in further if each.default is each.empty]:
-            raise DistlbpError(f"The code {name} needs a default for {lacking[0]}.")
-        fields: dict[str, Any] = {each.name: (_hint(each), each.default) for each in further}
-        code = create_model(name, __base__=_Registered, __module__=function.__module__, **fields)
-        code.function, code.labels = staticmethod(function), bins
+        check_type(f"The code {name}", function, Callable, "a function")
+        fields: dict[str, Any] = {}
+        for parameter in list(inspect.signature(function).parameters.values())[2:]:
+            if parameter.default is parameter.empty:
+                raise DistlbpError(f"The code {name} needs a default for {parameter.name}.")
+            fields[parameter.name] = (_parameter_type(parameter), parameter.default)
+        code = create_model(name, __base__=_FunctionCode, __module__=function.__module__, **fields)
+        code.function = staticmethod(function)
+        code.labels = int(bins)
         CODES.add(name, code, revision)
         return function
 
@@ -201,7 +218,7 @@ def register(
 
 def apply(code: str, images: Stack, scale: int, **parameters: Any) -> Stack:
     """Code a stack with any registered code."""
-    return cast(Stack, _coded(images, validated(CODES[code], parameters, f"{code}."), scale))
+    return cast(Stack, _code_stack(images, validated(CODES[code], parameters, f"{code}."), scale))
 
 
 def mblbp(images: Stack, scale: int = 3) -> Stack:
@@ -218,7 +235,7 @@ def mblbp(images: Stack, scale: int = 3) -> Stack:
     >>> mblbp(da.zeros((1000, 64, 64), dtype="uint8", chunks=(100, 64, 64)), scale=9).chunksize
     (100, 56, 56)
     """
-    return cast(Stack, _coded(images, Mblbp(), scale))
+    return cast(Stack, _code_stack(images, Mblbp(), scale))
 
 
 def lbp(images: Stack, scale: int = 1, *, uniform: bool = False) -> Stack:
@@ -232,7 +249,7 @@ def lbp(images: Stack, scale: int = 1, *, uniform: bool = False) -> Stack:
     >>> lbp(np.array([[0, 0, 0], [0, 5, 9], [0, 0, 0]]))
     array([[1]], dtype=uint8)
     """
-    return cast(Stack, _coded(images, Lbp(), scale, uniform_table() if uniform else None))
+    return cast(Stack, _code_stack(images, Lbp(), scale, uniform_table() if uniform else None))
 
 
 def cbp(
@@ -251,15 +268,23 @@ def cbp(
     return apply("cbp", images, scale, points=points, threshold=threshold, signed=signed)
 
 
-def _coded(images: Any, code: Code, scale: int, table: Array | None = None) -> Any:
+def _code_stack(images: Any, code: Code, scale: int, table: Array | None = None) -> Any:
+    """The codes of any kind of stack, in that kind of array, looked up in `table` if given."""
+    check_type("`scale`", scale, Integral, "a whole number")
+    if isinstance(images, xr.Dataset):
+        raise DistlbpError('`images` must be an array, such as faces["image"]; got Dataset.')
     if isinstance(images, xr.DataArray):
-        images = images.transpose(..., "y", "x") if {"y", "x"} <= set(images.dims) else images
-        codes = _coded(images.data, code, scale, table)
-        kept = images[..., *map(_centred, images.shape[-2:], codes.shape[-2:])]
-        return xr.DataArray(codes, kept.coords, kept.dims, name=code.name)
+        if {"y", "x"} <= set(images.dims):
+            images = images.transpose(..., "y", "x")
+        codes = _code_stack(images.data, code, scale, table)
+        coded = images[..., *_coded_region(images.shape, codes.shape)]
+        return xr.DataArray(codes, coded.coords, coded.dims, name=code.name)
+
     is_lazy = hasattr(images, "__dask_graph__")
-    images = images if is_lazy else np.asarray(images)
-    if images.ndim < 2 or (images.ndim > 3 and images.shape[-1] <= 4):
+    if not is_lazy:
+        images = _as_pixels(images)
+    is_colour = images.ndim > 3 and images.shape[-1] <= 4
+    if images.ndim < 2 or is_colour:
         raise DistlbpError(f"Codes take grey images (..., y, x); got the shape {images.shape}.")
     example = code(np.zeros((1, *images.shape[-2:]), np.uint8), scale)
 
@@ -272,20 +297,37 @@ def _coded(images: Any, code: Code, scale: int, table: Array | None = None) -> A
     if not is_lazy:
         return code_block(images)
     whole = images.rechunk({-2: -1, -1: -1})
-    chunks, meta = (
-        (*whole.chunks[:-2], *example.shape[1:]),
-        np.empty([0] * whole.ndim, example.dtype),
-    )
+    chunks = (*whole.chunks[:-2], *example.shape[1:])
+    meta = np.empty([0] * whole.ndim, example.dtype)
     return whole.map_blocks(code_block, chunks=chunks, meta=meta, token=code.name)
 
 
-def _centred(length: int, kept: int) -> slice:
-    return slice((length - kept) // 2, (length + kept) // 2)
+def _as_pixels(images: Any) -> Array:
+    needed = "`images` must be an array of numbers, with images of one size"
+    try:
+        pixels = np.asarray(images)
+    except ValueError as error:
+        raise DistlbpError(f"{needed}; got a ragged {type(images).__name__}.") from error
+    if pixels.dtype.kind not in "biuf":
+        raise DistlbpError(f"{needed}; got {type(images).__name__} of {pixels.dtype}.")
+    return pixels
 
 
-def _hint(parameter: inspect.Parameter) -> Any:
-    """An unannotated parameter takes values of its default's type."""
-    is_annotated = (
-        not isinstance(parameter.annotation, str) and parameter.annotation is not parameter.empty
-    )
-    return parameter.annotation if is_annotated else type(parameter.default)
+def _coded_region(images: tuple[int, ...], codes: tuple[int, ...]) -> list[slice]:
+    """From the two shapes, the rows and the columns of the images that have codes."""
+    sizes = zip(images[-2:], codes[-2:], strict=True)
+    return [slice((whole - coded) // 2, (whole + coded) // 2) for whole, coded in sizes]
+
+
+def _is_inner_part(images: tuple[int, ...], codes: tuple[int, ...]) -> bool:
+    """Whether codes of this shape cover every image, less as many rows as columns."""
+    if len(codes) != 3 or codes[0] != images[0] or 0 in codes:
+        return False
+    return 0 <= images[1] - codes[1] == images[2] - codes[2]
+
+
+def _parameter_type(parameter: inspect.Parameter) -> Any:
+    """Its annotation, or without a usable one the type of its default."""
+    if parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+        return type(parameter.default)
+    return parameter.annotation

@@ -1,7 +1,6 @@
 """Comparators turn two faces' rows of features into a score. Use one, or register your own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -12,19 +11,20 @@ from distlbp.errors import DistlbpError
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.comparator import Comparator
 from distlbp.methods import SCORINGS, Method, Scoring
+from distlbp.methods.spot_check import SpotCheckedComparator
+from distlbp.plugins import check_registration, check_type
 from distlbp.stores.features import COMPARATORS
 
 __all__ = ["ChiSquare", "Comparator", "named", "register"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: A function that broadcasts queries against targets then stays within about 100 MB.
+#: Queries × targets × row length in one call. A function that broadcasts then needs about 100 MB.
 _MOST_TERMS = 2**23
 
 
-@dataclass(frozen=True)
-class _Registered(Comparator):
-    """A user's function, whose scores are checked before anything counts them."""
+class _FunctionComparator(SpotCheckedComparator):
+    """A user's function as a comparator. Its scores are checked before anything counts them."""
 
     function: ClassVar[Any]
 
@@ -34,9 +34,9 @@ class _Registered(Comparator):
     def compare(self, queries: Array, prepared: Array) -> Array:
         step = max(1, _MOST_TERMS // prepared.size)
         blocks = np.split(self.prepare(queries), range(step, len(queries), step))
-        scores = np.concatenate([self._checked(block, prepared) for block in blocks])
-        # Only half of a set's matrix with itself is computed.
-        swapped = self._checked(prepared[-1:], blocks[0][:1])[0, 0]
+        scores = np.concatenate([self._checked_scores(block, prepared) for block in blocks])
+        # Symmetry matters, since only half of a set's matrix with itself is computed.
+        swapped = self._checked_scores(prepared[-1:], blocks[0][:1])[0, 0]
         if abs(swapped - scores[0, -1]) > 1e-3 * abs(scores).max():
             raise DistlbpError(
                 f"The comparator {self.name} scores two rows {scores[0, -1]:g} one way round and "
@@ -44,7 +44,7 @@ class _Registered(Comparator):
             )
         return scores
 
-    def _checked(self, queries: Array, targets: Array) -> Array:
+    def _checked_scores(self, queries: Array, targets: Array) -> Array:
         scores = np.asarray(self.function(queries, targets), np.float32)
         if scores.shape != (len(queries), len(targets)) or not np.isfinite(scores).all():
             raise DistlbpError(
@@ -55,11 +55,13 @@ class _Registered(Comparator):
         return scores
 
 
-class _ByComparator(Scoring):
-    compares: ClassVar[type[_Registered]]
+class _FunctionScoring(Scoring):
+    """The scoring that hands a method's rows, as they are, to a user's function."""
+
+    comparator_class: ClassVar[type[_FunctionComparator]]
 
     def comparator(self, method: Method, learnt: xr.Dataset) -> Comparator:
-        return self.compares()
+        return self.comparator_class()
 
 
 def named(name: str) -> Comparator:
@@ -82,12 +84,16 @@ def register(name: str, *, revision: int | None = None) -> Callable[[Function], 
     >>> make_method("lbp-chi2", {"scoring": "intersection"}).scoring.name
     'intersection'
     """
+    check_registration(name, revision)
 
     def add(function: Function) -> Function:
-        home = {"__module__": function.__module__}
-        comparator = type(name, (_Registered,), home | {"function": staticmethod(function)})
+        check_type(f"The comparator {name}", function, Callable, "a function")
+        module = {"__module__": function.__module__}
+        members = module | {"function": staticmethod(function)}
+        comparator = type(name, (_FunctionComparator,), members)
+        scoring = type(name, (_FunctionScoring,), module | {"comparator_class": comparator})
         COMPARATORS.add(name, comparator, revision)
-        SCORINGS.add(name, type(name, (_ByComparator,), home | {"compares": comparator}), revision)
+        SCORINGS.add(name, scoring, revision)
         return function
 
     return add

@@ -25,12 +25,13 @@ class Exhibit(NamedTuple):
 
 
 class Part(BaseModel):
-    """Its fields are the parameters that `settings` reach, as values or as text."""
+    """A code, a scoring or a method. Its fields are its parameters, set as values or as text."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: ClassVar[str]
-    #: Raise it when the same parameters would give other results, so that stores recompute.
+    #: Raise it when the same parameters would give other results, so that stores recompute. None
+    #: for a plug-in that was registered without one.
     revision: ClassVar[int | None] = 1
     #: Earlier revisions whose models still open, each with the parameters that make this class
     #: encode as that revision did.
@@ -40,28 +41,32 @@ class Part(BaseModel):
         """Sentences, figures and tables on what this part of a model learnt."""
         yield from ()
 
-    def require(self, parameter: str, holds: object, needed: str) -> None:
-        """Refuse an impossible parameter by name; for `model_post_init`."""
-        if not holds:
+    def require(self, parameter: str, condition: object, needed: str) -> None:
+        """Unless `condition` holds, say that `parameter` must be `needed`. For validation."""
+        if not condition:
             raise ValueError(f"{parameter} must be {needed}; got {getattr(self, parameter)!r}")
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_typed(cls, value: Any, field: ValidationInfo) -> Any:
+    def _parse_text(cls, value: Any, field: ValidationInfo) -> Any:
         """Read ``8x8`` and ``3,9``, one number for a pair, and a choice in any letter case."""
         hint = cls.model_fields[str(field.field_name)].annotation
         if get_origin(hint) is Literal and isinstance(value, str):
-            return {str(each): each for each in get_args(hint)}.get(value.strip().lower(), value)
+            choices = {str(choice): choice for choice in get_args(hint)}
+            return choices.get(value.strip().lower(), value)
         if get_origin(hint) is not tuple:
             return value.strip() if isinstance(value, str) else value
         if isinstance(value, str):
             value = re.findall(r"[^\s,;x×()\[\]]+", value.lower())
         items = list(value) if hasattr(value, "__iter__") else [value]
-        is_fixed = get_args(hint)[-1] is not Ellipsis
-        return items * len(get_args(hint)) if is_fixed and len(items) == 1 else items
+        has_fixed_length = get_args(hint)[-1] is not Ellipsis
+        if has_fixed_length and len(items) == 1:
+            return items * len(get_args(hint))
+        return items
 
 
 def defaults(kind: type[BaseModel]) -> dict[str, Any]:
+    """The default of each field of a pydantic model."""
     return {name: field.default for name, field in kind.model_fields.items()}
 
 
@@ -72,6 +77,7 @@ def validated(kind: type[Settings], values: Mapping[str, Any], prefix: str = "")
     except ValidationError as error:
         fault = error.errors()[0]
     key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+    # Pydantic's "Input should be a valid integer, unable to..." becomes "must be a valid integer".
     needed = re.sub(r"^\w+ should", "must", fault["msg"].removeprefix("Value error, "))
     needed = re.sub(r", (unable|got) .*| after validation.*| or instance of .*", "", needed)
     if fault["type"] == "extra_forbidden":

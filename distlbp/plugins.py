@@ -1,61 +1,97 @@
-"""Finding parts by name, whether built in, installed, or registered by the user's own code."""
+"""Finding parts by name, whether built in, installed, or registered by the user's own code.
 
-import ast
+A plug-in is *numbered* if it was registered with ``revision=N``, and then that number alone says
+when it has changed. For any other, `source_fingerprints` says when to compute again, and the spot
+check of `methods.spot_check` whether a stored model still fits it.
+"""
+
 import importlib
-import inspect
 import os
+import pickle
 import sys
-import sysconfig
-import textwrap
-from collections.abc import Iterator, Mapping
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from importlib.metadata import entry_points
+from numbers import Integral
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, Generic, TypeVar
-
-import numpy as np
+from weakref import WeakKeyDictionary
 
 from distlbp.errors import DistlbpError, check_label
-from distlbp.fingerprints import fingerprint
+from distlbp.plugin_source import PluginSource
 
 Kind = TypeVar("Kind")
+#: By the registry's noun and the plug-in's name: its pickled class, or why it has no pickle.
+PackedPlugins = dict[tuple[str, str], bytes | str]
 
 ENTRY_POINTS = "distlbp.plugins"
-_LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+#: What stores record as the revision of a plug-in that has no number. Any text means the same.
+UNNUMBERED = "unnumbered"
+
+_registries: list["Registry[Any]"] = []
+#: Not an attribute of the classes, which would take it along to the workers.
+_sources: "WeakKeyDictionary[type, PluginSource]" = WeakKeyDictionary()
+_received: PackedPlugins = {}
 
 
 class Registry(Generic[Kind]):
-    """The classes of one kind of part. Each has a `name`, and a `revision` or None."""
+    """The classes of one kind of part, by name. `noun` is what messages call that kind."""
 
     def __init__(self, noun: str, *built_in: type[Kind]) -> None:
         self.noun = noun
         self.parts: dict[str, type[Kind]] = {vars(part)["name"]: part for part in built_in}
         self.built_in = tuple(self.parts)
+        _registries.append(self)
 
     def __getitem__(self, name: str) -> type[Kind]:
+        check_type(f"A {self.noun}", name, str, "given by its name")
         key = plain_name(name)
         if key not in self.parts:
             _load_installed()
-        if key not in self.parts:
+        if key in self.parts:
+            return self.parts[key]
+        packed = _received.get((self.noun, key))
+        if packed is None:
             raise DistlbpError(
                 f"There is no {self.noun} {name!r}. Choose from {', '.join(self.parts)}, or "
                 "install the plug-in that adds it, or name it with `plugins`."
             )
-        return self.parts[key]
+        if isinstance(packed, str):
+            raise DistlbpError(
+                f"The {self.noun} {key} cannot be sent to another process: {packed}. Put it into "
+                "a module that the process can import, or use one process."
+            )
+        part: type[Kind] = pickle.loads(packed)
+        return part
 
     def add(self, name: str, part: Any, revision: int | None) -> None:
-        """Register a plug-in's class, in place of any that a notebook's cell made earlier."""
-        part.name, part.revision = plain_name(name), revision
-        check_label(part.name)
-        if part.name in self.built_in:
+        """Register a plug-in's class, in place of any earlier one of that name."""
+        key = plain_name(name)
+        check_label(key)
+        if key in self.built_in:
             raise DistlbpError(f"distlbp has its own {self.noun} {name}. Choose another name.")
-        revision_of(part)  # Read the source now, before its file can be edited.
-        self.parts[part.name] = part
+        part.name = key
+        part.revision = int(revision) if revision else None
+        if part.revision is None:
+            _sources[part] = PluginSource()
+        self.parts[key] = part
 
 
 def plain_name(name: object) -> str:
+    """A name as the registries spell it: in lower case, with hyphens."""
     return str(name).strip().lower().replace("_", "-")
+
+
+def check_type(argument: str, value: Any, kind: Any, needed: str) -> None:
+    """Refuse a value that is no instance of `kind`, saying that `argument` must be `needed`."""
+    if not isinstance(value, kind):
+        raise DistlbpError(f"{argument} must be {needed}; got {type(value).__name__}.")
+
+
+def check_registration(name: Any, revision: Any) -> None:
+    """Check the arguments that every `register` takes."""
+    check_type("`name`", name, str, 'text, as in @register("mine")')
+    check_type("`revision`", revision, Integral | None, "a whole number")
 
 
 def load_plugin(plugin: str | os.PathLike[str]) -> None:
@@ -63,6 +99,7 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
     A file's functions travel to the workers, which therefore need no copy of it.
     """
+    check_type("`plugin`", plugin, str | os.PathLike, "a file's path or a module's name")
     path = os.path.expanduser(plugin)
     try:
         if os.path.isfile(path) or path.endswith(".py"):
@@ -74,15 +111,67 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
 
 def revision_of(part: Any) -> int | str:
-    """A class's own number, or else a fingerprint of its source and of all that it uses."""
-    return part.revision or fingerprint(list(_definition(part, part.__module__, set())))
+    """What a store records as the revision of a part's class."""
+    return part.revision or UNNUMBERED
+
+
+def accepts_revision(part: Any, stored: int | str) -> bool:
+    """Whether a part's class may be used with what its revision `stored` made.
+
+    What an unnumbered plug-in made is left to the spot check.
+    """
+    earlier = getattr(part, "earlier_revisions", {})
+    return isinstance(stored, str) or stored == part.revision or stored in earlier
+
+
+def unnumbered_plugins(part: Any) -> list[type]:
+    """The classes without a revision among a method or a comparator and the parts inside it."""
+    found = [type(part)] if part.revision is None else []
+    for value in vars(part).values():
+        if hasattr(type(value), "revision"):
+            found += unnumbered_plugins(value)
+    return found
+
+
+def source_fingerprints(part: Any) -> list[str]:
+    """Fingerprints of the source of those plug-ins, for the key of whatever caches their results.
+
+    They say nothing about whether two results may be compared, so no identity includes them.
+    """
+    return [_source_of(plugin).fingerprint() for plugin in unnumbered_plugins(part)]
+
+
+def pack_plugins() -> PackedPlugins:
+    """Every plug-in that this process knows, for `receive_plugins` in another."""
+    import cloudpickle
+
+    packed = dict(_received)
+    for registry in _registries:
+        for name in registry.parts.keys() - registry.built_in:
+            try:
+                packed[registry.noun, name] = cloudpickle.dumps(registry.parts[name])
+            except Exception as error:  # It matters only if that plug-in is then asked for.
+                packed[registry.noun, name] = str(error)
+    return packed
+
+
+def receive_plugins(packed: PackedPlugins) -> None:
+    """Let the registries fall back on these for names that this process has not registered."""
+    _received.update(packed)
+
+
+def _source_of(plugin: type) -> PluginSource:
+    if plugin not in _sources:
+        raise DistlbpError(f"{plugin.__name__} is not registered in this process. Register it.")
+    return _sources[plugin]
 
 
 @lru_cache(maxsize=1)
 def _run_file(path: str, source: bytes) -> None:
-    """Not twice in a row, though a command names its plug-ins at several steps."""
-    module, program = ModuleType("distlbp_plugin"), compile(source, path, "exec")
+    """Cached, since a command names its plug-ins at several steps."""
+    module = ModuleType("distlbp_plugin")
     module.__file__ = path
+    program = compile(source, path, "exec")
     # Classes look their module up while they are made. Without it later, they pickle by value.
     sys.modules[module.__name__] = module
     try:
@@ -95,74 +184,3 @@ def _run_file(path: str, source: bytes) -> None:
 def _load_installed() -> None:
     for entry in entry_points(group=ENTRY_POINTS):
         load_plugin(entry.module)
-
-
-def _definition(value: Any, home: str, seen: set[int]) -> Iterator[str]:
-    """Texts that change with what `value` does. Libraries count by name alone."""
-    value = inspect.unwrap(value) if callable(value) and not inspect.isclass(value) else value
-    uses: list[Any] = []
-    if isinstance(value, FunctionType | type | ModuleType):
-        if id(value) in seen or not _is_users(value, home):
-            yield value.__name__
-            return
-        seen.add(id(value))
-    if isinstance(value, FunctionType):
-        yield _source(value.__code__)
-        names = sorted(_names(value.__code__))
-        uses = [value.__globals__[name] for name in names if name in value.__globals__]
-        modules = [each for each in uses if inspect.ismodule(each) and _is_users(each, home)]
-        uses += [vars(module)[name] for module in modules for name in names if name in vars(module)]
-        uses += [cell.cell_contents for cell in value.__closure__ or ()]
-        uses += [value.__defaults__, value.__kwdefaults__]
-    elif isinstance(value, type):
-        members = sorted(vars(value).items())
-        uses = [*value.__bases__, *(each for name, each in members if _is_written(name, each))]
-    elif isinstance(value, property):
-        uses = [value.fget]
-    elif isinstance(value, partial):
-        uses = [value.func, value.args, value.keywords]
-    elif isinstance(value, list | tuple | Mapping):
-        uses = list(value.items() if isinstance(value, Mapping) else value)
-    elif not isinstance(value, ModuleType):
-        yield repr(value) if isinstance(value, str | float | int | None) else _content(value)
-    for each in uses:
-        yield from _definition(each, home, seen)
-
-
-def _content(value: Any) -> str:
-    from dask.tokenize import tokenize
-
-    return fingerprint(value) if isinstance(value, np.ndarray) else tokenize(value)
-
-
-def _is_users(value: Any, home: str) -> bool:
-    name = value.__name__ if inspect.ismodule(value) else str(value.__module__)
-    package, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
-    is_loose = package != "distlbp" and file and not file.startswith(_LIBRARY_FOLDERS)
-    return package == home.partition(".")[0] or bool(is_loose)
-
-
-def _is_written(name: str, member: Any) -> bool:
-    """Whether a class has this member from its author, and not from pydantic or the registry."""
-    is_code = isinstance(member, FunctionType | staticmethod | classmethod | property)
-    is_added = name in ("name", "revision", "model_config") or name.startswith("_")
-    return not name.startswith("__") and (is_code or not is_added)
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return set(code.co_names).union(*inner)
-
-
-@cache
-def _source(code: CodeType) -> str:
-    """Without comments, docstring and decorators, so that it can move to another file."""
-    try:
-        (function,) = ast.parse(textwrap.dedent(inspect.getsource(code))).body
-    except (OSError, SyntaxError, ValueError):  # Typed at a prompt, or a lambda among other code.
-        constants = [_source(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
-        return f"{code.co_code.hex()} {code.co_names} {constants}"
-    if isinstance(function, ast.FunctionDef):
-        function.decorator_list = []
-        function.body = function.body[bool(ast.get_docstring(function)) :] or function.body
-    return ast.unparse(function)

@@ -8,9 +8,7 @@ import xarray as xr
 from skimage.feature import local_binary_pattern
 
 from distlbp import DistlbpError, codes
-from distlbp.kernels.cbp import cbp_codes
-from distlbp.kernels.circular import lbp_codes, uniform_table
-from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.kernels.patterns import cbp_codes, lbp_codes, mblbp_codes, uniform_table
 
 CODES = [
     (lambda stack: codes.mblbp(stack, scale=6), lambda images: mblbp_codes(images, [6])[0]),

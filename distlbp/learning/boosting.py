@@ -1,36 +1,68 @@
 """Gentle AdaBoost over pairs of faces (Friedman, Hastie and Tibshirani 2000).
 
-The driver holds the pairs and their weights. The workers screen their shards and return a pool of
-candidates, and the driver runs many rounds on that pool while they screen for the next one. So a
-screen sees the weights from before the previous pool's rounds, however long anything takes.
+A pair has the label y = 1 if it is genuine and −1 if not. Each round fits a stump f to y by least
+squares with the weights exp(−yF), and adds it to the strong classifier F.
+
+Searching every candidate in every round would take too long. So a *screen* picks a pool of
+candidates, and many rounds run on that pool while the next screen is under way. A screen always
+sees the weights from before the previous pool's rounds, so no timing changes the result.
 """
 
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.stump_search import run_rounds
-from distlbp.learning.candidate_search import CandidateSearch
-from distlbp.learning.pair_distances import Distance
-from distlbp.learning.pairs import WeightedPairs
-from distlbp.learning.windows import Pool
+from distlbp.learning.training_pairs import WeightedPairs
+from distlbp.learning.weak_classifiers import Distance, Pool
 
 #: Early stumps change the weights most, so a pool serves this many rounds at first, and then
 #: this share of the stumps so far, up to `Schedule.rounds`.
-_FIRST_ROUNDS, _ROUNDS_SHARE = 16, 1 / 3
-#: A round refits at most this many candidates, and twice its share of the pool.
-_LEAST_LOOKS = 4
+_FIRST_ROUNDS = 16
+_ROUNDS_SHARE = 1 / 3
+#: A round refits at most this many candidates, plus twice its share of the pool.
+_LEAST_REFITS = 4
+#: A quantile of F is estimated from about this many pairs.
 _QUANTILE_PAIRS = 2**18
-_HOPELESS_SLOPE = 0.5
+#: With a focus, a rejected genuine pair weighs exp(F × this).
+_REJECTED_SLOPE = 0.5
+
+
+class CandidateSearch(Protocol):
+    """Finds candidates in the training views, wherever those are held."""
+
+    distance: Distance
+
+    def screen(
+        self, drawn: WeightedPairs, strips: int, pool: int, number: int, seed: int
+    ) -> AbstractContextManager[Callable[[], Pool]]:
+        """Start screen `number`, for about `pool` candidates from `strips` strips.
+
+        The context gives a function that waits for them. Leaving it drops the work.
+        """
+
+    def search_all(self, pairs: WeightedPairs) -> Pool:
+        """The very best candidate on all the pairs; of equals, the first."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The parameters of the boosted methods that steer the rounds."""
+    """The parameters of the boosted methods that steer the rounds.
+
+    Attributes
+    ----------
+    stumps : how many to choose
+    shrinkage : the share of each stump's answers that is added to F
+    focus : the false accept rate around which pairs weigh most; 0 for plain Gentle AdaBoost
+    rounds, round_pairs : the most rounds on one pool, and the pairs drawn for them; 0 takes all
+    screen_pairs : the pairs drawn for a screen; 0 searches everything in every round instead
+    strips, pool : the strips that a screen looks at, and the candidates that it keeps
+    """
 
     stumps: int
     shrinkage: float
@@ -52,7 +84,7 @@ class Ensemble:
     thresholds : integers (stumps,)
     answers : floats (stumps, 2), for a distance up to the threshold and beyond it
     curve : floats (screens, 3): stumps, and the shares of genuine and impostor pairs misjudged
-    sums : float32 (pairs,), the strong classifier's answer for each pair
+    sums : float32 (pairs,), F of each pair
     next_pairs, next_weights : what was drawn for the next screen, if anything
     """
 
@@ -66,10 +98,19 @@ class Ensemble:
 
     @classmethod
     def empty(cls, pairs: int) -> "Ensemble":
-        candidates, thresholds = np.empty((0, 6), np.int64), np.empty(0, np.int64)
-        sums = np.zeros(pairs, np.float32)
-        drawn = np.empty((0, 2), np.int32), np.empty(0, np.float32)
-        return cls(candidates, thresholds, np.empty((0, 2)), np.empty((0, 3)), sums, *drawn)
+        """No stumps yet, for this many training pairs."""
+        return cls(
+            candidates=np.empty((0, 6), np.int64),
+            thresholds=np.empty(0, np.int64),
+            answers=np.empty((0, 2)),
+            curve=np.empty((0, 3)),
+            sums=np.zeros(pairs, np.float32),
+            next_pairs=np.empty((0, 2), np.int32),
+            next_weights=np.empty(0, np.float32),
+        )
+
+    def __len__(self) -> int:
+        return len(self.thresholds)
 
 
 def boost(
@@ -84,27 +125,33 @@ def boost(
     pairs = np.concatenate([genuine, impostor])
     weigh = _focused_weights if schedule.focus else _exponential_weights
     with closing(_Screens(search, schedule, seed)) as screens:
-        while (done := len(ensemble.thresholds)) < schedule.stumps:
-            rng, left = np.random.default_rng([seed, done]), schedule.stumps - done
+        while len(ensemble) < schedule.stumps:
+            done = len(ensemble)
             weighted = WeightedPairs(pairs, len(genuine), weigh(ensemble.sums, len(genuine)))
             if schedule.screen_pairs:
+                left = schedule.stumps - done
                 rounds = min(schedule.rounds, max(_FIRST_ROUNDS, int(done * _ROUNDS_SHARE)), left)
-                working, drawn = _draw(weighted, schedule, rng)
+                working, drawn = _draw(weighted, schedule, np.random.default_rng([seed, done]))
                 pool = screens.next_pool(ensemble, drawn, is_last=rounds == left)
             else:
-                rounds, working, pool = 1, weighted, search.search_all(weighted)
-            _extend(ensemble, search.distance, pool, working, rounds, schedule.shrinkage, pairs)
+                rounds = 1
+                working = weighted
+                pool = search.search_all(weighted)
+            _add_stumps(ensemble, search.distance, pool, working, rounds, schedule.shrinkage, pairs)
             if schedule.focus:
-                _move_zero(ensemble, len(genuine), schedule.focus)
+                _shift_to_far(ensemble, len(genuine), schedule.focus)
             _record_errors(ensemble, len(genuine))
-            yield len(ensemble.thresholds)
+            yield len(ensemble)
 
 
 class _Screens:
     """Keeps one screen ahead of the rounds."""
 
     def __init__(self, search: CandidateSearch, schedule: Schedule, seed: int) -> None:
-        self._search, self._schedule, self._seed = search, schedule, seed
+        self._search = search
+        self._schedule = schedule
+        self._seed = seed
+        #: Waits for the screen that is under way.
         self._ahead: Callable[[], Pool] | None = None
         self._started = ExitStack()
 
@@ -113,17 +160,23 @@ class _Screens:
 
     def next_pool(self, ensemble: Ensemble, drawn: WeightedPairs, is_last: bool) -> Pool:
         """Start the screen after this one on `drawn`, and wait for this one."""
-        number, pairs = len(ensemble.curve), ensemble.next_pairs
-        earlier = WeightedPairs(pairs, len(pairs) // 2, ensemble.next_weights) if number else drawn
-        wait = self._ahead or self._start(earlier, number)
+        number = len(ensemble.curve)
+        if self._ahead:
+            wait = self._ahead
+        elif number == 0:
+            wait = self._start(drawn, number)
+        else:  # After a checkpoint, the screen that was under way starts again.
+            pairs = ensemble.next_pairs
+            wait = self._start(WeightedPairs(pairs, len(pairs) // 2, ensemble.next_weights), number)
         with self._started.pop_all():
             self._ahead = None if is_last else self._start(drawn, number + 1)
-            ensemble.next_pairs, ensemble.next_weights = drawn.pairs, drawn.weights
+            ensemble.next_pairs = drawn.pairs
+            ensemble.next_weights = drawn.weights
             return wait()
 
     def _start(self, drawn: WeightedPairs, number: int) -> Callable[[], Pool]:
-        strips, pool = self._schedule.strips, self._schedule.pool
-        screen = self._search.screen(drawn, strips, pool, number, self._seed)
+        schedule = self._schedule
+        screen = self._search.screen(drawn, schedule.strips, schedule.pool, number, self._seed)
         return self._started.enter_context(screen)
 
 
@@ -139,7 +192,7 @@ def _draw(
 
 
 def _exponential_weights(sums: Array, genuine: int) -> Array:
-    """``exp(-label * sum)`` up to a factor, from a start where the classes weigh the same."""
+    """exp(−yF) up to a factor, from a start where the classes weigh the same."""
     exponents = sums.copy()
     exponents[:genuine] = np.float32(np.log((len(sums) - genuine) / genuine)) - sums[:genuine]
     return _relative_exp(exponents)
@@ -148,12 +201,11 @@ def _exponential_weights(sums: Array, genuine: int) -> Array:
 def _focused_weights(sums: Array, genuine: int) -> Array:
     """Weights for a decision at a low false accept rate; the classes weigh the same.
 
-    A pair on the right side weighs ``exp(-label * sum)``, as ever. On the wrong side an impostor
-    weighs no more than one on the border, and a genuine pair less the more hopeless it is, since
-    most of those will never be accepted at such a rate.
+    A pair on the right side of zero weighs exp(−yF). An accepted impostor weighs 1, and a rejected
+    genuine pair exp(F/2), since most of those with a very low F will never pass at such a rate.
     """
     weights = np.minimum(sums, 0)
-    weights[:genuine] = np.minimum(-sums[:genuine], _HOPELESS_SLOPE * sums[:genuine])
+    weights[:genuine] = np.minimum(-sums[:genuine], _REJECTED_SLOPE * sums[:genuine])
     for members in (weights[:genuine], weights[genuine:]):
         _relative_exp(members)
         members /= members.sum()
@@ -161,28 +213,31 @@ def _focused_weights(sums: Array, genuine: int) -> Array:
 
 
 def _relative_exp(exponents: Array) -> Array:
-    """In place. Denormal numbers are slow, and a weight that small changes nothing."""
+    """exp(x − max x), in place, and at least exp(−60), since denormal numbers are slow."""
     exponents -= exponents.max()
     np.exp(np.maximum(exponents, -60, out=exponents), out=exponents)
     return exponents
 
 
-def _move_zero(ensemble: Ensemble, genuine: int, far: float) -> None:
+def _shift_to_far(ensemble: Ensemble, genuine: int, far: float) -> None:
     """Add a constant, so that a share `far` of the impostor pairs has a positive sum."""
-    impostors = ensemble.sums[genuine :: -(-len(ensemble.sums) // _QUANTILE_PAIRS)]
+    step = -(-len(ensemble.sums) // _QUANTILE_PAIRS)
+    impostors = ensemble.sums[genuine::step]
     border = np.nextafter(np.quantile(impostors, 1 - far, method="higher"), np.float32(np.inf))
     ensemble.sums -= border
     ensemble.answers[-1] -= border
 
 
 def _record_errors(ensemble: Ensemble, genuine: int) -> None:
+    """Add a point to the training curve."""
     accepted = ensemble.sums >= 0
     impostors = accepted[genuine:]
-    errors = np.mean(~accepted[:genuine]), np.count_nonzero(impostors) / len(impostors)
-    ensemble.curve = np.vstack([ensemble.curve, [len(ensemble.thresholds), *errors]])
+    false_rejects = np.mean(~accepted[:genuine])
+    false_accepts = np.count_nonzero(impostors) / len(impostors)
+    ensemble.curve = np.vstack([ensemble.curve, [len(ensemble), false_rejects, false_accepts]])
 
 
-def _extend(
+def _add_stumps(
     ensemble: Ensemble,
     distance: Distance,
     pool: Pool,
@@ -193,9 +248,9 @@ def _extend(
 ) -> None:
     """Run rounds on the `working` pairs, and add their stumps' answers for all `pairs`."""
     distances = distance.between(pool, working.pairs)
-    looks = _LEAST_LOOKS + 2 * len(distances) // rounds
+    refits = _LEAST_REFITS + 2 * len(distances) // rounds
     rows, thresholds, answers = run_rounds(
-        distances, working.weights, working.genuine, rounds, shrinkage, looks
+        distances, working.weights, working.genuine, rounds, shrinkage, refits
     )
     chosen = pool.take(rows)
     distance.add_answers(ensemble.sums, chosen, pairs, thresholds, answers)

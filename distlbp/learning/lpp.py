@@ -1,8 +1,8 @@
 """Locality preserving projections (He et al. 2005).
 
-With samples as the rows of X, a graph W, its row sums D and L = D − W, the axes solve
-(XᵀLX + rI) a = λ XᵀDX a for the smallest λ. Tasks sum both matrices over shares of the graph that
-the data alone fixes, so W is never dense and no result depends on the number of workers.
+With samples as the rows of X, a graph W, its row sums D and L = D − W, the axes a solve
+(XᵀLX + rI) a = λ XᵀDX a for the smallest λ. Tasks sum XᵀDX and XᵀWX over parts of the graph, so W
+is never dense.
 """
 
 from typing import Any
@@ -10,27 +10,30 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.learning.shares import (
-    TASK_ROWS,
-    Rows,
-    add_all,
+from distlbp.learning.row_blocks import SERIAL, TASK_ROWS, ReadableRows, TaskRunner, row_blocks
+from distlbp.learning.subject_statistics import (
+    SubjectGroup,
     check_subjects,
-    row_blocks,
+    subject_groups,
     subject_moments,
-    subject_shares,
 )
-from distlbp.runtime.tasks import map_tasks, reduce_tasks
 
-#: Of XᵀDX's mean eigenvalue. Duplicates and a disconnected graph make XᵀLX singular.
+#: As a share of XᵀDX's mean eigenvalue. Duplicates and a disconnected graph make XᵀLX singular.
 _LEAST_RIDGE = 1e-9
 
 
 def check_supervision(subjects: Array) -> None:
+    """Refuse labels from which the supervised graph would learn nothing."""
     check_subjects(subjects, "Supervised LPP", "set graph to neighbours, which needs no labels")
 
 
 def fit_lpp(
-    rows: Rows, subjects: Array | None, components: int, neighbours: int, ridge: float
+    rows: ReadableRows,
+    subjects: Array | None,
+    components: int,
+    neighbours: int,
+    ridge: float,
+    runner: TaskRunner = SERIAL,
 ) -> tuple[Array, Array]:
     """Find up to `components` axes that keep linked samples close.
 
@@ -50,64 +53,73 @@ def fit_lpp(
     from scipy.linalg import eigh
 
     if subjects is None:
-        sums = _neighbour_sums(rows, min(neighbours, len(rows) - 1))
+        sums = _neighbour_products(rows, min(neighbours, len(rows) - 1), runner)
     else:
-        sums = reduce_tasks("LPP", _sum_subjects, add_all, subject_shares(subjects), rows)
-    spread, linked = sums / len(rows)
-    roughness = spread - (linked + linked.T) / 2
-    added = max(ridge * np.trace(roughness), _LEAST_RIDGE * np.trace(spread)) / len(spread)
-    # Solved for 1/λ, which needs only the ridged side to be definite and scales the axes by it.
-    inverses, axes = eigh(spread, roughness + added * np.eye(len(spread)))
+        sums = runner.sum("LPP", _subject_products, subject_groups(subjects), rows)
+    xdx, xwx = sums / len(rows)
+    xlx = xdx - (xwx + xwx.T) / 2
+    added = max(ridge * np.trace(xlx), _LEAST_RIDGE * np.trace(xdx)) / len(xdx)
+    # Solving for 1/λ needs only the side with the ridge to be definite, and scales the axes by it.
+    inverses, axes = eigh(xdx, xlx + added * np.eye(len(xdx)))
     kept = np.flatnonzero(inverses > 0)[::-1][:components]
-    is_published = subjects is None or not ridge
-    lengths = np.sqrt(inverses[kept] * len(rows)) if is_published else 1
+    has_published_scale = subjects is None or not ridge
+    lengths = np.sqrt(inverses[kept] * len(rows)) if has_published_scale else 1
     return axes[:, kept] / lengths, 1 / inverses[kept]
 
 
-def _sum_subjects(share: tuple[Array, Array], rows: Rows) -> Array:
-    """XᵀDX and XᵀWX of whole subjects: D is the identity, and W leaves each subject's sum."""
-    sums, spread = subject_moments(share, rows)
-    return np.stack([spread, sums.T @ (sums / np.bincount(share[1])[:, None])])
+def _subject_products(group: SubjectGroup, rows: ReadableRows) -> Array:
+    """XᵀDX and XᵀWX of some subjects. D is the identity, and WX holds each subject's mean."""
+    sums, xdx = subject_moments(group, rows)
+    return np.stack([xdx, sums.T @ (sums / group.sizes[:, None])])
 
 
-def _neighbour_sums(rows: Rows, neighbours: int) -> Array:
+def _neighbour_products(rows: ReadableRows, neighbours: int, runner: TaskRunner) -> Array:
+    """XᵀDX and XᵀWX for the graph of nearest neighbours."""
     from scipy.sparse import csr_array
 
-    count, runs = len(rows), row_blocks(len(rows), TASK_ROWS)
-    found = zip(*map_tasks("neighbours", _nearest, runs, rows, neighbours), strict=True)
-    nearest, squares, own_squares = (np.concatenate(parts).ravel() for parts in found)
+    count = len(rows)
+    parts = row_blocks(count, TASK_ROWS)
+    found = runner.map("neighbours", _nearest_neighbours, parts, rows, neighbours)
+    nearest, distances, norms = (np.concatenate(each).ravel() for each in zip(*found, strict=True))
+    # Of centred rows, this is the mean squared distance of all pairs.
+    mean_distance = 2 * norms.sum() / (count - 1)
+    weights = np.exp(-distances / (2 * mean_distance))
     links = (np.repeat(np.arange(count), neighbours), nearest)
-    mean_square = 2 * own_squares.sum() / (count - 1)
-    one_way = csr_array((np.exp(-squares / (2 * mean_square)), links), shape=(count, count))
+    one_way = csr_array((weights, links), shape=(count, count))
     graph = one_way.maximum(one_way.T)
-    return reduce_tasks("LPP", _sum_links, add_all, [(run, graph[run]) for run in runs], rows)
+    return runner.sum("LPP", _link_products, [(part, graph[part]) for part in parts], rows)
 
 
-def _nearest(run: slice, rows: Rows, neighbours: int) -> tuple[Array, Array, Array]:
-    """Each row's nearest others, their squared distances, and its own squared length."""
-    own, queries = np.r_[run], rows[run].astype(np.float64)
-    lengths = np.square(queries).sum(axis=1, keepdims=True)
-    nearest = np.zeros((len(own), neighbours), np.int64)
+def _nearest_neighbours(
+    part: slice, rows: ReadableRows, neighbours: int
+) -> tuple[Array, Array, Array]:
+    """For some rows: their nearest other rows, the squared distances, and their squared norms."""
+    queries = rows[part].astype(np.float64)
+    positions = np.arange(part.start, part.stop)
+    norms = np.square(queries).sum(axis=1, keepdims=True)
+    nearest = np.zeros((len(queries), neighbours), np.int64)
     best = np.full(nearest.shape, np.inf)
-    for part in row_blocks(len(rows)):
-        others, block = np.r_[part], rows[part].astype(np.float64)
-        squares = np.maximum(lengths + np.square(block).sum(axis=1) - 2 * queries @ block.T, 0)
-        squares[own[:, None] == others] = np.inf
+    for block in row_blocks(len(rows)):
+        targets = rows[block].astype(np.float64)
+        others = np.arange(block.start, block.stop)
+        distances = np.maximum(norms + np.square(targets).sum(axis=1) - 2 * queries @ targets.T, 0)
+        distances[positions[:, None] == others] = np.inf
         # After the first blocks, few rows still find anything nearer.
-        better = np.flatnonzero(squares.min(axis=1) < best[:, -1])
-        pooled = np.hstack([best[better], squares[better]])
-        names = np.hstack([nearest[better], np.tile(others, (len(better), 1))])
+        improved = np.flatnonzero(distances.min(axis=1) < best[:, -1])
+        pooled = np.hstack([best[improved], distances[improved]])
+        pooled_rows = np.hstack([nearest[improved], np.tile(others, (len(improved), 1))])
         order = np.argsort(pooled, axis=1, kind="stable")[:, :neighbours]
-        best[better] = np.take_along_axis(pooled, order, axis=1)
-        nearest[better] = np.take_along_axis(names, order, axis=1)
-    return nearest, best, lengths
+        best[improved] = np.take_along_axis(pooled, order, axis=1)
+        nearest[improved] = np.take_along_axis(pooled_rows, order, axis=1)
+    return nearest, best, norms
 
 
-def _sum_links(share: tuple[slice, Any], rows: Rows) -> Array:
-    """What some rows of a sparse W add to XᵀDX and XᵀWX."""
-    run, links = share
-    own, others = rows[run].astype(np.float64), np.unique(links.indices)
-    pulled = np.zeros_like(own)
-    for part in row_blocks(len(others), TASK_ROWS):
-        pulled += links[:, others[part]] @ rows[others[part]]
-    return np.stack([own.T @ (own * links.sum(axis=1)[:, None]), own.T @ pulled])
+def _link_products(task: tuple[slice, Any], rows: ReadableRows) -> Array:
+    """What some rows of X, with their rows of the sparse W, add to XᵀDX and XᵀWX."""
+    part, links = task
+    x = rows[part].astype(np.float64)
+    linked = np.unique(links.indices)
+    wx = np.zeros_like(x)
+    for block in row_blocks(len(linked), TASK_ROWS):
+        wx += links[:, linked[block]] @ rows[linked[block]]
+    return np.stack([x.T @ (x * links.sum(axis=1)[:, None]), x.T @ wx])

@@ -1,7 +1,7 @@
 """Principal components of more rows than one process can hold.
 
-Tasks sum over fixed runs of rows and their sums are merged in a fixed tree, so the result does
-not depend on the number of workers.
+With centred rows X, they are the leading eigenvectors of the scatter matrix XᵀX. Tasks sum that
+matrix, or its product with a few vectors, over blocks of rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +11,9 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.learning.shares import Rows, add_all, row_runs
-from distlbp.runtime.tasks import reduce_tasks
+from distlbp.learning.row_blocks import SERIAL, ReadableRows, TaskRunner, add_all, blocks_of_tasks
 
-#: Rows up to this long get exact components, from their covariance or, if fewer, their products.
+#: Rows up to this long get exact components: from XᵀX, or from XXᵀ if that is smaller.
 MOST_EXACT_LENGTH = 2048
 #: Longer rows get this many passes of subspace iteration (Halko, Martinsson and Tropp 2011).
 _PASSES = 4
@@ -24,7 +23,8 @@ _LEAST_VARIANCE = 1e-6
 
 @dataclass(frozen=True)
 class Pca:
-    """
+    """Principal components.
+
     Attributes
     ----------
     mean : float64 (length,)
@@ -42,25 +42,26 @@ class Pca:
         return reduced
 
 
-def fit_pca(rows: Rows, components: int, seed: int) -> Pca:
+def fit_pca(rows: ReadableRows, components: int, seed: int, runner: TaskRunner = SERIAL) -> Pca:
     """Find the leading principal components of (rows, length); fewer if their rank is lower.
 
     A task holds one block of rows and a few arrays the size of the axes.
     """
     count, length = rows.shape
-    runs = row_runs(count)
-    mean = reduce_tasks("mean", _column_sums, add_all, runs, rows) / count
+    tasks = blocks_of_tasks(count)
+    mean = runner.sum("mean", _column_sums, tasks, rows) / count
 
     def scatter_times(basis: Array | None) -> Array:
-        return reduce_tasks("covariance", _scatter, add_all, runs, rows, mean, basis)
+        return runner.sum("covariance", _scatter, tasks, rows, mean, basis)
 
     if count < length <= MOST_EXACT_LENGTH:
         squares, axes = _singular_vectors((rows[:] - mean).T, _LEAST_VARIANCE)
-        squares, axes = squares[:components], fixed_signs(axes[:, :components])
+        squares = squares[:components]
+        axes = fixed_signs(axes[:, :components])
     elif length <= MOST_EXACT_LENGTH:
         squares, axes = leading_eigenvectors(scatter_times(None), components)
     else:
-        squares, axes = _iterate(scatter_times, (count, length), components, seed)
+        squares, axes = _subspace_iteration(scatter_times, (count, length), components, seed)
     if not len(squares):
         raise DistlbpError(f"Nothing can be learnt: all {count:,} training images look the same.")
     return Pca(mean, axes, squares / (count - 1))
@@ -68,7 +69,12 @@ def fit_pca(rows: Rows, components: int, seed: int) -> Pca:
 
 def principal_axes(centred: Array, components: int) -> Array:
     """The leading axes (length, up to `components`) of float32 rows that fit in memory."""
-    return _iterate(lambda basis: centred.T @ (centred @ basis), centred.shape, components, 0)[1]
+
+    def scatter_times(basis: Array) -> Array:
+        product: Array = centred.T @ (centred @ basis)
+        return product
+
+    return _subspace_iteration(scatter_times, centred.shape, components, seed=0)[1]
 
 
 def leading_eigenvectors(
@@ -92,10 +98,10 @@ def fixed_signs(axes: Array) -> Array:
     return flipped
 
 
-def _iterate(
+def _subspace_iteration(
     scatter_times: Callable[[Array], Array], shape: tuple[int, int], components: int, seed: int
 ) -> tuple[Array, Array]:
-    """The leading eigenvalues and vectors of the scatter matrix of rows of the given shape."""
+    """The leading eigenvalues and vectors of XᵀX, from X's shape and the map from B to XᵀXB."""
     count, length = shape
     width = min(components + max(16, components // 8), count + 16, length)
     sketch = np.random.default_rng(seed).standard_normal((length, width))
@@ -114,14 +120,16 @@ def _singular_vectors(tall: Array, least_share: float = _LEAST_VARIANCE**2) -> t
     return squares, tall @ (vectors / np.sqrt(squares))
 
 
-def _column_sums(run: Sequence[slice], rows: Rows) -> Array:
-    return add_all([rows[block].sum(axis=0, dtype=np.float64) for block in run])
+def _column_sums(blocks: Sequence[slice], rows: ReadableRows) -> Array:
+    return add_all([rows[block].sum(axis=0, dtype=np.float64) for block in blocks])
 
 
-def _scatter(run: Sequence[slice], rows: Rows, mean: Array, basis: Array | None) -> Array:
+def _scatter(
+    blocks: Sequence[slice], rows: ReadableRows, mean: Array, basis: Array | None
+) -> Array:
     """The scatter matrix of some rows about `mean`, times `basis` if there is one."""
     total = np.zeros((len(mean), len(mean)) if basis is None else basis.shape)
-    for block in run:
+    for block in blocks:
         centred = (rows[block] - mean).astype(np.float32)
         total += centred.T @ (centred if basis is None else centred @ basis)
     return total

@@ -5,7 +5,8 @@ first rounded to integers of norm under 4,096, as in `kernels.inner_product`, so
 exact. That moves an output by about 1e-4 of the centred row's norm times the column's.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 import numpy as np
 import xarray as xr
@@ -32,16 +33,18 @@ class Projection:
     @classmethod
     def from_matrix(cls, mean: Array, matrix: Array) -> "Projection":
         """Round ``(rows - mean) @ matrix``, for a float matrix (inputs, outputs)."""
-        columns, steps = _whole_rows(np.array(matrix.T, np.float64, order="C"))
+        columns, steps = _round_rows(np.array(matrix.T, np.float64, order="C"))
         return cls(mean.astype(np.float32), np.ascontiguousarray(columns.T, np.int16), steps)
 
     @classmethod
     def from_dataset(cls, learnt: xr.Dataset, name: str) -> "Projection":
+        """The projection that `to_dataset` stored under `name`."""
         return cls(*(learnt[f"{name}_{part}"].to_numpy() for part in ("mean", "weight", "step")))
 
     def to_dataset(self, name: str) -> xr.Dataset:
         """Variables for a model, whose names and dimensions all start with `name`."""
-        inputs, outputs = f"{name}_input", f"{name}_output"
+        inputs = f"{name}_input"
+        outputs = f"{name}_output"
         return xr.Dataset(
             {
                 f"{name}_mean": (inputs, self.mean),
@@ -52,11 +55,29 @@ class Projection:
 
     def __call__(self, rows: Array) -> Array:
         """Project numbers (rows, inputs) to float64 (rows, outputs)."""
-        whole, row_steps = _whole_rows(np.subtract(rows, self.mean, dtype=np.float32, order="C"))
-        exact = whole @ self.weights.astype(np.float32)
+        centred = np.subtract(rows, self.mean, dtype=np.float32, order="C")
+        rounded, row_steps = _round_rows(centred)
+        exact = rounded @ self.weights.astype(np.float32)
         # Adding zero turns -0, whose sign depends on the order of the sum, into 0.
         projected: Array = exact * (row_steps[:, None] * self.steps) + 0.0
         return projected
+
+
+def stack_projections(grid: Sequence[Sequence[Projection]]) -> dict[str, Array]:
+    """The `mean`, `weights` and `steps` of a table of projections, with its two axes in front."""
+    return {
+        field.name: np.array([[getattr(each, field.name) for each in row] for row in grid])
+        for field in fields(Projection)
+    }
+
+
+def unstack_projections(mean: Array, weights: Array, steps: Array) -> list[list[Projection]]:
+    """The table of projections that `stack_projections` was given."""
+    rows, columns = mean.shape[:2]
+    return [
+        [Projection(mean[i, j], weights[i, j], steps[i, j]) for j in range(columns)]
+        for i in range(rows)
+    ]
 
 
 def row_norms(rows: Array) -> Array:
@@ -65,8 +86,8 @@ def row_norms(rows: Array) -> Array:
     return norms
 
 
-def _whole_rows(rows: Array) -> tuple[Array, Array]:
-    """Scale and round each row in place; also return the float64 size of its unit."""
+def _round_rows(rows: Array) -> tuple[Array, Array]:
+    """Scale each row and round it to integers, in place. Also gives what 1 stands for in each."""
     norms = row_norms(rows)
     gains = gain_for(1, rows.shape[1]) / np.where(norms > 0, norms, 1)
     rows *= gains[:, None]

@@ -1,14 +1,19 @@
-"""The bank of sub-windows, and its division into shards."""
+"""The sub-windows of a face in which boosting counts codes.
 
-from collections.abc import Callable, Sequence
+A *label image* holds the histogram bin of each pixel's code, at one scale. A *candidate* for a weak
+classifier is a window of a label image, with one bin if single bins are compared. A window is a
+*strip* of rows cut to a *span* of columns. The *bank* holds every window. It is divided into
+*bands* of neighbouring strips, so that a task needs only some rows of the label images.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.kernels.buffers import with_slack
+from distlbp.kernels.buffers import padded_empty
 from distlbp.kernels.histograms import relabel
 
 #: The columns of an array of candidates. Positions are those of the coded image.
@@ -17,6 +22,7 @@ CANDIDATE_FIELDS = ("scale", "top", "left", "height", "width", "bin")
 
 
 def window_areas(candidates: Array) -> Array:
+    """The pixels in the window of each of the candidates (candidates, 6)."""
     areas: Array = candidates[:, HEIGHT] * candidates[:, WIDTH]
     return areas
 
@@ -28,29 +34,15 @@ def stump_candidates(learnt: xr.Dataset) -> Array:
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Candidates (candidates, 6), and their features (candidates, images, ...)."""
-
-    candidates: Array
-    features: Array
-
-    @classmethod
-    def joined(cls, pools: Sequence["Pool"]) -> "Pool":
-        candidates = np.concatenate([pool.candidates for pool in pools])
-        return cls(candidates, np.concatenate([pool.features for pool in pools]))
-
-    def take(self, rows: Array | list[Any]) -> "Pool":
-        return Pool(self.candidates[rows], self.features[rows])
-
-
-@dataclass(frozen=True)
 class Labelling:
     """Turns images into the label images of one scale, whose windows are counted.
 
     Attributes
     ----------
     code, table : from uint8 images to codes, and the label of each code, under 64
-    side : the pixels that the code spans
+    scale : the number that a model records for this scale
+    side : how many pixels the code spans
+    stride : windows start and end at multiples of this
     folded : count each window in the image and in its mirror image together. Their rows then
         alternate in the label image, and the left half of the columns says everything.
     is_local : the code of a part of an image is that part of the image's code
@@ -66,27 +58,28 @@ class Labelling:
 
     @property
     def layers(self) -> int:
+        """The rows of a label image for each coded row."""
         return 2 if self.folded else 1
 
     def columns(self, width: int) -> int:
+        """The width of the label image of an image of this width."""
         coded = width - self.side + 1
         half = -(-coded // (2 * self.stride)) * self.stride
         return min(coded, half) if self.folded else coded
 
     def __call__(self, images: Array, rows: range | None = None) -> Array:
-        """uint8 (images, coded rows × layers, columns), with slack."""
+        """uint8 (images, coded rows × layers, columns), in memory that vector loads may overrun."""
         count, height, width = images.shape
-        rows, columns, reach = (
-            rows or range(height - self.side + 1),
-            self.columns(width),
-            self.side - 1,
-        )
-        labels = with_slack((count, len(rows), self.layers, columns), np.uint8)
-        for layer, side in enumerate([images, images[..., ::-1]][: self.layers]):
+        reach = self.side - 1
+        rows = rows or range(height - reach)
+        columns = self.columns(width)
+        labels = padded_empty((count, len(rows), self.layers, columns), np.uint8)
+        layers = [images, images[..., ::-1]] if self.folded else [images]
+        for layer, pixels in enumerate(layers):
             if self.is_local:
-                codes = self.code(side[:, rows.start : rows.stop + reach, : columns + reach])
+                codes = self.code(pixels[:, rows.start : rows.stop + reach, : columns + reach])
             else:
-                codes = self.code(side)[:, rows.start : rows.stop, :columns]
+                codes = self.code(pixels)[:, rows.start : rows.stop, :columns]
             labels[:, :, layer] = relabel(codes, self.table)
         return labels.reshape(count, -1, columns)
 
@@ -132,17 +125,19 @@ class Band:
         return [replace(self, strips=strips) for strips in parts]
 
     def candidates(self, strip: int, spans: Array, bins: Array | int) -> Array:
+        """Integers (candidates, 6): the given spans and bins of one strip."""
         top, height = self.strips[strip]
         left, width = self.spans[spans].T
         return np.stack(
             np.broadcast_arrays(self.labelling.scale, top, left, height, width, bins), axis=1
         )
 
-    def in_shard(self, candidates: Array) -> Array:
+    def in_band(self, candidates: Array) -> Array:
+        """The candidates' top, left, height, width and bin in the band's own label images."""
         return self.labelling.windows(candidates, self.rows.start)
 
-    def strip_in_shard(self, strip: int) -> tuple[int, int, int]:
-        """The strip's top and height in the shard's label images, and the stride."""
+    def strip_in_band(self, strip: int) -> tuple[int, int, int]:
+        """The strip's top and height in the band's own label images, and the stride."""
         top, height = (self.strips[strip] - [self.rows.start, 0]) * self.labelling.layers
         return int(top), int(height), self.labelling.stride
 
@@ -156,8 +151,8 @@ def window_bank(
     """
     bank = []
     for labelling in labellings:
-        rows, columns = shape[0] - labelling.side + 1, labelling.columns(shape[1])
-        strips, spans = (_placements(n, sides, labelling.stride) for n in (rows, columns))
+        strips = _placements(shape[0] - labelling.side + 1, sides, labelling.stride)
+        spans = _placements(labelling.columns(shape[1]), sides, labelling.stride)
         if len(strips) and len(spans):
             order = np.argsort(2 * strips[:, 0] + strips[:, 1], kind="stable")
             bank.append(Band(strips[order], spans, labelling))
@@ -165,5 +160,6 @@ def window_bank(
 
 
 def _placements(length: int, sides: tuple[int, ...], stride: int) -> Array:
+    """Integers (placements, 2): each start and side that fit into `length`."""
     placed = [(start, side) for side in sides for start in range(0, length - side + 1, stride)]
     return np.array(placed, np.int64).reshape(-1, 2)

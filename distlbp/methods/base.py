@@ -1,37 +1,55 @@
-"""What a method is, and how it hands its rows to a scoring."""
+"""The base classes of methods and scorings.
+
+A method *extracts* one row of numbers from each face. Its scoring *encodes* those rows as the
+features that are stored, and names the comparator that turns two features into a score.
+"""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import xarray as xr
+from pydantic import Field
 from threadpoolctl import threadpool_limits
 
 from distlbp.arrays import Array
+from distlbp.codes import Code
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock, Preprocessing
-from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.comparator import Comparator, Normalization, Normalized, with_statistics
 from distlbp.kernels.inner_product import InnerProduct, cosine, unit_rows
-from distlbp.kernels.normalized import Normalization, Normalized, with_statistics
+from distlbp.kernels.patterns import semb_table
+from distlbp.methods import spot_check
 from distlbp.methods.training import Training
-from distlbp.parts import Part
-from distlbp.plugins import revision_of
+from distlbp.parts import Part, Side
+from distlbp.plugins import revision_of, source_fingerprints, unnumbered_plugins
 
 #: Vectors are rounded to integers of norm 4,096. Up to this length a typical element is still 7.
 MOST_VECTOR_LENGTH = 2**18
-_LEAST_COHORT, _MOST_COHORT, _COHORT_BYTES = 5, 4096, 2**26
+#: The limits of the cohort that a model carries for normalising scores.
+_LEAST_COHORT = 5
+_MOST_COHORT = 4096
+_MOST_COHORT_BYTES = 2**26
+
+Scale = Side
+Scales = Annotated[tuple[Scale, ...], Field(min_length=1, max_length=16)]
 
 
 def cohort_rows(subjects: Array, row_bytes: int = 1) -> Array:
-    """The first image of each subject, or of as many as a model should carry, evenly spread."""
+    """The positions of a cohort's images: the first of each subject.
+
+    Of more subjects than a model should carry, with `row_bytes` for each, an even spread is taken.
+    """
     firsts = np.sort(np.unique(subjects, return_index=True)[1])
     if len(firsts) < _LEAST_COHORT:
         raise DistlbpError(
             f"Normalising needs a cohort of at least {_LEAST_COHORT} training subjects, and "
             f"should have hundreds; got {len(firsts)}."
         )
-    kept = min(len(firsts), _MOST_COHORT, max(_LEAST_COHORT, _COHORT_BYTES // row_bytes))
+    fitting = max(_LEAST_COHORT, _MOST_COHORT_BYTES // row_bytes)
+    kept = min(len(firsts), _MOST_COHORT, fitting)
     chosen: Array = firsts[np.arange(kept) * len(firsts) // kept]
     return chosen
 
@@ -41,24 +59,28 @@ class Scoring(Part):
 
     #: Whether `fit` looks at the training faces.
     learns: ClassVar[bool] = False
-    #: From so many training subjects on, ``normalize=auto`` is adaptive S-norm.
+    #: From this many training subjects on, ``normalize=auto`` is adaptive S-norm.
     normalizes_from: ClassVar[float] = np.inf
 
     def check(self, method: "Method", subjects: Array) -> None:
         """Refuse training subjects from which nothing could be learnt, before any work."""
 
     def fit(self, method: "Method", learnt: xr.Dataset, training: Training) -> xr.Dataset:
-        """Return what the scoring adds to what the method has learnt."""
+        """Return the variables that the scoring adds to what the method has learnt."""
         return xr.Dataset()
 
     def encode(self, method: "Method", learnt: xr.Dataset, rows: Array) -> Array:
+        """The features (faces, length) of the rows that the method extracted."""
         return rows
 
     @abstractmethod
-    def comparator(self, method: "Method", learnt: xr.Dataset) -> Comparator: ...
+    def comparator(self, method: "Method", learnt: xr.Dataset) -> Comparator:
+        """What scores two blocks of those features."""
 
 
 class Cosine(Scoring):
+    """The cosine of the angle between two rows."""
+
     name = "cosine"
 
     def encode(self, method: "Method", learnt: xr.Dataset, rows: Array) -> Array:
@@ -73,8 +95,9 @@ class Method(Part):
 
     #: Named groups of parameters, chosen with ``preset=NAME``.
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    #: By name, the parameters that other parts start from in this method.
+    #: By a part's name, the defaults that its parameters have in this method.
     part_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+    #: The names of the scorings that cannot use this method's rows.
     unfit_scorings: ClassVar[tuple[str, ...]] = ("stumps",)
 
     preprocess: Preprocessing = "none"
@@ -85,6 +108,8 @@ class Method(Part):
         if self.scoring.name in self.unfit_scorings:
             raise ValueError(f"scoring cannot be {self.scoring.name}, which needs other features")
 
+    # What a subclass overrides.
+
     @abstractmethod
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         """One row for each face, which depends on that face alone. Unsigned rows are counts."""
@@ -94,35 +119,37 @@ class Method(Part):
         return xr.Dataset()
 
     @property
-    def learns(self) -> bool:
-        """Whether the training faces matter at all."""
-        return self.learns_rows or self.scoring.learns or self.normalize not in ("auto", "none")
-
-    @property
     def learns_rows(self) -> bool:
-        """Whether `learn` looks at them."""
+        """Whether `learn` looks at the training faces."""
         return type(self).learn is not Method.learn
 
     def training_set(self, training: Training) -> Training:
-        """The faces to learn from, where those are not just the training faces."""
+        """The faces to learn from. A method may add to the training faces here."""
         return training
 
     def row_weights(self, learnt: xr.Dataset) -> Array:
-        """How much each element of a row counts; one number for all."""
+        """The weight of each element of a row, or one weight for all."""
         return np.ones(1)
 
     def vectors(self, learnt: xr.Dataset, rows: Array) -> Array:
-        """Rows for inner products, in which the roots of counts do best."""
+        """The rows as vectors for inner products. Counts become their weighted square roots."""
         if rows.dtype.kind != "u":
             return rows
         roots: Array = np.sqrt(rows * self.row_weights(learnt).astype(np.float32), dtype=np.float32)
         return roots
 
+    def row_length(self, learnt: xr.Dataset) -> int:
+        """The length of the rows that `extract` gives."""
+        return int(self.rows(learnt, FaceBlock.blank()).shape[1])
+
+    # What scorings call.
+
     def rows(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        """`extract`, checked."""
+        """The result of `extract`, checked to be one row of finite numbers for each face."""
         rows = np.asarray(self.extract(learnt, faces))
-        is_table = rows.ndim == 2 and len(rows) == len(faces) and rows.dtype.kind in "iuf"
-        if not (is_table and rows.size and (rows.dtype.kind != "f" or np.isfinite(rows).all())):
+        is_table = rows.ndim == 2 and len(rows) == len(faces) and rows.size > 0
+        is_finite = rows.dtype.kind in "iu" or (rows.dtype.kind == "f" and np.isfinite(rows).all())
+        if not (is_table and is_finite):
             raise DistlbpError(
                 f"{self.name} gave {rows.dtype} of shape {rows.shape} for {len(faces)} face(s). "
                 "It must give one row of finite numbers for each."
@@ -130,7 +157,7 @@ class Method(Part):
         return rows
 
     def vector_rows(self, learnt: xr.Dataset, rows: Array) -> Array:
-        """`vectors`, checked."""
+        """The result of `vectors`, for rows that are short enough to round to integers."""
         if rows.shape[1] > MOST_VECTOR_LENGTH:
             raise DistlbpError(
                 f"{self.name} gives rows of {rows.shape[1]:,} numbers, and {self.scoring.name} "
@@ -138,79 +165,191 @@ class Method(Part):
             )
         return self.vectors(learnt, rows)
 
-    def row_length(self, learnt: xr.Dataset) -> int:
-        return int(self.rows(learnt, FaceBlock.blank()).shape[1])
+    # What the stages call.
+
+    @property
+    def learns(self) -> bool:
+        """Whether the training faces matter to the method, its scoring or its normalisation."""
+        return self.learns_rows or self.scoring.learns or self.normalize not in ("auto", "none")
 
     def fit(self, training: Training, learnt: xr.Dataset | None = None) -> xr.Dataset:
-        """Learn, unless `learnt` is given; then fit the scoring, and take any cohort."""
+        """Learn all that `encode` and `comparator` need.
+
+        `learnt` is the result of `learn`, if a method that differs only in its scoring has it
+        already. The attribute `scoring_variables` of the result lists what was added to it.
+        """
         self.scoring.check(self, training.subjects)
-        is_wanted = (
-            self.normalize != "auto" or len(set(training.subjects)) >= self.scoring.normalizes_from
-        )
-        if has_cohort := is_wanted and self.normalize != "none":
-            cohort_rows(training.subjects)  # Refuse too few now.
+        needs_cohort = self._needs_cohort(training.subjects)
+        if needs_cohort:
+            cohort_rows(training.subjects)  # Refuses too few subjects before any work.
         faces = self.training_set(training)
         # Threaded BLAS adds in another order, and workers have one thread each.
         with threadpool_limits(1, "blas"):
-            learnt = self.learn(faces) if learnt is None else learnt
+            if learnt is None:
+                learnt = self.learn(faces)
             added = self.scoring.fit(self, learnt, faces)
-        if has_cohort:
-            encode = partial(self.encode, learnt.merge(added))
-            members = training.take(
-                cohort_rows(training.subjects, encode(FaceBlock.blank()).nbytes)
-            )
-            rows = members.compute("cohort", members.map_blocks(encode))
-            added = added.assign(cohort=(("cohort_face", "cohort_element"), rows))
-        return learnt.merge(added).assign_attrs(scoring_variables=list(added))
+        fitted = learnt.merge(added)
+        if needs_cohort:
+            cohort = self._encode_cohort(fitted, training)
+            added = added.assign(cohort=(("cohort_face", "cohort_element"), cohort))
+        if unnumbered_plugins(self):
+            images = spot_check.draw_images(training.images.shape[1:])
+            results = self._spot_check_results(fitted, images)
+            added = added.merge(spot_check.to_dataset(images, results))
+        result = learnt.merge(added).assign_attrs(scoring_variables=list(added))
+        result.attrs.pop("sources", None)  # Those of the model that `learnt` came from.
+        return result
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        rows = self.scoring.encode(self, learnt, self.rows(learnt, faces))
+        """The features (faces, length). With a cohort, each row ends with its statistics there."""
+        features = self.scoring.encode(self, learnt, self.rows(learnt, faces))
         if "cohort" not in learnt:
-            return rows
+            return features
         inner = self.scoring.comparator(self, learnt)
-        return with_statistics(rows, learnt["cohort"].to_numpy(), inner, self.normalization)
+        return with_statistics(features, learnt["cohort"].to_numpy(), inner, self.normalization)
 
     def comparator(self, learnt: xr.Dataset) -> Comparator:
-        inner = self.scoring.comparator(self, learnt)
+        """What scores the features that `encode` gives."""
+        inner = spot_check.attach(self.scoring.comparator(self, learnt), learnt)
         return Normalized.of(inner, self.normalization) if "cohort" in learnt else inner
 
-    @property
-    def normalization(self) -> Normalization:
-        """That of a model which has a cohort."""
-        return (
-            "adaptive-s" if self.normalize == "auto" or self.normalize == "none" else self.normalize
-        )
+    def reproduces(self, model: xr.Dataset) -> bool:
+        """Whether the method passes a model's spot check. True if the model has none."""
+        return self.spot_check_failure(model) is None
 
-    @property
-    def parts(self) -> dict[str, Part]:
-        return {slot: part for slot, part in self if isinstance(part, Part)}
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        """Its own and its parts'. Parts and `normalize` are named only where unusual."""
-        parameters = self.model_dump(
-            exclude={*self.parts, *["normalize"] * (self.normalize == "auto")}
-        )
-        for slot, part in self.parts.items():
-            if part.name != type(self).model_fields[slot].default.name:
-                parameters[slot] = part.name
-            parameters |= part.model_dump()
-        return parameters
+    def spot_check_failure(self, model: xr.Dataset) -> str | None:
+        """How the method fails a model's spot check, in words, or None if it does not."""
+        if spot_check.IMAGES not in model:
+            return None
+        images = model[spot_check.IMAGES].to_numpy()
+        try:
+            results = self._spot_check_results(model.drop_vars("cohort", errors="ignore"), images)
+        except Exception as error:  # Edited code can fail on an earlier model in any way.
+            return f"fails on a few drawn faces ({type(error).__name__}: {error})"
+        changed = spot_check.changed_results(model, results)
+        if not changed:
+            return None
+        return f"gives other {'scores' if changed == ['scores'] else 'features'} for drawn faces"
 
     def learns_like(self, other: "Method") -> bool:
         """Whether the two differ at most in their scoring and its normalisation."""
-        return self == other.model_copy(
-            update={"scoring": self.scoring, "normalize": self.normalize}
-        )
+        own = {"scoring": self.scoring, "normalize": self.normalize}
+        return self == other.model_copy(update=own)
+
+    @property
+    def normalization(self) -> Normalization:
+        """How scores are normalised if the model has a cohort."""
+        if self.normalize == "auto" or self.normalize == "none":
+            return "adaptive-s"
+        return self.normalize
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """The scoring and any code, by the names of their fields."""
+        return {field: part for field, part in self if isinstance(part, Part)}
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Its own parameters and its parts'. Default parts and `normalize` are left out."""
+        parameters = self.model_dump(exclude=set(self.parts))
+        if self.normalize == "auto":
+            del parameters["normalize"]
+        for field, part in self.parts.items():
+            if part.name != type(self).model_fields[field].default.name:
+                parameters[field] = part.name
+            parameters |= part.model_dump()
+        return parameters
 
     @property
     def spec(self) -> dict[str, Any]:
-        """What a model stores of its method. A part that is not listed has revision 1."""
+        """The attributes that a model stores of its method, and that decide on training again.
+
+        A part that `part_revisions` does not list has revision 1. `sources` holds the fingerprints
+        of any unnumbered plug-ins.
+        """
         spec = {
             "method": self.name,
             "revision": revision_of(type(self)),
             "parameters": self.parameters,
         }
-        revisions = {slot: revision_of(type(part)) for slot, part in self.parts.items()}
-        later = {slot: revision for slot, revision in revisions.items() if revision != 1}
-        return spec | ({"part_revisions": later} if later else {})
+        revisions = {field: revision_of(type(part)) for field, part in self.parts.items()}
+        later = {field: revision for field, revision in revisions.items() if revision != 1}
+        if later:
+            spec["part_revisions"] = later
+        if sources := source_fingerprints(self):
+            spec["sources"] = sources
+        return spec
+
+    def _needs_cohort(self, subjects: Array) -> bool:
+        if self.normalize == "auto":
+            return len(np.unique(subjects)) >= self.scoring.normalizes_from
+        return self.normalize != "none"
+
+    def _encode_cohort(self, learnt: xr.Dataset, training: Training) -> Array:
+        encode = partial(self.encode, learnt)
+        row_bytes = encode(FaceBlock.blank()).nbytes
+        members = training.take(cohort_rows(training.subjects, row_bytes))
+        return members.compute("cohort", members.map_blocks(encode))
+
+    def _spot_check_results(self, learnt: xr.Dataset, images: Array) -> dict[str, Array]:
+        """The faces' rows, and their scores with each other. `learnt` has no cohort."""
+        results = {"rows": self.rows(learnt, spot_check.as_faces(images))}
+        features = self.encode(learnt, spot_check.as_faces(images))
+        # A built-in scoring rounds to integers, which another processor may round otherwise.
+        if unnumbered_plugins(self.scoring):
+            results["features"] = features
+        comparator = self.scoring.comparator(self, learnt)
+        results["scores"] = comparator.compare(features, comparator.prepare(features))
+        return results
+
+
+class CodeMethod(Method):
+    """A method that counts the values of a code, such as LBP, at one or more scales."""
+
+    code: Code
+    #: How many pixels the code spans at each scale.
+    _sides: list[int]
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        try:
+            self._sides = [self.code.side(scale, self.view_size) for scale in self.code_scales]
+        except DistlbpError as error:
+            raise DistlbpError(f"{self.name}: {error}") from None
+
+    @property
+    @abstractmethod
+    def code_scales(self) -> tuple[int, ...]:
+        """The values that the code gets as its `scale`."""
+
+    @property
+    def view_size(self) -> tuple[int, int]:
+        """The height and width of the images that are coded; by default the field `size`."""
+        size: tuple[int, int] = vars(self)["size"]
+        return size
+
+    def learn_labels(
+        self, training: Training, view: Callable[[FaceBlock], Array], kept: int
+    ) -> xr.Dataset:
+        """At each scale, give the `kept` commonest codes a label each, and the rest one together.
+
+        This is the statistically effective MB-LBP of Liao et al. (2007), for any code. The result
+        has `code_count` and `code_label` (scale, code), or nothing if the code has so few bins.
+        """
+        if self.code.bins <= kept + 1:
+            return xr.Dataset()
+        by_face = training.map_blocks(partial(self._count_codes, view))
+        by_block = by_face.map_blocks(np.sum, 0, keepdims=True, meta=by_face)
+        counts = training.compute("codes", by_block).sum(axis=0)
+        tables = np.stack([semb_table(row, kept) for row in counts])
+        dims = ("scale", "code")
+        return xr.Dataset({"code_count": (dims, counts), "code_label": (dims, tables)})
+
+    def label_tables(self, learnt: xr.Dataset) -> list[Array]:
+        """For each scale, the label of each code."""
+        if "code_label" in learnt:
+            return list(learnt["code_label"].to_numpy())
+        return [self.code.table] * len(self.code_scales)
+
+    def _count_codes(self, view: Callable[[FaceBlock], Array], faces: FaceBlock) -> Array:
+        return self.code.counts(view(faces), self.code_scales)

@@ -1,11 +1,16 @@
-"""The boosted methods, which choose their windows and their stumps together."""
+"""The boosted methods, which choose their windows and their stumps together.
 
+A *view* is the image of a face that is coded. A small training set gets several views of each
+face, with slightly moved eyes. `learning.windows` and `learning.boosting` explain the other terms.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -24,15 +29,14 @@ from distlbp.faces import (
 )
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.histograms import check_window_area
-from distlbp.kernels.screening import BINS
-from distlbp.kernels.stump_sum import MOST_STUMPS, MOST_WEIGHT, StumpSum
+from distlbp.kernels.stump_search import BINS
+from distlbp.kernels.stump_sum import MAX_STUMPS, MAX_WEIGHT, StumpSum
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform
 from distlbp.kernels.window_stumps import WindowStumpSum
 from distlbp.learning.boosting import Ensemble, Schedule, boost, integer_weights
-from distlbp.learning.candidate_search import CandidateSearch
-from distlbp.learning.pair_distances import BinDifference, Distance, WindowChiSquare
-from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.learning.shares import check_subjects
+from distlbp.learning.subject_statistics import check_subjects
+from distlbp.learning.training_pairs import genuine_pairs, impostor_pairs
+from distlbp.learning.weak_classifiers import BinDifference, Distance, WindowChiSquare
 from distlbp.learning.windows import (
     CANDIDATE_FIELDS,
     SCALE,
@@ -41,27 +45,42 @@ from distlbp.learning.windows import (
     window_areas,
     window_bank,
 )
-from distlbp.methods.base import Method, Scoring
-from distlbp.methods.coded import Coded, Scale, Scales
+from distlbp.methods.base import CodeMethod, Method, Scale, Scales, Scoring
+from distlbp.methods.sharded_search import ShardedSearch
 from distlbp.methods.training import Training
 from distlbp.parts import Exhibit, Size
 from distlbp.runtime.progress import report
 from distlbp.runtime.tasks import task_name
 from distlbp.stores.checked import checksum
 
+
+class _Effort(NamedTuple):
+    """How a parameter that is not set follows the number of training views.
+
+    It is `usual` for `_USUAL_VIEWS`, and grows with that `power` of their number, within limits.
+    """
+
+    usual: int
+    power: float
+    least: int
+    most: int
+
+    def for_views(self, views: int) -> int:
+        scaled = round(self.usual * math.pow(views / _USUAL_VIEWS, self.power))
+        return min(max(scaled, self.least), self.most)
+
+
 #: Extra views are made only while all views together stay under this number.
 _VIEW_BUDGET = 12_000
-#: What a parameter that is not set comes to for `_USUAL_VIEWS` training views, the power of their
-#: number that it follows, and its limits.
 _USUAL_VIEWS = 10_000
-_EFFORT = {
-    "strips": (50, 1, 24, 192),
-    "screen_pairs": (16_000, 0.5, 4000, 20_000),
-    "round_pairs": (60_000, 0.5, 12_000, 60_000),
-    "impostor_pairs": (2_000_000, 1, 200_000, 2_000_000),
+_EFFORTS = {
+    "strips": _Effort(50, 1, 24, 192),
+    "screen_pairs": _Effort(16_000, 0.5, 4000, 20_000),
+    "round_pairs": _Effort(60_000, 0.5, 12_000, 60_000),
+    "impostor_pairs": _Effort(2_000_000, 1, 200_000, 2_000_000),
 }
 #: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
-_PLAIN = {
+_AS_PUBLISHED = {
     "landmarks": False,
     "mirror": False,
     "shrinkage": 1.0,
@@ -74,11 +93,11 @@ _PLAIN = {
 Few = Annotated[int, Field(ge=1, le=1024)]
 Pairs = Annotated[int, Field(ge=1, le=50_000_000)]
 DrawnPairs = Annotated[int, Field(ge=0, le=1_000_000)]
-StumpCount = Annotated[int, Field(ge=1, le=MOST_STUMPS)]
+StumpCount = Annotated[int, Field(ge=1, le=MAX_STUMPS)]
 
 
 class Stumps(Scoring):
-    """The strong classifier's own sum."""
+    """A boosted method's own score: the sum of its stumps' answers."""
 
     name = "stumps"
 
@@ -87,10 +106,12 @@ class Stumps(Scoring):
         return method.stump_sum(learnt)
 
 
-class Boosted(Coded):
+class Boosted(CodeMethod):
+    """Gentle AdaBoost of stumps on a `distance` between two faces' histograms in a window."""
+
     revision = 2
     earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {}}  # Only training changed.
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"paper": _PLAIN}
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"paper": _AS_PUBLISHED}
     part_defaults: ClassVar[dict[str, dict[str, Any]]] = {"joint-bayes": {"ridge": 0.3}}
     unfit_scorings = ()
     distance: ClassVar[Distance]
@@ -120,22 +141,24 @@ class Boosted(Coded):
         on_grid = all(side % self.stride == 0 for side in self.sides)
         self.require("sides", on_grid, f"multiples of the stride, {self.stride}")
         height, width = (min(max(self.sides), length) for length in self.size)
-        check_window_area(height * (1 + self.mirror), width)
+        check_window_area(2 * height if self.mirror else height, width)
 
     @abstractmethod
-    def stump_sum(self, learnt: xr.Dataset) -> Comparator: ...
+    def stump_sum(self, learnt: xr.Dataset) -> Comparator:
+        """The comparator that sums the stumps' answers for two rows."""
 
     @property
     def stump_scales(self) -> tuple[int, ...]:
-        """What a model calls each of `code_scales`."""
+        """The number that a model records for each of `code_scales`."""
         return self.code_scales
 
     @property
     def kept_codes(self) -> int:
+        """How many of the commonest codes get a bin of their own."""
         return BINS - 1
 
     def learn(self, training: Training) -> xr.Dataset:
-        subjects, rng = training.subjects, np.random.default_rng(training.seed)
+        subjects = training.subjects
         check_subjects(subjects, self.name, "use lbp-chi2, which needs no training")
         if not window_bank(self.size, self.labellings(xr.Dataset()), self.sides):
             raise DistlbpError(
@@ -144,48 +167,55 @@ class Boosted(Coded):
             )
         copies = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
         settings = dict(self) | self.effort(len(subjects) * copies)
-        cut = partial(self._cut_views, copies, training.seed)
-        views = training.store("views", training.map_blocks(cut))
-        first, no_points = views.lazy(task_name("read"))[:, 0], training.landmarks[:, :0]
-        first_views = replace(training, images=first, landmarks=no_points, mesh=None)
+        cut_views = partial(self._cut_views, copies, training.seed)
+        views = training.store("views", training.map_blocks(cut_views))
+
+        first_views = replace(training, images=views.lazy(task_name("read"))[:, 0], mesh=None)
         labels = self.learn_labels(first_views, _images, self.kept_codes)
         labellings = self.labellings(labels)
         bank = window_bank(self.size, labellings, self.sides)
+
+        rng = np.random.default_rng(training.seed)
         genuine = genuine_pairs(subjects, copies, self.genuine_pairs, rng)
         impostor = impostor_pairs(subjects, copies, settings["impostor_pairs"], rng)
-        with closing(CandidateSearch(views, bank, self.bands, self.distance)) as search:
+        with closing(ShardedSearch(views, bank, self.bands, self.distance)) as search:
             learnt = _as_dataset(self._boost(search, genuine, impostor, settings, training))
-        learnt.attrs["candidates"] = (
-            sum(len(b.strips) * len(b.spans) for b in bank) * self.distance.bins
-        )
+
+        windows = sum(len(band.strips) * len(band.spans) for band in bank)
+        learnt.attrs["candidates"] = windows * self.distance.bins
         learnt.attrs["training_pairs"] = {"genuine": len(genuine), "impostor": len(impostor)}
         learnt.attrs["operator_sides"] = [[each.scale, each.side] for each in labellings]
-        return (
-            learnt.merge(labels.assign_coords(scale=list(self.stump_scales))) if labels else learnt
-        )
+        if not labels:
+            return learnt
+        return learnt.merge(labels.assign_coords(scale=list(self.stump_scales)))
 
     def effort(self, views: int) -> dict[str, int]:
-        """The parameters that were left to follow the number of training views."""
-        return {
-            name: min(max(round(usual * (views / _USUAL_VIEWS) ** power), least), most)
-            for name, (usual, power, least, most) in _EFFORT.items()
-            if getattr(self, name) is None
-        }
+        """For this many training views, the values of the parameters that were not set."""
+        unset = [name for name in _EFFORTS if getattr(self, name) is None]
+        return {name: _EFFORTS[name].for_views(views) for name in unset}
 
     def labellings(self, learnt: xr.Dataset) -> list[Labelling]:
-        scales = self.code_scales, self.label_tables(learnt), self.stump_scales, self._sides
-        layout = self.stride, self.mirror, self.code.is_local
+        """For each scale, what turns views into label images."""
+        tables = self.label_tables(learnt)
         return [
-            Labelling(partial(self.code, scale=scale), table, name, side, *layout)
-            for scale, table, name, side in zip(*scales, strict=True)
+            Labelling(
+                code=partial(self.code, scale=scale),
+                table=tables[index],
+                scale=self.stump_scales[index],
+                side=self._sides[index],
+                stride=self.stride,
+                folded=self.mirror,
+                is_local=self.code.is_local,
+            )
+            for index, scale in enumerate(self.code_scales)
         ]
 
     def view(self, faces: FaceBlock, jitter: Array | None = None) -> Array:
         """The images to code. `jitter` (faces, 2, 3) first moves the box within itself."""
-        knows_more = self.landmarks and not np.isnan(faces.landmarks[:, 2:]).all()
-        if not knows_more and jitter is None:
+        has_nose_or_mouth = self.landmarks and not np.isnan(faces.landmarks[:, 2:]).all()
+        if not has_nose_or_mouth and jitter is None:
             return faces.view(self.size, self.preprocess)
-        if knows_more:
+        if has_nose_or_mouth:
             to_box = similarity_transform(MEAN_LANDMARKS, complete_landmarks(faces.landmarks))
         else:
             to_box = eye_alignment(faces.landmarks)
@@ -197,8 +227,10 @@ class Boosted(Coded):
     def describe(self, model: xr.Dataset) -> Iterator[str | Exhibit]:
         from distlbp import plots
 
-        genuine, impostor = (model.attrs["training_pairs"][k] for k in ("genuine", "impostor"))
-        rejects, accepts = (float(model[f"curve_false_{k}"][-1]) for k in ("rejects", "accepts"))
+        genuine = model.attrs["training_pairs"]["genuine"]
+        impostor = model.attrs["training_pairs"]["impostor"]
+        rejects = float(model["curve_false_rejects"][-1])
+        accepts = float(model["curve_false_accepts"][-1])
         yield (
             f"Boosting chose {model.sizes['stump']:,} stumps from {model.attrs['candidates']:,} "
             f"candidates. In training they misjudge {round(rejects * genuine):,} of {genuine:,} "
@@ -211,6 +243,7 @@ class Boosted(Coded):
     def _cut_views(self, views: int, seed: int, faces: FaceBlock) -> Array:
         """uint8 (faces, views, height, width). The first view is the one that `extract` sees."""
         first = self.view(faces)
+        # Seeded by the pixels, since a task does not know which block it has.
         rng = np.random.default_rng([seed, checksum(np.ascontiguousarray(first))])
         eyes = BOX_EYES + rng.normal(0, self.jitter, (views - 1, len(faces), 2, 2))
         jittered = [self.view(faces, jitter) for jitter in similarity_transform(BOX_EYES, eyes)]
@@ -218,7 +251,7 @@ class Boosted(Coded):
 
     def _boost(
         self,
-        search: CandidateSearch,
+        search: ShardedSearch,
         genuine: Array,
         impostor: Array,
         settings: dict[str, Any],
@@ -228,7 +261,7 @@ class Boosted(Coded):
         schedule = Schedule(**{field.name: settings[field.name] for field in fields(Schedule)})
         saved = training.scratch.load("boosting")
         ensemble = Ensemble(**saved) if saved else Ensemble.empty(len(genuine) + len(impostor))
-        report("", len(ensemble.thresholds), self.stumps)
+        report("", len(ensemble), self.stumps)
         with closing(boost(ensemble, search, genuine, impostor, schedule, training.seed)) as sizes:
             for done in sizes:
                 training.scratch.save("boosting", vars(ensemble))
@@ -243,7 +276,7 @@ class MblbpBoost(Boosted):
     distance = BinDifference()
     # Whole steps soon outdate a pool, so there are more and smaller ones.
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "paper": _PLAIN | {"screen_pairs": 20_000, "strips": 24, "pool": 96, "rounds": 32}
+        "paper": _AS_PUBLISHED | {"screen_pairs": 20_000, "strips": 24, "pool": 96, "rounds": 32}
     }
 
     code: Code = Mblbp()
@@ -264,10 +297,13 @@ class MblbpBoost(Boosted):
         return self.codes
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
-        candidates, images = stump_candidates(learnt), self.view(faces)
+        """uint16 (faces, stumps): the count in each stump's bin of its window."""
+        candidates = stump_candidates(learnt)
+        images = self.view(faces)
         counts = np.empty((len(faces), len(candidates)), np.uint16)
         for labelling in self.labellings(learnt):
-            if (chosen := candidates[:, SCALE] == labelling.scale).any():
+            chosen = candidates[:, SCALE] == labelling.scale
+            if chosen.any():
                 windows = labelling.windows(candidates[chosen])
                 counts[:, chosen] = self.distance.features(labelling(images), windows)
         return counts
@@ -317,6 +353,7 @@ class LbpBoost(Boosted):
         return (2 * self.radius + 1,)
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
+        """uint16 (faces, windows × 64): the histogram of each window that a stump uses."""
         (labelling,) = self.labellings(learnt)
         windows = labelling.windows(np.unique(stump_candidates(learnt), axis=0))
         return self.distance.features(labelling(self.view(faces)), windows).reshape(len(faces), -1)
@@ -325,6 +362,7 @@ class LbpBoost(Boosted):
         candidates = stump_candidates(learnt)
         windows = np.unique(candidates, axis=0, return_inverse=True)[1]
         levels = learnt["stump_threshold"].to_numpy().astype(np.int64)
+        # The largest distance that is still within each threshold's step.
         limits = (levels + 1) * WindowChiSquare.units(window_areas(candidates)) - 1
         return WindowStumpSum(windows, limits, learnt["stump_weight"].to_numpy())
 
@@ -334,7 +372,8 @@ def _images(faces: FaceBlock) -> Array:
 
 
 def _as_dataset(ensemble: Ensemble) -> xr.Dataset:
-    weights, scale, offset = integer_weights(ensemble.answers, MOST_WEIGHT)
+    """A model's variables: `stump_*` (stump,), and the training curve `curve_*` (screen,)."""
+    weights, scale, offset = integer_weights(ensemble.answers, MAX_WEIGHT)
     stumps = dict(zip(CANDIDATE_FIELDS, ensemble.candidates.T.astype(np.int16), strict=True))
     stumps |= {"threshold": ensemble.thresholds.astype(np.int16), "weight": weights}
     curve = zip(("stumps", "false_rejects", "false_accepts"), ensemble.curve.T, strict=True)

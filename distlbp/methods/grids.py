@@ -12,15 +12,14 @@ from distlbp.arrays import Array
 from distlbp.codes import Cbp, Code, Lbp
 from distlbp.faces import FACE_BOX, FaceBlock
 from distlbp.kernels.chi_square import WEIGHT_RANGE
-from distlbp.kernels.gabor import MOST_ORIENTATIONS, MOST_SCALES, gabor_magnitudes
-from distlbp.learning.region_weights import fit_region_weights
-from distlbp.methods.base import MOST_VECTOR_LENGTH, Method, Scoring
-from distlbp.methods.coded import Coded, Scale, Scales
+from distlbp.kernels.filters import MAX_GABOR_ORIENTATIONS, MAX_GABOR_SCALES, gabor_magnitudes
+from distlbp.learning.subject_statistics import fit_region_weights
+from distlbp.methods.base import MOST_VECTOR_LENGTH, CodeMethod, Method, Scale, Scales, Scoring
 from distlbp.methods.scorings import ChiSquareScoring, Lpp
-from distlbp.methods.training import Training
+from distlbp.methods.training import ON_DASK, Training
 from distlbp.parts import Exhibit, Size
 
-#: Ahonen, Hadid and Pietikäinen (2004), top row first.
+#: The region weights of Ahonen, Hadid and Pietikäinen (2004), top row first.
 AHONEN_WEIGHTS = np.array(
     [
         [2, 1, 1, 1, 1, 1, 2],
@@ -36,7 +35,7 @@ AHONEN_WEIGHTS = np.array(
 Regions = Annotated[int, Field(ge=1, le=32)]
 
 
-class _Regions(Coded):
+class _GridMethod(CodeMethod):
     """Histograms of a grid of regions. `weights` has one for each, row by row, or one for all."""
 
     size: Size
@@ -61,13 +60,16 @@ class _Regions(Coded):
         else:
             yield "Its {}×{} regions weigh the same.".format(*self.grid)
 
-    def _with_weights(self, weights: Any) -> xr.Dataset:
+    def _weights_dataset(self, weights: Any) -> xr.Dataset:
         in_grid = np.resize(weights, self.grid).astype(np.float64)
         return xr.Dataset({"region_weight": (("region_row", "region_column"), in_grid)})
 
 
-class LbpChi2(_Regions):
-    """Ahonen's baseline: uniform LBP histograms, and weighted chi-square."""
+class LbpChi2(_GridMethod):
+    """Ahonen et al. (2004): uniform LBP histograms of regions, and weighted chi-square.
+
+    A row holds uint16 counts (regions, bins), without the regions that weigh nothing.
+    """
 
     name = "lbp-chi2"
 
@@ -87,7 +89,7 @@ class LbpChi2(_Regions):
 
     def learn(self, training: Training) -> xr.Dataset:
         usual = AHONEN_WEIGHTS if self.grid == AHONEN_WEIGHTS.shape else 1.0
-        return self._with_weights(self.weights or usual)
+        return self._weights_dataset(self.weights or usual)
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         images = faces.view(self.size, self.preprocess)
@@ -99,8 +101,11 @@ class LbpChi2(_Regions):
         return np.repeat(weights[weights > 0], self.code.bins)
 
 
-class CbpLpp(_Regions):
-    """Fu and Wei (2009): CBP histograms summed over several radii, projected by LPP."""
+class CbpLpp(_GridMethod):
+    """Fu and Wei (2009): CBP histograms summed over several radii, projected by LPP.
+
+    A row holds uint32 counts (regions, bins).
+    """
 
     name = "cbp-lpp"
     presets: ClassVar[dict[str, dict[str, Any]]] = {
@@ -118,8 +123,8 @@ class CbpLpp(_Regions):
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
-        is_clear = not (self.learn_weights and self.weights)
-        self.require("learn_weights", is_clear, "false if weights are given")
+        has_both = self.learn_weights and self.weights
+        self.require("learn_weights", not has_both, "false if weights are given")
 
     @property
     def learns_rows(self) -> bool:
@@ -130,15 +135,14 @@ class CbpLpp(_Regions):
         return self.radii
 
     def learn(self, training: Training) -> xr.Dataset:
-        given = self._with_weights(np.divide(self.weights or 1, max(self.weights, default=1)))
+        given = self._weights_dataset(np.divide(self.weights or 1, max(self.weights, default=1)))
         if not self.learn_weights:
             return given
-        rows = training.store(
-            "region weights", training.map_blocks(partial(self._unweighted, given))
-        )
-        return self._with_weights(
-            fit_region_weights(rows, training.subjects, int(np.prod(self.grid)))
-        )
+        # No weights were given, so these vectors weigh all regions the same.
+        vectors = training.map_blocks(partial(self._face_vectors, given))
+        rows = training.store("region weights", vectors)
+        regions = self.grid[0] * self.grid[1]
+        return self._weights_dataset(fit_region_weights(rows, training.subjects, regions, ON_DASK))
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         images = faces.view(self.size, self.preprocess)
@@ -152,20 +156,23 @@ class CbpLpp(_Regions):
         weighted: Array = values * self.row_weights(learnt).astype(np.float32)
         return weighted
 
-    def _unweighted(self, equal: xr.Dataset, faces: FaceBlock) -> Array:
-        return self.vectors(equal, self.extract(equal, faces))
+    def _face_vectors(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
+        return self.vectors(learnt, self.extract(learnt, faces))
 
 
 class Gabor(Method):
-    """The CBP paper's baseline: Gabor magnitudes at every `step`-th pixel, and their cosine."""
+    """The CBP paper's baseline: Gabor magnitudes at every `step`-th pixel, and their cosine.
+
+    A row holds floats (scales, orientations, rows, columns).
+    """
 
     name = "gabor"
     unfit_scorings = ("stumps", "chi-square")
 
     size: Size = (64, 64)
     step: Scale = 8
-    scales: Annotated[int, Field(ge=1, le=MOST_SCALES)] = 5
-    orientations: Annotated[int, Field(ge=1, le=MOST_ORIENTATIONS)] = 8
+    scales: Annotated[int, Field(ge=1, le=MAX_GABOR_SCALES)] = 5
+    orientations: Annotated[int, Field(ge=1, le=MAX_GABOR_ORIENTATIONS)] = 8
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
@@ -179,5 +186,7 @@ class Gabor(Method):
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         images = faces.view(self.size, self.preprocess)
-        wavelets = {"scales": self.scales, "orientations": self.orientations}
-        return gabor_magnitudes(images, self.step, **wavelets).reshape(len(faces), -1)
+        magnitudes = gabor_magnitudes(
+            images, self.step, scales=self.scales, orientations=self.orientations
+        )
+        return magnitudes.reshape(len(faces), -1)

@@ -26,14 +26,19 @@ from distlbp.frontal import half_weights
 from distlbp.kernels.histograms import patch_histograms
 from distlbp.kernels.warp import similarity_transform
 from distlbp.learning.pca import principal_axes
-from distlbp.learning.projection import Projection, row_norms
-from distlbp.learning.shares import Rows, row_blocks
-from distlbp.methods.base import Scoring
-from distlbp.methods.coded import Coded, Scales
+from distlbp.learning.projection import (
+    Projection,
+    row_norms,
+    stack_projections,
+    unstack_projections,
+)
+from distlbp.learning.row_blocks import ReadableRows, row_blocks
+from distlbp.methods.base import CodeMethod, Scales, Scoring
 from distlbp.methods.scorings import JointBayes
 from distlbp.methods.training import Training
 from distlbp.runtime.tasks import map_tasks
 
+#: The height and width of the image that is coded, and the x and y of its middle in the face box.
 VIEW = (192, 152)
 _VIEW_CENTRE = np.array([55.5, 76])
 #: A patch's centre is a weighted mean of eye1, eye2, nose, mouth1 and mouth2, moved by x and y.
@@ -62,19 +67,28 @@ PATCHES = {
     "ear": (0.75, 0, 0, 0.25, 0, -36, 0),
     "jawline": (0, 0, 0, 1, 0, -28, -4),
 }
-_CELLS, _KEPT_CODES = 4, 63
+#: A patch has this many cells down and across, each with its own histogram.
+_CELLS = 4
+_KEPT_CODES = 63
 #: The few components of a patch are learnt from a sample of at most this many faces.
 _PATCH_SAMPLE = 4096
 #: A small training set is repeated until it has this many faces, or this many of each.
-_ENOUGH_FACES, _MOST_COPIES = 2000, 8
+_ENOUGH_FACES = 2000
+_MOST_COPIES = 8
 _PATCH_DIMS = {
     "mean": ("scale", "patch", "patch_input"),
     "weights": ("scale", "patch", "patch_input", "patch_output"),
     "steps": ("scale", "patch", "patch_output"),
 }
+CellSide = Annotated[int, Field(ge=2, le=min(VIEW) // _CELLS)]
 
 
-class HighdimLbp(Coded):
+class HighdimLbp(CodeMethod):
+    """Chen et al. (2013): LBP histograms of patches around the landmarks, reduced by PCA.
+
+    A row holds float32 (scales, patches, patch components).
+    """
+
     name = "highdim-lbp"
     revision = 2
     earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"patches": 10}}
@@ -83,16 +97,7 @@ class HighdimLbp(Coded):
     code: Code = Lbp()
     scoring: Scoring = JointBayes()
     radii: Scales = (1, 3, 2, 1, 4, 2, 6, 1)
-    cell_sides: tuple[Annotated[int, Field(ge=2, le=min(VIEW) // _CELLS)], ...] = (
-        6,
-        6,
-        8,
-        10,
-        11,
-        14,
-        18,
-        16,
-    )
+    cell_sides: tuple[CellSide, ...] = (6, 6, 8, 10, 11, 14, 18, 16)
     landmarks: bool = True
     mirror: bool = True
     jitter: Annotated[float, Field(ge=0, le=16)] = 2.0
@@ -120,7 +125,8 @@ class HighdimLbp(Coded):
         count = len(training.subjects)
         copies = min(-(-_ENOUGH_FACES // count), _MOST_COPIES) if self.jitter else 1
         repeated = training.take(np.tile(np.arange(count), copies))
-        landmarks, rng = self._complete(repeated.landmarks), np.random.default_rng(training.seed)
+        landmarks = self._complete(repeated.landmarks)
+        rng = np.random.default_rng(training.seed)
         landmarks[count:] += rng.normal(0, self.jitter, landmarks[count:].shape)
         return replace(repeated, landmarks=landmarks)
 
@@ -130,19 +136,18 @@ class HighdimLbp(Coded):
 
         def fit_patches() -> dict[str, Array]:
             views = sample.store("align", sample.map_blocks(self.view))
-            # Jitter alone would tell them apart, where a patch reaches beyond the view.
+            # Otherwise jitter alone would tell them apart, where a patch reaches beyond the view.
             if all((views[block] == views[:1]).all() for block in row_blocks(len(views))):
                 raise DistlbpError("Nothing can be learnt: all training images look the same.")
-            shared = views, _patch_centres(sample.landmarks), sample.mesh, self.label_tables(labels)
-            scales = map_tasks("", self._fit_scale, range(len(self.radii)), *shared)
-            return {
-                part: np.array([[getattr(patch, part) for patch in scale] for scale in scales])
-                for part in _PATCH_DIMS
-            }
+            centres = _patch_centres(sample.landmarks)
+            tables = self.label_tables(labels)
+            scales = range(len(self.radii))
+            fitted = map_tasks("", self._fit_scale, scales, views, centres, sample.mesh, tables)
+            return stack_projections(fitted)
 
         arrays = training.remember("patches", fit_patches)
         return labels.assign(
-            {f"patch_{part}": (_PATCH_DIMS[part], arrays[part]) for part in arrays}
+            {f"patch_{part}": (dims, arrays[part]) for part, dims in _PATCH_DIMS.items()}
         )
 
     def encode(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
@@ -150,14 +155,16 @@ class HighdimLbp(Coded):
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         """The components of every patch, each patch at unit length, as float32."""
-        views, centres = self.view(faces), _patch_centres(faces.landmarks)
+        views = self.view(faces)
+        centres = _patch_centres(faces.landmarks)
         arrays = [learnt[f"patch_{part}"].to_numpy() for part in _PATCH_DIMS]
-        described = np.empty((len(faces), *arrays[-1].shape), np.float32)
+        projections = unstack_projections(*arrays)
+        described = np.empty((len(faces), *learnt["patch_steps"].shape), np.float32)
         codes = {radius: self._codes(views, radius) for radius in set(self.radii)}
         for scale, table in enumerate(self.label_tables(learnt)):
             patches = self._patches(codes[self.radii[scale]], centres, faces.mesh, scale, table)
             for patch, rows in enumerate(patches):
-                reduced = Projection(*(array[scale, patch] for array in arrays))(rows)
+                reduced = projections[scale][patch](rows)
                 norms = row_norms(reduced)[:, None]
                 described[:, scale, patch] = reduced / np.where(norms > 0, norms, 1)
         return described.reshape(len(faces), -1)
@@ -174,11 +181,13 @@ class HighdimLbp(Coded):
         return faces.warped(similarity_transform(in_view, faces.landmarks), VIEW, self.preprocess)
 
     def _complete(self, given: Array) -> Array:
+        """All five landmarks: the given ones, or without `landmarks` those that the eyes imply."""
         if self.landmarks:
             return complete_landmarks(given)
         return moved_landmarks(MEAN_LANDMARKS, eye_alignment(given))
 
     def _codes(self, views: Array, radius: int) -> list[Array]:
+        """The codes of the views, and of their mirror images."""
         return [self.code(side, radius) for side in (views, views[:, :, ::-1])]
 
     def _patches(
@@ -189,33 +198,45 @@ class HighdimLbp(Coded):
         With `mirror` a patch is added to its counterpart in the mirror image, and a mesh gives the
         half that faces the camera more weight. Otherwise they come one after the other.
         """
+
+        def root_histograms(side: int, patch: int) -> Array:
+            centre = centres[side][:, [patch]]
+            counts = patch_histograms(codes[side], centre, _CELLS, self.cell_sides[scale], table)
+            roots: Array = np.sqrt(counts.reshape(len(counts), -1), dtype=np.float32)
+            return roots
+
         weights = half_weights(mesh)[..., None] if self.mirror and mesh is not None else None
         for patch in range(self.patches):
-            counts = (
-                patch_histograms(side, at[:, [patch]], _CELLS, self.cell_sides[scale], table)
-                for side, at in zip(codes, centres, strict=True)
-            )
-            left, right = (
-                np.sqrt(side.reshape(len(side), -1), dtype=np.float32) for side in counts
-            )
+            left = root_histograms(side=0, patch=patch)
+            right = root_histograms(side=1, patch=patch)
             if weights is not None:
                 left *= weights[0]
                 right *= weights[1]
-            yield from [left + right] if self.mirror else [left, right]
+            if self.mirror:
+                yield left + right
+            else:
+                yield left
+                yield right
 
     def _fit_scale(
-        self, scale: int, views: Rows, centres: Array, mesh: Array | None, tables: list[Array]
+        self,
+        scale: int,
+        views: ReadableRows,
+        centres: Array,
+        mesh: Array | None,
+        tables: list[Array],
     ) -> list[Projection]:
         """The projections of one scale's patches. The sample's rows take 340 MB."""
         blocks = []
         for block in row_blocks(len(views)):
             codes = self._codes(views[block], self.radii[scale])
             points = None if mesh is None else mesh[block]
-            blocks += [list(self._patches(codes, centres[:, block], points, scale, tables[scale]))]
+            patches = self._patches(codes, centres[:, block], points, scale, tables[scale])
+            blocks.append(list(patches))
         return [self._fit_patch(np.concatenate(rows)) for rows in zip(*blocks, strict=True)]
 
     def _fit_patch(self, rows: Array) -> Projection:
-        """Zero columns stand in for any components that the rows lack."""
+        """The PCA of one patch. Zero columns stand in for any components that the rows lack."""
         mean = rows.mean(axis=0, dtype=np.float64)
         found = principal_axes(rows - mean.astype(np.float32), self.patch_components)
         missing = self.patch_components - found.shape[1]

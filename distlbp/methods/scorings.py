@@ -11,29 +11,35 @@ from distlbp.arrays import Array
 from distlbp.faces import FaceBlock
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct, cosine, unit_rows
-from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows, subject_covariances
+from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows
 from distlbp.learning.lpp import check_supervision, fit_lpp
 from distlbp.learning.pca import Pca, fit_pca, fixed_signs
 from distlbp.learning.projection import Projection
-from distlbp.learning.shares import Rows, check_subjects
+from distlbp.learning.row_blocks import ReadableRows
+from distlbp.learning.subject_statistics import check_subjects, subject_covariances
 from distlbp.methods.base import Method, Scoring
-from distlbp.methods.training import Training
+from distlbp.methods.training import ON_DASK, Training
 
 #: Two training subjects alone would leave one axis, and every cosine at 1 or -1.
 _LEAST_DEFAULT_COMPONENTS = 16
+#: The dimensions that Fu and Wei (2009) keep.
 _PAPER_COMPONENTS = 298
 
 
 class ChiSquareScoring(Scoring):
+    """Minus Σ w (a − b)² / (a + b) over two rows of counts, with the method's weights w."""
+
     name = "chi-square"
 
     def comparator(self, method: Method, learnt: xr.Dataset) -> ChiSquare:
         weights = method.row_weights(learnt)
-        return ChiSquare(weights if len(weights) > 1 else weights.repeat(method.row_length(learnt)))
+        if len(weights) == 1:
+            weights = weights.repeat(method.row_length(learnt))
+        return ChiSquare(weights)
 
 
 class Lpp(Scoring):
-    """PCA, locality preserving projections, and the cosine."""
+    """PCA, then locality preserving projections as in `learning.lpp`, then the cosine."""
 
     name = "lpp"
     revision = 2
@@ -54,13 +60,14 @@ class Lpp(Scoring):
             check_supervision(subjects)
 
     def fit(self, method: Method, learnt: xr.Dataset, training: Training) -> xr.Dataset:
-        subjects, usual = None, _PAPER_COMPONENTS
+        subjects = None
+        usual = _PAPER_COMPONENTS
         if self.graph == "supervised":
             subjects = training.subjects
             usual = max(int(subjects.max()), _LEAST_DEFAULT_COMPONENTS)
         pca, reduced = _principal_components(method, learnt, training, self.pca_components)
         axes, eigenvalues = fit_lpp(
-            reduced, subjects, self.components or usual, self.neighbours, self.ridge
+            reduced, subjects, self.components or usual, self.neighbours, self.ridge, ON_DASK
         )
         projection = Projection.from_matrix(pca.mean, fixed_signs(pca.axes @ axes))
         return projection.to_dataset("lpp").assign(lpp_eigenvalue=("lpp_output", eigenvalues))
@@ -76,7 +83,7 @@ class Lpp(Scoring):
 
 
 class JointBayes(Scoring):
-    """PCA, and the log likelihood ratio of one subject to two, as an inner product."""
+    """PCA, then the log likelihood ratio of one subject to two, as in `learning.joint_bayes`."""
 
     name = "joint-bayes"
     learns = True
@@ -92,7 +99,7 @@ class JointBayes(Scoring):
 
     def fit(self, method: Method, learnt: xr.Dataset, training: Training) -> xr.Dataset:
         pca, reduced = _principal_components(method, learnt, training, self.components)
-        covariances = subject_covariances(reduced, training.subjects)
+        covariances = subject_covariances(reduced, training.subjects, ON_DASK)
         axes, variances = joint_axes(covariances, self.ridge)
         # A few real subjects span only a few of the axes along which new people differ.
         prior = variances.mean() * self.prior_subjects / (training.subjects.max() + 1)
@@ -117,8 +124,12 @@ def _face_vectors(method: Method, learnt: xr.Dataset, faces: FaceBlock) -> Array
 
 def _principal_components(
     method: Method, learnt: xr.Dataset, training: Training, components: int
-) -> tuple[Pca, Rows]:
-    """PCA of the training faces' vectors, and their components."""
+) -> tuple[Pca, ReadableRows]:
+    """PCA of the training faces' vectors, and their stored components (faces, components)."""
     rows = training.store("describe", training.map_blocks(partial(_face_vectors, method, learnt)))
-    pca = Pca(**training.remember("PCA", lambda: vars(fit_pca(rows, components, training.seed))))
+
+    def fit() -> dict[str, Array]:
+        return vars(fit_pca(rows, components, training.seed, ON_DASK))
+
+    pca = Pca(**training.remember("PCA", fit))
     return pca, training.store("reduce", training.map_rows(pca.reduce, rows))

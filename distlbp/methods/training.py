@@ -1,78 +1,46 @@
-"""The training faces as a method sees them, and mapping a function over faces."""
+"""The training faces as a method sees them, and the ways to run its work on the workers.
 
-import operator
-from collections.abc import Callable
+Large arrays are lazy Dask arrays, or lie in the scratch folder for tasks to read. Anything else
+that tasks need goes into their graph once.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.faces import FaceBlock
-from distlbp.learning.shares import BLOCK_ROWS, row_blocks
+from distlbp.learning.row_blocks import BLOCK_ROWS, TaskRunner, add_all, row_blocks
 from distlbp.runtime.progress import as_stage
-from distlbp.runtime.tasks import compute_blocks, task_name
-from distlbp.stores.checked import checksum, damaged
+from distlbp.runtime.tasks import compute_blocks, map_tasks, reduce_tasks, task_name
+from distlbp.runtime.tasks import map_rows as map_rows  # SHIM: only the re-export
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.scratch import Scratch
 
 if TYPE_CHECKING:
     import dask.array as da
 
-#: Landmarks and meshes beyond this size reach the tasks through files of about this size.
-_GRAPH_BYTES = 2**19
+Result = TypeVar("Result")
 
 
-def map_rows(
-    stage: str, function: Callable[..., Array], example: Array, *arrays: "da.Array"
-) -> "da.Array":
-    """Apply `function`, which gives rows like those of `example`, to the arrays' blocks of rows."""
-    import dask.array as da
-    from dask.delayed import delayed
+class DaskRunner(TaskRunner):
+    """Runs the passes of `learning` on the current Dask client, or on threads without one."""
 
-    # As a node of its own, a large model travels to each worker once.
-    shared = delayed(function, name=task_name(f"{stage} inputs"), traverse=False)
-    rows: da.Array = da.map_blocks(
-        operator.call,
-        shared,
-        *arrays,
-        drop_axis=range(1, arrays[0].ndim),
-        new_axis=range(1, example.ndim),
-        chunks=(arrays[0].chunks[0], *example.shape[1:]),
-        meta=example[:0],
-        name=task_name(stage),
-    )
-    return rows
+    def map(
+        self, name: str, function: Callable[..., Result], items: Sequence[Any], *shared: Any
+    ) -> list[Result]:
+        return map_tasks(name, function, items, *shared)
+
+    def sum(
+        self, name: str, function: Callable[..., Array], items: Sequence[Any], *shared: Any
+    ) -> Array:
+        return reduce_tasks(name, function, add_all, items, *shared)
 
 
-def in_parts(function: Callable[[FaceBlock], Array], faces: FaceBlock) -> Array:
-    """A few faces at a time, since a method's working arrays may be far larger than its rows."""
-    return np.concatenate([function(faces[part]) for part in row_blocks(len(faces))])
-
-
-def _apply(function: Callable[[FaceBlock], Array], *arrays: Array) -> Array:
-    return in_parts(function, FaceBlock(*arrays))
-
-
-class _SavedRows:
-    """Rows that this process saves, for tasks to read by slices."""
-
-    def __init__(self, scratch: Scratch, rows: Array) -> None:
-        self.shape, self.dtype, self.ndim = rows.shape, rows.dtype, rows.ndim
-        self._scratch, self._name = scratch, f"points-{checksum(np.ascontiguousarray(rows)):08x}"
-        self._step = BLOCK_ROWS * -(-_GRAPH_BYTES // rows[:BLOCK_ROWS].nbytes)
-        for part in row_blocks(len(rows), self._step):
-            scratch.save(f"{self._name}-{part.start}", {"rows": rows[part]})
-
-    def __getitem__(self, index: tuple[Any, ...]) -> Array:
-        start, stop, _ = index[0].indices(self.shape[0])
-        first, parts = start - start % self._step, []
-        for name in (f"{self._name}-{at}" for at in range(first, stop, self._step)):
-            if (saved := self._scratch.load(name)) is None:
-                raise damaged(self._scratch.location / name, "is missing or damaged")
-            parts.append(saved["rows"])
-        return np.concatenate(parts)[start - first : stop - first, *index[1:]]
+ON_DASK = DaskRunner()
 
 
 @dataclass(frozen=True)
@@ -81,9 +49,12 @@ class Training:
 
     Attributes
     ----------
-    images : lazy uint8 (faces, height, width), in blocks of `BLOCK_ROWS` whatever their store's
+    images : uint8 (faces, height, width), any Dask array. It is rechunked to blocks of 256 whole
+        images, so that what is learnt does not depend on the chunks that it came in.
     landmarks : float64 (faces, 5, 2), as in `FaceBlock`
     subjects : integers (faces,), numbered from 0 in order of first appearance
+    seed : fixes every random choice
+    scratch : the folder of `store` and `remember`
     mesh : as in `FaceBlock`
     """
 
@@ -94,49 +65,62 @@ class Training:
     scratch: Scratch
     mesh: Array | None = None
 
+    def __post_init__(self) -> None:
+        chunks = (BLOCK_ROWS, *self.images.shape[1:])
+        object.__setattr__(self, "images", self.images.rechunk(chunks))
+
     def map_blocks(self, function: Callable[[FaceBlock], Array]) -> "da.Array":
         """A lazy array with the row that `function` gives for each face."""
+        import dask.array as da
+
         points = [self.landmarks] if self.mesh is None else [self.landmarks, self.mesh]
         blank = np.zeros((1, *self.images.shape[1:]), np.uint8)
         example = function(FaceBlock(blank, *(each[:1] for each in points)))
-        lazy = map(self._lazy_points, points)
-        return map_rows("faces", partial(_apply, function), example, self.images, *lazy)
+        chunks = (self.images.chunks[0], -1, -1)
+        lazy = [da.from_array(each, chunks, task_name("landmarks")) for each in points]
+        return map_rows("faces", partial(_call_on_faces, function), example, self.images, *lazy)
 
     def map_rows(self, function: Callable[[Array], Array], rows: ChunkedArray) -> "da.Array":
-        """The same for rows that were stored."""
-        lazy = rows.lazy(task_name("read"))
-        return map_rows("rows", function, function(rows[:1]), lazy)
+        """A lazy array with the row that `function` gives for each row that `store` wrote."""
+        return map_rows("rows", function, function(rows[:1]), rows.lazy(task_name("read")))
 
     def compute(self, name: str, lazy: "da.Array") -> Array:
-        """Bring lazy rows to this process."""
+        """Compute lazy rows and bring them to this process. Progress is shown under `name`."""
         return np.concatenate(compute_blocks(name, lazy))
 
     def store(self, name: str, lazy: "da.Array") -> ChunkedArray:
-        """Compute lazy rows once, into a file from which any task can read any of them."""
+        """Compute lazy rows once, into files from which any task can read any of them."""
         return self.scratch.spill(name, lazy)
 
     def remember(self, name: str, learn: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """What `learn` returns, or returned to a run that was then interrupted."""
-        if (arrays := self.scratch.load(name)) is None:
+        """What `learn` returns, or what it returned to a run that was then interrupted."""
+        arrays = self.scratch.load(name)
+        if arrays is None:
             with as_stage(name):
-                self.scratch.save(name, arrays := learn())
+                arrays = learn()
+                self.scratch.save(name, arrays)
         return arrays
 
-    def _lazy_points(self, points: Array) -> "da.Array":
-        import dask.array as da
-
-        source = _SavedRows(self.scratch, points) if points.nbytes > _GRAPH_BYTES else points
-        chunks, name = (self.images.chunks[0], -1, -1), task_name("landmarks")
-        lazy: da.Array = da.from_array(source, chunks, name, meta=points[:0])
-        return lazy
-
     def take(self, rows: Array) -> "Training":
-        images = self.images[rows].rechunk({0: BLOCK_ROWS})
-        landmarks, subjects = self.landmarks[rows], self.subjects[rows]
-        mesh = None if self.mesh is None else self.mesh[rows]
-        return replace(self, images=images, landmarks=landmarks, subjects=subjects, mesh=mesh)
+        """The faces at these positions. Their subjects keep their numbers."""
+        return replace(
+            self,
+            images=self.images[rows],
+            landmarks=self.landmarks[rows],
+            subjects=self.subjects[rows],
+            mesh=None if self.mesh is None else self.mesh[rows],
+        )
 
     def sample(self, most: int) -> "Training":
-        """At most so many faces, drawn by the seed, in their order."""
+        """At most this many faces, drawn by the seed, in their order."""
         order = np.random.default_rng(self.seed).permutation(len(self.subjects))
         return self.take(np.sort(order[:most]))
+
+
+def in_parts(function: Callable[[FaceBlock], Array], faces: FaceBlock) -> Array:
+    """`function` of 256 faces at a time, since its working arrays may far exceed its rows."""
+    return np.concatenate([function(faces[block]) for block in row_blocks(len(faces))])
+
+
+def _call_on_faces(function: Callable[[FaceBlock], Array], *arrays: Array) -> Array:
+    return function(FaceBlock(*arrays))

@@ -14,7 +14,6 @@ from distlbp.estimators import (
     LbpHistograms,
     LocalityPreservingProjection,
     MbLbpHistograms,
-    common,
 )
 
 SIDE = 16
@@ -44,5 +43,5 @@ def test_lpp(estimator, check):
     ]
 )
 def test_estimators_of_images(estimator, check, monkeypatch):
-    monkeypatch.setattr(common, "as_images", paint)
+    monkeypatch.setattr("distlbp.estimators._as_images", paint)
     check(estimator)

@@ -19,7 +19,7 @@ from distlbp.estimators import (
     MbLbpHistograms,
 )
 from distlbp.faces import FaceBlock, crop_face, unknown_landmarks
-from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.kernels.patterns import mblbp_codes
 from distlbp.methods import METHODS, Method, make_method
 
 SHAPE = (48, 40)

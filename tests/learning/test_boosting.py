@@ -2,7 +2,6 @@
 
 from itertools import combinations, product
 
-import cloudpickle
 import dask.array as da
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ from hypothesis import strategies as st
 
 from distlbp import DistlbpError
 from distlbp.faces import MEAN_LANDMARKS, FaceBlock
-from distlbp.kernels.circular import lbp_codes, uniform_table
-from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.learning.candidate_search import spread_strips
+from distlbp.kernels.patterns import lbp_codes, mblbp_codes, uniform_table
+from distlbp.learning.weak_classifiers import spread_strips
 from distlbp.learning.windows import stump_candidates, window_bank
 from distlbp.locations import Location
 from distlbp.methods import make_method
@@ -242,11 +240,11 @@ def _own_points(faces):
     return faces.mesh[:, 0] + faces.landmarks[:, 0]
 
 
-def test_large_points_reach_the_tasks_through_files(rng, tmp_path):
+def test_points_go_with_their_faces_however_those_are_chunked(rng, tmp_path):
     landmarks, mesh = rng.random((900, 5, 2)), rng.random((900, 468, 2), np.float32)
-    images = da.zeros((900, 2, 2), dtype=np.uint8, chunks=((300, 500, 100), 2, 2))
+    images = da.zeros((900, 2, 2), dtype=np.uint8, chunks=((300, 500, 100), 1, 2))
     scratch = Scratch(Location.of(tmp_path))
     training = Training(images, landmarks, np.arange(900), 0, scratch, mesh)
     lazy = training.map_blocks(_own_points)
-    assert len(cloudpickle.dumps(lazy)) < mesh.nbytes / 10
+    assert lazy.chunks[0] == (256, 256, 256, 132)
     np.testing.assert_array_equal(training.compute("points", lazy), mesh[:, 0] + landmarks[:, 0])

@@ -5,14 +5,16 @@ from scipy.stats import multivariate_normal
 from distlbp.errors import DistlbpError
 from distlbp.kernels.inner_product import InnerProduct
 from distlbp.learning.joint_bayes import (
-    MOST_SUBJECT_WEIGHT,
-    Covariances,
     joint_axes,
     joint_gain,
     joint_rows,
+)
+from distlbp.learning.row_blocks import TASK_ROWS
+from distlbp.learning.subject_statistics import (
+    MOST_SUBJECT_WEIGHT,
+    Covariances,
     subject_covariances,
 )
-from distlbp.learning.shares import TASK_ROWS
 
 
 def test_covariances_of_subjects_scattered_over_tasks(rng):

@@ -9,8 +9,8 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from distlbp.errors import DistlbpError
 from distlbp.estimators import LocalityPreservingProjection
-from distlbp.learning.region_weights import fit_region_weights
-from distlbp.learning.shares import TASK_ROWS
+from distlbp.learning.row_blocks import TASK_ROWS
+from distlbp.learning.subject_statistics import fit_region_weights
 
 both_graphs = pytest.mark.parametrize("supervised", [True, False])
 

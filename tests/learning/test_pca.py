@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from distlbp.errors import DistlbpError
 from distlbp.learning.pca import MOST_EXACT_LENGTH, fit_pca, principal_axes
-from distlbp.learning.shares import TASK_ROWS
+from distlbp.learning.row_blocks import TASK_ROWS
 
 
 @pytest.fixture(params=["exact", "iterated"])

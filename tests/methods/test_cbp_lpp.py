@@ -9,7 +9,7 @@ from distlbp.codes import Cbp
 from distlbp.datasets import write_drawn_faces
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
-from distlbp.kernels.gabor import gabor_magnitudes
+from distlbp.kernels.filters import gabor_magnitudes
 from distlbp.locations import Location
 from distlbp.methods import make_method
 from distlbp.methods.training import Training

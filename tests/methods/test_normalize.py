@@ -7,8 +7,8 @@ from helpers import read_manifest
 
 import distlbp
 from distlbp import DistlbpError
+from distlbp.kernels.comparator import Normalized, with_statistics
 from distlbp.kernels.inner_product import cosine, unit_rows
-from distlbp.kernels.normalized import Normalized, with_statistics
 from distlbp.kernels.real_rows import COSINE, RealRows
 from distlbp.stores.features import Features
 

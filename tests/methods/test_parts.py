@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import QUICK_BOOST, counting_tasks
+from helpers import QUICK_BOOST
 
 import distlbp
 from distlbp import DistlbpError, codes, comparators, methods
@@ -20,21 +20,6 @@ SMALL = {
     "highdim-lbp": {"radii": 2, "cell_sides": 10, "patch_components": 8, "jitter": 0},
     "gabor": {"step": 16},
 }
-PLUGIN = """
-import numpy as np
-import distlbp
-
-STEP = {step}
-
-def brighter(a, b):
-    return a >= b.astype(int) + STEP
-
-@distlbp.codes.register("edited", bins=4)
-def edited(images, scale):  # {comment}
-    centre = images[:, scale:, scale:]
-    above, left = images[:, :-scale, scale:], images[:, scale:, :-scale]
-    return 2 * brighter(above, centre) + brighter(left, centre)
-"""
 
 
 def ternary(images, scale, threshold=3):
@@ -113,22 +98,6 @@ def test_a_codes_output_is_checked(function, message, method, faces, tmp_path):
     codes.register("wrong", bins=64)(function)
     with pytest.raises(DistlbpError, match=f"The code wrong .*{message}"):
         scores_of(faces, tmp_path, method, {"code": "wrong"})
-
-
-def test_editing_a_code_or_what_it_uses_recomputes_what_it_made(faces, tmp_path):
-    def encoded(number, step, comment=""):
-        (file := tmp_path / f"plugin-{number}.py").write_text(PLUGIN.format(**locals()))
-        distlbp.load_plugin(file)
-        with counting_tasks() as tasks:
-            features, _ = scores_of(faces, tmp_path, "lbp-chi2", {"code": "edited"})
-        return features["feature"].to_numpy(), tasks["encode lbp-chi2"]
-
-    first, _ = encoded(1, step=1)
-    assert encoded(2, step=1, comment="Only a remark.")[1] == 0
-    assert (encoded(3, step=4)[0] != first).any()
-    earlier = next((tmp_path / "previous").iterdir())
-    with pytest.raises(DistlbpError, match="of edited, which has changed since"):
-        distlbp.encode(earlier, faces, tmp_path / "stale.zarr")
 
 
 def test_a_users_comparator_scores_any_methods_rows(faces, tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distlbp.kernels.stump_search import draw_by_weight
-from distlbp.learning.pairs import genuine_pairs, impostor_pairs
+from distlbp.learning.training_pairs import genuine_pairs, impostor_pairs
 
 
 @given(st.lists(st.integers(0, 4), max_size=12), st.integers(1, 3), st.integers(1, 900))
