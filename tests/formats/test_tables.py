@@ -5,7 +5,7 @@ import io
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from distlbp.errors import DistlbpError
@@ -59,6 +59,7 @@ def test_one_of_several_sheets_is_not_guessed():
     st.sampled_from([b"PAR1", b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"\x1f\x8b", b"SQL"]),
     st.binary(),
 )
+@example(b"SQL", b"\xc2")
 def test_a_binary_file_is_not_told_to_become_text(start, rest):
     with pytest.raises(DistlbpError) as refusal:
         read_source(stored(start + b"\0" + rest))
@@ -111,3 +112,11 @@ def test_parquets_categories_are_read_in_the_order_of_the_rows():
     subjects = pd.Categorical(["b", "a"], ["", "a", "b"])
     FRAME.assign(subject=subjects).to_parquet(data := io.BytesIO())
     assert read_table(stored(data.getvalue()), len, len).columns[1].distinct == ["b", "a"]
+
+
+@pytest.mark.parametrize("delimiter", ",\t ")
+def test_a_spreadsheets_error_is_a_cell_and_comments_are_counted(delimiter):
+    text = "# scores\n0.5 1\n#N/A 0\n#DIV/0! 1\n#Note\n".replace(" ", delimiter)
+    table = read_table(stored(text.encode()), lambda _: 0, len)
+    assert table.columns[0].distinct == ["0.5", "#N/A", "#DIV/0!"]
+    assert table.left_out == ("2 comment lines",)
