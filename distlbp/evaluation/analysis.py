@@ -196,7 +196,7 @@ class Analysis:
         groups = {}
         qualities = {}
         if query is not None and target is not None:
-            if request.intervals and len(query):
+            if request.intervals and len(query) and "subject" in query:
                 resampling = Resampling.of(query, target, request.seed)
             groups = make_groups(request.by, query, target)
             qualities = {name: Quality.of(name, query, target) for name in request.quality}

@@ -33,7 +33,7 @@ def export(
     format: Format = "bee",
     masks: Mapping[str, str] | None = None,
 ) -> list[Location]:
-    """Write a matrix of scores, stored or lazy, as a BEE matrix or a bob score file, and return the new files.
+    """Write scores, stored or lazy, as a BEE matrix or a bob score file; return the new files.
 
     A matrix ``NAME.mtx`` comes with ``NAME.query.xml``, ``NAME.target.xml`` and a
     ``NAME.MASK.mask`` for ``all`` and each other mask. A score file holds the cells of one mask,
