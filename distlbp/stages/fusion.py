@@ -9,15 +9,14 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.calibration import fit_logistic
-from distlbp.evaluation.samples import Samples as Labels
+from distlbp.evaluation.labels import CellLabels as Labels
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Comparator, Fused, join_rows
 from distlbp.kernels.counting import GENUINE, IMPOSTOR
 from distlbp.locations import PathLike
 from distlbp.runtime.tasks import map_rows
-from distlbp.stages.calibrate import calibrate_on, unseen_faces
+from distlbp.stages.calibrate import calibrate_on, spread_sample, unseen_faces
 from distlbp.stages.encode import encode_faces
-from distlbp.stages.held_out import spread_sample
 from distlbp.stages.ingest import Source
 from distlbp.stages.model import FusedModel, Model
 from distlbp.stages.precision import choose_precision

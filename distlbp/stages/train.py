@@ -19,15 +19,15 @@ from distlbp.frontal import framed_alike, frontal_landmarks, frontalized, usual_
 from distlbp.images.mesh import REVISION as MESH_REVISION
 from distlbp.images.mesh import Mesher, mesh_weights
 from distlbp.learning import refiner
-from distlbp.learning.shares import BLOCK_ROWS
+from distlbp.learning.row_blocks import BLOCK_ROWS
 from distlbp.locations import Location, PathLike
 from distlbp.methods import make_method
 from distlbp.methods.base import Method
 from distlbp.methods.training import Training
 from distlbp.plugins import source_fingerprints
 from distlbp.runtime.progress import as_stage
-from distlbp.stages.calibrate import calibrate_by_default
-from distlbp.stages.held_out import CALIBRATION_ONE_IN, FEWEST_SUBJECTS, held_out, mated_subjects
+from distlbp.stages.calibrate import FEWEST_SUBJECTS, calibrate_by_default, held_out, mated_subjects
+from distlbp.stages.held_out import CALIBRATION_ONE_IN
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.model import PROVENANCE, Model, provenance_arrays
 from distlbp.stores.building import building, latest_plan, retire
