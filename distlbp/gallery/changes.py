@@ -18,21 +18,29 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS
 from distlbp.formats.columns import plain_text
 from distlbp.gallery.encoding import GalleryInput
-from distlbp.gallery.shards import Shard, image_keys, keys_of, shard_rows, subject_keys, write_shard
+from distlbp.gallery.shards import (
+    Entries,
+    Shard,
+    image_keys,
+    keys_of,
+    shard_rows,
+    subject_keys,
+    write_shard,
+)
 from distlbp.gallery.state import SEEN, State, has_gallery
+from distlbp.images.alignment import check_failures, require_a_face
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import map_tasks
-from distlbp.stages.encode import PhotoOptions
+from distlbp.stages.arguments import PhotoOptions
 from distlbp.stages.model import Model
-from distlbp.stages.photos import check_failures, require_a_face
-from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.claims import Permit, claiming
-from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
-from distlbp.stores.features import row_digests, with_comparator
-from distlbp.stores.samples import Samples
+from distlbp.stores.claims import LockToken, claiming
+from distlbp.stores.faces import failures
+from distlbp.stores.features import row_digests, stored_comparator, with_comparator
+from distlbp.stores.rows import Origin, RowReader
+from distlbp.stores.samples import table_of
 from distlbp.stores.tables import joined
-from distlbp.variables import RESERVED_NAMES
+from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS, RESERVED_NAMES
 
 #: Rewriting a shard this small costs less than searching it apart.
 _TINY_SHARD = 256
@@ -75,37 +83,32 @@ def enroll(
     with _writing(location) as permit:
         state, model = _gallery_for(location, source, given)
         source = source.for_gallery(state, model, options)
-        comparator = model.comparator if model else source.comparator
+        like = _shard_description(state, model, source)
         if not state.version:
             state = state.create_empty(model)
         state.delete_unused()
-        table, offered = _offered(source, state, permit, skip_unreadable)
+        table, features = _encode(source, state, permit, skip_unreadable)
+        offered = table[table["failure"] == ""].reset_index(drop=True)
+        if model:
+            offered = model.mark_seen(offered)
+        offered = offered.drop(columns=INSPECTION_COLUMNS + HASH_COLUMNS, errors="ignore")
         enrolled = state.keys()
-        offered = replace(
-            offered, table=offered.table.drop(columns=INSPECTION_COLUMNS, errors="ignore")
-        )
-        changes = _plan_changes(offered, state, enrolled)
-        rows, outdated = changes.rows, changes.outdated
-        if len(rows):
-            new = replace(offered, rows=offered.rows[rows], table=changes.table)
-            if model:
-                new = replace(new, table=model.mark_seen(new.table))
-            if source.preparation and source.preparation.detector:
-                state.store_detector(source.preparation.detector)
-            like = xr.Dataset(attrs={"method": state.method, "model": state.identity})
-            kept = _without(state, outdated, permit)
-            keys = keys_of(new.table)
-            shards = _with_added(kept, new, keys, with_comparator(like, comparator), permit)
+        changes = _plan_changes(offered, features, state, enrolled)
+        if len(changes.rows):
+            if source.detector:
+                state.store_detector(source.detector)
+            keys = keys_of(changes.table)
+            new = Entries(changes.table, keys, _reader(features), features.rows[changes.rows])
+            shards = _with_added(_without(state, changes.outdated, permit), new, like, permit)
             permit.confirm()
             state = state.commit(shards)
-            _note_conflicts(new.table["path"], keys["image"], np.delete(enrolled, outdated))
-    failed = failures(table)
+            _note_conflicts(new.table["path"], keys["image"], np.delete(enrolled, changes.outdated))
     return {
-        "added": len(rows) - len(outdated),
-        "replaced": len(outdated) - changes.updated,
+        "added": len(changes.rows) - len(changes.outdated),
+        "replaced": len(changes.outdated) - changes.updated,
         "updated": changes.updated,
-        "already_enrolled": len(table) - len(rows) - len(failed),
-        "skipped": failed,
+        "already_enrolled": len(offered) - len(changes.rows),
+        "skipped": failures(table) + failures(source.failed_earlier()),
         "images": len(state),
     }
 
@@ -158,7 +161,7 @@ def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
 
 
 @contextmanager
-def _writing(location: Location) -> Iterator[Permit]:
+def _writing(location: Location) -> Iterator[LockToken]:
     """Be the only writer, and leave nothing behind but the gallery, changed or not."""
 
     def clean_up() -> None:
@@ -190,48 +193,69 @@ def _gallery_for(
         return state, own
     if given is not None:
         return State(location, given.method.name, given.identity), given
-    if source.comparator and SEEN not in source.table:
-        return State(location, source.stored.attrs["method"], source.stored.attrs["model"]), None
+    features = source.features
+    if features is not None and SEEN not in source.table:  # Imported embeddings need no model.
+        return State(location, features.attrs["method"], features.attrs["model"]), None
     if state is not None and state.model:
         return state, state.model
     raise DistlbpError("A new gallery needs a model, which it then carries. Pass `model`.")
 
 
-def _offered(
-    source: GalleryInput, state: State, permit: Permit, skip_unreadable: bool
-) -> tuple[pd.DataFrame, Samples]:
-    """The whole source's table, and the features of its usable images."""
-    if source.preparation:
-        staged = source.staged(state.staging, permit)
-        check_failures(staged.table, skip_unreadable)
-        require_a_face(staged.table)
-        return staged.table, usable(staged)
+def _shard_description(state: State, model: Model | None, source: GalleryInput) -> xr.Dataset:
+    """What each shard holds beside its entries: the model's name and identity, the comparator."""
+    if model is not None:
+        comparator = model.comparator
+    else:
+        assert source.features is not None
+        comparator = stored_comparator(source.features)
+    description = xr.Dataset(attrs={"method": state.method, "model": state.identity})
+    return with_comparator(description, comparator)
+
+
+def _encode(
+    source: GalleryInput, state: State, permit: LockToken, skip_unreadable: bool
+) -> tuple[pd.DataFrame, Origin]:
+    """The whole source's table, with `failure`, and the features of its usable images.
+
+    A photo with several comparable faces is not usable, since nothing says who is meant.
+    """
     table = source.table
     if "rival_faces" in table:
-        is_unclear = table["rival_faces"] > 0
-        check_failures(table.assign(failure=np.where(is_unclear, _RIVALS, "")), skip_unreadable)
-        table = table.assign(failure=table["failure"].mask(is_unclear, _RIVALS))
-    if (table["failure"] != "").all():
+        has_rivals = table["rival_faces"] > 0
+        check_failures(table.assign(failure=np.where(has_rivals, _RIVALS, "")), skip_unreadable)
+        table = table.assign(failure=table["failure"].mask(has_rivals, _RIVALS))
+    source = replace(source, table=table, one_face=True)
+    table, features = source.on_disk(state.staging, permit, skip_unreadable)
+    if features is None:
+        if source.dataset is None:
+            require_a_face(table)
         raise DistlbpError(f"None of the images can be used ({some_of(table['path'])}).")
-    return table, source.take(table["failure"].eq("").to_numpy()).staged(state.staging, permit)
+    return table, features
 
 
-def _plan_changes(offered: Samples, state: State, enrolled: Array) -> _Changes:
-    """Compare the source with the entries, whose keys are `enrolled`.
+def _reader(features: Origin) -> RowReader:
+    assert features.reader is not None
+    return features.reader
+
+
+def _plan_changes(
+    offered: pd.DataFrame, features: Origin, state: State, enrolled: Array
+) -> _Changes:
+    """Compare the offered images with the entries, whose keys are `enrolled`.
 
     A subject has an image once, with the features and the metadata that were given last. Only the
     features tell of every change to landmarks, boxes and preparation, whatever the source.
     """
-    rows, entries = _match_entries(offered.table, enrolled)
+    rows, entries = _match_entries(offered, enrolled)
     is_enrolled = entries >= 0
     is_written = np.ones(len(rows), bool)
-    table = offered.table if len(rows) == len(offered) else offered.table.iloc[rows]
+    table = offered if len(rows) == len(offered) else offered.iloc[rows]
     updated = 0
     if is_enrolled.any():
         # In the order of the entries, so that each shard is read once.
         matched = np.flatnonzero(is_enrolled)
         matched = matched[entries[matched].argsort()]
-        same = matched[_have_same_features(offered, rows[matched], state, entries[matched])]
+        same = matched[_have_same_features(features, rows[matched], state, entries[matched])]
         if len(same):
             stored = joined(map_tasks("compare", _read_metadata, state.by_shard(entries[same])))
             merged, is_changed = _updated_metadata(stored, table.iloc[same])
@@ -259,28 +283,30 @@ def _match_entries(table: pd.DataFrame, enrolled: Array) -> tuple[Array, Array]:
     return rows, entries[rows]
 
 
-def _have_same_features(offered: Samples, rows: Array, state: State, entries: Array) -> Array:
+def _have_same_features(features: Origin, rows: Array, state: State, entries: Array) -> Array:
     """For each row of the source, whether its features are those of its entry."""
-    work = [(shard.features, shard_part) for shard, shard_part in state.by_shard(entries)]
+    work: list[tuple[RowReader, Array]] = list(state.by_shard(entries))
     # In the order of the source, so that each of its chunks is read once.
     order = rows.argsort()
-    parts = math.ceil(len(rows) / shard_rows(offered.array.layout))
-    work += [(offered.array, part) for part in np.array_split(offered.rows[rows[order]], parts)]
+    parts = math.ceil(len(rows) / shard_rows(features.layout))
+    for part in np.array_split(features.rows[rows[order]], parts):
+        work.append((_reader(features), part))
     digests = np.array(list(chain.from_iterable(map_tasks("compare", _row_digests, work))))
     of_entries, of_rows = np.split(digests, 2)
     return np.asarray(of_entries == of_rows[order.argsort()])
 
 
-def _row_digests(work: tuple[ChunkedArray, Array]) -> list[str]:
+def _row_digests(work: tuple[RowReader, Array]) -> list[str]:
     """Digests that are equal for equal values, since merging shards may widen imported rows."""
     array, rows = work
-    blocks = np.array_split(array.take(rows), 1 + len(rows) * array.shape[1] // _DIGESTED_VALUES)
+    values = array.take(rows)
+    blocks = np.array_split(values, 1 + values.size // _DIGESTED_VALUES)
     return [digest for block in blocks for digest in row_digests(block)]
 
 
 def _read_metadata(work: tuple[Shard, Array]) -> pd.DataFrame:
     shard, rows = work
-    return shard.samples().table.iloc[rows]
+    return shard.table().iloc[rows]
 
 
 def _updated_metadata(stored: pd.DataFrame, given: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
@@ -314,38 +340,33 @@ def _image_and_subject(keys: Array) -> pd.MultiIndex:
 
 
 def _with_added(
-    shards: list[Shard], new: Samples, keys: Array, like: xr.Dataset, permit: Permit
+    shards: list[Shard], new: Entries, like: xr.Dataset, permit: LockToken
 ) -> list[Shard]:
     """The gallery's shards once `new` is written.
 
     A small addition absorbs the shards that are at most twice as large as it has grown. An entry
     is so rewritten only a few times in its life, and only a few shards are ever small.
     """
-    full = shard_rows(new.array.layout)
-    size = len(new)
+    full = shard_rows(new.features.layout)
+    size = len(new.rows)
     absorbed: list[Shard] = []
     for shard in sorted(shards, key=len):
         if len(shard) > max(2 * size, _TINY_SHARD) or size + len(shard) > full:
             break
         absorbed.append(shard)
         size += len(shard)
-    split = np.array_split(np.arange(len(new)), math.ceil(len(new) / full))
-    parts = [(new.take(rows), keys[rows]) for rows in split]
+    split = np.array_split(np.arange(len(new.rows)), math.ceil(len(new.rows) / full))
+    parts = [new.select(rows) for rows in split]
     written = map_tasks("enroll", _write, parts, absorbed, like, permit)
     return [*(shard for shard in shards if shard not in absorbed), *written]
 
 
-def _write(
-    work: tuple[Samples, Array], absorbed: list[Shard], like: xr.Dataset, permit: Permit
-) -> Shard:
+def _write(new: Entries, absorbed: list[Shard], like: xr.Dataset, permit: LockToken) -> Shard:
     """Write new entries and those of the absorbed shards as one shard."""
-    new, new_keys = work
-    parts = [new, *(shard.samples() for shard in absorbed)]
-    keys = np.concatenate([new_keys, *(shard.keys() for shard in absorbed)])
-    return write_shard(parts, keys, like, permit)
+    return write_shard([new, *(shard.entries() for shard in absorbed)], like, permit)
 
 
-def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:
+def _without(state: State, entries: Array, permit: LockToken) -> list[Shard]:
     """The gallery's shards once those that hold these entries are rewritten."""
     affected = dict(state.by_shard(entries))
     rewritten = map_tasks("remove", _rewrite, affected.items(), permit)
@@ -353,13 +374,16 @@ def _without(state: State, entries: Array, permit: Permit) -> list[Shard]:
     return untouched + [shard for shard in rewritten if shard is not None]
 
 
-def _rewrite(work: tuple[Shard, Array], permit: Permit) -> Shard | None:
+def _rewrite(work: tuple[Shard, Array], permit: LockToken) -> Shard | None:
     """Write a shard again without some rows, unless none remains.
 
     The comparator is copied as it is stored, so that erasing somebody needs no plug-in.
     """
     shard, dropped = work
-    store = shard.store()
-    kept = Samples.of(store, store.small.drop_isel(sample=dropped))
-    keys = np.delete(shard.keys(), dropped)
-    return write_shard([kept], keys, store.small.drop_dims("sample"), permit) if len(kept) else None
+    if len(dropped) == len(shard):
+        return None
+    labels = shard.store().small
+    rows = np.arange(len(shard))
+    entries = Entries(table_of(labels), shard.keys(), shard.features, rows)
+    kept = entries.select(np.delete(rows, dropped))
+    return write_shard([kept], labels.drop_dims("sample"), permit)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -11,16 +12,16 @@ from distlbp.errors import DamagedStoreError, DistlbpError, some_of
 from distlbp.formats.columns import LANDMARKS
 from distlbp.gallery import changes
 from distlbp.gallery.changes import plain_subject
-from distlbp.gallery.encoding import GalleryInput, Given
+from distlbp.gallery.encoding import GalleryInput
 from distlbp.gallery.hits import Search, probes_of
 from distlbp.gallery.ranking import Ranker
 from distlbp.gallery.state import State, with_restore_advice
 from distlbp.gallery.threshold import StrangerScores, stranger_scores
+from distlbp.images.pictures import Source
 from distlbp.locations import Location, PathLike
-from distlbp.stages.arguments import check_types
-from distlbp.stages.encode import PhotoOptions
+from distlbp.stages.arguments import PhotoOptions, check_types
 from distlbp.stages.model import Model
-from distlbp.stores.samples import Stored
+from distlbp.stores.samples import PathOrDataset
 from distlbp.stores.tables import joined, with_integers
 
 Result = TypeVar("Result")
@@ -35,7 +36,8 @@ class Gallery:
     """Enrolled faces at a path or URL. The first `enroll` creates the gallery.
 
     Shards stay in the workers' memory between searches, until the gallery changes or `close`.
-    A source is a folder, a manifest, a table of paths, one photo, or a faces or features store.
+    A source is a folder, a manifest, a table of paths, one photo, or faces or features: a store,
+    or the Dataset that an earlier stage returned, lazy or stored.
 
     Examples
     --------
@@ -67,9 +69,9 @@ class Gallery:
 
     def enroll(
         self,
-        source: Given,
+        source: Source,
         *,
-        model: "Stored | None" = None,
+        model: PathOrDataset | None = None,
         subject: str | None = None,
         pattern: str | None = None,
         where: str | None = None,
@@ -97,16 +99,15 @@ class Gallery:
         size), and the path and reason of each image that was `skipped`.
         """
         check_types(source=source, subject=subject, pattern=pattern, where=where)
-        check_types(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        options = PhotoOptions(detect, detector, assume_aligned)
         check_types(skip_unreadable=skip_unreadable)
         if model is not None:
             check_types(model=model)
-        opened = GalleryInput.open(source, pattern, where, labelled=subject is None)
+        opened = GalleryInput.open(
+            source, options, skip_unreadable, pattern=pattern, where=where, labelled=subject is None
+        )
         opened = _with_subject(opened, subject)
         given = None if model is None else Model.open(model)
-        options = PhotoOptions(
-            detect=detect, detector=detector, assume_aligned=assume_aligned, one_face=True
-        )
         with with_restore_advice(self.location):
             return changes.enroll(self.location, opened, given, options, skip_unreadable)
 
@@ -129,11 +130,11 @@ class Gallery:
 
     def search(
         self,
-        source: Given,
+        source: Source,
         *,
         top: int = 5,
         fpir: float = 0.01,
-        strangers: "Given | None" = None,
+        strangers: Source | None = None,
         all_faces: bool = False,
         pattern: str | None = None,
         where: str | None = None,
@@ -156,14 +157,15 @@ class Gallery:
         """
         check_types(source=source, top=top, fpir=fpir, strangers=strangers, all_faces=all_faces)
         check_types(pattern=pattern, where=where, skip_unreadable=skip_unreadable)
-        check_types(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        options = PhotoOptions(detect, detector, assume_aligned)
         if not 1 <= top <= MOST_TOP:
             raise DistlbpError(f"`top` is a number of subjects from 1 to {MOST_TOP:,}; got {top}.")
         if not 1e-9 <= fpir < 1:
             raise DistlbpError(f"`fpir` is a fraction between 0 and 1, such as 0.01; got {fpir}.")
-        probes = GalleryInput.open(source, pattern, where, labelled=False)
-        others = None if strangers is None else GalleryInput.open(strangers, None, None, False)
-        options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
+        probes = GalleryInput.open(source, options, skip_unreadable, pattern=pattern, where=where)
+        others = None
+        if strangers is not None:
+            others = GalleryInput.open(strangers, options, skip_unreadable)
 
         def search_version(state: State) -> Search:
             ranker = self._ranker_for(state)
@@ -208,7 +210,7 @@ class Gallery:
 
         def read(state: State) -> pd.DataFrame:
             empty = pd.DataFrame({"path": [], "subject": []}, dtype=str)
-            table = joined([shard.samples().table for shard in state.shards] or [empty])
+            table = joined([shard.table() for shard in state.shards] or [empty])
             for name in table.columns.difference(list(LANDMARKS)):
                 table[name] = with_integers(table[name])
             return table.sort_values(["subject", "path"], ignore_index=True)
@@ -268,4 +270,4 @@ def _with_subject(source: GalleryInput, subject: str | None) -> GalleryInput:
             f"`subject` names who is in unlabelled images, but these have the subjects "
             f"{some_of(others)}. To enrol some of them, use `where`."
         )
-    return source.assign(subject=name)
+    return replace(source, table=table.assign(subject=name))

@@ -19,11 +19,11 @@ from distlbp.gallery.hits import Hit
 from distlbp.gallery.shards import Shard
 from distlbp.gallery.state import State
 from distlbp.kernels.comparator import Comparator
-from distlbp.kernels.leaders import no_leaders, update_leaders
-from distlbp.runtime.progress import unreported
-from distlbp.runtime.resident import Resident
+from distlbp.kernels.reductions import empty_top_k, update_top_k
+from distlbp.runtime.progress import hide_progress
+from distlbp.runtime.resident import ResidentShards
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
-from distlbp.stages.precision import suited
+from distlbp.stages.precision import choose_precision
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.texts import in_one_piece
 
@@ -101,16 +101,16 @@ class Ranker:
         self._shards = sorted(state.shards, key=lambda shard: (len(shard), shard.location.name))
         self._resident = self._load_shards() if self._shards else None
 
-    def _load_shards(self) -> Resident:
+    def _load_shards(self) -> ResidentShards:
         shards = self._shards
         # Looked up here, since a plug-in's comparator may exist in this process alone.
-        self.comparator = suited(stored_comparator(shards[0].store().small), shards)
+        self.comparator = choose_precision(stored_comparator(shards[0].store().small), shards)
         row_bytes = self.comparator.prepared_bytes
         sizes = [len(s) * row_bytes(s.layout.shape[1], s.layout.row_bytes) for s in shards]
         room_per_thread = _MEMORY_SHARE * memory_per_task() - _LIBRARY_BYTES
         room = room_per_thread * self._threads - _NAME_BYTES * len(self.state)
         work = list(zip(shards, np.cumsum(sizes) <= room, strict=True))
-        return Resident("load gallery", partial(_load, self.comparator), work, sizes)
+        return ResidentShards("load gallery", partial(_load, self.comparator), work, sizes)
 
     def can_search(self, state: State) -> bool:
         """Whether it holds this version of the gallery, on the current cluster."""
@@ -133,7 +133,7 @@ class Ranker:
     def subjects_at(self, positions: Array) -> list[str]:
         """The subjects of the entries at these ascending positions in the state's keys."""
         work = [(self._shards.index(shard), rows) for shard, rows in self.state.by_shard(positions)]
-        with unreported():
+        with hide_progress():
             return [name for names in self._map(_subjects_at, work) for name in names]
 
     def rank(self, probes: Array, top: int) -> list[list[Hit]]:
@@ -223,7 +223,7 @@ def _rank_shard(loaded: _LoadedShard, query: _Query) -> _Candidates:
     """The shard's best subjects for each of the query's probes, each with its best image."""
     comparator = loaded.comparator
     subject_count = loaded.subject_numbers[-1] + 1
-    scores, rows = no_leaders(query.floors, min(query.top, subject_count))
+    scores, rows = empty_top_k(query.floors, min(query.top, subject_count))
     starts = range(0, len(query.probes), _TILE_PROBES)
     tiles = [slice(start, start + _TILE_PROBES) for start in starts]
     searchers = [comparator.searcher(query.features[tile]) for tile in tiles]
@@ -232,7 +232,7 @@ def _rank_shard(loaded: _LoadedShard, query: _Query) -> _Candidates:
         first_row = number * loaded.shard.layout.chunks[0]
         for tile, search in zip(tiles, searchers, strict=True):
             strips = search(block, scores[tile, -1])
-            update_leaders(strips, first_row, loaded.subject_numbers, scores[tile], rows[tile])
+            update_top_k(strips, first_row, loaded.subject_numbers, scores[tile], rows[tile])
     is_found = rows >= 0
     return _Candidates(
         probes=query.probes.repeat(is_found.sum(axis=1)),

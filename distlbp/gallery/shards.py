@@ -24,9 +24,10 @@ from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.checked import damaged, read_checked, write_checked
 from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.claims import Permit
+from distlbp.stores.claims import LockToken
 from distlbp.stores.features import feature_layout
-from distlbp.stores.samples import Samples, sample_dataset
+from distlbp.stores.rows import RowReader
+from distlbp.stores.samples import sample_dataset, table_of
 from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
 from distlbp.stores.tables import joined
 
@@ -40,6 +41,20 @@ _MOST_CHUNK_ROWS = 2**11
 _PANEL_ROWS = 256
 _KEYS = "record/keys"
 _HEX_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Entries for a task to write: their metadata, their keys, and their `rows` of `features`."""
+
+    table: pd.DataFrame
+    keys: Array
+    features: RowReader
+    rows: Array
+
+    def select(self, positions: Array) -> "Entries":
+        table = self.table.iloc[positions]
+        return Entries(table, self.keys[positions], self.features, self.rows[positions])
 
 
 @dataclass(frozen=True)
@@ -71,9 +86,12 @@ class Shard:
                 raise
             raise damaged(self.location, "is missing") from None
 
-    def samples(self) -> Samples:
-        store = self.store()
-        return Samples.of(store, store.small)
+    def table(self) -> pd.DataFrame:
+        """The entries' metadata."""
+        return table_of(self.store().small)
+
+    def entries(self) -> "Entries":
+        return Entries(self.table(), self.keys(), self.features, np.arange(len(self)))
 
     def chunks(self) -> Iterator[Array]:
         return map(self.features.read, self.layout.row_chunks())
@@ -107,15 +125,13 @@ class _ShardInMemory(Shard):
         return np.concatenate(self._chunks).take(rows, axis=0)
 
 
-def write_shard(parts: Sequence[Samples], keys: Array, like: xr.Dataset, permit: Permit) -> Shard:
-    """A shard with the model and the comparator of `like`. It is not in use until a commit.
-
-    `keys` are those of the parts' rows, in their order.
-    """
+def write_shard(parts: Sequence[Entries], like: xr.Dataset, permit: LockToken) -> Shard:
+    """Write a shard with the model and the comparator of `like`. It is unused until a commit."""
     table = joined([part.table for part in parts])
     order = entry_order(table)
     table = table.iloc[order].reset_index(drop=True)
-    features = np.concatenate([part.array.take(part.rows) for part in parts])
+    features = np.concatenate([part.features.take(part.rows) for part in parts])
+    keys = np.concatenate([part.keys for part in parts])
     permit.confirm()  # A task that outlives its run must not bring back the removed.
     name = uuid.uuid4().hex
     rows, length = features.shape

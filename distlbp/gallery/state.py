@@ -18,10 +18,10 @@ from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.fingerprints import fingerprint
 from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
+from distlbp.images.detection import Detector
 from distlbp.locations import Location
-from distlbp.runtime.progress import unreported
+from distlbp.runtime.progress import hide_progress
 from distlbp.runtime.tasks import map_tasks
-from distlbp.stages.detection import Detector
 from distlbp.stages.model import Model
 from distlbp.stores.building import check_replaceable
 from distlbp.stores.checked import damaged, read_checked, read_object, write_checked, write_json
@@ -123,7 +123,7 @@ class State:
     def read_features(self, entries: Array) -> Array:
         """The features of the entries at these positions in `keys`, read by the workers."""
         order = np.argsort(entries)
-        with unreported():
+        with hide_progress():
             parts = map_tasks("read entries", _take, self.by_shard(entries[order]))
         return np.asarray(np.concatenate(parts)[np.argsort(order)])
 

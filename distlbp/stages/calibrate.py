@@ -1,4 +1,7 @@
-"""A model's calibration: a record inside its store, which changes neither it nor its scores."""
+"""Calibrate: learn what a model's scores mean, on people that it was not trained on.
+
+The calibration is a record inside the model's store, and changes neither the model nor its scores.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,7 +9,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import Calibration, evaluate_matrix
 from distlbp.faces import FaceBlock
@@ -14,28 +20,36 @@ from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.arguments import check_types
-from distlbp.stages.copies import open_with_originals
-from distlbp.stages.held_out import (
-    FEWEST_SUBJECTS,
-    held_features,
-    is_unseen,
-    mated_subjects,
-    spread_sample,
-)
+from distlbp.stages.encode import encode_faces
+from distlbp.stages.evaluate import score_matrix
+from distlbp.stages.ingest import Source, as_faces
+from distlbp.stages.match import match_features
 from distlbp.stages.model import Model
-from distlbp.stages.tiles import computed_matrix
 from distlbp.stores.checked import intact_json, read_json, write_json
-from distlbp.stores.faces import content_fingerprint, usable
-from distlbp.stores.features import Features
-from distlbp.stores.samples import Samples, Stored
+from distlbp.stores.faces import content_fingerprint
+from distlbp.stores.samples import (
+    PathOrDataset,
+    count_samples,
+    load,
+    select,
+    select_where,
+    table_of,
+    usable,
+)
+from distlbp.variables import SEEN_COLUMNS
 
-_RECORD = "record/calibration"
-_MOST_BYTES = 2**28
-#: A model that learns nothing is calibrated unasked, so on no more than take a moment.
-_UNASKED_FACES, _UNASKED_EACH = 400, 10
-_MOST_EACH = 20
+#: With fewer subjects who have a genuine pair, a calibration says more of them than of the model.
+FEWEST_SUBJECTS = 3
+#: `calibrate=True` holds out one in so many training subjects.
+CALIBRATION_ONE_IN = 5
 #: A stated error rate must rest on at least this many errors of different people.
 FEWEST_FALSE_ACCEPTS = 3
+
+_RECORD = "record/calibration"
+#: If the faces' features exceed this, a sample with so many faces of each subject is taken.
+_MOST_FEATURE_BYTES, _MOST_FACES_PER_SUBJECT = 2**28, 20
+#: A model that learns nothing is calibrated unasked, so on a sample that takes only a moment.
+_DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT = 400, 10
 
 
 @dataclass(frozen=True)
@@ -56,15 +70,16 @@ class ModelCalibration:
         scale = Calibration(**record["calibration"])
         if "people" in record:
             return cls(scale, record["people"])
-        # The numbers of pairs tell the number of images, and the sum of each subject's squared.
+        # A record may lack the count. Its pairs then give (sum of k)² / (sum of k²) over the
+        # subjects' numbers k of images, which is never more than the perplexity.
         genuine_pairs = scale.genuine * scale.impostor_pairs / scale.impostor
-        images = _members(genuine_pairs + scale.impostor_pairs)
+        images = _set_size(genuine_pairs + scale.impostor_pairs)
         return cls(scale, round(images**2 / (images + 2 * genuine_pairs)))
 
 
 def calibrate(
-    model: "Stored | Model",
-    faces: "Stored | Samples",
+    model: PathOrDataset | Model,
+    faces: Source,
     *,
     where: str | None = None,
     assume_aligned: bool = False,
@@ -76,7 +91,8 @@ def calibrate(
     Parameters
     ----------
     model : a model store, which keeps the calibration
-    faces : a faces store. Those whose subject or picture the model was trained on are left out.
+    faces : faces from `ingest`, lazy or stored, or anything that `ingest` takes. Those whose
+        subject or picture the model was trained on are left out.
     where : a rule that selects the faces; by default those of the split ``dev``, or else ``train``,
         or without a `split` column all
     assume_aligned : accept faces that were aligned otherwise than the model's
@@ -102,70 +118,80 @@ def calibrate(
 
 
 def unseen_faces(
-    models: list[Model], faces: "Stored | Samples", where: str | None, assume_aligned: bool
-) -> Samples:
+    models: list[Model], faces: Source, where: str | None, assume_aligned: bool
+) -> xr.Dataset:
     """The faces that a user offers, without those that any of the models was trained on."""
-    chosen = usable(open_with_originals(faces))
-    if where is None and "split" in chosen.table:
-        where = "split == 'dev'" if (chosen.table["split"] == "dev").any() else "split == 'train'"
-    chosen = chosen.where(where)
-    for model in () if assume_aligned else models:
-        model.check_alignment(chosen.attrs["alignment"])
-    unseen = chosen.take(np.all([is_unseen(model, chosen.table) for model in models], axis=0))
-    if (count := mated_subjects(unseen.table)) < FEWEST_SUBJECTS:
+    detect = not assume_aligned and models[0].alignment == "detected"
+    chosen = usable(as_faces(faces, detect=detect))
+    if where is None and "split" in chosen.coords:
+        has_dev = (table_of(chosen)["split"] == "dev").any()
+        where = "split == 'dev'" if has_dev else "split == 'train'"
+    chosen = select_where(chosen, where)
+    if not assume_aligned:
+        for model in models:
+            model.check_alignment(chosen.attrs["alignment"])
+    table = table_of(chosen)
+    is_kept = np.all([is_unseen(model, table) for model in models], axis=0)
+    count = mated_subjects(table[is_kept])
+    if count < FEWEST_SUBJECTS:
+        which = f"the faces with {where}" if where else "the faces"
         raise DistlbpError(
             f"This takes at least {FEWEST_SUBJECTS} subjects with two or more images who took no "
-            f"part in training; the faces{f' with {where}' * bool(where)} have {count}. "
+            f"part in training; {which} have {count}. "
             "Give other people's faces, or choose others with `where`."
         )
-    if left_out := len(chosen) - len(unseen):
+    if not is_kept.all():
+        left_out = np.count_nonzero(~is_kept)
         log.info("%d faces are left out, as they are unnamed or took part in training.", left_out)
-    return unseen
+    return select(chosen, is_kept)
 
 
-def calibrate_by_default(model: Model, dev: Samples, training: Samples) -> None:
+def calibrate_by_default(model: Model, dev: xr.Dataset, training: xr.Dataset) -> None:
     """Calibrate on development faces, or else on training faces if the model learnt nothing.
 
     If neither will do, an earlier calibration is deleted, unless the user chose its faces.
     """
-    unseen = dev.take(is_unseen(model, dev.table)) if len(dev) else dev
-    if mated_subjects(unseen.table) < FEWEST_SUBJECTS and len(training) and not model.has_learnt:
-        named = training.take((training.table["subject"] != "").to_numpy())
-        unseen = named.take(spread_sample(named.table["subject"], _UNASKED_FACES, _UNASKED_EACH))
-    if mated_subjects(unseen.table) >= FEWEST_SUBJECTS:
-        calibrate_on(model, unseen)
+    faces = select(dev, is_unseen(model, table_of(dev))) if count_samples(dev) else dev
+    has_too_few = mated_subjects(table_of(faces)) < FEWEST_SUBJECTS
+    if has_too_few and count_samples(training) and not model.has_learnt:
+        subjects = table_of(training)["subject"]
+        named = np.flatnonzero(subjects != "")
+        sample = spread_sample(subjects.iloc[named], _DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT)
+        faces = select(training, named[sample])
+    if mated_subjects(table_of(faces)) >= FEWEST_SUBJECTS:
+        calibrate_on(model, faces)
     elif not _intact_record(model).get("is_chosen"):
         _record_location(model).remove()
 
 
-def calibrate_on(model: Model, faces: Samples, is_chosen: bool = False) -> ModelCalibration:
-    """Calibrate the model on all pairs of these faces, or of as many as fit in memory."""
-    stamp = fingerprint(content_fingerprint(faces), faces.table["subject"])
+def calibrate_on(model: Model, faces: xr.Dataset, is_chosen: bool = False) -> ModelCalibration:
+    """Calibrate the model on all pairs of these faces, or of as many as fit in memory.
+
+    `is_chosen` says that the user chose them, so that no automatic calibration replaces this one.
+    """
+    subjects = table_of(faces)["subject"]
 
     def learn() -> ModelCalibration:
-        most = _MOST_BYTES // model.encode(FaceBlock.blank()).nbytes
-        sample = faces
-        if len(faces) > most:
-            sample = faces.take(spread_sample(faces.table["subject"], most, _MOST_EACH))
-        return _learn(held_features(model, sample))
+        most = _MOST_FEATURE_BYTES // model.encode(FaceBlock.blank()).nbytes
+        sample = faces.drop_vars("template", errors="ignore")  # `verify` compares single images.
+        if len(subjects) > most:
+            sample = select(sample, spread_sample(subjects, most, _MOST_FACES_PER_SUBJECT))
+        return _learn(load(encode_faces(model, sample), "feature"))
 
+    stamp = fingerprint(content_fingerprint(faces), subjects, *model.source_fingerprints)
     return _reuse_or_learn(model, stamp, learn, is_chosen)
 
 
-def calibrate_on_features(model: Model, features: Features, stamp: str) -> Calibration:
+def calibrate_on_features(model: Model, features: xr.Dataset, stamp: str) -> Calibration:
     """Calibrate the model on its own features of dev faces, whose fingerprint is `stamp`."""
     return _reuse_or_learn(model, stamp, lambda: _learn(features), is_chosen=False).scale
 
 
-def calibration_of(features: Features) -> Calibration:
+def calibration_of(features: xr.Dataset) -> Calibration:
     """Fit a calibration to the scores of all pairs of these samples."""
-    stage = f"calibrate {features.samples.attrs['method']}"
-    found = evaluate_matrix(computed_matrix(features, features), stage=stage, suspects=False)
+    matrix = score_matrix(match_features(features, features))
+    found = evaluate_matrix(matrix, stage=f"calibrate {features.attrs['method']}", suspects=False)
     return Calibration.of(found.masks["all"].curve)
-
-
-def keep_calibration(model: Model, stamp: str, learn: Any) -> Calibration:  # SHIM
-    return calibrate_on_features(model, learn.args[0], stamp)
 
 
 def stored_calibration(model: Model) -> ModelCalibration | None:
@@ -179,16 +205,63 @@ def stored_calibration(model: Model) -> ModelCalibration | None:
 def people_needed(far: float) -> int:
     """The fewest people among whose pairs this FAR would give three false accepts."""
     pairs = round(FEWEST_FALSE_ACCEPTS / far, 6)
-    return math.ceil(_members(pairs))
+    return math.ceil(_set_size(pairs))
 
 
-def _members(pairs: float) -> float:
+def held_out(subjects: "pd.Series[str]", one_in: int, seed: int) -> Array:
+    """For each face, whether its subject is among the one in so many that are held out.
+
+    Subjects with one image and with several are drawn apart, so both sides get genuine pairs.
+    """
+    codes = pd.factorize(subjects, sort=True)[0]
+    has_mate = np.bincount(codes) > 1
+    order = np.random.default_rng([seed, 3]).permutation(len(has_mate))
+    mated = order[has_mate[order]]
+    single = order[~has_mate[order]]
+    if len(mated) < 2 * FEWEST_SUBJECTS:
+        raise DistlbpError(
+            f"Holding subjects out takes {2 * FEWEST_SUBJECTS} training subjects with two or more "
+            f"images; there are {len(mated)}. Give other people's faces the split dev."
+        )
+    held_mated = mated[: max(FEWEST_SUBJECTS, len(mated) // one_in)]
+    held_single = single[: len(single) // one_in]
+    return np.isin(codes, np.r_[held_mated, held_single])
+
+
+def spread_sample(subjects: "pd.Series[str]", most: int, most_each: int) -> Array:
+    """The ascending positions of up to `most` faces, with at most `most_each` of one subject.
+
+    Subjects are taken in a fixed random order, and those with several images first.
+    """
+    codes = pd.factorize(subjects, sort=True)[0]
+    sizes = np.bincount(codes)
+    rng = np.random.default_rng(0)
+    rank_in_subject = pd.Series(rng.random(len(codes))).groupby(codes).rank().to_numpy()
+    subject_rank = rng.permutation(len(sizes))[codes]
+    is_single = sizes[codes] < 2
+    order = np.lexsort((rank_in_subject, subject_rank, is_single))
+    return np.sort(order[rank_in_subject[order] <= most_each][:most])
+
+
+def mated_subjects(table: pd.DataFrame) -> int:
+    """How many subjects have two pictures that are not copies of each other."""
+    pictures = table[next(name for name in ("original", "digest", "path") if name in table)]
+    return int((pictures.groupby(table["subject"]).nunique() > 1).sum())
+
+
+def is_unseen(model: Model, table: pd.DataFrame) -> Array:
+    """For each face, whether it has a subject, and training met neither that nor its picture."""
+    is_seen = model.mark_seen(table)[SEEN_COLUMNS].any(axis=1)
+    return (~is_seen & (table["subject"] != "")).to_numpy()
+
+
+def _set_size(pairs: float) -> float:
     """The size of the set that has this many pairs."""
     return (1 + math.sqrt(1 + 8 * pairs)) / 2
 
 
-def _learn(features: Features) -> ModelCalibration:
-    subjects = features.samples.table["subject"]
+def _learn(features: xr.Dataset) -> ModelCalibration:
+    subjects = table_of(features)["subject"]
     shares = subjects[subjects != ""].value_counts(normalize=True).to_numpy()
     # The perplexity of the subjects, which is their number if all have equally many images.
     people = round(math.exp(-shares @ np.log(shares)))

@@ -4,14 +4,17 @@ from typing import Any
 
 import pandas as pd
 
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
+from distlbp.faces import BOX_COLUMNS
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
-from distlbp.stages.arguments import check_types
+from distlbp.stages.arguments import PhotoOptions, check_types
 from distlbp.stages.calibrate import ModelCalibration, people_needed, stored_calibration
-from distlbp.stages.encode import PhotoOptions
+from distlbp.stages.encode import encode_in_memory
+from distlbp.stages.ingest import load_faces
 from distlbp.stages.model import Model
-from distlbp.stores.samples import Stored
+from distlbp.stores.samples import PathOrDataset, table_of
 
 _USUAL_FARS = (0.001, 0.01, 0.1)
 _UNCALIBRATED = (
@@ -68,7 +71,7 @@ class Verdict(float):
 
 
 def verify(
-    model: "Stored | Model",
+    model: PathOrDataset | Model,
     first: PathLike,
     second: PathLike,
     *,
@@ -105,31 +108,35 @@ def verify(
     (True, True)
     """
     check_types(model=model, first=first, second=second)
-    check_types(detect=detect, detector=detector, assume_aligned=assume_aligned)
+    options = PhotoOptions(detect, detector, assume_aligned)
     model = Model.open(model)
     calibration = stored_calibration(model)
     fars = _USUAL_FARS if far is None else (_checked_far(far, calibration),)
-    table = pd.DataFrame({"location": [Location.of(photo).url for photo in (first, second)]})
-    options = PhotoOptions(detect=detect, detector=detector, assume_aligned=assume_aligned)
-    encoder = options.encoder(model, table)
-    features, notes = encoder.block(table)
-    found = encoder.table(table, [notes]).to_dict("records")
-    for file, photo in zip(table["location"], found, strict=True):
-        if photo["failure"]:
-            raise DistlbpError(f"{file} cannot be used: {photo['failure']}.")
-        if photo.get("found_faces", 1) > 1:
-            log.warning(
-                "%s shows %d faces. The one in the box (%.0f, %.0f, %.0f, %.0f) is compared; "
-                "crop the photo if another is meant.",
-                file,
-                photo["found_faces"],
-                *(photo[f"face_{key}"] for key in ("x", "y", "width", "height")),
-            )
+    features = _encode_photos(model, [first, second], options)
     verdict = Verdict(model.comparator.pairs(features[:1], features[1:])[0])
     if calibration:
         verdict.likelihood_ratio, verdict.is_bounded = calibration.scale.likelihood_ratio(verdict)
         _decide(verdict, calibration, fars)
     return verdict
+
+
+def _encode_photos(model: Model, paths: list[PathLike], options: PhotoOptions) -> Array:
+    """The features of each photo's main face. Refuses a photo that has none."""
+    files = [Location.of(path).url for path in paths]
+    photos = pd.DataFrame({"location": files, "path": files, "subject": ""})
+    faces = load_faces(photos, detector=options.detector_for(model, photos))
+    for face in table_of(faces).to_dict("records"):
+        if face["failure"]:
+            raise DistlbpError(f"{face['path']} cannot be used: {face['failure']}.")
+        if face.get("found_faces", 1) > 1:
+            log.warning(
+                "%s shows %d faces. The one in the box (%.0f, %.0f, %.0f, %.0f) is compared; "
+                "crop the photo if another is meant.",
+                face["path"],
+                face["found_faces"],
+                *(face[name] for name in BOX_COLUMNS),
+            )
+    return encode_in_memory(model, faces)["feature"].to_numpy()
 
 
 def _decide(verdict: Verdict, calibration: ModelCalibration, fars: tuple[float, ...]) -> None:

@@ -20,7 +20,7 @@ from distlbp.locations import Location
 from distlbp.stores.building import building
 from distlbp.stores.claims import claiming
 from distlbp.stores.features import feature_layout, with_comparator
-from distlbp.stores.samples import Samples, sample_dataset
+from distlbp.stores.samples import sample_dataset, table_of
 
 
 class Killed(BaseException):
@@ -185,7 +185,7 @@ def test_a_gallery_of_integer_imports_takes_new_ones(gallery, imported, rng):
     new, comparator = imported(rows, names), cosine(24)
     # As revision 1 of the import stored the first four.
     whole, model = unit_rows(rows[:4]), fingerprint(1, "net", 24, "cosine", comparator.gain)
-    small = sample_dataset(Samples.open(new, "features").table[:4], method="net", model=model)
+    small = sample_dataset(table_of(new)[:4], method="net", model=model)
     layout = feature_layout(*whole.shape, np.int16)
     with building(gallery.location.parent / "old", "features", "old", layout) as build:
         build.writer.write_one((0, 0), whole)

@@ -11,7 +11,7 @@ from servers import wait_until
 
 import distlbp
 from distlbp import DistlbpError, Gallery
-from distlbp.gallery import ranking, threshold
+from distlbp.gallery import encoding, ranking, threshold
 from distlbp.stores.checked import write_json
 
 
@@ -139,6 +139,29 @@ def test_a_users_array_gives_the_features_of_its_faces_store(model, rng, tmp_pat
         xr.testing.assert_equal(distlbp.encode(model, stack, place, **options), expected)
     with pytest.raises(DistlbpError, match="taken as already cropped"):
         distlbp.encode(model, stack)
+
+
+def test_lazy_faces_and_features_are_sources_like_stored_ones(drawn, faces, model, tmp_path):
+    lazy_faces = distlbp.ingest(drawn)
+    lazy_features = distlbp.encode(model, lazy_faces, chunk_rows=10)
+    found = []
+    for number, source in enumerate([faces, lazy_faces, lazy_features, lazy_features["feature"]]):
+        with Gallery(tmp_path / str(number)) as gallery:
+            done = gallery.enroll(source, model=model, where="split == 'test'")
+            assert done["added"] == 36
+            found.append((gallery.search(source, fpir=0.5, strangers=source), gallery.entries()))
+    for search, entries in found[1:]:
+        assert search == found[0][0]
+        pd.testing.assert_frame_equal(entries, found[0][1])
+
+
+def test_photos_are_enrolled_in_batches(gallery, drawn, faces, model, monkeypatch):
+    monkeypatch.setattr(encoding, "_ENROLMENT_BATCH", 7)
+    table = read_manifest(drawn)[:24]
+    table.loc[[2, *range(7, 14)], "path"] = "lost.png"
+    assert gallery.enroll(table, model=model, skip_unreadable=True)["added"] == 16
+    for probe in gallery.search(table[table["path"] != "lost.png"]).probes:
+        assert probe.hits[0][1:] == (probe.path, 0)
 
 
 def test_a_table_of_paths_is_a_source(gallery, drawn, model):
