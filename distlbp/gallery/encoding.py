@@ -12,7 +12,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.fingerprints import fingerprint
+from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.formats.columns import standard_names
 from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_source
@@ -31,7 +31,7 @@ from distlbp.stages.model import Model
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.claims import LockToken
 from distlbp.stores.faces import content_fingerprint, source_boxes, source_landmarks
-from distlbp.stores.features import in_form_of
+from distlbp.stores.features import in_form_of, row_digests
 from distlbp.stores.rows import Origin, origin_of, values_fingerprint
 from distlbp.stores.samples import count_samples, failed_samples, read_rows, select, table_of
 from distlbp.stores.store import is_store, stored_kind
@@ -76,7 +76,7 @@ class GalleryInput:
         elif pattern is not None:
             raise DistlbpError("`pattern` describes a folder, but the source is faces or features.")
         elif "feature" in dataset:
-            opened = cls(table_of(dataset).assign(failure=""), dataset)
+            opened = cls(_features_table(dataset), dataset)
         else:
             opened = cls(table_of(dataset), dataset)
         if where is not None:
@@ -231,6 +231,24 @@ def _as_dataset(source: Source, options: PhotoOptions, skip_unreadable: bool) ->
         detector=options.detector,
         skip_unreadable=bool(skip_unreadable),
     )
+
+
+def _features_table(features: xr.Dataset) -> pd.DataFrame:
+    """The features' metadata, with the columns that a user's own array may lack."""
+    table = table_of(features).assign(failure="")
+    if "digest" in table:
+        return table
+    for name in ("path", "subject"):
+        table[name] = table[name].fillna("").astype(str) if name in table else ""
+    rows = origin_of(features["feature"]).lazy()
+    blocks = consume_blocks("hash features", rows, _hash_rows, np.ndindex(rows.numblocks))
+    values = [digest for block in blocks for digest in block]
+    # As for an import, a row is known by its path and its values.
+    return table.assign(digest=text_digests((table["path"] + values).tolist()))
+
+
+def _hash_rows(_: Index, block: Array) -> list[str]:
+    return row_digests(block)
 
 
 def _list_photos(source: Source, pattern: str | None, labelled: bool) -> pd.DataFrame:

@@ -14,14 +14,13 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import Calibration, evaluate_matrix
+from distlbp.evaluation import Calibration, ScoreMatrix, Tiles, evaluate_matrix
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.stages.arguments import check_types
 from distlbp.stages.encode import encode_faces
-from distlbp.stages.evaluate import score_matrix
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.match import match_features
 from distlbp.stages.model import Model
@@ -36,6 +35,7 @@ from distlbp.stores.samples import (
     table_of,
     usable,
 )
+from distlbp.stores.tables import from_coordinates
 from distlbp.variables import SEEN_COLUMNS
 
 #: With fewer subjects who have a genuine pair, a calibration says more of them than of the model.
@@ -189,7 +189,9 @@ def calibrate_on_features(model: Model, features: xr.Dataset, stamp: str) -> Cal
 
 def calibration_of(features: xr.Dataset) -> Calibration:
     """Fit a calibration to the scores of all pairs of these samples."""
-    matrix = score_matrix(match_features(features, features))
+    scores = match_features(features, features)
+    samples = from_coordinates(scores, "query", "query_")
+    matrix = ScoreMatrix(Tiles(scores["score"].data, scores.attrs["symmetric"]), samples, samples)
     found = evaluate_matrix(matrix, stage=f"calibrate {features.attrs['method']}", suspects=False)
     return Calibration.of(found.masks["all"].curve)
 

@@ -155,6 +155,14 @@ def test_lazy_faces_and_features_are_sources_like_stored_ones(drawn, faces, mode
         pd.testing.assert_frame_equal(entries, found[0][1])
 
 
+def test_a_labelled_array_of_embeddings_is_a_source(gallery, rng):
+    rows = xr.DataArray(rng.normal(size=(5, 8)), {"subject": ("sample", range(5))}, ("sample", "x"))
+    assert gallery.enroll(rows[:3])["added"] == 3
+    assert gallery.enroll(rows)["added"] == 2
+    found = gallery.search(rows.drop_vars("subject"))
+    assert [probe.hits[0].subject for probe in found.probes] == list("01234")
+
+
 def test_photos_are_enrolled_in_batches(gallery, drawn, faces, model, monkeypatch):
     monkeypatch.setattr(encoding, "_ENROLMENT_BATCH", 7)
     table = read_manifest(drawn)[:24]
