@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from distlbp.faces import BOX_COLUMNS
-from distlbp.formats.spreadsheet import csv_text
+from distlbp.formats.cells import csv_text
 from distlbp.gallery.duplicates import Duplicate
 from distlbp.stores.faces import source_boxes
 
