@@ -1,6 +1,5 @@
 import importlib.metadata
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ from hypothesis import settings
 
 import distlbp
 from distlbp.cli import main
-from distlbp.cli.session import Cluster
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -46,8 +44,7 @@ def faces(drawn, tmp_path_factory):
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    """Run a command in this process, on Dask's threads."""
-    monkeypatch.setattr(Cluster, "session", contextmanager(lambda *_: (yield)))
+    """Run a command in this process. Returns its output, or its messages if it is to fail."""
 
     def call(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["distlbp", *map(str, arguments)])

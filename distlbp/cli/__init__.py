@@ -44,7 +44,7 @@ def _options(
 
 
 @contextmanager
-def _whole_output() -> Iterator[None]:
+def _checked_stdout() -> Iterator[None]:
     """Make a failure to write standard output an error of the command.
 
     Unbuffered, Python drops the rest of a short write. Buffered, it fails only as it exits.
@@ -65,7 +65,7 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
-        with _whole_output():
+        with _checked_stdout():
             app(prog_name="distlbp")
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         sys.exit(1)

@@ -24,7 +24,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], without_passwords(text))
 
 
-class _Messages(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: while bars are shown, Rich stands in for the stream.
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
@@ -32,17 +32,19 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
+    """Show the library's messages and progress: as bars on a terminal, and otherwise as lines."""
     with ExitStack() as stack:
-        handler = _Messages()
+        handler = _StderrHandler()
         log.addHandler(handler)
         stack.callback(log.removeHandler, handler)
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.INFO)
-        stack.enter_context(listening(_bars(stack) if sys.stderr.isatty() else _lines()))
+        listener = _show_bars(stack) if sys.stderr.isatty() else _show_lines()
+        stack.enter_context(listening(listener))
         yield
 
 
-def _lines() -> Listener:
+def _show_lines() -> Listener:
     last_shown: dict[str, float] = {}
 
     def show(event: Progress) -> None:
@@ -56,7 +58,7 @@ def _lines() -> Listener:
     return show
 
 
-def _bars(stack: ExitStack) -> Listener:
+def _show_bars(stack: ExitStack) -> Listener:
     from rich import progress
     from rich.console import Console
 
@@ -105,7 +107,7 @@ def print_results(results: "Results", out: str | None = None) -> None:
     from distlbp.stores.runs import REPORT
 
     header, *rows = results.table()
-    print_table(header, rows, names=1 + ("Method" in header))
+    print_table(header, rows, names=2 if "Method" in header else 1)
     print(*map(printable, results.notes()), sep="\n")
     if out:
         print(f"Report: {printable(str(Location.of(out) / REPORT))}")

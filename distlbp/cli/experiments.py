@@ -9,15 +9,18 @@ import typer
 
 import distlbp
 from distlbp.cli.console import print_results, printable, showing_progress
-from distlbp.cli.options import argument, command, required
+from distlbp.cli.options import OPTIONS, argument, command, required
 from distlbp.cli.session import Cluster
+from distlbp.experiment.settings import RUN_OPTIONS, RunOptions, read_config
+from distlbp.locations import Location
 
 Source = Annotated[
     str, argument("SOURCE", "A folder of faces, a manifest, a Zarr stack or a faces store.")
 ]
 Folder = Annotated[str, argument("DIR", "The --out of a run.")]
 
-_DEMO_SUBJECTS, _DEMO_IMAGES = 160, 10
+_DEMO_SUBJECTS = 160
+_DEMO_IMAGES = 10
 _LISTED_FINDINGS = 20
 
 app = typer.Typer()
@@ -26,8 +29,6 @@ app = typer.Typer()
 @command(app, "out")
 def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
     """Run the real pipeline on synthetic faces; by default into distlbp-demo."""
-    from distlbp.locations import Location
-
     print("The demo's faces are synthetic: distlbp draws them.", file=sys.stderr)
     with cluster.session([], [out]):
         folder = Location.of(out) / "drawn-faces"
@@ -40,13 +41,7 @@ def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
     print_results(results, out)
 
 
-@command(
-    app,
-    """methods models embeddings fuse settings sweeps seeds masks by far threshold calibrate quality
-    gallery_sizes exclude protocol pairs pooling folds config
-    pattern detect detector where min_images template_size noise skip_unreadable allow_overlap
-    assume_aligned frontalize mesh show_faces store_scores intervals""",
-)
+@command(app, RUN_OPTIONS | {"config": OPTIONS["config"]})
 def run(
     cluster: Cluster,
     source: Annotated[
@@ -54,23 +49,23 @@ def run(
     ],
     out: Annotated[str, required("--out", "DIR", "The folder for results, report and stores.")],
     config: str | None = None,
-    seeds: Sequence[int] = (),
     plugins: Sequence[str] = (),
     **given: Any,
 ) -> None:
     """From faces to verification rates and a report."""
-    from distlbp.experiment.run import Plan, run_plan
-    from distlbp.experiment.settings import Experiment, read_config
-    from distlbp.locations import Location
-    from distlbp.parts import validated
+    from distlbp.experiment.run import execute_plan, plan_run
 
-    options = read_config(config) if config else {}
-    for name, value in (given | {"seed": seeds, "plugins": plugins}).items():
-        if value != ():
-            options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
-    plan = Plan.of(source, validated(Experiment, options))  # Before a cluster starts.
-    with cluster.session([source, *options.get("embeddings", {}).values()], [out], plan.is_light):
-        results = run_plan(plan, Location.of(out))
+    values = read_config(config) if config else {}
+    if plugins:
+        values["plugins"] = plugins
+    for name, value in given.items():
+        # Masks, settings and the like add to those of the file, and all else replaces its value.
+        values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
+    options = RunOptions.of(values)
+    plan = plan_run(source, options)  # Mistakes show before a cluster starts.
+    reads = [source, *map(str, (options.embeddings or {}).values())]
+    with cluster.session(reads, [out], plan.is_light):
+        results = execute_plan(plan, Location.of(out))
     print_results(results, out)
 
 

@@ -1,4 +1,4 @@
-"""What surrounds every computing command."""
+"""The cluster, the progress display and the handling of signals of a computing command."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,8 @@ from distlbp.runtime.reserve import workers_in_reserve
 
 @dataclass(frozen=True)
 class Cluster:
-    #: The arguments of `connect`.
+    """The cluster that a command's options ask for; `options` are arguments of `connect`."""
+
     options: dict[str, Any]
 
     @contextmanager
@@ -24,7 +25,8 @@ class Cluster:
     ) -> Iterator[None]:
         """Connect, check that the workers see these places, and show progress.
 
-        Unless a cluster was asked for, work runs on threads until it pays for local workers.
+        Unless a cluster was asked for, work runs on threads until it pays for local workers. With
+        `is_light` it stays on threads.
         """
         from distlbp import cluster
         from distlbp.locations import Location
@@ -46,7 +48,8 @@ class Cluster:
             with cluster.stop_on_signals(), showing_progress(), ExitStack() as stack:
                 if self.options:
                     start()
-                with nullcontext() if self.options or is_light else workers_in_reserve(start):
+                may_start_later = not (self.options or is_light)
+                with workers_in_reserve(start) if may_start_later else nullcontext():
                     yield
         except cluster.Interrupted as interruption:
             print("Stopped. The same command goes on from here.", file=sys.stderr)

@@ -36,10 +36,12 @@ def ingest(
 @command(app, "method settings where seed frontalize mesh calibrate")
 def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     """Fit a method; by default to the faces whose split is `train`."""
-    from distlbp.experiment.contenders import by_label
+    from distlbp.experiment.contenders import settings_by_label
 
     name = options.pop("method", "mblbp-boost")
-    method = distlbp.methods.make_method(name, by_label([name], options.pop("settings", {}))[name])
+    method = distlbp.methods.make_method(
+        name, settings_by_label([name], options.pop("settings", {}))[name]
+    )
     with cluster.session([faces], [model]):
         stored = distlbp.train(faces, model, method, **options)
     _print_stored(stored, f"{method.name} model")
@@ -117,7 +119,7 @@ def match(
 @command(
     app,
     """out masks by intervals allow_overlap query_list target_list impostors score_column distances
-    seed dev dev_impostors threshold far llr quality gallery_sizes as_json""",
+    label_column key seed dev dev_impostors threshold far llr quality gallery_sizes as_json""",
 )
 def evaluate(
     cluster: Cluster,

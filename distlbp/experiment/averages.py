@@ -1,8 +1,14 @@
-"""Figures over folds or seeds, whose models' scores share no scale and so cannot be pooled."""
+"""Means over folds or seeds, whose models' scores share no scale and so cannot be pooled.
+
+Folds and seeds test many of the same people, so their figures are not independent. The interval
+of a mean therefore narrows only as far as the people differ; see `mean_interval`.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import combinations
+from math import sqrt
 from operator import itemgetter
-from statistics import fmean, stdev
+from statistics import NormalDist, fmean, stdev, variance
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,10 +16,55 @@ import numpy as np
 from distlbp.results import Figures, Mask, Searches
 
 _CURVE_POINTS = 120
-_DECISIONS = ("at_dev_threshold", "at_threshold", "cllr", "min_cllr", "generalised")
+#: Half of a 95% interval is so many standard errors.
+_STANDARD_ERRORS = NormalDist().inv_cdf(0.975)
+#: The keys of a mask that hold errors at a threshold which was set beforehand.
+_FIXED_THRESHOLDS = ("at_dev_threshold", "at_threshold")
+_DECISIONS = (*_FIXED_THRESHOLDS, "cllr", "min_cllr", "generalised")
+_NOT_AVERAGED = ("genuine", "impostor", "false_accepts", "false_rejects", "intervals", "threshold")
 
-#: What becomes of the counts.
-_Total: TypeAlias = Callable[[list[int]], int]
+#: Makes one count of the parts' counts.
+_CombineCounts: TypeAlias = Callable[[list[int]], int]
+
+
+def subject_overlap(tested: Sequence[set[str]]) -> float:
+    """The mean share of their subjects that two of these tests have in common, from 0 to 1.
+
+    It is the correlation of two tests' figures, if every subject weighs the same.
+
+    >>> subject_overlap([{"a", "b"}, {"b", "c"}])
+    0.5
+    """
+    shares = [len(a & b) / sqrt(len(a) * len(b)) for a, b in combinations(tested, 2)]
+    return fmean(shares) if shares else 1.0
+
+
+def mean_interval(
+    values: Sequence[Any], intervals: Sequence[Any], overlap: float, lowest: float = 0.0
+) -> list[float] | None:
+    """The 95% interval of the mean of several figures, from their own; None if any lacks one.
+
+    For k figures that correlate by `overlap`, the variance that subjects cause falls to
+    ``(1 + (k - 1) * overlap) / k`` of one figure's. If the figures scatter more than their
+    different subjects explain, as when training is random, that variance is added, divided by k.
+
+    >>> np.round(mean_interval([0.5] * 4, [[0.4, 0.7]] * 4, overlap=1), 3).tolist()
+    [0.4, 0.7]
+    >>> np.round(mean_interval([0.5] * 4, [[0.4, 0.7]] * 4, overlap=0), 3).tolist()
+    [0.45, 0.6]
+    """
+    if None in values or None in intervals:
+        return None
+    count = len(values)
+    if count == 1:
+        return list(intervals[0])
+    margins = np.abs(np.subtract(intervals, np.reshape(values, (-1, 1)))).mean(axis=0)
+    from_subjects = margins**2 * (1 + (count - 1) * overlap) / count
+    explained = (1 - overlap) * (margins.mean() / _STANDARD_ERRORS) ** 2
+    from_scatter = _STANDARD_ERRORS**2 * max(0, variance(values) - explained) / count
+    below, above = np.sqrt(from_subjects + from_scatter).tolist()
+    mean = fmean(values)
+    return [max(lowest, mean - below), min(1.0, mean + above)]
 
 
 def accuracy_of_folds(accuracies: list[float]) -> dict[str, Any]:
@@ -21,104 +72,165 @@ def accuracy_of_folds(accuracies: list[float]) -> dict[str, Any]:
     return {
         "accuracy": _mean(accuracies),
         "accuracy_deviation": deviation,
-        "accuracy_error": deviation and deviation / len(accuracies) ** 0.5,
+        "accuracy_error": None if deviation is None else deviation / sqrt(len(accuracies)),
         "fold_accuracies": accuracies,
     }
 
 
-def mean_of_folds(folds: list[dict[str, Mask]]) -> dict[str, Mask]:
+def interval_of_accuracy(accuracies: list[float]) -> list[float] | None:
+    """Student's 95% interval of the mean accuracy of folds that test different people."""
+    from scipy.special import stdtrit
+
+    count = len(accuracies)
+    if count < 2:
+        return None
+    margin = float(stdtrit(count - 1, 0.975)) * stdev(accuracies) / sqrt(count)
+    return [max(0.0, fmean(accuracies) - margin), min(1.0, fmean(accuracies) + margin)]
+
+
+def mean_of_folds(folds: list[dict[str, Mask]], overlap: float = 1.0) -> dict[str, Mask]:
     """For each mask, counts are added and rates averaged. A rate that a fold lacks is null."""
     return {
-        name: _mean_mask([masks[name] for masks in folds], sum, "In a fold: ") for name in folds[0]
+        name: _mean_mask([masks[name] for masks in folds], sum, overlap, "In a fold: ")
+        for name in folds[0]
     }
 
 
-def mean_of_seeds(seeds: list[Figures]) -> Figures:
+def mean_of_seeds(seeds: list[Figures], overlap: float = 1.0) -> Figures:
     """Rates and counts are averaged, and ``fold_accuracies`` lists the folds of every seed."""
     masks = {
-        name: _mean_mask([seed["masks"][name] for seed in seeds], _mean_count)
+        name: _mean_mask([seed["masks"][name] for seed in seeds], _mean_count, overlap)
         for name in seeds[0]["masks"]
     }
     mean: Figures = {"masks": masks, "seeds": seeds}
-    add_decisions(mean, seeds)
+    add_mean_decisions(mean, seeds, overlap)
     if "accuracy" in seeds[0]:
         accuracies = [seed["accuracy"] for seed in seeds]
-        mean["accuracy"], mean["accuracy_deviation"] = _mean(accuracies), _deviation(accuracies)
+        mean["accuracy"] = _mean(accuracies)
+        mean["accuracy_deviation"] = _deviation(accuracies)
         mean["accuracy_error"] = _mean([seed["accuracy_error"] for seed in seeds])
         mean["fold_accuracies"] = [each for seed in seeds for each in seed["fold_accuracies"]]
+    if "accuracy_interval" in seeds[0]:
+        intervals = [seed["accuracy_interval"] for seed in seeds]
+        mean["accuracy_interval"] = mean_interval(accuracies, intervals, overlap)
     if "seconds_per_probe" in seeds[0]:
         mean["seconds_per_probe"] = _mean([seed["seconds_per_probe"] for seed in seeds])
     return mean
 
 
-def add_decisions(whole: Any, parts: Sequence[Any]) -> None:
-    """Add the means of the folds' or seeds' decisions and costs, and what any of them doubts."""
+def mean_of_comparisons(comparisons: list[Any], overlap: float) -> Any:
+    """The mean paired differences of two contenders, from those of each fold or seed."""
+
+    def mean_difference(differences: Sequence[Any]) -> dict[str, Any] | None:
+        if None in differences:
+            return None
+        values = [each["difference"] for each in differences]
+        intervals = [each["interval"] for each in differences]
+        return {
+            "difference": fmean(values),
+            "interval": mean_interval(values, intervals, overlap, -1),
+        }
+
+    masks = {}
+    for name in comparisons[0]["masks"]:
+        parts = [each["masks"][name] for each in comparisons]
+        masks[name] = _for_each_rate(mean_difference, parts)
+    return {"masks": masks}
+
+
+def add_mean_decisions(whole: Any, parts: Sequence[Any], overlap: float) -> None:
+    """Add to `whole` the means of its parts' errors at fixed thresholds, costs and failures.
+
+    The parts are folds or seeds. Labels that any of them suspects are listed too.
+    """
+    first = parts[0]
     for name, mask in whole["masks"].items():
         for key in _DECISIONS:
-            if key in parts[0]["masks"][name] and key not in mask:
-                mask[key] = _mean_rates([part["masks"][name].get(key) for part in parts])
-    whole |= {
-        key: whole["masks"]["all"][key] for key in _DECISIONS[:2] if key in whole["masks"]["all"]
-    }
-    if "failure_rates" in parts[0]:
-        whole["failure_rates"] = parts[0]["failure_rates"]
+            if key in first["masks"][name] and key not in mask:
+                mask[key] = _mean_nested([part["masks"][name].get(key) for part in parts], overlap)
+    for key in _FIXED_THRESHOLDS:
+        if key in whole["masks"]["all"]:
+            whole[key] = whole["masks"]["all"][key]
+    if "failure_rates" in first:
+        whole["failure_rates"] = _by_key(_mean, [part["failure_rates"] for part in parts])
+    for key in ("resampling", "standardised_scores"):
+        if key in first:
+            whole[key] = first[key]
     for key, name in (("suspect_labels", "path"), ("suspect_subjects", "subjects")):
-        if key in parts[0]:
+        if key in first:
             found = {str(each[name]): each for part in parts[::-1] for each in part.get(key, ())}
             whole[key] = sorted(found.values(), key=itemgetter(name))
 
 
-def _mean_rates(values: list[Any]) -> Any:
-    """Nested as the parts are. Counts and intervals go, and so does a threshold that differs."""
-    if len(values) == 1 or None in values:
-        return values[0] if len(values) == 1 else None
+def _mean_nested(values: list[Any], overlap: float) -> Any:
+    """The mean of rates, or of dictionaries of them, without counts and differing thresholds."""
+    if len(values) == 1:
+        return values[0]
+    if None in values:
+        return None
     if not isinstance(values[0], dict):
         return _mean(values)
-    dropped = "genuine", "impostor", "false_accepts", "false_rejects", "intervals", "threshold"
-    mean = {k: _mean_rates([each[k] for each in values]) for k in values[0] if k not in dropped}
-    if "hter" in mean:
-        thresholds = {each["threshold"] for each in values}
-        mean["threshold"] = thresholds.pop() if len(thresholds) == 1 else None
-        rates = "far", "frr", "hter"
-        mean["deviations"] = {k: _deviation([each[k] for each in values]) for k in rates}
+    mean = {
+        key: _mean_nested([each[key] for each in values], overlap)
+        for key in values[0]
+        if key not in _NOT_AVERAGED
+    }
+    if "hter" not in mean:
+        return mean
+    thresholds = {each["threshold"] for each in values}
+    mean["threshold"] = thresholds.pop() if len(thresholds) == 1 else None
+    rates = {key: [each[key] for each in values] for key in ("far", "frr", "hter")}
+    mean["deviations"] = {key: _deviation(rates[key]) for key in rates}
+    if all("intervals" in each for each in values):
+        mean["intervals"] = {
+            key: mean_interval(rates[key], [each["intervals"][key] for each in values], overlap)
+            for key in rates
+        }
     return mean
 
 
-def _mean_mask(masks: list[Mask], total: _Total, where: str = "") -> Mask:
-    eers, rates = [mask["eer"] for mask in masks], [mask["vr_at_far"] for mask in masks]
+def _mean_mask(
+    masks: list[Any], combine_counts: _CombineCounts, overlap: float, prefix: str = ""
+) -> Mask:
     impostors = [mask["impostor"] for mask in masks]
     searches = [mask["identification"] for mask in masks if "identification" in mask]
-    mean: Mask = {
-        "genuine": total([mask["genuine"] for mask in masks]),
-        "impostor": total(impostors),
-        "eer": _mean(eers),
-        "vr_at_far": _by_key(_mean, rates),
-        "deviations": {
-            "eer": _deviation(eers),
-            "vr_at_far": _by_key(_deviation, rates),
-            "rank_1": _deviation([search["rank_1"] for search in searches]),
-        },
-        "reasons": _reasons([mask["reasons"] for mask in masks], where),
+    mean: Any = {
+        "genuine": combine_counts([mask["genuine"] for mask in masks]),
+        "impostor": combine_counts(impostors),
+        **_for_each_rate(_mean, masks),
+        "deviations": _for_each_rate(_deviation, masks),
+        "reasons": _merge_reasons([mask["reasons"] for mask in masks], prefix),
         "roc": _mean_curve([mask["roc"] for mask in masks], "far", "vr", min(impostors)),
     }
+    if all("intervals" in mask for mask in masks):
+        intervals = [mask["intervals"] for mask in masks]
+        mean["intervals"] = _for_each_rate(
+            lambda rates, ends: mean_interval(rates, ends, overlap), masks, intervals
+        )
+    mean["deviations"]["rank_1"] = _deviation([search["rank_1"] for search in searches])
     if searches:
-        mean["identification"] = mean_of_searches(searches, total, where)
+        mean["identification"] = mean_of_searches(searches, combine_counts, prefix)
         missed = [search["fnir_at_fpir"] for search in searches]
         mean["deviations"]["fnir_at_fpir"] = _by_key(_deviation, missed)
-    return mean
+    described: Mask = mean
+    return described
 
 
-def mean_of_searches(searches: list[Searches], total: _Total, where: str) -> Searches:
+def mean_of_searches(
+    searches: list[Searches], combine_counts: _CombineCounts, prefix: str
+) -> Searches:
+    """Mean ranks and open-set rates. `prefix` goes before each reason for a missing figure."""
     strangers = [search["unenrolled"] for search in searches]
     curves = [search["open_set"] for search in searches]
+    by_rank = zip(*(search["cmc"] for search in searches), strict=False)
     return {
-        "enrolled": total([search["enrolled"] for search in searches]),
-        "unenrolled": total(strangers),
+        "enrolled": combine_counts([search["enrolled"] for search in searches]),
+        "unenrolled": combine_counts(strangers),
         "rank_1": _mean([search["rank_1"] for search in searches]),
-        "cmc": list(map(fmean, zip(*(search["cmc"] for search in searches), strict=False))),
+        "cmc": [fmean(rates) for rates in by_rank],
         "fnir_at_fpir": _by_key(_mean, [search["fnir_at_fpir"] for search in searches]),
         "open_set": _mean_curve(curves, "fpir", "fnir", min(strangers)),
-        "reasons": _reasons([search["reasons"] for search in searches], where),
+        "reasons": _merge_reasons([search["reasons"] for search in searches], prefix),
     }
 
 
@@ -131,13 +243,25 @@ def _mean_curve(curves: list[Any], x: str, y: str, trials: int) -> Any:
     return {x: grid.tolist(), y: np.mean(steps, axis=0).tolist()}
 
 
-def _reasons(reasons: list[dict[str, str]], where: str) -> dict[str, str]:
-    return {figure: where + why for each in reasons for figure, why in each.items()}
+def _merge_reasons(reasons: list[dict[str, str]], prefix: str) -> dict[str, str]:
+    return {figure: prefix + why for each in reasons for figure, why in each.items()}
 
 
-def _by_key(
-    statistic: Callable[[Sequence[Any]], float | None], rates: list[dict[str, float | None]]
-) -> dict[str, float | None]:
+def _for_each_rate(combine: Callable[..., Any], *groups: Sequence[Any]) -> dict[str, Any]:
+    """Combine the parts' entries for the EER and for each FAR.
+
+    Rates, intervals and differences all have the keys `eer` and `vr_at_far`. `combine` gets one
+    list of entries from each group of parts.
+    """
+    eer = combine(*([part["eer"] for part in parts] for parts in groups))
+    vr_at_far = {
+        far: combine(*([part["vr_at_far"][far] for part in parts] for parts in groups))
+        for far in groups[0][0]["vr_at_far"]
+    }
+    return {"eer": eer, "vr_at_far": vr_at_far}
+
+
+def _by_key(statistic: Callable[[Sequence[Any]], float | None], rates: list[Any]) -> dict[str, Any]:
     return {key: statistic([each[key] for each in rates]) for key in rates[0]}
 
 
@@ -146,7 +270,7 @@ def _mean_count(counts: list[int]) -> int:
 
 
 def _mean(rates: Sequence[Any]) -> float | None:
-    return None if not rates or None in rates else float(np.mean(rates))
+    return None if not rates or None in rates else fmean(rates)
 
 
 def _deviation(rates: Sequence[Any]) -> float | None:

@@ -1,4 +1,4 @@
-"""A label and a way to get features: a method, a model, embeddings or a fusion."""
+"""Contenders: what a run compares. Each is a label and a way to get features."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,8 +14,7 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_label, some_of
-from distlbp.experiment.protocols import Fold
-from distlbp.experiment.settings import Experiment, as_text
+from distlbp.experiment.settings import RunOptions, as_text
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.normalized import Normalization
@@ -33,71 +32,92 @@ from distlbp.stages.pooling import has_pooled_rows
 from distlbp.stages.train import trained_model
 from distlbp.stores.building import retire
 from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.faces import INSPECTION_COLUMNS
 from distlbp.stores.features import METRICS, Features, feature_layout
-from distlbp.stores.runs import IMPORTED
-from distlbp.stores.samples import Samples, Stored
-from distlbp.variables import SEEN_COLUMNS
+from distlbp.stores.runs import FEATURES, IMPORTED, MODEL
+from distlbp.stores.samples import Samples
+from distlbp.variables import INSPECTION_COLUMNS, SEEN_COLUMNS
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
-MOST_VARIANTS = 1000
-_NOT_CARRIED = [*INSPECTION_COLUMNS, *SEEN_COLUMNS]
+_MOST_VARIANTS = 1000
+#: A variant's label names a folder, so the part that lists its values is cut to this length.
+_LONGEST_SUFFIX = 128
+_COLUMNS_OF_IMAGES_ONLY = [*INSPECTION_COLUMNS, *SEEN_COLUMNS]
 
 
 @dataclass(frozen=True, eq=False)
 class Contender(ABC):
+    """A row of the results. The label also names the folder of its stores."""
+
     label: str
     needs_images: ClassVar[bool] = True
+    #: The stores that its `train` and `encode` may write in a folder.
+    written_stores: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
-    def facts(self) -> dict[str, Any]:
-        """What the results say of it."""
+    def description(self) -> dict[str, Any]:
+        """Its `method` and `parameters`, for the results."""
 
     @property
     def learns(self) -> bool:
-        """Whether its features depend on the training faces and the seed."""
+        """Whether its features depend on the run's training faces and seed."""
         return False
 
     @property
     @abstractmethod
     def pools_features(self) -> bool:
-        """Whether a mean of its features means anything."""
+        """Whether a mean of its features is a valid feature."""
 
     def learns_like(self, other: "Contender") -> bool:
         """Whether the other's model spares it most of its training."""
         return other is self
 
-    def check(self, tested: Samples, experiment: Experiment) -> None:  # noqa: B027
+    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:  # noqa: B027
         """Refuse faces that it cannot be tested on, before anything is trained."""
 
     def is_unseen(self, table: pd.DataFrame) -> Array:
-        """The faces that it was not trained on before this run."""
+        """For each face, whether it took no part in any training before this run."""
         return np.ones(len(table), bool)
 
-    def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model | None:
+    def train(
+        self, faces: Samples, place: Location, seed: int, similar_model: Model | None
+    ) -> Model | None:
+        """Its model for these training faces, or None if it has no model."""
         return None
 
     def model_path(self, place: Location) -> Location:
+        """Where the model lies that `train` gave for this place."""
         return place
 
-    def features(
-        self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
-    ) -> "Stored | Features":
-        """Those of the fold's tested faces."""
+    def encode(
+        self,
+        model: Model | None,
+        faces: Samples,
+        rows: Array,
+        training_rows: Array,
+        place: Location,
+        is_transient: bool = False,
+    ) -> Features:
+        """The features of some rows of `faces`, stored at `place`.
+
+        With `is_transient` they are read only once, so features that exist need not be copied.
+        """
         assert model is not None
-        return encode_store(model, faces.take(fold.tested), place, assume_aligned=True)
+        return Features.open(encode_store(model, faces.take(rows), place, assume_aligned=True))
 
 
 @dataclass(frozen=True, eq=False)
-class ToTrain(Contender):
+class MethodContender(Contender):
+    """A method that the run trains. `sweep` says which variant of a sweep it is, if any."""
+
     method: Method
     sweep: dict[str, Any] = field(default_factory=dict)
+    written_stores = (MODEL, FEATURES)
 
     @property
-    def facts(self) -> dict[str, Any]:
-        facts = {"method": self.method.name, "parameters": self.method.parameters}
-        return facts | ({"sweep": self.sweep} if self.sweep else {})
+    def description(self) -> dict[str, Any]:
+        described = {"method": self.method.name, "parameters": self.method.parameters}
+        return described | {"sweep": self.sweep} if self.sweep else described
 
     @property
     def learns(self) -> bool:
@@ -105,89 +125,108 @@ class ToTrain(Contender):
 
     @property
     def pools_features(self) -> bool:
-        scoring, normalize = self.method.scoring, self.method.normalize
-        is_plain = normalize == "none" or (normalize == "auto" and isinf(scoring.normalizes_from))
-        return is_plain and scoring.name in ("cosine", "lpp", "joint-bayes")
+        scoring = self.method.scoring
+        never_normalizes = self.method.normalize == "none" or (
+            self.method.normalize == "auto" and isinf(scoring.normalizes_from)
+        )
+        return never_normalizes and scoring.name in ("cosine", "lpp", "joint-bayes")
 
     def learns_like(self, other: Contender) -> bool:
-        is_alike = isinstance(other, ToTrain) and self.method.learns_like(other.method)
+        is_alike = isinstance(other, MethodContender) and self.method.learns_like(other.method)
         return is_alike and self.learns == other.learns
 
-    def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model:
-        return trained_model(faces, place, self.method, seed, like)
+    def train(
+        self, faces: Samples, place: Location, seed: int, similar_model: Model | None
+    ) -> Model:
+        return trained_model(faces, place, self.method, seed, similar_model)
 
 
 @dataclass(frozen=True, eq=False)
-class Trained(Contender):
-    given: Model
+class ModelContender(Contender):
+    """A model that was trained elsewhere."""
+
+    model: Model
     path: Location
+    written_stores = (FEATURES,)
 
     @property
-    def facts(self) -> dict[str, Any]:
-        method = self.given.method
-        parameters = self.given.dataset.attrs["parameters"] | method.parameters
+    def description(self) -> dict[str, Any]:
+        method = self.model.method
+        parameters = self.model.dataset.attrs["parameters"] | method.parameters
         return {"method": method.name, "parameters": parameters}
-
-    def is_unseen(self, table: pd.DataFrame) -> Array:
-        return is_unseen(self.given, table)
 
     @property
     def pools_features(self) -> bool:
-        return has_pooled_rows(self.given.comparator, "features")
+        return has_pooled_rows(self.model.comparator, "features")
 
-    def check(self, tested: Samples, experiment: Experiment) -> None:
-        if not experiment.assume_aligned:
-            self.given.check_alignment(tested.attrs["alignment"])
-        _check_unseen(self.label, self.given.mark_seen(tested.table), experiment)
+    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:
+        if not options.assume_aligned:
+            self.model.check_alignment(faces.attrs["alignment"])
+        _refuse_seen(self.label, self.model.mark_seen(faces.table), options)
 
-    def model(self, faces: Samples, place: Location, seed: int, like: Model | None) -> Model:
-        return self.given
+    def is_unseen(self, table: pd.DataFrame) -> Array:
+        return is_unseen(self.model, table)
+
+    def train(
+        self, faces: Samples, place: Location, seed: int, similar_model: Model | None
+    ) -> Model:
+        return self.model
 
     def model_path(self, place: Location) -> Location:
         return self.path
 
 
 @dataclass(frozen=True, eq=False)
-class Imported(Contender):
+class EmbeddingsContender(Contender):
+    """Another model's rows, one for each image of the source, perhaps normalised by a cohort."""
+
     embeddings: Embeddings
     normalize: Normalization | None = None
     needs_images = False
+    written_stores = (IMPORTED, FEATURES)
 
     @property
-    def pools_features(self) -> bool:
-        return self.normalize is None
+    def description(self) -> dict[str, Any]:
+        normalization = {"normalize": self.normalize} if self.normalize else {}
+        return {"method": "embeddings", "parameters": self.embeddings.parameters | normalization}
 
     @property
     def learns(self) -> bool:
         return self.normalize is not None
 
     @property
-    def facts(self) -> dict[str, Any]:
-        normalization = {"normalize": self.normalize} if self.normalize else {}
-        return {"method": "embeddings", "parameters": self.embeddings.parameters | normalization}
+    def pools_features(self) -> bool:
+        return self.normalize is None
 
-    def check(self, tested: Samples, experiment: Experiment) -> None:
-        self.embeddings.check_count(len(tested.array))
-        if tested.attrs:  # Without a store there is no training to wait for, and reading checks.
-            self.embeddings.survey(tested.rows, tested.table["path"])
+    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:
+        self.embeddings.check_count(len(faces.array))
+        if faces.attrs:  # Without a store there is no training to wait for, and reading checks.
+            self.embeddings.survey(faces.rows, faces.table["path"])
 
-    def features(
-        self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
-    ) -> "Stored | Features":
-        if pooling == "features" and fold.pairs is not None:
-            retire(place)  # Only the templates' rows are needed, so the images' are not copied.
-            return self._in_place(faces.take(fold.tested))
+    def encode(
+        self,
+        model: Model | None,
+        faces: Samples,
+        rows: Array,
+        training_rows: Array,
+        place: Location,
+        is_transient: bool = False,
+    ) -> Features:
+        if is_transient:
+            retire(place)
+            return self._in_place(faces.take(rows))
         if self.normalize is None:
-            return self._stored(faces.take(fold.tested), place)
-        cohort = fold.train[cohort_rows(faces.table["subject"].to_numpy()[fold.train])]
-        rows = np.r_[fold.tested, cohort]
-        both = Features.open(self._stored(faces.take(rows), place.parent / IMPORTED))
-        tested, others = map(both.take, np.split(np.arange(len(rows)), [len(fold.tested)]))
-        return normalize(tested, others, place, self.normalize)
+            return self._import(faces.take(rows), place)
+        cohort = training_rows[cohort_rows(faces.table["subject"].to_numpy()[training_rows])]
+        both = self._import(faces.take(np.r_[rows, cohort]), place.parent / IMPORTED)
+        is_cohort = np.arange(len(rows) + len(cohort)) >= len(rows)
+        return Features.open(
+            normalize(both.take(~is_cohort), both.take(is_cohort), place, self.normalize)
+        )
 
-    def _stored(self, faces: Samples, place: Location) -> Stored:
-        table = faces.table.drop(columns=_NOT_CARRIED, errors="ignore")
-        return self.embeddings.store(faces.rows, table, place)
+    def _import(self, faces: Samples, place: Location) -> Features:
+        table = faces.table.drop(columns=_COLUMNS_OF_IMAGES_ONLY, errors="ignore")
+        return Features.open(self.embeddings.store(faces.rows, table, place))
 
     def _in_place(self, faces: Samples) -> Features:
         source, vectors = self.embeddings, read_vectors(self.embeddings.location)
@@ -197,7 +236,7 @@ class Imported(Contender):
         dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
         layout = feature_layout(array.shape[0], array.shape[1], dtype)
         rows = _FileRows(source.location / "rows", layout, source)
-        table = faces.table.drop(columns=_NOT_CARRIED, errors="ignore")
+        table = faces.table.drop(columns=_COLUMNS_OF_IMAGES_ONLY, errors="ignore")
         attrs = {"method": self.label, "model": fingerprint(self.label, source.metric)}
         comparator = RealRows(METRICS.index(source.metric))
         return Features(Samples(rows, faces.rows, table, attrs), comparator)
@@ -222,42 +261,48 @@ class _FileRows(ChunkedArray):
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded(Contender):
-    """The features store that is the experiment's source."""
+class FeaturesContender(Contender):
+    """The features that are the run's source."""
 
-    given: Features
+    features: Features
     needs_images = False
 
     @property
-    def facts(self) -> dict[str, Any]:
-        return {"method": self.label, "parameters": {"file": str(self.given.samples.location)}}
+    def description(self) -> dict[str, Any]:
+        return {"method": self.label, "parameters": {"file": str(self.features.samples.location)}}
 
     @property
     def pools_features(self) -> bool:
-        return has_pooled_rows(self.given.comparator, "features")
+        return has_pooled_rows(self.features.comparator, "features")
 
-    def check(self, tested: Samples, experiment: Experiment) -> None:
-        _check_unseen(self.label, tested.table, experiment)
+    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:
+        _refuse_seen(self.label, faces.table, options)
 
     def is_unseen(self, table: pd.DataFrame) -> Array:
         return ~table.filter(SEEN_COLUMNS).any(axis=1).to_numpy()
 
-    def features(
-        self, model: Model | None, faces: Samples, fold: Fold, place: Location, pooling: str
+    def encode(
+        self,
+        model: Model | None,
+        faces: Samples,
+        rows: Array,
+        training_rows: Array,
+        place: Location,
+        is_transient: bool = False,
     ) -> Features:
-        return replace(self.given, samples=faces.take(fold.tested))
+        return replace(self.features, samples=faces.take(rows))
 
 
 @dataclass(frozen=True, eq=False)
-class Fusion(Contender):
-    """A weighted sum of other contenders' scores. A `FusionJob` does its work."""
+class FusionContender(Contender):
+    """A weighted sum of other contenders' scores. A `FusionJob` trains and encodes for it."""
 
     members: tuple[Contender, ...]
-
     needs_images = False
+    written_stores = (MODEL, IMPORTED, FEATURES)
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def description(self) -> dict[str, Any]:
         return {"method": "fusion", "parameters": {"members": [m.label for m in self.members]}}
 
     @property
@@ -269,27 +314,9 @@ class Fusion(Contender):
         return False
 
 
-def _fusion(label: str, text: str, contenders: list[Contender]) -> Fusion:
-    """A label may hold a plus itself, so the longest that fits is taken."""
-    known = {plain_name(each.label): each for each in contenders}
-    words, members = text.split("+"), []
-    while words:
-        names = [plain_name("+".join(words[:count])) for count in range(1, len(words) + 1)]
-        if not (fitting := [count for count, name in enumerate(names, 1) if name in known]):
-            raise DistlbpError(
-                f"{label} fuses {words[0].strip()!r}, but the contenders are {some_of(known, 30)}. "
-                "Add it to `methods`, `models` or `embeddings`."
-            )
-        members.append(known[names[fitting[-1] - 1]])
-        del words[: fitting[-1]]
-    if len(members) < 2 or len(set(members)) < len(members):
-        raise DistlbpError(f"`fuse` takes two or more different labels, as in A+B; got {text!r}.")
-    return Fusion(label, tuple(members))
-
-
-def _check_unseen(label: str, marked: pd.DataFrame, experiment: Experiment) -> None:
-    seen = marked["subject"][marked.filter(SEEN_COLUMNS).any(axis=1)].unique()
-    if len(seen) and not experiment.allow_overlap:
+def _refuse_seen(label: str, table: pd.DataFrame, options: RunOptions) -> None:
+    seen = table["subject"][table.filter(SEEN_COLUMNS).any(axis=1)].unique()
+    if len(seen) and not options.allow_overlap:
         raise DistlbpError(
             f"{label} was trained on the names or images of {len(seen):,} test subjects "
             f"({some_of(seen)}), so its figures would be too good. If they are other people "
@@ -297,54 +324,57 @@ def _check_unseen(label: str, marked: pd.DataFrame, experiment: Experiment) -> N
         )
 
 
-def contenders_of(
-    experiment: Experiment,
-    defaults: tuple[str, ...] = DEFAULT_METHODS,
-    source: Features | None = None,
+def make_contenders(
+    options: RunOptions,
+    default_methods: tuple[str, ...] = DEFAULT_METHODS,
+    features: Features | None = None,
 ) -> list[Contender]:
-    for plugin in experiment.plugins:
+    """The contenders that the options name, and `features` if those are the run's source."""
+    for plugin in options.plugins:
         load_plugin(plugin)
-    models, names = experiment.models or {}, experiment.methods
+    models = options.models or {}
+    embeddings = options.embeddings or {}
+    fusions = options.fuse or {}
+    names = options.methods
     if names is None:
-        names = () if models else defaults
-    encoded = [Encoded(source.samples.attrs["method"], source)] if source else []
-    labelled = list(dict.fromkeys(map(_labelled, names)))
-    labels = [*(label for label, _ in labelled), *models, *(experiment.embeddings or {})]
-    labels += [each.label for each in encoded]
+        names = () if models else default_methods
+    methods = list(dict.fromkeys(map(_split_label, names)))
+    method_labels = [label for label, _ in methods]
+    labels = [*method_labels, *models, *embeddings]
+    if features is not None:
+        labels.append(features.samples.attrs["method"])
     if not labels:
         raise DistlbpError("Name at least one method.")
-    labels += experiment.fuse or {}
-    for label in labels:
+    for label in [*labels, *fusions]:
         check_label(label)
-    embeddings, given = experiment.embeddings or {}, dict(experiment.settings or {})
-    imported = [_imported(label, path, given) for label, path in embeddings.items()]
-    if imported and not labelled:
-        given.pop("normalize", None)
-    settings, sweeps = (
-        by_label([label for label, _ in labelled], each)
-        for each in (given, experiment.sweeps or {})
-    )
-    contenders: list[Contender] = [
-        *(
-            v
-            for label, name in labelled
-            for v in _variants(label, name, settings[label], sweeps[label])
-        ),
-        *(Trained(label, Model.open(path), path) for label, path in models.items()),
-        *encoded,
-        *imported,
-    ]
-    contenders += [_fusion(*each, contenders) for each in (experiment.fuse or {}).items()]
-    # Labels name folders, and some disks ignore letter case.
-    for group in (labels, [each.label for each in contenders]):
-        if twice := [label for label, n in Counter(map(plain_name, group)).items() if n > 1]:
-            raise DistlbpError(f"Two contenders are labelled {twice[0]}. Give each its own label.")
+    _refuse_repeated_labels([*labels, *fusions])
+
+    settings = dict(options.settings or {})
+    imported = []
+    for label, path in embeddings.items():
+        kind = settings.pop(f"{label}.normalize", settings.get("normalize", "none"))
+        normalization = _normalization(label, kind)
+        imported.append(EmbeddingsContender(label, Embeddings(path, label), normalization))
+    if imported and not methods:
+        settings.pop("normalize", None)
+    own_settings = settings_by_label(method_labels, settings)
+    own_sweeps = settings_by_label(method_labels, options.sweeps or {})
+
+    contenders: list[Contender] = []
+    for label, name in methods:
+        contenders += _make_variants(label, name, own_settings[label], own_sweeps[label])
+    contenders += [ModelContender(label, Model.open(path), path) for label, path in models.items()]
+    if features is not None:
+        contenders.append(FeaturesContender(features.samples.attrs["method"], features))
+    contenders += imported
+    contenders += [_make_fusion(label, text, contenders) for label, text in fusions.items()]
+    _refuse_repeated_labels([each.label for each in contenders])
     return contenders
 
 
-def by_label(labels: list[str], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Deal out ``LABEL.KEY`` to its method, and a bare ``KEY`` to every method."""
-    dealt: dict[str, dict[str, Any]] = {label: {} for label in labels}
+def settings_by_label(labels: list[str], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Give ``LABEL.KEY`` to the method with that label, and a bare ``KEY`` to every method."""
+    by_label: dict[str, dict[str, Any]] = {label: {} for label in labels}
     # A setting for one method overrides a bare one, in whatever order they came.
     for key in sorted(settings, key=lambda key: "." in key):
         named, _, parameter = key.rpartition(".")
@@ -355,36 +385,69 @@ def by_label(labels: list[str], settings: Mapping[str, Any]) -> dict[str, dict[s
                 f"Add {named or 'one'} to `methods`."
             )
         for label in owners:
-            dealt[label][plain_name(parameter).replace("-", "_")] = settings[key]
-    return dealt
+            by_label[label][plain_name(parameter).replace("-", "_")] = settings[key]
+    return by_label
 
 
-def _imported(label: str, path: Location, settings: dict[str, Any]) -> Imported:
-    """Takes its one parameter out of `settings`."""
-    kind: Any = plain_name(settings.pop(f"{label}.normalize", settings.get("normalize", "none")))
-    if kind not in (choices := ("auto", "none", *get_args(Normalization))):
-        raise DistlbpError(f"{label}.normalize must be one of {', '.join(choices)}; got {kind!r}.")
-    return Imported(label, Embeddings(path, label), None if kind in choices[:2] else kind)
-
-
-def _labelled(text: str) -> tuple[str, str]:
+def _split_label(text: str) -> tuple[str, str]:
+    """The label and the method of ``[LABEL=]METHOD``."""
     label, _, name = text.rpartition("=")
     return label.strip() or plain_name(name), plain_name(name)
 
 
-def _variants(
+def _refuse_repeated_labels(labels: list[str]) -> None:
+    # Labels name folders, and some disks ignore letter case.
+    for label, count in Counter(map(plain_name, labels)).items():
+        if count > 1:
+            raise DistlbpError(f"Two contenders are labelled {label}. Give each its own label.")
+
+
+def _normalization(label: str, given: object) -> Normalization | None:
+    kind: Any = plain_name(str(given))
+    choices = ("auto", "none", *get_args(Normalization))
+    if kind not in choices:
+        raise DistlbpError(f"{label}.normalize must be one of {', '.join(choices)}; got {kind!r}.")
+    return None if kind in ("auto", "none") else kind
+
+
+def _make_variants(
     label: str, name: str, settings: dict[str, Any], sweep: dict[str, list[Any]]
-) -> Iterator[ToTrain]:
-    if (count := prod(map(len, sweep.values()))) > MOST_VARIANTS:
+) -> Iterator[MethodContender]:
+    """The method with each combination of the swept values."""
+    if not sweep:
+        yield MethodContender(label, make_method(name, settings))
+        return
+    count = prod(map(len, sweep.values()))
+    if count > _MOST_VARIANTS:
         raise DistlbpError(
-            f"A sweep has at most {MOST_VARIANTS:,} variants; {label} has {count:,}."
+            f"A sweep has at most {_MOST_VARIANTS:,} variants; {label} has {count:,}."
         )
     for values in product(*sweep.values()):
         chosen = dict(zip(sweep, values, strict=True))
         method = make_method(name, settings | chosen)
         suffix = ",".join(f"{key}={as_text(value)}" for key, value in chosen.items())
-        typed = {key: method.parameters.get(key, value) for key, value in chosen.items()}
-        if len(suffix := re.sub(r"[^\w.,=+-]", "_", suffix)) > 128:  # It names a folder.
-            suffix = f"{suffix[:119]}-{fingerprint(suffix)[:8]}"
-        sweep_facts = {"label": label, "values": typed} if sweep else {}
-        yield ToTrain(f"{label}@{suffix}" if sweep else label, method, sweep_facts)
+        suffix = re.sub(r"[^\w.,=+-]", "_", suffix)
+        if len(suffix) > _LONGEST_SUFFIX:
+            suffix = f"{suffix[: _LONGEST_SUFFIX - 9]}-{fingerprint(suffix)[:8]}"
+        parsed = {key: method.parameters.get(key, value) for key, value in chosen.items()}
+        yield MethodContender(f"{label}@{suffix}", method, {"label": label, "values": parsed})
+
+
+def _make_fusion(label: str, text: str, contenders: list[Contender]) -> FusionContender:
+    """From ``A+B``. A label may hold a plus itself, so the longest that fits is taken."""
+    known = {plain_name(each.label): each for each in contenders}
+    words = text.split("+")
+    members = []
+    while words:
+        names = {count: plain_name("+".join(words[:count])) for count in range(1, len(words) + 1)}
+        longest = max((count for count, name in names.items() if name in known), default=0)
+        if not longest:
+            raise DistlbpError(
+                f"{label} fuses {words[0].strip()!r}, but the contenders are {some_of(known, 30)}. "
+                "Add it to `methods`, `models` or `embeddings`."
+            )
+        members.append(known[names[longest]])
+        del words[:longest]
+    if len(members) < 2 or len(set(members)) < len(members):
+        raise DistlbpError(f"`fuse` takes two or more different labels, as in A+B; got {text!r}.")
+    return FusionContender(label, tuple(members))

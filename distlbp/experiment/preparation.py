@@ -1,333 +1,562 @@
-"""From a source to audited faces and a protocol, refusing what would fail or mislead later."""
+"""From a source to audited faces and a protocol, refusing early what would fail or mislead later.
+
+`read_inputs` and `validate_before_ingest` need no image and no worker. `prepare_trials` ingests.
+"""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation import check_groups, check_masks
-from distlbp.evaluation.masks import names_a_file
-from distlbp.evaluation.request import Failures, Request
-from distlbp.experiment import pair_protocols, protocols
-from distlbp.experiment.contenders import Contender
-from distlbp.experiment.development import with_development
-from distlbp.experiment.exclusion import excluded_paths
-from distlbp.experiment.inputs import Inputs
-from distlbp.experiment.protocols import Fold, Protocol, originals
-from distlbp.experiment.settings import Experiment
+from distlbp.evaluation import Request, check_groups, check_masks
+from distlbp.evaluation.masks import check_mask_forms, names_a_file
+from distlbp.experiment.contenders import (
+    DEFAULT_METHODS,
+    Contender,
+    EmbeddingsContender,
+    make_contenders,
+)
+from distlbp.experiment.folder import StoreRecord
+from distlbp.experiment.protocols import (
+    Findings,
+    Fold,
+    Lists,
+    Protocol,
+    Selection,
+    build_protocol,
+)
+from distlbp.experiment.settings import PoolingName, RunOptions, path_of
+from distlbp.formats.cas_peal import read_cas_peal
 from distlbp.formats.columns import BOX, LANDMARKS
 from distlbp.formats.distribution import Distribution
-from distlbp.formats.ijb import TemplateLists
+from distlbp.formats.feret import read_feret
+from distlbp.formats.files import text_lines
+from distlbp.formats.frgc import read_frgc
+from distlbp.formats.ijb import TemplateLists, linked_subjects, read_ijb
+from distlbp.formats.pairs import PairList
 from distlbp.formats.rules import Rule
+from distlbp.formats.sources import read_source
+from distlbp.formats.verification_sets import is_verification_set
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.stages.audit import FINDINGS, audit_table, overlap
+from distlbp.stages.audit import FINDINGS, audit_table
 from distlbp.stages.copies import stored_crops
-from distlbp.stages.ingest import Source, ingest_store, stored_faces
-from distlbp.stages.pooling import Pooling, cannot_pool
+from distlbp.stages.embeddings import require_listed_order
+from distlbp.stages.ingest import ingest_store, stored_faces
+from distlbp.stages.pictures import Pictures, Source, is_zarr_group
+from distlbp.stages.pooling import cannot_pool
 from distlbp.stages.templates import Templates
-from distlbp.stores.faces import INSPECTION_COLUMNS, failures, usable
+from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stores.faces import failures
+from distlbp.stores.features import Features
 from distlbp.stores.runs import FACES, MESH
 from distlbp.stores.samples import Samples
-from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS
+from distlbp.stores.store import is_store, stored_kind
+from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS, INSPECTION_COLUMNS
 
-#: The columns that ingest may add.
-_FOUND = {*FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *LANDMARKS, *BOX, "original"}
-_SYNTHETIC = "These faces are synthetic: the figures say nothing about real people."
-_NO_IMAGES = "No image is read, so there is no audit, and copies are not looked for."
-_SEEDS = "The figures are means over the seeds {}. Sizes and notes are those of seed {}."
-_UNCROPPED = (
-    "These photos seem uncropped, so the figures compare whole scenes and say little about faces. "
-    "Pass --detect, or give the eyes or a box in a manifest."
-)
+_DATA_SETS: dict[str, Callable[[Location], Lists]] = {
+    "frgc-1": partial(read_frgc, experiment=1),
+    "frgc-2": partial(read_frgc, experiment=2),
+    "frgc-4": partial(read_frgc, experiment=4),
+    "feret": read_feret,
+    "cas-peal": read_cas_peal,
+    "ijb-b": partial(read_ijb, name="ijbb"),
+    "ijb-c": partial(read_ijb, name="ijbc"),
+}
+_IMAGE_OPTIONS = ("detect", "detector", "frontalize", "mesh", "noise", "show_faces")
+_INGEST_OPTIONS = ("pattern", "detect", "detector", "skip_unreadable", "noise")
+_COLUMNS_FROM_INGEST = {*FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *LANDMARKS, *BOX, "original"}
+#: So many of a manifest's images are looked for, to tell whether it comes with any.
+_PROBED_IMAGES = 32
+#: Excluding these findings keeps the first image of each, since the others only repeat it.
+_REPEATS = ("duplicates", "near_duplicates")
+#: These findings are made only once the faces are chosen, or name one image for many.
+_NOT_EXCLUDABLE = ("unreadable", "not_frontalized", "shared_subjects")
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """The audited faces, and their protocol under one seed."""
+class Inputs:
+    """What a run is given.
 
-    experiment: Experiment
+    Attributes
+    ----------
+    lists : the data set's or the user's lists of what to compare, if any
+    listed : every sample as the source lists it. Only a store's have an array to read.
+    images : what to ingest; None if no image is needed
+    has_images : whether the source has any, so that a method could train on it
+    """
+
+    options: RunOptions
+    contenders: list[Contender]
+    lists: Lists | None
+    listed: Samples
+    images: Source | None
+    has_images: bool = True
+    notes: tuple[str, ...] = ()
+
+    @property
+    def learners(self) -> list[str]:
+        return [each.label for each in self.contenders if each.learns]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The usable faces and their protocol under one seed.
+
+    Attributes
+    ----------
+    faces : one for each row of the protocol's table
+    skipped : the `path` and `reason` of each image that could not be used
+    excluded : the paths that the user left out
+    """
+
+    options: RunOptions
     seed: int
     faces: Samples
     protocol: Protocol
     skipped: list[dict[str, Any]]
-    findings: dict[str, list[dict[str, Any]]]
-    failures: Failures | None
+    findings: Findings
     excluded: list[str]
 
     @property
-    def request(self) -> Request:
-        """What is asked of every evaluation, but for each contender's calibration."""
-        names = "by", "intervals", "far", "threshold", "quality", "gallery_sizes"
-        asked = {name: getattr(self.experiment, name) for name in names}
-        return Request(seed=self.seed, failures=self.failures, **asked)
-
-    @property
     def masks(self) -> dict[str, str]:
-        return self.protocol.masks | (self.experiment.masks or {})
+        return self.protocol.masks | (self.options.masks or {})
 
-    def pooling(self, contender: Contender) -> Pooling:
-        usual = self.protocol.pooling if contender.pools_features else "scores"
-        return self.experiment.pooling or usual
-
-    def tables(self, fold: Fold) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The samples that will be the rows and the columns of a fold's scores."""
-        table = self.faces.table.drop(columns=INSPECTION_COLUMNS, errors="ignore")
-        query, target = (
-            table.iloc[rows].reset_index(drop=True) for rows in (fold.query, fold.target)
+    def request(self, fold: Fold) -> Request:
+        """What is asked of a fold's evaluation, apart from the contender's calibration."""
+        options = self.options
+        return Request(
+            by=options.by,
+            intervals=options.intervals,
+            # Paired differences need the same resampling, also of jobs that seeds share.
+            seed=options.seed[0],
+            far=options.far,
+            threshold=options.threshold,
+            quality=options.quality,
+            gallery_sizes=options.gallery_sizes,
+            failures=fold.failures,
         )
+
+    def pooling(self, contender: Contender) -> PoolingName:
+        default = self.protocol.pooling if contender.pools_features else "scores"
+        return self.options.pooling or default
+
+    def sample_tables(self, fold: Fold) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The samples that will be the rows and the columns of a fold's scores."""
+        table = self.protocol.table.drop(columns=INSPECTION_COLUMNS, errors="ignore")
+        query = table.iloc[fold.query].reset_index(drop=True)
+        target = table.iloc[fold.target].reset_index(drop=True)
         return Templates.of(query).sample_table(query), Templates.of(target).sample_table(target)
 
-    def description(self) -> dict[str, Any]:
-        """The protocol, for the results."""
-        subjects = self.faces.table["subject"]
+    def describe(self) -> dict[str, Any]:
+        """The entry `protocol` of the results."""
+        subjects = self.protocol.table["subject"]
 
         def size(rows: Array | slice) -> dict[str, int]:
             return {"images": len(subjects.iloc[rows]), "subjects": subjects.iloc[rows].nunique()}
 
-        folds = [
-            {"train": size(fold.train), "query": size(fold.query), "target": size(fold.target)}
-            | ({"dev": size(fold.dev)} if len(fold.dev) else {})
-            for fold in self.protocol.folds
-        ]
-        facts = {"folds": folds, "masks": self.masks, "notes": list(self.protocol.notes)}
-        facts |= {"excluded": self.excluded} if self.excluded else {}
-        return {"name": self.protocol.name, **size(slice(None)), **facts}
+        folds = []
+        for fold in self.protocol.folds:
+            roles = ["train", "query", "target", "dev"]
+            if not len(fold.dev):
+                roles.remove("dev")
+            folds.append({role: size(getattr(fold, role)) for role in roles})
+        described = {
+            "name": self.protocol.name,
+            **size(slice(None)),
+            "folds": folds,
+            "masks": self.masks,
+            "notes": list(self.protocol.notes),
+        }
+        if self.excluded:
+            described["excluded"] = self.excluded
+        return described
 
 
-def rehearse(inputs: Inputs) -> list[Prepared]:
-    """Lay out the samples as they are listed, so that a slip shows before any image is read.
+def read_inputs(source: Source, options: RunOptions) -> Inputs:
+    """Read the source's list of samples, any lists of pairs, and the contenders."""
+    if options.where is not None:
+        Rule.parse(options.where)
+    check_mask_forms(options.masks or {})
+    path = path_of(source)
+    lists = _read_lists(path, options)
+    if path and is_store(path):
+        kind = stored_kind(path)
+    else:
+        kind = source.attrs.get("kind") if isinstance(source, xr.Dataset) else None
+    if kind == "features":
+        return _inputs_from_features(source, options, lists)
+    notes = []
+    if isinstance(lists, PairList) and lists.source:
+        if path != lists.source:
+            notes.append("The images are those that the list of pairs holds.")
+        source = path = lists.source
+    elif kind == "faces" and path:
+        return Inputs(options, make_contenders(options), lists, Samples.open(path, "faces"), source)
 
-    Without images these are the trials. Nothing is laid out if that needs what only ingest finds.
+    if isinstance(lists, Distribution | TemplateLists):
+        source = table = lists.table
+    else:
+        table = _read_table(source, options, lists)
+    lacks_names = bool((table["subject"] == "").any())
+    if isinstance(lists, PairList) and lacks_names:
+        subjects = linked_subjects(lists.rows(table.assign(subject="")), len(table))
+        source = table = table.assign(subject=subjects)
+        notes.append("The source names no subjects, so the genuine pairs say who is who.")
+    has_images = not options.embeddings or _has_images(table)
+    defaults: tuple[str, ...] = DEFAULT_METHODS if has_images else ()
+    if isinstance(lists, TemplateLists):  # They have no training faces.
+        defaults = () if options.embeddings else ("lbp-chi2",)
+    contenders = make_contenders(options, defaults)
+    for each in contenders:
+        if isinstance(each, EmbeddingsContender):
+            each.embeddings.check_count(len(table))
+    needs_images = _needs_images(contenders, options) or "location" not in table
+    listed = table.drop(columns="location", errors="ignore")
+    if isinstance(lists, TemplateLists) and not needs_images:
+        listed = listed.drop(columns=list(LANDMARKS))
+    images = source if needs_images else None
+    inputs = Inputs(
+        options, contenders, lists, _without_array(listed, path), images, has_images, tuple(notes)
+    )
+    is_anonymous = isinstance(lists, PairList) and (lacks_names or lists.source)
+    if is_anonymous and inputs.learners and not options.allow_overlap:
+        raise DistlbpError(
+            f"Nothing names the people of these pairs, so {inputs.learners[0]} might learn from "
+            "those that it is tested on. Use a method that learns nothing, give `models`, name "
+            "the subjects by a manifest or `pattern`, or pass `allow_overlap`."
+        )
+    return inputs
+
+
+def _without_array(table: pd.DataFrame, source: Location | None) -> Samples:
+    layout = Layout(("sample",), (len(table),), (len(table),), "uint8")
+    array = ChunkedArray((source or Location("The source")) / "rows", layout)
+    return Samples(array, np.arange(len(table)), table, {})
+
+
+def _inputs_from_features(source: Any, options: RunOptions, lists: Lists | None) -> Inputs:
+    features = Features.open(source)
+    contenders = make_contenders(options, (), features)
+    if _needs_images(contenders, options):
+        raise DistlbpError(
+            f"{features.samples.location} holds features and no images, so `methods`, `models` "
+            "and the options for images do not apply. Give the faces instead."
+        )
+    return Inputs(options, contenders, lists, features.samples, None, has_images=False)
+
+
+def _read_lists(source: Location | None, options: RunOptions) -> Lists | None:
+    if options.pairs:
+        return PairList.read(options.pairs)
+    if options.protocol in _DATA_SETS:
+        if not (source and source.is_folder()) or is_store(source):
+            raise DistlbpError(f"The protocol {options.protocol} takes the data set's root folder.")
+        return _DATA_SETS[options.protocol](source)
+    if source and source.exists() and not source.is_folder() and is_verification_set(source):
+        wants_other_protocol = options.protocol or options.where or options.min_images > 1
+        return None if wants_other_protocol else PairList.read(source)
+    return None
+
+
+def _read_table(source: Source, options: RunOptions, pairs: PairList | None) -> pd.DataFrame:
+    path = path_of(source)
+    if path and options.embeddings:
+        require_listed_order(path)
+    has_labels = pairs is not None and pairs.genuine is not None
+    if path and (options.embeddings or has_labels) and not is_zarr_group(path):
+        return read_source(
+            path,
+            pattern=options.pattern,
+            require_subject=not has_labels,
+            needs_images=not options.embeddings,
+        )
+    return Pictures.of(source, options.pattern).table
+
+
+def _needs_images(contenders: list[Contender], options: RunOptions) -> bool:
+    has_image_option = any(getattr(options, name) for name in _IMAGE_OPTIONS)
+    return has_image_option or any(each.needs_images for each in contenders)
+
+
+def _has_images(table: pd.DataFrame) -> bool:
+    """Judged by a few, spread over the table. If only some are missing, ingest names them."""
+    if "location" not in table:
+        return True
+    step = -(-len(table) // _PROBED_IMAGES)
+    return any(place and Location.of(place).exists() for place in table["location"].iloc[::step])
+
+
+def validate_before_ingest(inputs: Inputs) -> list[Trial]:
+    """Build the trials from the samples as listed, so that a mistake shows before images are read.
+
+    For a run without images these are its trials. There are none if a rule or an option needs a
+    column that only ingest finds.
     """
-    experiment, listed = inputs.experiment, inputs.listed
-    masks = experiment.masks or {}
-    texts = experiment.where or "", *experiment.by, *experiment.quality, *masks.values()
-    words = re.findall(r"\w+", " ".join(texts))
-    if inputs.images is not None and (
-        _FOUND.difference(() if experiment.detect or experiment.detector else listed.table)
-        & {word.lower() for word in words}
-        or (listed.table["path"] == "").any()
-    ):
+    options = inputs.options
+    if inputs.images is None:
+        findings = set(options.exclude) & set(FINDINGS)
+        if findings:
+            raise DistlbpError(
+                f"No image is read, so no audit finds {some_of(findings)} for `exclude`."
+            )
+    elif _needs_ingested_columns(inputs):
         return []
-    if inputs.images is not None and (
-        experiment.skip_unreadable or experiment.detect or experiment.exclude
-    ):
-        # A mask file fits the faces that will be left.
-        rules = {name: rule for name, rule in masks.items() if not names_a_file(rule)}
-        inputs = replace(inputs, experiment=experiment.model_copy(update={"masks": rules}))
-    excluded = excluded_paths(experiment.exclude, listed.table, {})
-    if inputs.images is None and (kinds := set(experiment.exclude) & set(FINDINGS)):
-        raise DistlbpError(f"No image is read, so no audit finds {some_of(kinds)} for `exclude`.")
-    faces = _chosen(usable(listed) if "failure" in listed.table else listed, experiment, excluded)
-    return _trials(inputs, listed, faces, {}, [_NO_IMAGES], excluded)
+    elif options.skip_unreadable or options.detect or options.exclude:
+        # A mask file has to fit the faces that will be left, which are not known yet.
+        rules = {n: rule for n, rule in (options.masks or {}).items() if not names_a_file(rule)}
+        inputs = replace(inputs, options=options.model_copy(update={"masks": rules}))
+    excluded = _excluded_paths(options.exclude, inputs.listed.table, {})
+    selection = _select_faces(inputs.listed, options, excluded)
+    faces = inputs.listed.take(selection.usable)
+    note = "No image is read, so there is no audit, and copies are not looked for."
+    return _make_trials(inputs, selection, faces, {}, [note], excluded)
 
 
-def prepare(inputs: Inputs, rehearsed: list[Prepared], out: Location) -> list[Prepared]:
-    """Ingest and audit once, and lay out the folds of each seed."""
-    trials = rehearsed if inputs.images is None else _ingested(inputs, inputs.images, out)
-    is_tested = np.zeros(len(trials[0].faces), bool)
-    for fold in (fold for trial in trials for fold in trial.protocol.folds):
-        is_tested[fold.tested] = is_tested[fold.dev] = True
+def _needs_ingested_columns(inputs: Inputs) -> bool:
+    options = inputs.options
+    table = inputs.listed.table
+    texts = [options.where or "", *options.by, *options.quality, *(options.masks or {}).values()]
+    named = set(re.findall(r"\w+", " ".join(texts).lower()))
+    # Detection replaces the landmarks and boxes that the source gives.
+    present = set() if options.detect or options.detector else set(table.columns)
+    return bool(named & (_COLUMNS_FROM_INGEST - present)) or bool((table["path"] == "").any())
+
+
+def prepare_trials(inputs: Inputs, validated: list[Trial], record: StoreRecord) -> list[Trial]:
+    """Ingest and audit once, into the folder of `record`, and build each seed's protocol."""
+    trials = validated if inputs.images is None else _ingest_and_audit(inputs, record)
+    first = trials[0]
+    is_tested = np.zeros(len(first.protocol.table), bool)
+    for trial in trials:
+        for fold in trial.protocol.folds:
+            is_tested[fold.tested] = True
+            is_tested[fold.dev] = True
     for contender in inputs.contenders:
-        contender.check(trials[0].faces.take(is_tested), inputs.experiment)
-    for note in trials[0].protocol.notes:
+        contender.check_test_faces(first.faces.take(is_tested), inputs.options)
+    for note in first.protocol.notes:
         log.info("%s", note)
-    if counts := [
-        f"{FINDINGS[k]}: {len(found):,}" for k, found in trials[0].findings.items() if found
-    ]:
+    counts = [
+        f"{FINDINGS[kind]}: {len(found):,}" for kind, found in first.findings.items() if found
+    ]
+    if counts:
         log.info("The audit found %s. The report lists them.", "; ".join(counts))
     return trials
 
 
-def _ingested(inputs: Inputs, images: Source, out: Location) -> list[Prepared]:
-    experiment = inputs.experiment
-    every = _faces(images, out / FACES, experiment)
+def _ingest_and_audit(inputs: Inputs, record: StoreRecord) -> list[Trial]:
+    options = inputs.options
+    every = _open_or_ingest(inputs, record)
     findings = audit_table(every.table, stored_crops(every))
-    excluded = excluded_paths(experiment.exclude, every.table, findings)
-    faces = _chosen(usable(every), experiment, excluded)
-    if experiment.frontalize or experiment.mesh:
+    excluded = _excluded_paths(options.exclude, every.table, findings)
+    selection = _select_faces(every, options, excluded)
+    faces = every.take(selection.usable)
+    if options.frontalize or options.mesh:
         from distlbp.stages.frontal import unmeshed, with_meshes
 
-        faces = with_meshes(faces, out / MESH, experiment.mesh)
+        record.reserve([record.out / MESH])
+        faces = with_meshes(faces, record.out / MESH, options.mesh)
         findings["not_frontalized"] = unmeshed(faces)
-    uses_pixels = any(each.needs_images for each in inputs.contenders)
-    notes = [_UNCROPPED] * (bool(findings["uncropped"]) and uses_pixels)
-    return _trials(inputs, every, faces, findings, notes, excluded)
-
-
-def _trials(
-    inputs: Inputs,
-    every: Samples,
-    faces: Samples,
-    findings: dict[str, list[dict[str, Any]]],
-    notes: list[str],
-    excluded: set[str],
-) -> list[Prepared]:
-    experiment, seeds = inputs.experiment, list(dict.fromkeys(inputs.experiment.seed))
-    notes = [
-        *[_SYNTHETIC] * (set(faces.table.get("synthetic", ())) == {"yes"}),
-        *notes,
-        *inputs.notes,
-        *[f"Images left out as asked: {len(excluded):,}."] * bool(experiment.exclude),
-        *[_SEEDS.format(some_of(seeds, 20), seeds[0])] * (len(seeds) > 1),
-    ]
-    skipped = failures(every.table) if "failure" in every.table else []
-    trials = []
-    for seed in seeds:
-        protocol = _protocol(every, faces, inputs, seed)
-        # Overlap is by the folds, not by `split`.
-        protocol, shared = _without_overlap(protocol, experiment.allow_overlap)
-        protocol = with_development(protocol, seed, experiment.calibrate, experiment.allow_overlap)
-        protocol = replace(protocol, notes=(*notes, *protocol.notes, *_unpooled(protocol, inputs)))
-        chosen = replace(faces, table=protocol.table)
-        failed = _failure_rates(every, inputs, excluded) if skipped else None
-        found = skipped, findings | shared, failed, sorted(excluded)
-        trials.append(Prepared(experiment, seed, chosen, protocol, *found))
-    _check(trials, inputs)
-    return trials
-
-
-def _failure_rates(every: Samples, inputs: Inputs, excluded: set[str]) -> Failures | None:
-    """Among the images that are meant for the test, or among all where nothing says which are."""
-    table, experiment = every.table, inputs.experiment
-    meant = ~table["path"].isin(excluded).to_numpy()
-    if experiment.where:
-        meant = meant & Rule.parse(experiment.where).select(table)
-    sides = [meant, meant]
-    if isinstance(inputs.lists, Distribution):
-        lists = inputs.lists.target, inputs.lists.query
-        sides = [meant & np.isin(every.rows, listed) for listed in lists]
-    elif "split" in table and experiment.protocol_name in ("split", "holdout"):
-        roles = [["test", "gallery"], ["test", "probe"]]
-        roles = roles if experiment.protocol_name == "split" else [["train"]] * 2
-        sides = [meant & table["split"].isin(role).to_numpy() for role in roles]
-    has_failed = (table["failure"] != "").to_numpy()
-    rates = [float(has_failed[side].sum() / max(1, side.sum())) for side in sides]
-    return Failures(*rates) if any(rates) else None
-
-
-def _unpooled(protocol: Protocol, inputs: Inputs) -> list[str]:
-    """Refuse to pool features that cannot be, or note it if only the protocol would."""
-    others = [each.label for each in inputs.contenders if not each.pools_features]
-    if inputs.experiment.pooling == "features":
-        if "template" not in protocol.table:
-            raise DistlbpError(
-                "`pooling` needs templates, and this protocol has none. Give a template column, "
-                "`template_size`, or `pairs` of templates."
-            )
-        if others:
-            raise cannot_pool(some_of(others))
-    note = f"Templates score the mean of their images' scores under {some_of(others)}."
-    return [note] * bool(others and (inputs.experiment.pooling or protocol.pooling) == "features")
-
-
-def _faces(source: Source, place: Location, experiment: Experiment) -> Samples:
-    faces = stored_faces(source)
-    if faces is None:
-        names = "pattern", "detect", "detector", "skip_unreadable", "noise"
-        options = {name: getattr(experiment, name) for name in names}
-        return Samples.open(
-            ingest_store(source, place, seed=experiment.seed[0], **options), "faces"
+    notes = []
+    if findings["uncropped"] and any(each.needs_images for each in inputs.contenders):
+        notes.append(
+            "These photos seem uncropped, so the figures compare whole scenes and say little about "
+            "faces. Pass --detect, or give the eyes or a box in a manifest."
         )
-    if experiment.noise or experiment.pattern:
+    return _make_trials(inputs, selection, faces, findings, notes, excluded)
+
+
+def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> Samples:
+    options = inputs.options
+    assert inputs.images is not None
+    faces = stored_faces(inputs.images)
+    if faces is None:
+        place = record.out / FACES
+        # A user may have ingested this very source there. That store is used, and stays theirs.
+        if not (record.is_users_store(place) and _holds_images(place, inputs.listed.table)):
+            record.reserve([place])
+        given = {name: getattr(options, name) for name in _INGEST_OPTIONS}
+        store = ingest_store(inputs.images, place, seed=options.seed[0], **given)
+        return Samples.open(store, "faces")
+    if options.noise or options.pattern:
         raise DistlbpError(
             f"{faces.location} is ingested already. Give `noise` and `pattern` to ingest."
         )
-    if (experiment.detect or experiment.detector) and faces.attrs["alignment"] != "detected":
+    if (options.detect or options.detector) and faces.attrs["alignment"] != "detected":
         raise DistlbpError(
             f"{faces.location} was ingested without `detect`. Give the photos instead."
         )
     return faces
 
 
-def _chosen(faces: Samples, experiment: Experiment, excluded: set[str]) -> Samples:
-    if excluded:
-        faces = faces.take(~faces.table["path"].isin(excluded).to_numpy())
-    faces = faces.where(experiment.where)
-    if experiment.min_images <= 1:
-        return faces
-    sizes = faces.table.groupby("subject")["path"].transform("size").to_numpy()
-    if sizes.max() < experiment.min_images:
-        raise DistlbpError(
-            f"No subject has {experiment.min_images} images; the most is {sizes.max()}."
-        )
-    return faces.take(sizes >= experiment.min_images)
+def _holds_images(store: Location, table: pd.DataFrame) -> bool:
+    if stored_kind(store) != "faces":
+        return False
+    return Samples.open(store, "faces").table["path"].tolist() == table["path"].tolist()
 
 
-def _protocol(every: Samples, faces: Samples, inputs: Inputs, seed: int) -> Protocol:
-    experiment, lists = inputs.experiment, inputs.lists
-    name = experiment.protocol_name
-    if isinstance(lists, Distribution):
-        return protocols.distribution_protocol(name, faces.table, faces.rows, lists)
-    if lists is not None:
-        kept = np.flatnonzero(np.isin(every.rows, faces.rows))
-        if isinstance(lists, TemplateLists):
-            return pair_protocols.templates_protocol(name, every.table, kept, lists)
-        return pair_protocols.pairs_protocol(every.table, kept, lists, seed, inputs.learners)
-    if name == "kfold":
-        return protocols.kfold_protocol(faces.table, experiment.folds, seed)
-    if name == "holdout":
-        return protocols.holdout_protocol(faces.table, seed)
-    trains = bool(inputs.learners) or not inputs.lacks_images
-    split, size = protocols.split_protocol(faces.table, seed, trains), experiment.template_size
-    return protocols.with_templates(split, size) if size > 1 else split
-
-
-def _without_overlap(
-    protocol: Protocol, allowed: bool
-) -> tuple[Protocol, dict[str, list[dict[str, Any]]]]:
-    """Refuse shared subjects, and keep test images out of training."""
-    table, folds = protocol.table.assign(original=originals(protocol.table)), []
-    found: dict[str, dict[str, dict[str, Any]]] = {"shared_subjects": {}, "shared_images": {}}
-    for fold in protocol.folds:
-        tested = fold.query if protocol.searches_training else fold.tested
-        training, test = table.iloc[fold.train], table.iloc[tested if len(fold.train) else []]
-        shared = overlap(training, test)
-        if shared["shared_subjects"] and not (protocol.shares_subjects or allowed):
-            names = sorted(set(training["subject"]) & set(test["subject"]))
+def _excluded_paths(names: Sequence[str], table: pd.DataFrame, findings: Findings) -> set[str]:
+    """Each name is the path of an image in `table`, a finding, or a .txt file of such paths."""
+    if not names:
+        return set()
+    known = set(table["path"])
+    example = table["path"].iloc[0]
+    kinds = [kind for kind in FINDINGS if kind not in _NOT_EXCLUDABLE]
+    paths = set()
+    for name in names:
+        if name in known:
+            paths.add(name)
+        elif name in kinds:
+            for entry in findings.get(name, ()):
+                paths.update(entry["paths"][1:] if name in _REPEATS else entry["paths"])
+        elif name.lower().endswith(".txt"):
+            file = Location.of(name)
+            listed = {line.strip() for line in text_lines(file)} - {""}
+            unknown = sorted(listed - known)
+            if unknown:
+                raise DistlbpError(
+                    f"{file} names {len(unknown):,} images that the source lacks: "
+                    f"{some_of(unknown)}. Give one path a line, as in {example}."
+                )
+            paths |= listed
+        else:
             raise DistlbpError(
-                f"{len(names):,} subjects are in both training and test ({some_of(names)}), so the "
-                "figures would be too good. Give each subject one split, or pass `allow_overlap`."
+                f"`exclude` takes an image's path as the source has it, such as {example}; a .txt "
+                f"file of such paths; or one of the findings {', '.join(kinds)}. Got {name!r}."
             )
-        for kind in () if protocol.searches_training else found:
-            found[kind] |= {entry["paths"][0]: entry for entry in shared[kind]}
-        is_copy = training["original"].isin(test["original"]).to_numpy()
-        folds.append(fold if protocol.shares_images else replace(fold, train=fold.train[~is_copy]))
-    notes = protocol.notes
-    if found["shared_images"] and not protocol.shares_images:
-        paths = some_of(found["shared_images"])
-        notes += (f"Training leaves out the images that duplicate a test image: {paths}.",)
-    if found["shared_subjects"] and not protocol.shares_subjects:
-        notes += (f"{len(found['shared_subjects']):,} test subjects are in training too.",)
-    findings = {kind: list(entries.values()) for kind, entries in found.items()}
-    return replace(protocol, folds=folds, notes=notes), findings
+    return paths
 
 
-def _check(trials: list[Prepared], inputs: Inputs) -> None:
-    """A slip should not come to light after an hour of training."""
-    first, folds = trials[0], [fold for trial in trials for fold in trial.protocol.folds]
-    if clashing := set(first.protocol.masks) & set(first.experiment.masks or ()):
+def _select_faces(every: Samples, options: RunOptions, excluded: set[str]) -> Selection:
+    """Apply `exclude`, `where` and `min_images`, and set the failed images apart."""
+    table = every.table
+    is_selected = ~table["path"].isin(excluded).to_numpy()
+    if options.where is not None:
+        is_selected &= Rule.parse(options.where).select(table)
+    has_failed = np.zeros(len(table), bool)
+    if "failure" in table:
+        has_failed = (table["failure"] != "").to_numpy()
+    is_usable = is_selected & ~has_failed
+    if not is_usable.any():
+        matching = "" if options.where is None else f" with {options.where}"
+        raise DistlbpError(f"The source holds no usable sample{matching}.")
+    if options.min_images > 1:
+        subjects = pd.factorize(table["subject"])[0]
+        usable_counts = np.bincount(subjects, is_usable).astype(int)
+        if usable_counts.max() < options.min_images:
+            raise DistlbpError(
+                f"No subject has {options.min_images} images; the most is {usable_counts.max()}."
+            )
+        is_usable &= usable_counts[subjects] >= options.min_images
+        is_selected &= np.bincount(subjects, is_selected)[subjects] >= options.min_images
+    return Selection(table, np.flatnonzero(is_usable), np.flatnonzero(is_selected & has_failed))
+
+
+def _make_trials(
+    inputs: Inputs,
+    selection: Selection,
+    faces: Samples,
+    findings: Findings,
+    audit_notes: list[str],
+    excluded: set[str],
+) -> list[Trial]:
+    options = inputs.options
+    seeds = list(dict.fromkeys(options.seed))
+    notes = []
+    if set(selection.table.get("synthetic", ())) == {"yes"}:
+        notes.append("These faces are synthetic: the figures say nothing about real people.")
+    notes += [*audit_notes, *inputs.notes]
+    if options.exclude:
+        notes.append(f"Images left out as asked: {len(excluded):,}.")
+    if len(seeds) > 1:
+        notes.append(
+            f"The figures are means over the seeds {some_of(seeds, 20)}. "
+            f"Sizes and notes are those of seed {seeds[0]}."
+        )
+    skipped = failures(selection.listed) if "failure" in selection.listed else []
+    trials = []
+    for seed in seeds:
+        protocol = build_protocol(
+            selection,
+            options,
+            seed,
+            lists=inputs.lists,
+            learners=inputs.learners,
+            has_images=inputs.has_images,
+        )
+        pooling_notes = _check_pooling(protocol, inputs)
+        trial = Trial(
+            options,
+            seed,
+            replace(faces, table=protocol.table),
+            replace(protocol, notes=(*notes, *protocol.notes, *pooling_notes)),
+            skipped,
+            findings | protocol.findings,
+            sorted(excluded),
+        )
+        trials.append(trial)
+    _check_masks_and_groups(trials[0])
+    _check_training_faces(trials, inputs)
+    return trials
+
+
+def _check_pooling(protocol: Protocol, inputs: Inputs) -> list[str]:
+    """Refuse to pool features that cannot be. Returns notes on how templates are pooled."""
+    unable = [each.label for each in inputs.contenders if not each.pools_features]
+    if inputs.options.pooling == "features":
+        if "template" not in protocol.table:
+            raise DistlbpError(
+                "`pooling` needs templates, and this protocol has none. Give a template column, "
+                "`template_size`, or `pairs` of templates."
+            )
+        if unable:
+            raise cannot_pool(some_of(unable))
+    if (inputs.options.pooling or protocol.pooling) != "features":
+        return []
+    notes = []
+    if unable:
+        notes.append(f"Templates score the mean of their images' scores under {some_of(unable)}.")
+    if "media" not in protocol.table:
+        notes.append(
+            "The source has no column media, so each image of a template counts as a media of "
+            "its own."
+        )
+    return notes
+
+
+def _check_masks_and_groups(trial: Trial) -> None:
+    """A mistake in these should not come to light after an hour of training."""
+    options = trial.options
+    fold = trial.protocol.folds[0]
+    clashing = set(trial.protocol.masks) & set(options.masks or ())
+    if clashing:
         raise DistlbpError(f"The protocol has its own mask {some_of(clashing)}. Use another name.")
-    if folds[0].pairs is None:
-        query, target = first.tables(folds[0])
-        check_groups(first.experiment.by, query, target, first.experiment.quality)
-        check_masks(first.masks, query, target)
-    elif first.masks or first.experiment.by or first.experiment.quality:
-        query, target = first.tables(folds[0])
-        check_groups(first.experiment.by, query, target, first.experiment.quality)
-        for rule in first.masks.values():
-            Rule.parse(rule).bind(query, target)
-    if first.experiment.gallery_sizes and folds[0].pairs is not None and not folds[0].searches:
+    if options.gallery_sizes and fold.pairs is not None and not fold.searches:
         raise DistlbpError("`gallery_sizes` needs searches, and this protocol lists pairs alone.")
-    has_dev = all(len(fold.dev) for fold in folds)
-    fusions = first.experiment.fuse or {}
-    learners = [label for label in inputs.learners if not (has_dev and label in fusions)]
-    if learners and not min(len(fold.train) for fold in folds):
+    if fold.pairs is not None and not (trial.masks or options.by or options.quality):
+        return
+    query, target = trial.sample_tables(fold)
+    check_groups(options.by, query, target, options.quality)
+    if fold.pairs is None:
+        check_masks(trial.masks, query, target)
+    else:
+        for rule in trial.masks.values():
+            Rule.parse(rule).bind(query, target)
+
+
+def _check_training_faces(trials: list[Trial], inputs: Inputs) -> None:
+    folds = [fold for trial in trials for fold in trial.protocol.folds]
+    learners = inputs.learners
+    if all(len(fold.dev) for fold in folds):  # A fusion then learns from those.
+        learners = [label for label in learners if label not in (inputs.options.fuse or {})]
+    if learners and not all(len(fold.train) for fold in folds):
         raise DistlbpError(
             f"No face is left to train {some_of(learners)} on. Give some subjects the split "
             "`train`, give `models`, or use a method that learns nothing, such as lbp-chi2."

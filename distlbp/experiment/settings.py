@@ -1,127 +1,289 @@
-"""Everything that defines an experiment, from Python, the command line or a TOML file."""
+"""The options of `run`, declared once for Python, the command line and TOML files.
 
+The command line imports this module for ``--help``, so it imports no numerical library.
+"""
+
+import inspect
 import os
 import shlex
 import tomllib
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.request import point_key
-from distlbp.formats.files import text_lines
 from distlbp.locations import Location, PathLike
-from distlbp.parts import validated
 
-#: The option of `distlbp run` for each field that takes several values.
-REPEATED = {
-    "plugins": "--plugin",
-    "methods": "--method",
-    "models": "--model",
-    "embeddings": "--embeddings",
-    "fuse": "--fuse",
-    "settings": "--set",
-    "sweeps": "--sweep",
-    "masks": "--mask",
-    "by": "--by",
-    "quality": "--quality",
-    "exclude": "--exclude",
-    "seed": "--seed",
-}
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def _several(value: Any) -> Any:
-    return [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)
+ProtocolName = Literal[
+    "split",
+    "holdout",
+    "kfold",
+    "pairs",
+    "frgc-1",
+    "frgc-2",
+    "frgc-4",
+    "feret",
+    "cas-peal",
+    "ijb-b",
+    "ijb-c",
+]
+PoolingName = Literal["scores", "features"]
 
 
-def _swept(value: Any) -> Any:
-    return (
-        [each.strip() for each in value.split(";")] if isinstance(value, str) else _several(value)
-    )
+@dataclass(frozen=True)
+class Option:
+    """How the command line spells and explains an argument.
+
+    Attributes
+    ----------
+    usage : the flag and what follows it, such as ``--folds K``
+    help : one sentence, for ``--help`` and for docstrings
+    kind : what the text is parsed as. A list is repeatable, and a `dict` is a repeatable
+        NAME=VALUE.
+    """
+
+    usage: str
+    help: str
+    kind: Any = str
+
+    @property
+    def flag(self) -> str:
+        return self.usage.split()[0]
 
 
-def _summed(value: Any) -> Any:
+def as_text(value: Any) -> str:
+    """A parameter's value as the command line takes it."""
+    return ",".join(map(str, _as_list(value)))
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        return [value]
+    return list(value)
+
+
+def _one_or_several(value: Any) -> Any:
+    return None if value is None else _as_list(value)
+
+
+def _sweep_values(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [each.strip() for each in value.split(";")]
+    return _as_list(value)
+
+
+def _joined_by_plus(value: Any) -> Any:
     return "+".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
-def _path(value: Any) -> Location:
-    """A dataset that a stage returned stands for its store."""
-    path = getattr(value, "encoding", {}).get("source", value)
-    if not isinstance(path, str | os.PathLike | Location):
+def _to_location(value: Any) -> Location:
+    """A dataset that was opened from a store stands for that store."""
+    path = path_of(getattr(value, "encoding", {}).get("source", value))
+    if path is None:
         raise ValueError("must be a path")
-    return Location.of(path)
+    return path
 
 
-def _text(value: Any) -> Any:
+def _path_to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-Several = BeforeValidator(_several)
-Text = Annotated[str, BeforeValidator(_text)]
-Path = Annotated[Location, PlainValidator(_path)]
-ProtocolName = Annotated[
-    Literal[
-        "split",
-        "holdout",
-        "kfold",
-        "pairs",
-        "frgc-1",
-        "frgc-2",
-        "frgc-4",
-        "feret",
-        "cas-peal",
-        "ijb-b",
-        "ijb-c",
-    ],
-    BeforeValidator(lambda name: str(name).strip().lower()),
-]
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
-class Experiment(BaseModel):
-    """The arguments of `run`, which describes them."""
+def _operating_point(value: Any) -> str | None:
+    from distlbp.evaluation.request import point_key
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    return None if value is None else point_key(str(value))
 
-    plugins: Annotated[tuple[Text, ...], Several] = ()
-    methods: Annotated[tuple[str, ...], Several] | None = None
-    models: dict[str, Path] | None = None
-    embeddings: dict[str, Path] | None = None
-    fuse: dict[str, Annotated[str, BeforeValidator(_summed)]] | None = None
-    settings: dict[str, Any] | None = None
-    sweeps: dict[str, Annotated[list[Any], BeforeValidator(_swept), Field(min_length=1)]] | None = (
-        None
-    )
-    masks: dict[str, Text] | None = None
-    by: Annotated[tuple[str, ...], Several] = ()
-    far: Annotated[str, BeforeValidator(point_key)] | None = None
-    threshold: Annotated[float, Field(allow_inf_nan=False)] | None = None
-    calibrate: bool = False
-    quality: Annotated[tuple[str, ...], Several] = ()
-    gallery_sizes: bool = False
-    exclude: Annotated[tuple[Text, ...], Several] = ()
+
+Several = BeforeValidator(_one_or_several)
+Text = Annotated[str, BeforeValidator(_path_to_text)]
+Path = Annotated[Location, PlainValidator(_to_location)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+SweepValues = Annotated[list[Any], BeforeValidator(_sweep_values), Field(min_length=1)]
+FusedLabels = Annotated[str, BeforeValidator(_joined_by_plus)]
+
+
+class RunOptions(BaseModel):
+    """Every option of `run`: its type, its default, its flag and its help.
+
+    A field added here becomes a keyword of `distlbp.run`, a flag of ``distlbp run``, a key of a
+    TOML file and a part of the command that the results record.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    # The contenders.
+    plugins: Annotated[
+        tuple[Text, ...],
+        Several,
+        Option("--plugin FILE_OR_MODULE", "Python that registers parts.", list[str]),
+    ] = ()
+    methods: Annotated[
+        tuple[str, ...] | None,
+        Several,
+        Option(
+            "--method [LABEL=]METHOD",
+            "mblbp-boost, lbp-chi2 (the two by default), highdim-lbp, cbp-lpp, lbp-boost or gabor.",
+            list[str],
+        ),
+    ] = None
+    models: Annotated[
+        dict[str, Path] | None,
+        Option("--model LABEL=MODEL", "Test a model that was trained elsewhere.", dict),
+    ] = None
+    embeddings: Annotated[
+        dict[str, Path] | None,
+        Option("--embeddings LABEL=FILE", "Evaluate another model's rows, one per image.", dict),
+    ] = None
+    fuse: Annotated[
+        dict[str, FusedLabels] | None,
+        Option("--fuse LABEL=A+B", "Also test a weighted sum of these contenders.", dict),
+    ] = None
+    settings: Annotated[
+        dict[str, Any] | None,
+        Option("--set LABEL.KEY=VALUE", "Set a parameter; a bare KEY is for every method.", dict),
+    ] = None
+    sweeps: Annotated[
+        dict[str, SweepValues] | None,
+        Option("--sweep 'LABEL.KEY=A;B;C'", "Run every combination of these values.", dict),
+    ] = None
+
+    # The figures.
+    masks: Annotated[
+        dict[str, Text] | None,
+        Option("--mask NAME=RULE_OR_FILE", "Also count the cells of this mask.", dict),
+    ] = None
+    by: Annotated[
+        tuple[str, ...],
+        Several,
+        Option("--by COLUMN", "Count errors for each group; A,B adds both together.", list[str]),
+    ] = ()
+    far: Annotated[
+        str | None,
+        BeforeValidator(_operating_point),
+        Option("--far RATE", "The false accept rate to decide at; by default 0.001."),
+    ] = None
+    threshold: Annotated[
+        Annotated[float, Field(allow_inf_nan=False)] | None,
+        Option("--threshold SCORE", "Also count the errors at this score.", float),
+    ] = None
+    calibrate: Annotated[
+        bool, Option("--calibrate", "Without dev faces, hold out training subjects.", bool)
+    ] = False
+    quality: Annotated[
+        tuple[str, ...],
+        Several,
+        Option("--quality COLUMN", "Error against discard; -COLUMN if low is good.", list[str]),
+    ] = ()
+    gallery_sizes: Annotated[
+        bool, Option("--gallery-sizes", "Give FNIR against the gallery's size.", bool)
+    ] = False
+
+    # The protocol.
+    exclude: Annotated[
+        tuple[Text, ...],
+        Several,
+        Option(
+            "--exclude WHAT",
+            "Leave out an image, a .txt list of them, or an audit finding.",
+            list[str],
+        ),
+    ] = ()
     seed: Annotated[
-        tuple[Annotated[int, Field(ge=0, lt=2**32)], ...], Several, Field(min_length=1)
+        tuple[Seed, ...],
+        Several,
+        Field(min_length=1),
+        Option(
+            "--seed N", "Fixes every random choice; by default 0. Several give means.", list[int]
+        ),
     ] = (0,)
-    protocol: ProtocolName | None = None
-    pairs: Path | None = None
-    pooling: Literal["scores", "features"] | None = None
-    folds: Annotated[int, Field(ge=2)] = 10
-    pattern: str | None = None
-    detect: bool = False
-    detector: Path | None = None
-    frontalize: bool = False
-    mesh: Path | None = None
-    where: str | None = None
-    min_images: int = 1
-    template_size: Annotated[int, Field(ge=1)] = 1
-    noise: float = 0.0
-    skip_unreadable: bool = False
-    allow_overlap: bool = False
-    assume_aligned: bool = False
-    store_scores: bool = True
-    intervals: bool = True
-    show_faces: bool = False
+    protocol: Annotated[
+        ProtocolName | None,
+        BeforeValidator(_lower_case),
+        Option("--protocol NAME", f"{', '.join(get_args(ProtocolName))}; by default split."),
+    ] = None
+    pairs: Annotated[
+        Path | None,
+        Option("--pairs FILE_OR_FOLDER", "Score these pairs of images or templates alone."),
+    ] = None
+    pooling: Annotated[
+        PoolingName | None,
+        Option(
+            "--pooling KIND",
+            "What a template averages: scores (default) or features (default for IJB).",
+            PoolingName,
+        ),
+    ] = None
+    folds: Annotated[int, Field(ge=2), Option("--folds K", "For kfold; by default 10.", int)] = 10
+
+    # The faces.
+    pattern: Annotated[
+        str | None, Option("--pattern PATTERN", "A folder's layout: '{subject}/{session}/*'.")
+    ] = None
+    detect: Annotated[
+        bool, Option("--detect", "Find the face and its landmarks in each photo.", bool)
+    ] = False
+    detector: Annotated[
+        Path | None, Option("--detector FILE", "Detect with these YuNet weights, not the hub's.")
+    ] = None
+    frontalize: Annotated[
+        bool, Option("--frontalize", "Turn each face to the front, by a face mesh.", bool)
+    ] = False
+    mesh: Annotated[
+        Path | None, Option("--mesh FILE", "Frontalise with this copy of the mesh's weights.")
+    ] = None
+    where: Annotated[
+        str | None, Option("--where RULE", "Use only these faces: \"split == 'test'\".")
+    ] = None
+    min_images: Annotated[
+        int, Option("--min-images N", "Leave out subjects with fewer images.", int)
+    ] = 1
+    template_size: Annotated[
+        int, Field(ge=1), Option("--template-size N", "Test on templates of N images each.", int)
+    ] = 1
+    noise: Annotated[
+        float, Option("--noise SIGMA", "Add Gaussian noise, in grey levels.", float)
+    ] = 0.0
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", "List unusable images, and go on.", bool)
+    ] = False
+    allow_overlap: Annotated[
+        bool, Option("--allow-overlap", "Accept test subjects seen in training.", bool)
+    ] = False
+    assume_aligned: Annotated[
+        bool, Option("--assume-aligned", "Accept faces aligned unlike the model's.", bool)
+    ] = False
+
+    # The outputs.
+    store_scores: Annotated[
+        bool,
+        Option("--store-scores/--no-store-scores", "Keep the scores, as by default.", bool),
+    ] = True
+    intervals: Annotated[
+        bool,
+        Option(
+            "--intervals/--no-intervals",
+            "Give confidence intervals; a run has them by default, and compares its contenders.",
+            bool,
+        ),
+    ] = True
+    show_faces: Annotated[
+        bool, Option("--show-faces", "Put pictures of the worst errors into the report.", bool)
+    ] = False
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], prefix: str = "") -> "RunOptions":
+        """Validate the values, or raise a `DistlbpError` whose message begins with `prefix`."""
+        from distlbp.parts import validated
+
+        return validated(cls, values, prefix)
 
     def model_post_init(self, _: Any) -> None:
         name = self.protocol_name
@@ -140,27 +302,62 @@ class Experiment(BaseModel):
         return self.protocol or ("split" if self.pairs is None else "pairs")
 
     def command(self, source: PathLike, out: PathLike) -> str:
-        """The command line that repeats this experiment."""
+        """The command line that repeats this run from any working directory."""
         words = ["distlbp", "run", str(Location.of(source)), "--out", str(Location.of(out))]
         for name, value in self:
-            flag = REPEATED.get(name, f"--{name.replace('_', '-')}")
-            if value == type(self).model_fields[name].default:
-                continue
-            if isinstance(value, bool):
-                words.append(flag if value else f"--no-{flag[2:]}")
-                continue
-            if name == "sweeps":
-                value = {key: ";".join(map(as_text, each)) for key, each in value.items()}
-            elif name in ("plugins", "exclude"):
-                value = [os.path.abspath(each) if _is_list(name, each) else each for each in value]
-            if isinstance(value, Mapping):
-                value = [f"{key}={as_text(each)}" for key, each in value.items()]
-            words += [word for each in _several(value) for word in (flag, str(each))]
+            if value != type(self).model_fields[name].default:
+                words += _command_words(name, value)
         return shlex.join(words)
 
 
+#: How the command line takes each option of `run`.
+RUN_OPTIONS: dict[str, Option] = {
+    name: option
+    for name, field in RunOptions.model_fields.items()
+    for option in field.metadata
+    if isinstance(option, Option)
+}
+
+
+def with_run_options(function: Function) -> Function:
+    """Spell out a function's ``**options`` in its signature and its docstring, for `help`."""
+    signature = inspect.signature(function)
+    parameters = [each for each in signature.parameters.values() if each.name != "options"]
+    lines = []
+    for name, option in RUN_OPTIONS.items():
+        default = RunOptions.model_fields[name].default
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        form = "a dictionary, " if option.kind is dict else ""
+        lines.append(f"{name} : {form}as ``{option.usage}``. {option.help}")
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)
+    function.__doc__ = (inspect.getdoc(function) or "").replace("{options}", "\n".join(lines))
+    return function
+
+
+def _command_words(name: str, value: Any) -> list[str]:
+    flag = RUN_OPTIONS[name].flag
+    if isinstance(value, bool):
+        on, _, off = flag.partition("/")
+        return [on if value else off]
+    if name == "sweeps":
+        texts = [f"{key}={';'.join(map(as_text, values))}" for key, values in value.items()]
+    elif isinstance(value, Mapping):
+        texts = [f"{key}={as_text(each)}" for key, each in value.items()]
+    else:
+        texts = [_absolute_if_file(name, str(each)) for each in _as_list(value)]
+    return [word for text in texts for word in (flag, text)]
+
+
+def _absolute_if_file(name: str, text: str) -> str:
+    """A plug-in may be a module's name, and an image to exclude goes by its path in the source."""
+    may_be_file = name == "plugins" or (name == "exclude" and text.lower().endswith(".txt"))
+    return os.path.abspath(text) if may_be_file and os.path.isfile(text) else text
+
+
 def read_config(path: PathLike) -> dict[str, Any]:
-    """The arguments of `run` that a TOML file gives. Paths in it are relative to it."""
+    """The options of `run` that a TOML file gives. Paths in it are relative to it."""
+    from distlbp.formats.files import text_lines
+
     location = Location.of(path)
     try:
         given = tomllib.loads("".join(text_lines(location)))
@@ -168,29 +365,42 @@ def read_config(path: PathLike) -> dict[str, Any]:
         raise DistlbpError(f"{location} is not valid TOML: {error}") from None
     config = {key.lower().replace("-", "_"): value for key, value in given.items()}
 
-    def beside(value: Any, must_exist: bool) -> Any:
+    def resolve(value: Any, only_if_exists: bool = False) -> Any:
         if not isinstance(value, str):
             return value
         is_absolute = "://" in value or os.path.isabs(os.path.expanduser(value))
         place = Location.of(value) if is_absolute else location.parent / value
-        return value if must_exist and not place.exists() else str(place)
+        return value if only_if_exists and not place.exists() else str(place)
 
     for key, value in config.items():
         if key in ("pairs", "detector", "mesh"):
-            config[key] = beside(value, False)
+            config[key] = resolve(value)
         elif key == "plugins":
-            config[key] = [beside(each, True) for each in _several(value)]
+            config[key] = [resolve(each, only_if_exists=True) for each in _as_list(value)]
         elif key == "exclude":
             config[key] = [
-                beside(e, True) if str(e).endswith(".txt") else e for e in _several(value)
+                resolve(each, only_if_exists=True) if str(each).endswith(".txt") else each
+                for each in _as_list(value)
             ]
         elif key in ("masks", "models", "embeddings") and isinstance(value, dict):
-            config[key] = {name: beside(each, key == "masks") for name, each in value.items()}
+            may_be_rule = key == "masks"
+            config[key] = {name: resolve(each, may_be_rule) for name, each in value.items()}
         elif key in ("settings", "sweeps") and isinstance(value, dict):
-            config[key] = _flat(value)
+            config[key] = _flatten(value)
     # The command line may yet add the pairs that a protocol needs.
-    validated(Experiment, config | {"protocol": None}, f"{location}: ")
+    RunOptions.of(config | {"protocol": None}, f"{location}: ")
     return config
+
+
+def _flatten(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads ``lbp-chi2.grid = 8`` as a table within the table."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": each for inner, each in value.items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def path_of(source: object) -> Location | None:
@@ -198,21 +408,9 @@ def path_of(source: object) -> Location | None:
     return Location.of(source) if isinstance(source, str | os.PathLike | Location) else None
 
 
-def as_text(value: Any) -> str:
-    is_list = hasattr(value, "__iter__") and not isinstance(value, str)
-    return ",".join(map(str, value)) if is_list else str(value)
-
-
-def _is_list(option: str, text: str) -> bool:
-    """Whether a value names a file to read. An image to exclude goes by its path in the source."""
-    return os.path.isfile(text) and (option == "plugins" or text.lower().endswith(".txt"))
-
-
-def _flat(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads ``lbp-chi2.grid = 8`` as a table within the table."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        )
-    return flat
+def require_path(value: object, argument: str) -> Location:
+    """The location that an argument names, or an error that says what it was instead."""
+    path = path_of(value)
+    if path is None:
+        raise DistlbpError(f"`{argument}` must be a path or a URL; got {type(value).__name__}.")
+    return path

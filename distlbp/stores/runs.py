@@ -10,16 +10,20 @@ from distlbp.results import Record, Results
 
 RESULTS = "results.json"
 REPORT = "report.html"
-FACES, MESH = "faces.zarr", "mesh.zarr"
-#: In a fold's folder: embeddings as they came, where `FEATURES` holds them normalised.
-IMPORTED = "imported.zarr"
+FACES = "faces.zarr"
+MESH = "mesh.zarr"
 
-#: In each fold's folder. The counts of an evaluation stay until the run's results are written.
-MODEL, FEATURES, SCORES, CHECKPOINTS = "model.zarr", "features.zarr", "scores.zarr", ".evaluation"
+# In each fold's folder.
+MODEL = "model.zarr"
+FEATURES = "features.zarr"
+SCORES = "scores.zarr"
+#: Embeddings as they came, where `FEATURES` holds them normalised.
+IMPORTED = "imported.zarr"
+FOLD_STORES = (MODEL, IMPORTED, FEATURES, SCORES)
+#: The counts of an evaluation, which stay until the results are written.
+CHECKPOINTS = ".evaluation"
 #: The folder, within a fold's, of the features of its dev faces.
 DEV = "dev"
-#: Among the checkpoints: marks a folder as a run's until results name it.
-STARTED = "started"
 
 
 def fold_folders(out: Location, method: str, folds: int) -> list[Location]:

@@ -10,7 +10,6 @@ import pytest
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.cli.session import Cluster
 from distlbp.formats.columns import LANDMARKS
 from distlbp.stores.runs import read_results
 
@@ -293,7 +292,7 @@ def test_slips_show_before_any_image_or_cluster(
     templates, options, message, command, monkeypatch, tmp_path
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Cluster, "session", None)
+    options = [*options, "--cluster", "absent.toml"]  # Starting it would fail with another message.
     (tmp_path / "bad.txt").write_text("1 1\nAnn 1 one\nAnn 1 Bo 1")
     (tmp_path / "absent.txt").write_text("1.jpg x.jpg")
     assert message in command("run", "list.csv", "--out", "out", *options, status=2)

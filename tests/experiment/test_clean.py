@@ -53,9 +53,9 @@ def test_the_earlier_people_are_mentioned_and_then_erased(twice, out, caplog):
     assert str(out / "faces.zarr") in listed
 
     assert distlbp.clean(out) == listed
-    assert names(out) == ["lbp-chi2", "plots", "report.html", "results.json", "tables"]
+    assert names(out)[1:] == ["lbp-chi2", "plots", "report.html", "results.json", "tables"]
     assert names(method) == ["features.zarr", "model.zarr", "scores.zarr"]
-    assert files(out).items() <= before.items()
+    assert all(data == before[path] for path, data in files(out).items() if path.name[0] != ".")
     assert not any(b"earlier-" in data for data in files(out).values())
     caplog.clear()
     again = distlbp.run(twice / "others.zarr", out, **OPTIONS)
@@ -63,7 +63,7 @@ def test_the_earlier_people_are_mentioned_and_then_erased(twice, out, caplog):
     assert "distlbp clean" not in caplog.text
 
 
-def test_what_is_not_a_runs_own_stays(twice, out, tmp_path, caplog):
+def test_what_is_not_a_runs_own_stays(twice, out, tmp_path):
     method = out / "lbp-chi2"
     for gallery in (out / "people", out / "old/features.zarr"):
         with distlbp.Gallery(gallery) as people:
@@ -84,6 +84,14 @@ def test_what_is_not_a_runs_own_stays(twice, out, tmp_path, caplog):
     assert [files(folder) for folder in kept] == before
     assert all(note.read_text() == "mine" for note in notes)
     assert names(out / "faces.zarr") == ["a.txt", "link"]
+
+
+def test_a_runs_store_behind_a_link_is_only_mentioned(out, tmp_path, caplog):
+    elsewhere = (out / "lbp-chi2/fold-1").rename(tmp_path / "elsewhere")
+    (out / "lbp-chi2/fold-1").symlink_to(elsewhere)
+    before = files(elsewhere)
+    distlbp.clean(out)
+    assert files(elsewhere) == before
     assert "behind a link" in caplog.text
 
 

@@ -12,7 +12,6 @@ from helpers import QUICK_BOOST, counting_tasks
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.experiment.settings import Experiment
 from distlbp.runtime.progress import listening, report, side_by_side
 
 SMALL = {"size": (48, 40), "grid": 3}
@@ -98,10 +97,11 @@ def test_slips_are_refused_before_anything_is_written(options, message, faces, t
     assert not (tmp_path / "out").exists()
 
 
-def test_run_and_experiment_files_have_the_same_options_and_defaults():
-    parameters = list(inspect.signature(distlbp.run).parameters.values())[2:]
-    assert {each.name for each in parameters} == set(Experiment.model_fields)
-    assert Experiment(**{each.name: each.default for each in parameters}) == Experiment()
+def test_help_lists_the_options_of_run(command):
+    parameters = inspect.signature(distlbp.run).parameters
+    assert (parameters["folds"].default, parameters["store_scores"].default) == (10, True)
+    assert "\nfolds : as ``--folds K``" in distlbp.run.__doc__
+    assert "--folds K" in command("run", "--help")
 
 
 def test_jobs_side_by_side_report_here_and_stop_together():

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import distlbp
 from distlbp import DistlbpError
 from distlbp.datasets import draw_face
-from distlbp.experiment.protocols import kfold_protocol
+from distlbp.experiment.protocols import Selection, build_protocol
+from distlbp.experiment.settings import RunOptions
 from distlbp.fingerprints import text_digests
 
 
@@ -18,7 +19,9 @@ from distlbp.fingerprints import text_digests
 def test_kfold_tests_each_image_with_a_mate_once_and_stratifies(sizes, count):
     subjects = np.repeat(np.arange(len(sizes) + 1), [10, *sizes])
     table = pd.DataFrame({"subject": subjects.astype(str), "digest": np.arange(len(subjects))})
-    folds = kfold_protocol(table, count, seed=0).folds
+    selection = Selection(table.assign(path=table.index.astype(str)), table.index.to_numpy(), [])
+    options = RunOptions(protocol="kfold", folds=count)
+    folds = build_protocol(selection, options, seed=0, learners=[]).folds
     mated = np.flatnonzero(np.bincount(subjects)[subjects] > 1)
     assert sorted(np.concatenate([fold.query for fold in folds])) == mated.tolist()
     shares = [np.bincount(subjects[fold.query], minlength=len(sizes) + 1) for fold in folds]

@@ -12,8 +12,8 @@ from helpers import QUICK_RUN, counting_tasks, read_manifest, save_manifest
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.experiment.contenders import contenders_of
-from distlbp.experiment.settings import Experiment, read_config
+from distlbp.experiment.contenders import make_contenders
+from distlbp.experiment.settings import RunOptions, read_config
 from distlbp.stores.faces import INSPECTION_COLUMNS
 
 CHI2 = {"methods": ["lbp-chi2"]}
@@ -214,8 +214,8 @@ def test_a_config_file_gives_the_experiment_and_its_command(tmp_path):
         "[settings]\nlbp-chi2.grid = [8, 8]\n"
         "[masks]\nI = 'I.mtx'\nlit = \"query.lighting == 'a b'\"\n"
     )
-    experiment = Experiment(**read_config(tmp_path / "e.toml"))
-    assert contenders_of(experiment)[0].method.grid == (8, 8)
+    experiment = RunOptions(**read_config(tmp_path / "e.toml"))
+    assert make_contenders(experiment)[0].method.grid == (8, 8)
     assert shlex.split(experiment.command("/faces", "/out"))[5:] == [
         *("--method", "lbp-chi2", "--set", "lbp-chi2.grid=8,8", "--mask", f"I={tmp_path}/I.mtx"),
         *("--mask", "lit=query.lighting == 'a b'", "--noise", "2.0", "--no-store-scores"),

@@ -1,0 +1,221 @@
+"""A contender's entry in the results, from its finished jobs, and the comparisons of contenders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.evaluation import Evaluation, best_threshold, compare
+from distlbp.experiment.averages import (
+    accuracy_of_folds,
+    add_mean_decisions,
+    interval_of_accuracy,
+    mean_of_comparisons,
+    mean_of_folds,
+    mean_of_searches,
+    mean_of_seeds,
+    subject_overlap,
+)
+from distlbp.experiment.jobs import Job
+from distlbp.stages.evaluate import PairScores, evaluate_listed
+from distlbp.stages.templates import renumbered
+
+#: Of more contenders than this, each is compared with the first alone.
+_MOST_COMPARED = 12
+
+
+@dataclass(frozen=True)
+class SeedFigures:
+    """A contender's figures under one seed.
+
+    Attributes
+    ----------
+    evaluations : one for each fold, or one for all the folds of a list of pairs
+    subjects : the subjects that each of `evaluations` tested
+    """
+
+    figures: dict[str, Any]
+    evaluations: list[Evaluation]
+    subjects: list[set[str]]
+
+
+def summarise_folds(jobs: Sequence[Job]) -> SeedFigures:
+    """The figures of one contender and seed, from its job for each fold."""
+    if jobs[0].fold.pairs is not None:
+        return _summarise_pairs(jobs)
+    folds: list[Any] = [_add_searches(job.evaluation.to_json(), job) for job in jobs]
+    evaluations = [job.evaluation for job in jobs]
+    protocol = jobs[0].trial.protocol
+    subjects = [set(protocol.table["subject"].iloc[job.fold.tested].unique()) for job in jobs]
+    if len(jobs) == 1:
+        return SeedFigures(folds[0], evaluations, subjects)
+    overlap = subject_overlap(subjects)
+    figures: dict[str, Any] = {
+        "masks": mean_of_folds([fold["masks"] for fold in folds], overlap),
+        "folds": folds,
+    }
+    add_mean_decisions(figures, folds, overlap)
+    if protocol.searches_training:
+        ranks = [fold["masks"]["all"]["identification"]["rank_1"] for fold in folds]
+        figures |= accuracy_of_folds([rank for rank in ranks if rank is not None])
+        figures["seconds_per_probe"] = jobs[-1].seconds_per_probe
+    return SeedFigures(figures, evaluations, subjects)
+
+
+def summarise_seeds(by_seed: dict[int, SeedFigures]) -> dict[str, Any]:
+    """The figures of the only seed, or the means over several."""
+    summaries = list(by_seed.values())
+    if len(summaries) == 1:
+        return summaries[0].figures
+    seeds: list[Any] = [each.figures | {"seed": seed} for seed, each in by_seed.items()]
+    return dict(mean_of_seeds(seeds, _overlap_of_seeds(summaries)))
+
+
+def compare_contenders(contenders: dict[str, list[SeedFigures]]) -> list[dict[str, Any]]:
+    """The paired differences of each two contenders that have intervals, over folds and seeds."""
+    labels = [
+        label
+        for label, seeds in contenders.items()
+        if all(evaluation.resampling for seed in seeds for evaluation in seed.evaluations)
+    ]
+    if len(labels) > _MOST_COMPARED:
+        pairs = [(labels[0], other) for other in labels[1:]]
+    else:
+        pairs = list(combinations(labels, 2))
+    comparisons = []
+    for first, second in pairs:
+        by_seed = []
+        for ours, theirs in zip(contenders[first], contenders[second], strict=True):
+            by_fold = [
+                compare(a, b) for a, b in zip(ours.evaluations, theirs.evaluations, strict=True)
+            ]
+            by_seed.append(mean_of_comparisons(by_fold, subject_overlap(ours.subjects)))
+        mean = mean_of_comparisons(by_seed, _overlap_of_seeds(contenders[first]))
+        comparisons.append({"methods": [first, second], **mean})
+    return comparisons
+
+
+def _overlap_of_seeds(seeds: Sequence[SeedFigures]) -> float:
+    return subject_overlap([set().union(*seed.subjects) for seed in seeds])
+
+
+def _add_searches(figures: Any, job: Job) -> Any:
+    """Give each mask the ranks and open-set rates of the fold's searches, if it has any."""
+    searches: list[Any] = [each.to_json()["masks"] for each in job.searches]
+    if not searches:
+        return figures
+    for name, first in searches[0].items():
+        mask = figures["masks"][name]
+        mask["identification"] = first["identification"]
+        if len(searches) > 1:
+            found = [masks[name]["identification"] for masks in searches]
+            mask["identification"] = mean_of_searches(found, sum, "In a gallery: ")
+        if "gallery_sizes" in first:
+            mask["gallery_sizes"] = first["gallery_sizes"]
+    return figures
+
+
+def _summarise_pairs(jobs: Sequence[Job]) -> SeedFigures:
+    """Evaluate the test pairs of all folds together.
+
+    If the contender learns, each fold has a model with a scale of its own, and its scores are
+    standardised before they are joined. Otherwise they stay as they are.
+    """
+    first = jobs[0]
+    masks = first.trial.masks
+    request = replace(first.request, gallery_sizes=False)
+    figures: dict[str, Any] = {}
+    with first.timed("evaluate"):
+        tests = [_test_pairs(job) for job in jobs]
+        parts = list(tests)
+        shares_scale = len(jobs) == 1 or not first.contender.learns
+        if first.fold.has_threshold_pairs:
+            accuracies = []
+            for number, test in enumerate(tests):
+                if shares_scale and len(jobs) > 1:
+                    scores, genuine = _scores_of_other_folds(tests, number)
+                else:
+                    scores, genuine = _threshold_scores(jobs[number])
+                threshold = best_threshold(scores, genuine)
+                accuracies.append(float(np.mean((test.scores >= threshold) == test.genuine)))
+                if not shares_scale:
+                    standardised = (test.scores - threshold) / (scores.std() or 1)
+                    parts[number] = replace(test, scores=standardised)
+            figures = accuracy_of_folds(accuracies) | {"standardised_scores": not shares_scale}
+            if request.intervals:
+                figures["accuracy_interval"] = interval_of_accuracy(accuracies)
+        joined = _join_pairs(parts)
+        # Errors at fixed thresholds are counted by fold, if each has its own scale or dev faces.
+        decides_by_fold = len(jobs) > 1 and (not shares_scale or request.calibration is not None)
+        if decides_by_fold:
+            joined_request = replace(request, calibration=None, threshold=None)
+        else:
+            joined_request = request
+        evaluation = evaluate_listed(joined, masks, joined_request)
+        figures |= _add_searches(evaluation.to_json(), first)
+        if decides_by_fold and request.fixed:
+            folds = [_count_decisions(job, test) for job, test in zip(jobs, tests, strict=True)]
+            add_mean_decisions(figures, folds, subject_overlap([_subjects(t) for t in tests]))
+    return SeedFigures(figures, [evaluation], [_subjects(joined)])
+
+
+def _count_decisions(job: Job, test: PairScores) -> Any:
+    request = replace(job.request, by=(), quality=(), gallery_sizes=False, suspects=False)
+    return evaluate_listed(test, job.trial.masks, request).to_json()
+
+
+def _subjects(pairs: PairScores) -> set[str]:
+    return {*pairs.query["subject"].unique(), *pairs.target["subject"].unique()}
+
+
+def _test_pairs(job: Job) -> PairScores:
+    """The fold's scored pairs and their samples, without those that only set a threshold."""
+    scored = job.scored_pairs
+    assert job.fold.pairs is not None
+    if not job.fold.has_threshold_pairs:
+        return scored
+    is_test = job.fold.pairs["is_test"].to_numpy()
+    queries, query_rows = renumbered(scored.rows[0][is_test])
+    targets, target_rows = renumbered(scored.rows[1][is_test])
+    return PairScores(
+        scored.scores[is_test],
+        scored.query.iloc[queries].reset_index(drop=True),
+        scored.target.iloc[targets].reset_index(drop=True),
+        (query_rows, target_rows),
+        job.fold.pairs["genuine"].to_numpy()[is_test],
+    )
+
+
+def _threshold_scores(job: Job) -> tuple[Array, Array]:
+    """The scores of the pairs that the fold has for setting its threshold, and their labels."""
+    pairs = job.fold.pairs
+    assert pairs is not None
+    sets_threshold = ~pairs["is_test"].to_numpy()
+    return job.scored_pairs.scores[sets_threshold], pairs["genuine"].to_numpy()[sets_threshold]
+
+
+def _scores_of_other_folds(tests: list[PairScores], number: int) -> tuple[Array, Array]:
+    others: list[Any] = tests[:number] + tests[number + 1 :]
+    scores = np.concatenate([each.scores for each in others])
+    return scores, np.concatenate([each.genuine for each in others])
+
+
+def _join_pairs(parts: list[Any]) -> PairScores:
+    if len(parts) == 1:
+        only: PairScores = parts[0]
+        return only
+
+    def join_side(tables: list[pd.DataFrame], side: int) -> tuple[pd.DataFrame, Array]:
+        starts = np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
+        rows = [part.rows[side] + start for part, start in zip(parts, starts, strict=True)]
+        return pd.concat(tables, ignore_index=True), np.concatenate(rows)
+
+    query, query_rows = join_side([part.query for part in parts], 0)
+    target, target_rows = join_side([part.target for part in parts], 1)
+    scores = np.concatenate([part.scores for part in parts])
+    genuine = np.concatenate([part.genuine for part in parts])
+    return PairScores(scores, query, target, (query_rows, target_rows), genuine)

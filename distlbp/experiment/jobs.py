@@ -1,0 +1,382 @@
+"""A job is one contender on one fold: it trains, encodes, matches and counts errors."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from distlbp.arrays import Array
+from distlbp.errors import DistlbpError
+from distlbp.evaluation import Calibration, Evaluation, Request, ScoreMatrix, evaluate_matrix
+from distlbp.evaluation.checkpoints import Checkpoints
+from distlbp.evaluation.masks import names_a_file
+from distlbp.experiment.contenders import Contender
+from distlbp.experiment.preparation import Trial
+from distlbp.experiment.protocols import Fold
+from distlbp.faces import FaceBlock
+from distlbp.fingerprints import fingerprint
+from distlbp.locations import Location
+from distlbp.runtime.progress import as_part
+from distlbp.runtime.tasks import map_tasks
+from distlbp.stages.calibrate import calibrate_by_default, calibrate_on_features, calibration_of
+from distlbp.stages.evaluate import PairScores
+from distlbp.stages.fusion import MOST_EACH, MOST_FACES, Weights, fused_features, fused_model
+from distlbp.stages.held_out import FEWEST_SUBJECTS, held_out, mated_subjects, spread_sample
+from distlbp.stages.match import REVISION, match_store
+from distlbp.stages.match_pairs import match_pairs, score_pairs
+from distlbp.stages.model import Model
+from distlbp.stages.pooling import has_pooled_rows, pooled
+from distlbp.stages.templates import Templates
+from distlbp.stages.tiles import computed_matrix, stored_matrix
+from distlbp.stores.building import retire
+from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.features import Features
+from distlbp.stores.runs import CHECKPOINTS, DEV, FEATURES, MODEL, SCORES
+from distlbp.stores.samples import Samples
+from distlbp.stores.scratch import Scratch
+
+_TIMED_PROBES = 16
+_TIMED_GALLERY_BYTES = 2**26
+#: Without dev faces, one training subject in so many is held out to set a fusion's weights.
+_FUSION_ONE_IN = 3
+#: The training faces on which two models' scales are compared: in all, and of one subject.
+_SCALE_FACES = 300
+_SCALE_FACES_EACH = 8
+
+
+@dataclass(eq=False)
+class Job:
+    """One contender on one fold. `score` writes the stores, and `evaluate` counts the errors.
+
+    Attributes
+    ----------
+    folder : where its stores go
+    title : what tells its progress from that of the method's other jobs
+    seconds : the time of each stage
+    model_record : the model's path and fingerprint, if there is a model
+    fingerprints : of all the scores that `evaluate` will count
+    evaluation : the result, if the fold scores a matrix
+    scored_pairs : the scores, if the fold lists pairs. All folds' are evaluated together.
+    searches : the results of the fold's searches
+    """
+
+    contender: Contender
+    trial: Trial
+    fold: Fold
+    folder: Location
+    title: str
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    model_record: tuple[str, str] | None = None
+    fingerprints: list[str] = field(default_factory=list)
+    calibration: Calibration | None = None
+    seconds_per_probe: float | None = None
+    evaluation: Evaluation = field(init=False)
+    scored_pairs: PairScores = field(init=False)
+    searches: list[Evaluation] = field(default_factory=list)
+    # What `score` leaves for `evaluate`.
+    _matrix: ScoreMatrix | None = None
+    _matrix_fingerprint: str = ""
+    _to_search: list[tuple[Features, Features]] = field(default_factory=list)
+    _to_calibrate_on: Features | None = None
+    _method_name: str = ""
+
+    def inner_folders(self) -> list[Location]:
+        """The folders within `folder` that hold stores too."""
+        return [self.folder / DEV] if len(self.fold.dev) else []
+
+    def stores(self) -> list[Location]:
+        """Every place where the job may write or replace a store."""
+        folders = [self.folder, *self.inner_folders()]
+        names = self.contender.written_stores
+        return [self.folder / SCORES, *(folder / name for folder in folders for name in names)]
+
+    @property
+    def request(self) -> Request:
+        return replace(self.trial.request(self.fold), calibration=self.calibration)
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[stage] += time.perf_counter() - start
+
+    def score(self, similar_model: Model | None = None) -> Model | None:
+        """Train, encode and match. `similar_model` may spare most of the training."""
+        fold = self.fold
+        protocol = self.trial.protocol
+        with as_part(self.title):
+            with self.timed("train"):
+                model = self.train(similar_model)
+            with self.timed("encode"):
+                features = self.encode(model, fold.tested, self.folder)
+                samples_of = self._sample_selector(features, fold.tested)
+            query = samples_of(fold.query)
+            target = samples_of(fold.target)
+            self._method_name = query.samples.attrs["method"]
+            self.fingerprints.append(query.samples.attrs["fingerprint"])
+            if fold.pairs is None:
+                self._match_all(query, target)
+            else:
+                self._match_pairs(query, target, fold.pairs)
+            for probes, gallery in fold.searches:
+                self._to_search.append((samples_of(probes), samples_of(gallery)))
+            self._calibrate(model)
+            if model and protocol.searches_training and fold is protocol.folds[-1]:
+                probe_faces = self.trial.faces.take(fold.query)
+                self.seconds_per_probe = _time_one_probe(model, probe_faces, target.samples)
+        if model:
+            path = self.contender.model_path(self.folder / MODEL)
+            self.model_record = path.url, model.dataset.attrs["fingerprint"]
+        return model
+
+    def train(self, similar_model: Model | None) -> Model | None:
+        faces = self.trial.faces.take(self.fold.train)
+        return self.contender.train(faces, self.folder / MODEL, self.trial.seed, similar_model)
+
+    def encode(self, model: Model | None, rows: Array, folder: Location) -> Features:
+        """The features of the faces in these rows, stored in `folder`."""
+        pools_features = self.trial.pooling(self.contender) == "features"
+        # Listed pairs then need only the templates' rows.
+        is_transient = pools_features and self.fold.pairs is not None and folder == self.folder
+        return self.contender.encode(
+            model, self.trial.faces, rows, self.fold.train, folder / FEATURES, is_transient
+        )
+
+    def _sample_selector(self, features: Features, rows: Array) -> Callable[[Array], Features]:
+        """A function from some of these rows to their samples' features.
+
+        If a template has a row of its own, it is pooled here, once for all selections.
+        """
+        pooling = self.trial.pooling(self.contender)
+        templates = Templates.of(features.samples.table)
+        are_images = templates.are_single_images and pooling == "scores"
+        if are_images or not has_pooled_rows(features.comparator, pooling):
+            return lambda some: features.take(rows.searchsorted(some))
+        samples = pooled(features, templates, pooling)
+        return lambda some: samples.take(pd.unique(templates.owners[rows.searchsorted(some)]))
+
+    def _match_all(self, query: Features, target: Features) -> None:
+        place = self.folder / SCORES
+        if self.trial.options.store_scores:
+            retire(place, keep_kind="scores")
+            with self.timed("match"):
+                self._matrix = stored_matrix(match_store(query, target, place))
+        else:
+            retire(place)  # Or an earlier run's scores would pass for this one's.
+            self._matrix = computed_matrix(query, target)
+        rows = query.samples.rows, target.samples.rows
+        self._matrix_fingerprint = fingerprint(REVISION, query.samples.attrs["fingerprint"], rows)
+
+    def _match_pairs(self, query: Features, target: Features, pairs: pd.DataFrame) -> None:
+        place = self.folder / SCORES
+        attrs = query.samples.attrs
+        with self.timed("match"):
+            matrix = computed_matrix(query, target)
+            if self.trial.options.store_scores:
+                retire(place, keep_kind="pair scores")
+                scores = match_pairs(matrix, pairs, place, attrs)["score"].to_numpy()
+            else:
+                retire(place)
+                scores = score_pairs(matrix, pairs, attrs["method"])
+        assert matrix.query is not None
+        assert matrix.target is not None
+        rows = pairs["query"].to_numpy(), pairs["target"].to_numpy()
+        genuine = pairs["genuine"].to_numpy()
+        self.fingerprints.append(fingerprint(*rows, genuine))
+        self.scored_pairs = PairScores(scores, matrix.query, matrix.target, rows, genuine)
+
+    def _calibrate(self, model: Model | None) -> None:
+        """Learn thresholds from the dev faces, and bring the model's own calibration up to date.
+
+        Only a model that this run wrote keeps a calibration, and that is of single images.
+        """
+        faces = self.trial.faces
+        fold = self.fold
+        protocol = self.trial.protocol
+        own_model = model if MODEL in self.contender.written_stores else None
+        with self.timed("calibrate"):
+            if len(fold.dev):
+                features = self.encode(model, fold.dev, self.folder / DEV)
+                dev = self._sample_selector(features, fold.dev)(fold.dev)
+                dev_fingerprint = fingerprint(dev.samples.attrs["fingerprint"], dev.samples.table)
+                self.fingerprints.append(dev_fingerprint)
+                if own_model and "template" not in protocol.table:
+                    self.calibration = calibrate_on_features(own_model, dev, dev_fingerprint)
+                    return
+                self._to_calibrate_on = dev
+            if own_model:
+                # Of several folds' models none is for later use, so they get no faces. Without
+                # faces, this only removes the calibration of an earlier run.
+                is_for_use = len(protocol.folds) == 1
+                dev_rows = fold.dev if is_for_use else fold.dev[:0]
+                may_use_training = is_for_use and not protocol.shares_subjects
+                training_rows = fold.train if may_use_training else fold.train[:0]
+                calibrate_by_default(own_model, faces.take(dev_rows), faces.take(training_rows))
+
+    def evaluate(self) -> None:
+        """Count the errors of the matrix and of the searches."""
+        with as_part(self.title), self.timed("evaluate"):
+            if self._to_calibrate_on is not None:
+                self.calibration = calibration_of(self._to_calibrate_on)
+            request = self.request
+            if self._matrix is not None:
+                self.evaluation = evaluate_matrix(
+                    self._matrix,
+                    self.trial.masks,
+                    replace(request, gallery_sizes=False) if self.fold.searches else request,
+                    stage=f"evaluate {self._method_name}",
+                    checkpoints=Checkpoints(
+                        Scratch(self.folder / CHECKPOINTS), self._matrix_fingerprint
+                    ),
+                )
+            # A mask file has the shape of the verification scores.
+            rules = {n: rule for n, rule in self.trial.masks.items() if not names_a_file(rule)}
+            request = Request(
+                seed=request.seed, gallery_sizes=request.gallery_sizes, suspects=False
+            )
+            for probes, gallery in self._to_search:
+                matrix = computed_matrix(probes, gallery)
+                stage = f"search {self._method_name}"
+                self.searches.append(evaluate_matrix(matrix, rules, request, stage=stage))
+        self._matrix = None
+        self._to_calibrate_on = None
+        self._to_search.clear()
+
+
+@dataclass(eq=False)
+class FusionJob(Job):
+    """A fusion on one fold. It is scored after its members, whose models and figures it leaves."""
+
+    members: list[Job] = field(default_factory=list)
+    _weights: Weights = field(init=False)
+    _member_models: list[Model | None] = field(init=False)
+
+    @property
+    def shares(self) -> dict[str, Any]:
+        """Each member's share of the sum, by its label."""
+        labels = [job.contender.label for job in self.members]
+        return dict(zip(labels, self._weights.shares, strict=True))
+
+    def inner_folders(self) -> list[Location]:
+        if len(self.fold.dev):
+            return super().inner_folders()
+        folders = []
+        for number, job in enumerate(self.members):
+            folders.append(self._member_folder(number))
+            if job.contender.learns:
+                folders.append(self._member_folder(number) / DEV)
+        return folders
+
+    def train(self, similar_model: Model | None) -> Model | None:
+        """Learn the weights. The fusion is a model only if all its members are."""
+        self._member_models = [
+            Model.open(job.model_record[0]) if job.model_record else None for job in self.members
+        ]
+        self._weights = self._weigh_on_dev() if len(self.fold.dev) else self._weigh_on_training()
+        models = [model for model in self._member_models if model]
+        if len(models) < len(self.members):
+            return None
+        alignment = self.trial.faces.attrs["alignment"]
+        return fused_model(models, self._weights, list(self.shares), alignment, self.folder / MODEL)
+
+    def encode(self, model: Model | None, rows: Array, folder: Location) -> Features:
+        members = self._encode_members(rows, is_dev=folder != self.folder)
+        return fused_features(members, self._weights, folder / FEATURES)
+
+    def _member_folder(self, number: int) -> Location:
+        return self.folder / f"member-{number + 1}"
+
+    def _encode_members(self, rows: Array, is_dev: bool) -> list[Features]:
+        """The members' features, from the stores that their own jobs have written."""
+        features = []
+        for job, model in zip(self.members, self._member_models, strict=True):
+            folder = job.folder / DEV if is_dev else job.folder
+            features.append(self._encode_member(job, model, rows, self.fold.train, folder))
+        return features
+
+    def _encode_member(
+        self, job: Job, model: Model | None, rows: Array, training_rows: Array, folder: Location
+    ) -> Features:
+        return job.contender.encode(model, self.trial.faces, rows, training_rows, folder / FEATURES)
+
+    def _weigh_on_dev(self) -> Weights:
+        dev = self.fold.dev
+        chosen = dev.searchsorted(self._sample_rows(dev, MOST_FACES, MOST_EACH))
+        features = [each.take(chosen) for each in self._encode_members(dev, is_dev=True)]
+        return Weights.of(features, features)
+
+    def _weigh_on_training(self) -> Weights:
+        """Learn the weights on training subjects whom no member was trained on.
+
+        A member that learns is trained once more without those subjects, as a stand-in. The
+        weights are then carried over to its real model by comparing the scales of the two.
+        """
+        train = self.fold.train
+        table = self.trial.protocol.table.iloc[train]
+        is_held_out = np.all([job.contender.is_unseen(table) for job in self.members], axis=0)
+        if mated_subjects(table[is_held_out]) < FEWEST_SUBJECTS:
+            raise DistlbpError(
+                f"The weights of {self.contender.label} take at least {FEWEST_SUBJECTS} subjects "
+                "with two or more images, who are not tested and whom no given model was trained "
+                "on. Give some the split dev."
+            )
+        any_learns = any(job.contender.learns for job in self.members)
+        if any_learns:
+            unseen_subjects = table["subject"][is_held_out]
+            is_held_out[is_held_out] = held_out(unseen_subjects, _FUSION_ONE_IN, self.trial.seed)
+        kept_rows = train[~is_held_out]
+        weight_rows = self._sample_rows(train[is_held_out], MOST_FACES, MOST_EACH)
+        scale_rows = weight_rows
+        if any_learns:
+            scale_rows = self._sample_rows(kept_rows, _SCALE_FACES, _SCALE_FACES_EACH)
+        rows = np.union1d(weight_rows, scale_rows)
+        for_weights = []
+        real_scales = []
+        stand_in_scales = []
+        for number, job in enumerate(self.members):
+            folder = self._member_folder(number)
+            model = stand_in = self._member_models[number]
+            if job.contender.learns:
+                faces = self.trial.faces.take(kept_rows)
+                stand_in = job.contender.train(faces, folder / MODEL, self.trial.seed, None)
+            features = self._encode_member(job, stand_in, rows, kept_rows, folder)
+            for_weights.append(features.take(rows.searchsorted(weight_rows)))
+            for_scale = features.take(rows.searchsorted(scale_rows))
+            stand_in_scales.append(for_scale)
+            if job.contender.learns:
+                for_scale = self._encode_member(job, model, scale_rows, train, folder / DEV)
+            real_scales.append(for_scale)
+        return Weights.of(for_weights, real_scales, stand_in_scales if any_learns else None)
+
+    def _sample_rows(self, rows: Array, most: int, most_each: int) -> Array:
+        subjects = self.trial.protocol.table["subject"].iloc[rows]
+        return rows[spread_sample(subjects, most, most_each)]
+
+
+def _time_one_probe(model: Model, probes: Samples, gallery: Samples) -> float:
+    """Median processor time to encode one aligned face and search a gallery held in memory.
+
+    Of a very large gallery a part is searched, and the time scaled up.
+    """
+    most_rows = _TIMED_GALLERY_BYTES // gallery.array.layout.row_bytes
+    part = gallery.take(np.arange(len(gallery))[:most_rows])
+    few = probes.take(np.arange(len(probes))[:_TIMED_PROBES])
+    ((encoding, searching),) = map_tasks(f"time {model.method.name}", _time, [few], model, part)
+    return float(encoding + searching * len(gallery) / len(part))
+
+
+def _time(probes: Samples, model: Model, gallery: Samples) -> Array:
+    prepared = model.comparator.prepare(gallery.array[gallery.rows])
+    times = []
+    for image, landmarks in zip(probes.array[probes.rows], landmarks_in_box(probes), strict=True):
+        start = time.thread_time()
+        features = model.encode(FaceBlock(image[None], landmarks[None]))
+        encoded = time.thread_time()
+        model.comparator.compare(features, prepared).argmax()
+        times.append((encoded - start, time.thread_time() - encoded))
+    return np.asarray(np.median(times, axis=0))
