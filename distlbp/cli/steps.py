@@ -26,11 +26,10 @@ def ingest(
     **options: Any,
 ) -> None:
     """Decode and align images into a faces store."""
-    from distlbp.stages.ingest import ingest_store
-
     with cluster.session([source], [faces]):
-        store = ingest_store(source, faces, **options)
-    print(printable(f"{store.location}: {int((store.small['failure'] == '').sum()):,} faces"))
+        stored = distlbp.ingest(source, faces, **options)
+    failed = int((stored["failure"].to_numpy() != "").sum())
+    _print_stored(stored, f"{stored.sizes['sample'] - failed:,} faces", failed)
 
 
 @command(app, "method settings where seed frontalize mesh calibrate")
@@ -39,9 +38,8 @@ def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     from distlbp.experiment.contenders import settings_by_label
 
     name = options.pop("method", "mblbp-boost")
-    method = distlbp.methods.make_method(
-        name, settings_by_label([name], options.pop("settings", {}))[name]
-    )
+    settings = settings_by_label([name], options.pop("settings", {}))[name]
+    method = distlbp.methods.make_method(name, settings)
     with cluster.session([faces], [model]):
         stored = distlbp.train(faces, model, method, **options)
     _print_stored(stored, f"{method.name} model")
@@ -77,11 +75,10 @@ def encode(
     cluster: Cluster, model: Model, faces: Faces, features: Features, **options: Any
 ) -> None:
     """Turn faces into features."""
-    from distlbp.stages.encode import encode_store
-
     with cluster.session([model, faces], [features]):
-        store = encode_store(model, faces, features, **options)
-    print(printable("{}: {:,} × {:,} features".format(store.location, *store.bulk.layout.shape)))
+        stored = distlbp.encode(model, faces, features, **options)
+    contents = "{:,} × {:,} features".format(*stored["feature"].shape)
+    _print_stored(stored, contents, _count_failed(stored, "sample"))
 
 
 @command(app, "kind")
@@ -95,7 +92,9 @@ def normalize(
     """Write features whose scores are normalised by a cohort."""
     with cluster.session([features, cohort], [normalized]):
         stored = distlbp.normalize(features, cohort, normalized, **options)
-    _print_stored(stored, f"{stored.sizes['sample']:,} normalised rows")
+    _print_stored(
+        stored, f"{stored.sizes['sample']:,} normalised rows", _count_failed(stored, "sample")
+    )
 
 
 @command(app, "pairs pooling")
@@ -113,7 +112,8 @@ def match(
         options["pairs"] = PairList.read(options["pairs"])
     with cluster.session([query, target], [scores]):
         stored = distlbp.match(query, target, scores, **options)
-    _print_stored(stored, " × ".join(f"{n:,}" for n in stored["score"].shape) + " scores")
+    shape = " × ".join(f"{length:,}" for length in stored["score"].shape)
+    _print_stored(stored, f"{shape} scores", _count_failed(stored, "query", "target"))
 
 
 @command(
@@ -185,5 +185,13 @@ def import_embeddings(
     _print_stored(stored, f"{stored.sizes['sample']:,} embeddings")
 
 
-def _print_stored(stored: Any, contents: str) -> None:
-    print(printable(f"{stored.encoding['source']}: {contents}"))
+def _count_failed(stored: Any, *dimensions: str) -> int:
+    """The images that could not be used, and so are missing from these dimensions."""
+    from distlbp.stores.samples import failed_samples
+
+    return len({path for each in dimensions for path in failed_samples(stored, each)["path"]})
+
+
+def _print_stored(stored: Any, contents: str, failed: int = 0) -> None:
+    failures = f"; images that could not be used: {failed:,}" if failed else ""
+    print(printable(f"{stored.encoding['source']}: {contents}{failures}"))

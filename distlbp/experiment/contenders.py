@@ -4,44 +4,42 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from math import isinf, prod
 from typing import Any, ClassVar, get_args
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_label, some_of
 from distlbp.experiment.settings import RunOptions, as_text
 from distlbp.fingerprints import fingerprint
-from distlbp.formats.vectors import read_vectors
-from distlbp.kernels.normalized import Normalization
-from distlbp.kernels.real_rows import RealRows
+from distlbp.kernels.comparator import Normalization
 from distlbp.locations import Location
 from distlbp.methods import Method, make_method
 from distlbp.methods.base import cohort_rows
 from distlbp.plugins import load_plugin, plain_name
 from distlbp.stages.embeddings import Embeddings
-from distlbp.stages.encode import encode_store
+from distlbp.stages.encode import encode_faces
 from distlbp.stages.held_out import is_unseen
 from distlbp.stages.model import Model
-from distlbp.stages.normalize import normalize
-from distlbp.stages.pooling import has_pooled_rows
-from distlbp.stages.train import trained_model
+from distlbp.stages.normalize import normalize_features
+from distlbp.stages.templates import has_pooled_rows
+from distlbp.stages.train import train_model
 from distlbp.stores.building import retire
-from distlbp.stores.chunks import ChunkedArray
-from distlbp.stores.features import METRICS, Features, feature_layout
+from distlbp.stores.features import stored_comparator
 from distlbp.stores.runs import FEATURES, IMPORTED, MODEL
-from distlbp.stores.samples import Samples
-from distlbp.variables import INSPECTION_COLUMNS, SEEN_COLUMNS
+from distlbp.stores.samples import describe, select, table_of, with_table
+from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS, SEEN_COLUMNS
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")
 _MOST_VARIANTS = 1000
 #: A variant's label names a folder, so the part that lists its values is cut to this length.
 _LONGEST_SUFFIX = 128
-_COLUMNS_OF_IMAGES_ONLY = [*INSPECTION_COLUMNS, *SEEN_COLUMNS]
+_COLUMNS_OF_IMAGES_ONLY = [*INSPECTION_COLUMNS, *HASH_COLUMNS, *SEEN_COLUMNS]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +70,7 @@ class Contender(ABC):
         """Whether the other's model spares it most of its training."""
         return other is self
 
-    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:  # noqa: B027
+    def check_test_faces(self, faces: xr.Dataset, options: RunOptions) -> None:  # noqa: B027
         """Refuse faces that it cannot be tested on, before anything is trained."""
 
     def is_unseen(self, table: pd.DataFrame) -> Array:
@@ -80,7 +78,7 @@ class Contender(ABC):
         return np.ones(len(table), bool)
 
     def train(
-        self, faces: Samples, place: Location, seed: int, similar_model: Model | None
+        self, faces: xr.Dataset, place: Location, seed: int, similar_model: Model | None
     ) -> Model | None:
         """Its model for these training faces, or None if it has no model."""
         return None
@@ -92,18 +90,18 @@ class Contender(ABC):
     def encode(
         self,
         model: Model | None,
-        faces: Samples,
+        faces: xr.Dataset,
         rows: Array,
         training_rows: Array,
         place: Location,
         is_transient: bool = False,
-    ) -> Features:
+    ) -> xr.Dataset:
         """The features of some rows of `faces`, stored at `place`.
 
         With `is_transient` they are read only once, so features that exist need not be copied.
         """
         assert model is not None
-        return Features.open(encode_store(model, faces.take(rows), place, assume_aligned=True))
+        return encode_faces(model, select(faces, rows), place)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,9 +134,9 @@ class MethodContender(Contender):
         return is_alike and self.learns == other.learns
 
     def train(
-        self, faces: Samples, place: Location, seed: int, similar_model: Model | None
+        self, faces: xr.Dataset, place: Location, seed: int, similar_model: Model | None
     ) -> Model:
-        return trained_model(faces, place, self.method, seed, similar_model)
+        return train_model(faces, place, self.method, seed, similar_model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,16 +157,16 @@ class ModelContender(Contender):
     def pools_features(self) -> bool:
         return has_pooled_rows(self.model.comparator, "features")
 
-    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:
+    def check_test_faces(self, faces: xr.Dataset, options: RunOptions) -> None:
         if not options.assume_aligned:
             self.model.check_alignment(faces.attrs["alignment"])
-        _refuse_seen(self.label, self.model.mark_seen(faces.table), options)
+        _refuse_seen(self.label, self.model.mark_seen(table_of(faces)), options)
 
     def is_unseen(self, table: pd.DataFrame) -> Array:
         return is_unseen(self.model, table)
 
     def train(
-        self, faces: Samples, place: Location, seed: int, similar_model: Model | None
+        self, faces: xr.Dataset, place: Location, seed: int, similar_model: Model | None
     ) -> Model:
         return self.model
 
@@ -198,85 +196,57 @@ class EmbeddingsContender(Contender):
     def pools_features(self) -> bool:
         return self.normalize is None
 
-    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:
-        self.embeddings.check_count(len(faces.array))
-        if faces.attrs:  # Without a store there is no training to wait for, and reading checks.
-            self.embeddings.survey(faces.rows, faces.table["path"])
+    def check_test_faces(self, faces: xr.Dataset, options: RunOptions) -> None:
+        if "image" in faces:  # Otherwise there is no training to wait for, and importing checks.
+            self.embeddings.check_rows(faces["row"].to_numpy(), table_of(faces))
 
     def encode(
         self,
         model: Model | None,
-        faces: Samples,
+        faces: xr.Dataset,
         rows: Array,
         training_rows: Array,
         place: Location,
         is_transient: bool = False,
-    ) -> Features:
+    ) -> xr.Dataset:
         if is_transient:
             retire(place)
-            return self._in_place(faces.take(rows))
+            return self.embeddings.features_in_place(*_rows_and_table(faces, rows))
         if self.normalize is None:
-            return self._import(faces.take(rows), place)
-        cohort = training_rows[cohort_rows(faces.table["subject"].to_numpy()[training_rows])]
-        both = self._import(faces.take(np.r_[rows, cohort]), place.parent / IMPORTED)
-        is_cohort = np.arange(len(rows) + len(cohort)) >= len(rows)
-        return Features.open(
-            normalize(both.take(~is_cohort), both.take(is_cohort), place, self.normalize)
+            return self.embeddings.features(*_rows_and_table(faces, rows), place)
+        subjects = table_of(faces)["subject"].to_numpy()
+        cohort = training_rows[cohort_rows(subjects[training_rows])]
+        both = np.r_[rows, cohort]
+        imported = self.embeddings.features(*_rows_and_table(faces, both), place.parent / IMPORTED)
+        is_cohort = np.arange(len(both)) >= len(rows)
+        return normalize_features(
+            select(imported, ~is_cohort), select(imported, is_cohort), self.normalize, place
         )
 
-    def _import(self, faces: Samples, place: Location) -> Features:
-        table = faces.table.drop(columns=_COLUMNS_OF_IMAGES_ONLY, errors="ignore")
-        return Features.open(self.embeddings.store(faces.rows, table, place))
 
-    def _in_place(self, faces: Samples) -> Features:
-        source, vectors = self.embeddings, read_vectors(self.embeddings.location)
-        vectors.check_paths(faces.rows, faces.table["path"])
-        vectors.check_subjects(faces.rows, faces.table)
-        array = vectors.array
-        dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
-        layout = feature_layout(array.shape[0], array.shape[1], dtype)
-        rows = _FileRows(source.location / "rows", layout, source)
-        table = faces.table.drop(columns=_COLUMNS_OF_IMAGES_ONLY, errors="ignore")
-        attrs = {"method": self.label, "model": fingerprint(self.label, source.metric)}
-        comparator = RealRows(METRICS.index(source.metric))
-        return Features(Samples(rows, faces.rows, table, attrs), comparator)
-
-
-@dataclass(frozen=True)
-class _FileRows(ChunkedArray):
-    embeddings: Embeddings
-
-    def take(self, rows: Array) -> Array:
-        vectors = self.embeddings.read(rows, self.layout.dtype)
-        with np.errstate(all="ignore"):  # One fast pass clears all usual rows.
-            squares = np.vecdot(vectors, vectors)
-        is_odd = ~((squares > 0) & (squares < np.inf))
-        rows, largest = rows[is_odd], abs(vectors[is_odd]).max(axis=1)
-        if (is_bad := ~np.isfinite(largest) | (largest == 0)).any():
-            raise DistlbpError(
-                f"{self.embeddings.location}: the rows {some_of(rows[is_bad])} (counted from 0) "
-                "hold NaN or infinity, or are all zeros, as missing ones are. Compute them again."
-            )
-        return vectors
+def _rows_and_table(faces: xr.Dataset, rows: Array) -> tuple[Array, pd.DataFrame]:
+    """Some faces' positions in the source, and the metadata that their embeddings take over."""
+    table = table_of(faces).drop(columns=_COLUMNS_OF_IMAGES_ONLY, errors="ignore")
+    return faces["row"].to_numpy()[rows], table.iloc[rows].reset_index(drop=True)
 
 
 @dataclass(frozen=True, eq=False)
 class FeaturesContender(Contender):
     """The features that are the run's source."""
 
-    features: Features
+    features: xr.Dataset
     needs_images = False
 
     @property
     def description(self) -> dict[str, Any]:
-        return {"method": self.label, "parameters": {"file": str(self.features.samples.location)}}
+        return {"method": self.label, "parameters": {"file": describe(self.features)}}
 
     @property
     def pools_features(self) -> bool:
-        return has_pooled_rows(self.features.comparator, "features")
+        return has_pooled_rows(stored_comparator(self.features), "features")
 
-    def check_test_faces(self, faces: Samples, options: RunOptions) -> None:
-        _refuse_seen(self.label, faces.table, options)
+    def check_test_faces(self, faces: xr.Dataset, options: RunOptions) -> None:
+        _refuse_seen(self.label, table_of(faces), options)
 
     def is_unseen(self, table: pd.DataFrame) -> Array:
         return ~table.filter(SEEN_COLUMNS).any(axis=1).to_numpy()
@@ -284,13 +254,14 @@ class FeaturesContender(Contender):
     def encode(
         self,
         model: Model | None,
-        faces: Samples,
+        faces: xr.Dataset,
         rows: Array,
         training_rows: Array,
         place: Location,
         is_transient: bool = False,
-    ) -> Features:
-        return replace(self.features, samples=faces.take(rows))
+    ) -> xr.Dataset:
+        features = select(faces, rows)
+        return with_table(features, table_of(features).drop(columns="failure", errors="ignore"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -327,7 +298,7 @@ def _refuse_seen(label: str, table: pd.DataFrame, options: RunOptions) -> None:
 def make_contenders(
     options: RunOptions,
     default_methods: tuple[str, ...] = DEFAULT_METHODS,
-    features: Features | None = None,
+    features: xr.Dataset | None = None,
 ) -> list[Contender]:
     """The contenders that the options name, and `features` if those are the run's source."""
     for plugin in options.plugins:
@@ -342,7 +313,7 @@ def make_contenders(
     method_labels = [label for label, _ in methods]
     labels = [*method_labels, *models, *embeddings]
     if features is not None:
-        labels.append(features.samples.attrs["method"])
+        labels.append(features.attrs["method"])
     if not labels:
         raise DistlbpError("Name at least one method.")
     for label in [*labels, *fusions]:
@@ -354,7 +325,7 @@ def make_contenders(
     for label, path in embeddings.items():
         kind = settings.pop(f"{label}.normalize", settings.get("normalize", "none"))
         normalization = _normalization(label, kind)
-        imported.append(EmbeddingsContender(label, Embeddings(path, label), normalization))
+        imported.append(EmbeddingsContender(label, Embeddings.of(path, label), normalization))
     if imported and not methods:
         settings.pop("normalize", None)
     own_settings = settings_by_label(method_labels, settings)
@@ -365,7 +336,7 @@ def make_contenders(
         contenders += _make_variants(label, name, own_settings[label], own_sweeps[label])
     contenders += [ModelContender(label, Model.open(path), path) for label, path in models.items()]
     if features is not None:
-        contenders.append(FeaturesContender(features.samples.attrs["method"], features))
+        contenders.append(FeaturesContender(features.attrs["method"], features))
     contenders += imported
     contenders += [_make_fusion(label, text, contenders) for label, text in fusions.items()]
     _refuse_repeated_labels([each.label for each in contenders])

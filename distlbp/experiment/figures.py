@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, renumbered
 from distlbp.evaluation import Evaluation, best_threshold, compare
 from distlbp.experiment.averages import (
     accuracy_of_folds,
@@ -22,7 +22,6 @@ from distlbp.experiment.averages import (
 )
 from distlbp.experiment.jobs import Job
 from distlbp.stages.evaluate import PairScores, evaluate_listed
-from distlbp.stages.templates import renumbered
 
 #: Of more contenders than this, each is compared with the first alone.
 _MOST_COMPARED = 12

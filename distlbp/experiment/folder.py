@@ -312,11 +312,12 @@ def clean(folder: PathLike, *, dry_run: bool = False) -> list[str]:
             if Location(store).name in (FACES, MESH, *FOLD_STORES):
                 claims.enter_context(claiming(Location(store)))
         (out / REPORT).remove_unfinished()
-        if record.fingerprints:
+        changes_record = bool(places and record.fingerprints)
+        if changes_record:
             record.save()  # It may have been read from results that are about to be deleted.
         for place in places:
             _delete(place)
-        if record.fingerprints:
+        if changes_record:
             record.record_fingerprints()
     if out.is_local:
         for place in places:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import Calibration, Evaluation, Request, ScoreMatrix, evaluate_matrix
+from distlbp.evaluation import Calibration, Evaluation, Request, evaluate_matrix
 from distlbp.evaluation.checkpoints import Checkpoints
 from distlbp.evaluation.masks import names_a_file
 from distlbp.experiment.contenders import Contender
@@ -21,24 +22,23 @@ from distlbp.experiment.protocols import Fold
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
+from distlbp.plugins import source_fingerprints
 from distlbp.runtime.progress import as_part
-from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.calibrate import calibrate_by_default, calibrate_on_features, calibration_of
-from distlbp.stages.evaluate import PairScores
+from distlbp.stages.evaluate import PairScores, score_matrix
 from distlbp.stages.fusion import MOST_EACH, MOST_FACES, Weights, fused_features, fused_model
 from distlbp.stages.held_out import FEWEST_SUBJECTS, held_out, mated_subjects, spread_sample
-from distlbp.stages.match import REVISION, match_store
-from distlbp.stages.match_pairs import match_pairs, score_pairs
+from distlbp.stages.match import REVISION, SIDES, match_features, match_pairs
 from distlbp.stages.model import Model
-from distlbp.stages.pooling import has_pooled_rows, pooled
-from distlbp.stages.templates import Templates
-from distlbp.stages.tiles import computed_matrix, stored_matrix
+from distlbp.stages.templates import Templates, has_pooled_rows, pool_templates
 from distlbp.stores.building import retire
 from distlbp.stores.faces import landmarks_in_box
-from distlbp.stores.features import Features
+from distlbp.stores.features import stored_comparator
+from distlbp.stores.rows import values_fingerprint
 from distlbp.stores.runs import CHECKPOINTS, DEV, FEATURES, MODEL, SCORES
-from distlbp.stores.samples import Samples
+from distlbp.stores.samples import count_samples, read_rows, select, table_of
 from distlbp.stores.scratch import Scratch
+from distlbp.stores.tables import from_coordinates
 
 _TIMED_PROBES = 16
 _TIMED_GALLERY_BYTES = 2**26
@@ -59,7 +59,7 @@ class Job:
     title : what tells its progress from that of the method's other jobs
     seconds : the time of each stage
     model_record : the model's path and fingerprint, if there is a model
-    fingerprints : of all the scores that `evaluate` will count
+    fingerprints : of all that decides the scores which `evaluate` will count
     evaluation : the result, if the fold scores a matrix
     scored_pairs : the scores, if the fold lists pairs. All folds' are evaluated together.
     searches : the results of the fold's searches
@@ -79,11 +79,9 @@ class Job:
     scored_pairs: PairScores = field(init=False)
     searches: list[Evaluation] = field(default_factory=list)
     # What `score` leaves for `evaluate`.
-    _matrix: ScoreMatrix | None = None
-    _matrix_fingerprint: str = ""
-    _to_search: list[tuple[Features, Features]] = field(default_factory=list)
-    _to_calibrate_on: Features | None = None
-    _method_name: str = ""
+    _scores: xr.Dataset | None = None
+    _to_search: list[tuple[xr.Dataset, xr.Dataset]] = field(default_factory=list)
+    _to_calibrate_on: xr.Dataset | None = None
 
     def inner_folders(self) -> list[Location]:
         """The folders within `folder` that hold stores too."""
@@ -116,29 +114,31 @@ class Job:
                 features = self.encode(model, fold.tested, self.folder)
                 samples_of = self._sample_selector(features, fold.tested)
             query = samples_of(fold.query)
-            target = samples_of(fold.target)
-            self._method_name = query.samples.attrs["method"]
-            self.fingerprints.append(query.samples.attrs["fingerprint"])
+            is_one_set = np.array_equal(fold.query, fold.target)
+            target = query if is_one_set else samples_of(fold.target)
+            self.fingerprints += [_fingerprint_features(query), _fingerprint_features(target)]
             if fold.pairs is None:
                 self._match_all(query, target)
             else:
                 self._match_pairs(query, target, fold.pairs)
             for probes, gallery in fold.searches:
-                self._to_search.append((samples_of(probes), samples_of(gallery)))
+                search = samples_of(probes), samples_of(gallery)
+                self.fingerprints += map(_fingerprint_features, search)
+                self._to_search.append(search)
             self._calibrate(model)
             if model and protocol.searches_training and fold is protocol.folds[-1]:
-                probe_faces = self.trial.faces.take(fold.query)
-                self.seconds_per_probe = _time_one_probe(model, probe_faces, target.samples)
+                probe_faces = select(self.trial.faces, fold.query)
+                self.seconds_per_probe = _time_one_probe(model, probe_faces, target)
         if model:
             path = self.contender.model_path(self.folder / MODEL)
             self.model_record = path.url, model.dataset.attrs["fingerprint"]
         return model
 
     def train(self, similar_model: Model | None) -> Model | None:
-        faces = self.trial.faces.take(self.fold.train)
+        faces = select(self.trial.faces, self.fold.train)
         return self.contender.train(faces, self.folder / MODEL, self.trial.seed, similar_model)
 
-    def encode(self, model: Model | None, rows: Array, folder: Location) -> Features:
+    def encode(self, model: Model | None, rows: Array, folder: Location) -> xr.Dataset:
         """The features of the faces in these rows, stored in `folder`."""
         pools_features = self.trial.pooling(self.contender) == "features"
         # Listed pairs then need only the templates' rows.
@@ -147,48 +147,40 @@ class Job:
             model, self.trial.faces, rows, self.fold.train, folder / FEATURES, is_transient
         )
 
-    def _sample_selector(self, features: Features, rows: Array) -> Callable[[Array], Features]:
+    def _sample_selector(self, features: xr.Dataset, rows: Array) -> Callable[[Array], xr.Dataset]:
         """A function from some of these rows to their samples' features.
 
         If a template has a row of its own, it is pooled here, once for all selections.
         """
         pooling = self.trial.pooling(self.contender)
-        templates = Templates.of(features.samples.table)
+        templates = Templates.of(table_of(features))
         are_images = templates.are_single_images and pooling == "scores"
-        if are_images or not has_pooled_rows(features.comparator, pooling):
-            return lambda some: features.take(rows.searchsorted(some))
-        samples = pooled(features, templates, pooling)
-        return lambda some: samples.take(pd.unique(templates.owners[rows.searchsorted(some)]))
+        if are_images or not has_pooled_rows(stored_comparator(features), pooling):
+            return lambda some: select(features, rows.searchsorted(some))
+        samples = pool_templates(features, templates, pooling)
+        return lambda some: select(samples, pd.unique(templates.owners[rows.searchsorted(some)]))
 
-    def _match_all(self, query: Features, target: Features) -> None:
+    def _scores_place(self, kind: str) -> Location | None:
+        """Where to store scores of this kind, if anywhere. Earlier ones in the way move aside."""
         place = self.folder / SCORES
         if self.trial.options.store_scores:
-            retire(place, keep_kind="scores")
-            with self.timed("match"):
-                self._matrix = stored_matrix(match_store(query, target, place))
-        else:
-            retire(place)  # Or an earlier run's scores would pass for this one's.
-            self._matrix = computed_matrix(query, target)
-        rows = query.samples.rows, target.samples.rows
-        self._matrix_fingerprint = fingerprint(REVISION, query.samples.attrs["fingerprint"], rows)
+            retire(place, keep_kind=kind)
+            return place
+        retire(place)  # Or an earlier run's scores would pass for this one's.
+        return None
 
-    def _match_pairs(self, query: Features, target: Features, pairs: pd.DataFrame) -> None:
-        place = self.folder / SCORES
-        attrs = query.samples.attrs
+    def _match_all(self, query: xr.Dataset, target: xr.Dataset) -> None:
         with self.timed("match"):
-            matrix = computed_matrix(query, target)
-            if self.trial.options.store_scores:
-                retire(place, keep_kind="pair scores")
-                scores = match_pairs(matrix, pairs, place, attrs)["score"].to_numpy()
-            else:
-                retire(place)
-                scores = score_pairs(matrix, pairs, attrs["method"])
-        assert matrix.query is not None
-        assert matrix.target is not None
+            self._scores = match_features(query, target, self._scores_place("scores"))
+
+    def _match_pairs(self, query: xr.Dataset, target: xr.Dataset, pairs: pd.DataFrame) -> None:
+        with self.timed("match"):
+            scores = match_pairs(query, target, pairs, self._scores_place("pair scores"))
+        queries, targets = (from_coordinates(scores, side, f"{side}_") for side in SIDES)
         rows = pairs["query"].to_numpy(), pairs["target"].to_numpy()
         genuine = pairs["genuine"].to_numpy()
         self.fingerprints.append(fingerprint(*rows, genuine))
-        self.scored_pairs = PairScores(scores, matrix.query, matrix.target, rows, genuine)
+        self.scored_pairs = PairScores(scores["score"].to_numpy(), queries, targets, rows, genuine)
 
     def _calibrate(self, model: Model | None) -> None:
         """Learn thresholds from the dev faces, and bring the model's own calibration up to date.
@@ -203,7 +195,7 @@ class Job:
             if len(fold.dev):
                 features = self.encode(model, fold.dev, self.folder / DEV)
                 dev = self._sample_selector(features, fold.dev)(fold.dev)
-                dev_fingerprint = fingerprint(dev.samples.attrs["fingerprint"], dev.samples.table)
+                dev_fingerprint = fingerprint(_fingerprint_features(dev), table_of(dev))
                 self.fingerprints.append(dev_fingerprint)
                 if own_model and "template" not in protocol.table:
                     self.calibration = calibrate_on_features(own_model, dev, dev_fingerprint)
@@ -216,7 +208,9 @@ class Job:
                 dev_rows = fold.dev if is_for_use else fold.dev[:0]
                 may_use_training = is_for_use and not protocol.shares_subjects
                 training_rows = fold.train if may_use_training else fold.train[:0]
-                calibrate_by_default(own_model, faces.take(dev_rows), faces.take(training_rows))
+                calibrate_by_default(
+                    own_model, select(faces, dev_rows), select(faces, training_rows)
+                )
 
     def evaluate(self) -> None:
         """Count the errors of the matrix and of the searches."""
@@ -224,15 +218,14 @@ class Job:
             if self._to_calibrate_on is not None:
                 self.calibration = calibration_of(self._to_calibrate_on)
             request = self.request
-            if self._matrix is not None:
+            if self._scores is not None:
+                key = fingerprint(self.fingerprints)
                 self.evaluation = evaluate_matrix(
-                    self._matrix,
+                    score_matrix(self._scores),
                     self.trial.masks,
                     replace(request, gallery_sizes=False) if self.fold.searches else request,
-                    stage=f"evaluate {self._method_name}",
-                    checkpoints=Checkpoints(
-                        Scratch(self.folder / CHECKPOINTS), self._matrix_fingerprint
-                    ),
+                    stage=f"evaluate {self._scores.attrs['method']}",
+                    checkpoints=Checkpoints(Scratch(self.folder / CHECKPOINTS), key),
                 )
             # A mask file has the shape of the verification scores.
             rules = {n: rule for n, rule in self.trial.masks.items() if not names_a_file(rule)}
@@ -240,10 +233,10 @@ class Job:
                 seed=request.seed, gallery_sizes=request.gallery_sizes, suspects=False
             )
             for probes, gallery in self._to_search:
-                matrix = computed_matrix(probes, gallery)
-                stage = f"search {self._method_name}"
+                matrix = score_matrix(match_features(probes, gallery))
+                stage = f"search {probes.attrs['method']}"
                 self.searches.append(evaluate_matrix(matrix, rules, request, stage=stage))
-        self._matrix = None
+        self._scores = None
         self._to_calibrate_on = None
         self._to_search.clear()
 
@@ -284,14 +277,14 @@ class FusionJob(Job):
         alignment = self.trial.faces.attrs["alignment"]
         return fused_model(models, self._weights, list(self.shares), alignment, self.folder / MODEL)
 
-    def encode(self, model: Model | None, rows: Array, folder: Location) -> Features:
+    def encode(self, model: Model | None, rows: Array, folder: Location) -> xr.Dataset:
         members = self._encode_members(rows, is_dev=folder != self.folder)
         return fused_features(members, self._weights, folder / FEATURES)
 
     def _member_folder(self, number: int) -> Location:
         return self.folder / f"member-{number + 1}"
 
-    def _encode_members(self, rows: Array, is_dev: bool) -> list[Features]:
+    def _encode_members(self, rows: Array, is_dev: bool) -> list[xr.Dataset]:
         """The members' features, from the stores that their own jobs have written."""
         features = []
         for job, model in zip(self.members, self._member_models, strict=True):
@@ -301,13 +294,13 @@ class FusionJob(Job):
 
     def _encode_member(
         self, job: Job, model: Model | None, rows: Array, training_rows: Array, folder: Location
-    ) -> Features:
+    ) -> xr.Dataset:
         return job.contender.encode(model, self.trial.faces, rows, training_rows, folder / FEATURES)
 
     def _weigh_on_dev(self) -> Weights:
         dev = self.fold.dev
         chosen = dev.searchsorted(self._sample_rows(dev, MOST_FACES, MOST_EACH))
-        features = [each.take(chosen) for each in self._encode_members(dev, is_dev=True)]
+        features = [select(each, chosen) for each in self._encode_members(dev, is_dev=True)]
         return Weights.of(features, features)
 
     def _weigh_on_training(self) -> Weights:
@@ -342,11 +335,11 @@ class FusionJob(Job):
             folder = self._member_folder(number)
             model = stand_in = self._member_models[number]
             if job.contender.learns:
-                faces = self.trial.faces.take(kept_rows)
+                faces = select(self.trial.faces, kept_rows)
                 stand_in = job.contender.train(faces, folder / MODEL, self.trial.seed, None)
             features = self._encode_member(job, stand_in, rows, kept_rows, folder)
-            for_weights.append(features.take(rows.searchsorted(weight_rows)))
-            for_scale = features.take(rows.searchsorted(scale_rows))
+            for_weights.append(select(features, rows.searchsorted(weight_rows)))
+            for_scale = select(features, rows.searchsorted(scale_rows))
             stand_in_scales.append(for_scale)
             if job.contender.learns:
                 for_scale = self._encode_member(job, model, scale_rows, train, folder / DEV)
@@ -358,25 +351,29 @@ class FusionJob(Job):
         return rows[spread_sample(subjects, most, most_each)]
 
 
-def _time_one_probe(model: Model, probes: Samples, gallery: Samples) -> float:
+def _fingerprint_features(features: xr.Dataset) -> str:
+    """Covers the rows, and the code that scores them."""
+    plug_ins = source_fingerprints(stored_comparator(features))
+    values = values_fingerprint(features["feature"])
+    return fingerprint(REVISION, features.attrs["model"], values, *plug_ins)
+
+
+def _time_one_probe(model: Model, probes: xr.Dataset, gallery: xr.Dataset) -> float:
     """Median processor time to encode one aligned face and search a gallery held in memory.
 
     Of a very large gallery a part is searched, and the time scaled up.
     """
-    most_rows = _TIMED_GALLERY_BYTES // gallery.array.layout.row_bytes
-    part = gallery.take(np.arange(len(gallery))[:most_rows])
-    few = probes.take(np.arange(len(probes))[:_TIMED_PROBES])
-    ((encoding, searching),) = map_tasks(f"time {model.method.name}", _time, [few], model, part)
-    return float(encoding + searching * len(gallery) / len(part))
-
-
-def _time(probes: Samples, model: Model, gallery: Samples) -> Array:
-    prepared = model.comparator.prepare(gallery.array[gallery.rows])
+    feature = gallery["feature"]
+    most_rows = _TIMED_GALLERY_BYTES // (feature.shape[1] * feature.dtype.itemsize)
+    rows = read_rows(gallery, "feature", slice(most_rows))
+    prepared = model.comparator.prepare(rows)
+    few = select(probes, np.arange(count_samples(probes))[:_TIMED_PROBES])
     times = []
-    for image, landmarks in zip(probes.array[probes.rows], landmarks_in_box(probes), strict=True):
+    for image, landmarks in zip(read_rows(few, "image"), landmarks_in_box(few), strict=True):
         start = time.thread_time()
-        features = model.encode(FaceBlock(image[None], landmarks[None]))
-        encoded = time.thread_time()
-        model.comparator.compare(features, prepared).argmax()
-        times.append((encoded - start, time.thread_time() - encoded))
-    return np.asarray(np.median(times, axis=0))
+        encoded = model.encode(FaceBlock(image[None], landmarks[None]))
+        middle = time.thread_time()
+        model.comparator.compare(encoded, prepared).argmax()
+        times.append((middle - start, time.thread_time() - middle))
+    encoding, searching = np.median(times, axis=0)
+    return float(encoding + searching * count_samples(gallery) / len(rows))

@@ -44,22 +44,28 @@ from distlbp.formats.pairs import PairList
 from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_source
 from distlbp.formats.verification_sets import is_verification_set
+from distlbp.images.audit import FINDINGS, audit_faces
+from distlbp.images.mesh import unmeshed, with_meshes
+from distlbp.images.pictures import Pictures, Source, is_zarr_group
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.stages.audit import FINDINGS, audit_table
-from distlbp.stages.copies import stored_crops
-from distlbp.stages.embeddings import require_listed_order
-from distlbp.stages.ingest import ingest_store, stored_faces
-from distlbp.stages.pictures import Pictures, Source, is_zarr_group
-from distlbp.stages.pooling import cannot_pool
-from distlbp.stages.templates import Templates
-from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stages.embeddings import as_features, require_listed_order
+from distlbp.stages.ingest import ingest_store, ingested_faces
+from distlbp.stages.templates import Templates, cannot_pool
 from distlbp.stores.faces import failures
-from distlbp.stores.features import Features
 from distlbp.stores.runs import FACES, MESH
-from distlbp.stores.samples import Samples
+from distlbp.stores.samples import (
+    as_dataset,
+    describe,
+    failed_samples,
+    sample_dataset,
+    select,
+    stored_at,
+    table_of,
+    with_table,
+)
 from distlbp.stores.store import is_store, stored_kind
-from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS, INSPECTION_COLUMNS
+from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS, INSPECTION_COLUMNS, SEEN_COLUMNS
 
 _DATA_SETS: dict[str, Callable[[Location], Lists]] = {
     "frgc-1": partial(read_frgc, experiment=1),
@@ -88,18 +94,20 @@ class Inputs:
     Attributes
     ----------
     lists : the data set's or the user's lists of what to compare, if any
-    listed : every sample as the source lists it. Only a store's have an array to read.
+    listed : every sample as the source lists it
     images : what to ingest; None if no image is needed
+    features : the source, if it is features. Their rows come first in `listed`.
     has_images : whether the source has any, so that a method could train on it
     """
 
     options: RunOptions
     contenders: list[Contender]
     lists: Lists | None
-    listed: Samples
+    listed: pd.DataFrame
     images: Source | None
     has_images: bool = True
     notes: tuple[str, ...] = ()
+    features: xr.Dataset | None = None
 
     @property
     def learners(self) -> list[str]:
@@ -112,14 +120,15 @@ class Trial:
 
     Attributes
     ----------
-    faces : one for each row of the protocol's table
+    faces : one for each row of the protocol's table: with images, with features, or with neither.
+        The coordinate `row` is each one's position in the source.
     skipped : the `path` and `reason` of each image that could not be used
     excluded : the paths that the user left out
     """
 
     options: RunOptions
     seed: int
-    faces: Samples
+    faces: xr.Dataset
     protocol: Protocol
     skipped: list[dict[str, Any]]
     findings: Findings
@@ -199,7 +208,10 @@ def read_inputs(source: Source, options: RunOptions) -> Inputs:
             notes.append("The images are those that the list of pairs holds.")
         source = path = lists.source
     elif kind == "faces" and path:
-        return Inputs(options, make_contenders(options), lists, Samples.open(path, "faces"), source)
+        table = table_of(as_dataset(path, "faces"))
+        contenders = make_contenders(options)
+        _check_embedding_counts(contenders, len(table))
+        return Inputs(options, contenders, lists, table, source)
 
     if isinstance(lists, Distribution | TemplateLists):
         source = table = lists.table
@@ -215,17 +227,13 @@ def read_inputs(source: Source, options: RunOptions) -> Inputs:
     if isinstance(lists, TemplateLists):  # They have no training faces.
         defaults = () if options.embeddings else ("lbp-chi2",)
     contenders = make_contenders(options, defaults)
-    for each in contenders:
-        if isinstance(each, EmbeddingsContender):
-            each.embeddings.check_count(len(table))
+    _check_embedding_counts(contenders, len(table))
     needs_images = _needs_images(contenders, options) or "location" not in table
     listed = table.drop(columns="location", errors="ignore")
     if isinstance(lists, TemplateLists) and not needs_images:
         listed = listed.drop(columns=list(LANDMARKS))
     images = source if needs_images else None
-    inputs = Inputs(
-        options, contenders, lists, _without_array(listed, path), images, has_images, tuple(notes)
-    )
+    inputs = Inputs(options, contenders, lists, listed, images, has_images, tuple(notes))
     is_anonymous = isinstance(lists, PairList) and (lacks_names or lists.source)
     if is_anonymous and inputs.learners and not options.allow_overlap:
         raise DistlbpError(
@@ -236,21 +244,28 @@ def read_inputs(source: Source, options: RunOptions) -> Inputs:
     return inputs
 
 
-def _without_array(table: pd.DataFrame, source: Location | None) -> Samples:
-    layout = Layout(("sample",), (len(table),), (len(table),), "uint8")
-    array = ChunkedArray((source or Location("The source")) / "rows", layout)
-    return Samples(array, np.arange(len(table)), table, {})
-
-
 def _inputs_from_features(source: Any, options: RunOptions, lists: Lists | None) -> Inputs:
-    features = Features.open(source)
+    features = as_features(source)
     contenders = make_contenders(options, (), features)
     if _needs_images(contenders, options):
         raise DistlbpError(
-            f"{features.samples.location} holds features and no images, so `methods`, `models` "
-            "and the options for images do not apply. Give the faces instead."
+            f"{describe(features)} holds features and no images, so `methods`, `models` and the "
+            "options for images do not apply. Give the faces instead."
         )
-    return Inputs(options, contenders, lists, features.samples, None, has_images=False)
+    table = table_of(features)
+    _check_embedding_counts(contenders, len(table))
+    failed = failed_samples(features)
+    if len(failed):
+        table = table.assign(failure="")
+        failed = failed.assign(**dict.fromkeys(SEEN_COLUMNS, False)).reindex(columns=table.columns)
+        table = pd.concat([table, failed], ignore_index=True)
+    return Inputs(options, contenders, lists, table, None, has_images=False, features=features)
+
+
+def _check_embedding_counts(contenders: list[Contender], images: int) -> None:
+    for each in contenders:
+        if isinstance(each, EmbeddingsContender):
+            each.embeddings.check_count(images)
 
 
 def _read_lists(source: Location | None, options: RunOptions) -> Lists | None:
@@ -313,16 +328,19 @@ def validate_before_ingest(inputs: Inputs) -> list[Trial]:
         # A mask file has to fit the faces that will be left, which are not known yet.
         rules = {n: rule for n, rule in (options.masks or {}).items() if not names_a_file(rule)}
         inputs = replace(inputs, options=options.model_copy(update={"masks": rules}))
-    excluded = _excluded_paths(options.exclude, inputs.listed.table, {})
+    excluded = _excluded_paths(options.exclude, inputs.listed, {})
     selection = _select_faces(inputs.listed, options, excluded)
-    faces = inputs.listed.take(selection.usable)
+    if inputs.features is None:
+        faces = sample_dataset(selection.table)
+    else:
+        faces = select(inputs.features, selection.usable)
     note = "No image is read, so there is no audit, and copies are not looked for."
     return _make_trials(inputs, selection, faces, {}, [note], excluded)
 
 
 def _needs_ingested_columns(inputs: Inputs) -> bool:
     options = inputs.options
-    table = inputs.listed.table
+    table = inputs.listed
     texts = [options.where or "", *options.by, *options.quality, *(options.masks or {}).values()]
     named = set(re.findall(r"\w+", " ".join(texts).lower()))
     # Detection replaces the landmarks and boxes that the source gives.
@@ -340,7 +358,7 @@ def prepare_trials(inputs: Inputs, validated: list[Trial], record: StoreRecord) 
             is_tested[fold.tested] = True
             is_tested[fold.dev] = True
     for contender in inputs.contenders:
-        contender.check_test_faces(first.faces.take(is_tested), inputs.options)
+        contender.check_test_faces(select(first.faces, is_tested), inputs.options)
     for note in first.protocol.notes:
         log.info("%s", note)
     counts = [
@@ -354,13 +372,12 @@ def prepare_trials(inputs: Inputs, validated: list[Trial], record: StoreRecord) 
 def _ingest_and_audit(inputs: Inputs, record: StoreRecord) -> list[Trial]:
     options = inputs.options
     every = _open_or_ingest(inputs, record)
-    findings = audit_table(every.table, stored_crops(every))
-    excluded = _excluded_paths(options.exclude, every.table, findings)
-    selection = _select_faces(every, options, excluded)
-    faces = every.take(selection.usable)
+    table = table_of(every)
+    findings = audit_faces(every)
+    excluded = _excluded_paths(options.exclude, table, findings)
+    selection = _select_faces(table, options, excluded)
+    faces = select(every, selection.usable)
     if options.frontalize or options.mesh:
-        from distlbp.stages.frontal import unmeshed, with_meshes
-
         record.reserve([record.out / MESH])
         faces = with_meshes(faces, record.out / MESH, options.mesh)
         findings["not_frontalized"] = unmeshed(faces)
@@ -373,25 +390,24 @@ def _ingest_and_audit(inputs: Inputs, record: StoreRecord) -> list[Trial]:
     return _make_trials(inputs, selection, faces, findings, notes, excluded)
 
 
-def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> Samples:
+def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
     options = inputs.options
     assert inputs.images is not None
-    faces = stored_faces(inputs.images)
-    if faces is None:
+    faces = ingested_faces(inputs.images)
+    if faces is None or stored_at(faces) is None:
         place = record.out / FACES
         # A user may have ingested this very source there. That store is used, and stays theirs.
-        if not (record.is_users_store(place) and _holds_images(place, inputs.listed.table)):
+        if not (record.is_users_store(place) and _holds_images(place, inputs.listed)):
             record.reserve([place])
         given = {name: getattr(options, name) for name in _INGEST_OPTIONS}
-        store = ingest_store(inputs.images, place, seed=options.seed[0], **given)
-        return Samples.open(store, "faces")
+        return ingest_store(inputs.images, place, seed=options.seed[0], **given).to_dataset()
     if options.noise or options.pattern:
         raise DistlbpError(
-            f"{faces.location} is ingested already. Give `noise` and `pattern` to ingest."
+            f"{describe(faces)} is ingested already. Give `noise` and `pattern` to ingest."
         )
     if (options.detect or options.detector) and faces.attrs["alignment"] != "detected":
         raise DistlbpError(
-            f"{faces.location} was ingested without `detect`. Give the photos instead."
+            f"{describe(faces)} was ingested without `detect`. Give the photos instead."
         )
     return faces
 
@@ -399,7 +415,7 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> Samples:
 def _holds_images(store: Location, table: pd.DataFrame) -> bool:
     if stored_kind(store) != "faces":
         return False
-    return Samples.open(store, "faces").table["path"].tolist() == table["path"].tolist()
+    return table_of(as_dataset(store, "faces"))["path"].tolist() == table["path"].tolist()
 
 
 def _excluded_paths(names: Sequence[str], table: pd.DataFrame, findings: Findings) -> set[str]:
@@ -434,9 +450,8 @@ def _excluded_paths(names: Sequence[str], table: pd.DataFrame, findings: Finding
     return paths
 
 
-def _select_faces(every: Samples, options: RunOptions, excluded: set[str]) -> Selection:
+def _select_faces(table: pd.DataFrame, options: RunOptions, excluded: set[str]) -> Selection:
     """Apply `exclude`, `where` and `min_images`, and set the failed images apart."""
-    table = every.table
     is_selected = ~table["path"].isin(excluded).to_numpy()
     if options.where is not None:
         is_selected &= Rule.parse(options.where).select(table)
@@ -462,7 +477,7 @@ def _select_faces(every: Samples, options: RunOptions, excluded: set[str]) -> Se
 def _make_trials(
     inputs: Inputs,
     selection: Selection,
-    faces: Samples,
+    faces: xr.Dataset,
     findings: Findings,
     audit_notes: list[str],
     excluded: set[str],
@@ -481,6 +496,7 @@ def _make_trials(
             f"Sizes and notes are those of seed {seeds[0]}."
         )
     skipped = failures(selection.listed) if "failure" in selection.listed else []
+    faces = faces.assign_coords(row=("sample", selection.usable))
     trials = []
     for seed in seeds:
         protocol = build_protocol(
@@ -495,7 +511,7 @@ def _make_trials(
         trial = Trial(
             options,
             seed,
-            replace(faces, table=protocol.table),
+            with_table(faces, protocol.table),
             replace(protocol, notes=(*notes, *protocol.notes, *pooling_notes)),
             skipped,
             findings | protocol.findings,

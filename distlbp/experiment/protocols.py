@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array, sorted_distinct
+from distlbp.arrays import Array, renumbered, sorted_distinct
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation.request import Failures
 from distlbp.experiment.settings import PoolingName, RunOptions
@@ -21,17 +21,17 @@ from distlbp.formats.columns import FOLD_COLUMN
 from distlbp.formats.distribution import Distribution
 from distlbp.formats.ijb import TemplateLists
 from distlbp.formats.pairs import PairList
+from distlbp.images.audit import overlap
 from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.stages.audit import overlap
 from distlbp.stages.held_out import CALIBRATION_ONE_IN, held_out, mated_subjects
-from distlbp.stages.templates import Templates, renumbered
+from distlbp.stages.match import SIDES
+from distlbp.stages.templates import Templates
 
 #: What a data set or a file says about the faces to compare.
 Lists: TypeAlias = Distribution | TemplateLists | PairList
 #: The audit's findings, by kind.
 Findings: TypeAlias = dict[str, list[dict[str, Any]]]
 
-SIDES = ("query", "target")
 #: So that a few held-out people do not supply most of the genuine pairs.
 _MOST_HELD_OUT_IMAGES = 20
 _DRAWN_THRESHOLD_PAIRS = 500

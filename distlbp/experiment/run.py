@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
+from distlbp.errors import DistlbpError
 from distlbp.evaluation.checkpoints import REVISION, file_digest
 from distlbp.evaluation.masks import names_a_file
 from distlbp.experiment.contenders import Contender, FusionContender
@@ -42,8 +43,10 @@ from distlbp.results import Results
 from distlbp.runtime.progress import side_by_side
 from distlbp.runtime.tasks import thread_count
 from distlbp.stages.ingest import Source
-from distlbp.stages.match import SCORE_BYTES, check_disk
+from distlbp.stages.match import SCORE_BYTES
+from distlbp.stores.building import check_disk
 from distlbp.stores.runs import CHECKPOINTS, SCORES, fold_folders
+from distlbp.stores.samples import stored_at
 from distlbp.stores.store import is_store
 
 #: A job keeps about one worker thread busy for each so many faces. Spare threads take more jobs.
@@ -125,7 +128,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
         record.record_fingerprints()
 
         first = trials[0]
-        command = options.command(plan.source or first.faces.location, out)
+        command = options.command(plan.source or stored_at(first.faces), out)
         inputs = _fingerprint_inputs(command, trials, jobs)
         saved = unchanged_results(out, inputs)
         if saved is None:
@@ -139,7 +142,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
                 "seconds": seconds,
             }
             if plan.inputs.images is not None:
-                results["run"]["faces"] = str(first.faces.location)
+                results["run"]["faces"] = str(stored_at(first.faces))
             saved = publish(results, out, options.show_faces, inputs)
         for job in jobs:
             (job.folder / CHECKPOINTS).remove()
@@ -203,7 +206,7 @@ def _check_disk_space(jobs: list[Job], out: Location) -> None:
         if stores_matrix and not is_store(job.folder / SCORES):
             query, target = job.trial.sample_tables(job.fold)
             scores += len(query) * len(target)
-    check_disk(out, scores * SCORE_BYTES)
+    check_disk(out, scores * SCORE_BYTES, "scores")
 
 
 def _score_all(jobs: list[Job]) -> None:
@@ -242,7 +245,7 @@ def _fingerprint_inputs(command: str, trials: list[Trial], jobs: list[Job]) -> s
     first = trials[0]
     mask_files = filter(names_a_file, first.masks.values())
     return fingerprint(
-        [REVISION, command, str(first.faces.location), first.protocol.table],
+        [REVISION, command, str(stored_at(first.faces)), first.protocol.table],
         [file_digest(BeeMatrix.open(file)) for file in mask_files],
         [[t.describe(), t.protocol.fingerprint, t.skipped, t.findings] for t in trials],
         [[job.model_record, job.fingerprints, job.contender.description] for job in jobs],

@@ -301,9 +301,10 @@ class RunOptions(BaseModel):
     def protocol_name(self) -> str:
         return self.protocol or ("split" if self.pairs is None else "pairs")
 
-    def command(self, source: PathLike, out: PathLike) -> str:
+    def command(self, source: PathLike | None, out: PathLike) -> str:
         """The command line that repeats this run from any working directory."""
-        words = ["distlbp", "run", str(Location.of(source)), "--out", str(Location.of(out))]
+        source_word = "SOURCE" if source is None else str(Location.of(source))
+        words = ["distlbp", "run", source_word, "--out", str(Location.of(out))]
         for name, value in self:
             if value != type(self).model_fields[name].default:
                 words += _command_words(name, value)

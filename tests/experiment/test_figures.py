@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import read_manifest, save_manifest
+from PIL import Image
 
 import distlbp
+from distlbp import DistlbpError
 
 CHI2 = {"methods": "lbp-chi2", "settings": {"grid": 2}, "intervals": False}
 
@@ -164,3 +166,33 @@ def test_a_calibration_goes_with_its_dev_faces(drawn, tmp_path):
         ratios.append(verdict.likelihood_ratio)
     assert ratios[0] > 0
     assert ratios[1] is None
+
+
+def test_failed_faces_are_counted_from_a_features_store_and_by_the_steps(drawn, command, tmp_path):
+    manifest = save_manifest(with_missing_images(drawn, [0, 1, 6]).iloc[:24], tmp_path)
+    faces, model, features, scores = (tmp_path / name for name in "abcd")
+    mention = "images that could not be used: 3"
+    assert mention in command("ingest", manifest, faces, "--skip-unreadable")
+    command("train", faces, model, "--method", "lbp-chi2", "--set", "grid=2")
+    assert mention in command("encode", model, faces, features)
+    assert mention in command("match", features, features, scores)
+    results = distlbp.run(features, tmp_path / "out", intervals=False)
+    assert [each["path"] for each in results["skipped"]] == [f"/absent/{n}.png" for n in (0, 1, 6)]
+    method = results["methods"]["lbp-chi2"]
+    assert method["failure_rates"] == {"enrol": 1 / 8, "acquire": 1 / 8}
+    assert (
+        method["masks"]["all"]["generalised"]
+        == distlbp.evaluate(scores)["masks"]["all"]["generalised"]
+    )
+
+
+def test_a_model_trained_on_resaved_copies_of_the_test_is_refused(drawn, faces, tmp_path):
+    table = read_manifest(drawn).query("split == 'test'").iloc[:18]
+    copies = [tmp_path / f"{number}.jpg" for number in range(len(table))]
+    for path, copy in zip(table["path"], copies, strict=True):
+        Image.open(path).save(copy, quality=85)
+    renamed = table.assign(path=copies, subject="x" + table["subject"], split="train")
+    training = distlbp.ingest(save_manifest(renamed, tmp_path), tmp_path / "copies.zarr")
+    model = distlbp.train(training, tmp_path / "m", "lbp-chi2", {"grid": 2, "scoring": "lpp"})
+    with pytest.raises(DistlbpError, match="given was trained on the names or images of 3 test"):
+        distlbp.run(faces, tmp_path / "out", models={"given": model})
