@@ -129,7 +129,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Exact error rates under any number of masks. With --out, it resumes and writes a report."""
-    from distlbp.evaluation.masks import check_mask_forms
+    from distlbp.evaluation import check_mask_forms
 
     check_mask_forms(options.get("masks", {}))  # Before a cluster starts.
     with cluster.session([scores], [out] if out else []):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from distlbp.formats.score_files import ScoredPairs
 from distlbp.arrays import Array, renumbered
 from distlbp.evaluation import Evaluation, best_threshold, compare
 from distlbp.experiment.averages import (
@@ -21,7 +22,7 @@ from distlbp.experiment.averages import (
     subject_overlap,
 )
 from distlbp.experiment.jobs import Job
-from distlbp.stages.evaluate import PairScores, evaluate_listed
+from distlbp.stages.evaluate import evaluate_listed
 
 #: Of more contenders than this, each is compared with the first alone.
 _MOST_COMPARED = 12
@@ -162,16 +163,16 @@ def _summarise_pairs(jobs: Sequence[Job]) -> SeedFigures:
     return SeedFigures(figures, [evaluation], [_subjects(joined)])
 
 
-def _count_decisions(job: Job, test: PairScores) -> Any:
+def _count_decisions(job: Job, test: ScoredPairs) -> Any:
     request = replace(job.request, by=(), quality=(), gallery_sizes=False, suspects=False)
     return evaluate_listed(test, job.trial.masks, request).to_json()
 
 
-def _subjects(pairs: PairScores) -> set[str]:
+def _subjects(pairs: ScoredPairs) -> set[str]:
     return {*pairs.query["subject"].unique(), *pairs.target["subject"].unique()}
 
 
-def _test_pairs(job: Job) -> PairScores:
+def _test_pairs(job: Job) -> ScoredPairs:
     """The fold's scored pairs and their samples, without those that only set a threshold."""
     scored = job.scored_pairs
     assert job.fold.pairs is not None
@@ -180,7 +181,7 @@ def _test_pairs(job: Job) -> PairScores:
     is_test = job.fold.pairs["is_test"].to_numpy()
     queries, query_rows = renumbered(scored.rows[0][is_test])
     targets, target_rows = renumbered(scored.rows[1][is_test])
-    return PairScores(
+    return ScoredPairs(
         scored.scores[is_test],
         scored.query.iloc[queries].reset_index(drop=True),
         scored.target.iloc[targets].reset_index(drop=True),
@@ -197,15 +198,15 @@ def _threshold_scores(job: Job) -> tuple[Array, Array]:
     return job.scored_pairs.scores[sets_threshold], pairs["genuine"].to_numpy()[sets_threshold]
 
 
-def _scores_of_other_folds(tests: list[PairScores], number: int) -> tuple[Array, Array]:
+def _scores_of_other_folds(tests: list[ScoredPairs], number: int) -> tuple[Array, Array]:
     others: list[Any] = tests[:number] + tests[number + 1 :]
     scores = np.concatenate([each.scores for each in others])
     return scores, np.concatenate([each.genuine for each in others])
 
 
-def _join_pairs(parts: list[Any]) -> PairScores:
+def _join_pairs(parts: list[Any]) -> ScoredPairs:
     if len(parts) == 1:
-        only: PairScores = parts[0]
+        only: ScoredPairs = parts[0]
         return only
 
     def join_side(tables: list[pd.DataFrame], side: int) -> tuple[pd.DataFrame, Array]:
@@ -217,4 +218,4 @@ def _join_pairs(parts: list[Any]) -> PairScores:
     target, target_rows = join_side([part.target for part in parts], 1)
     scores = np.concatenate([part.scores for part in parts])
     genuine = np.concatenate([part.genuine for part in parts])
-    return PairScores(scores, query, target, (query_rows, target_rows), genuine)
+    return ScoredPairs(scores, query, target, (query_rows, target_rows), genuine)

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from distlbp.formats.score_files import ScoredPairs
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import Calibration, Evaluation, Request, evaluate_matrix
-from distlbp.evaluation.checkpoints import Checkpoints
-from distlbp.evaluation.masks import names_a_file
+from distlbp.evaluation import Checkpoints
+from distlbp.evaluation import names_a_file
 from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Trial
 from distlbp.experiment.protocols import Fold
@@ -25,7 +26,7 @@ from distlbp.locations import Location
 from distlbp.plugins import source_fingerprints
 from distlbp.runtime.progress import as_part
 from distlbp.stages.calibrate import calibrate_by_default, calibrate_on_features, calibration_of
-from distlbp.stages.evaluate import PairScores, score_matrix
+from distlbp.stages.evaluate import score_matrix, scored_pairs
 from distlbp.stages.fusion import MOST_EACH, MOST_FACES, Weights, fused_features, fused_model
 from distlbp.stages.held_out import FEWEST_SUBJECTS, held_out, mated_subjects, spread_sample
 from distlbp.stages.match import REVISION, SIDES, match_features, match_pairs
@@ -76,7 +77,7 @@ class Job:
     calibration: Calibration | None = None
     seconds_per_probe: float | None = None
     evaluation: Evaluation = field(init=False)
-    scored_pairs: PairScores = field(init=False)
+    scored_pairs: ScoredPairs = field(init=False)
     searches: list[Evaluation] = field(default_factory=list)
     # What `score` leaves for `evaluate`.
     _scores: xr.Dataset | None = None
@@ -176,11 +177,8 @@ class Job:
     def _match_pairs(self, query: xr.Dataset, target: xr.Dataset, pairs: pd.DataFrame) -> None:
         with self.timed("match"):
             scores = match_pairs(query, target, pairs, self._scores_place("pair scores"))
-        queries, targets = (from_coordinates(scores, side, f"{side}_") for side in SIDES)
-        rows = pairs["query"].to_numpy(), pairs["target"].to_numpy()
-        genuine = pairs["genuine"].to_numpy()
-        self.fingerprints.append(fingerprint(*rows, genuine))
-        self.scored_pairs = PairScores(scores["score"].to_numpy(), queries, targets, rows, genuine)
+        self.fingerprints.append(fingerprint(pairs[[*SIDES, "genuine"]]))
+        self.scored_pairs = scored_pairs(scores)
 
     def _calibrate(self, model: Model | None) -> None:
         """Learn thresholds from the dev faces, and bring the model's own calibration up to date.

@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from distlbp.results import ProtocolRecord
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import Request, check_groups, check_masks
-from distlbp.evaluation.masks import check_mask_forms, names_a_file
+from distlbp.evaluation import check_mask_forms, names_a_file
 from distlbp.experiment.contenders import (
     DEFAULT_METHODS,
     Contender,
@@ -164,11 +165,11 @@ class Trial:
         target = table.iloc[fold.target].reset_index(drop=True)
         return Templates.of(query).sample_table(query), Templates.of(target).sample_table(target)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ProtocolRecord:
         """The entry `protocol` of the results."""
         subjects = self.protocol.table["subject"]
 
-        def size(rows: Array | slice) -> dict[str, int]:
+        def size(rows: Array) -> dict[str, int]:
             return {"images": len(subjects.iloc[rows]), "subjects": subjects.iloc[rows].nunique()}
 
         folds = []
@@ -177,9 +178,10 @@ class Trial:
             if not len(fold.dev):
                 roles.remove("dev")
             folds.append({role: size(getattr(fold, role)) for role in roles})
-        described = {
+        described: ProtocolRecord = {
             "name": self.protocol.name,
-            **size(slice(None)),
+            "images": len(subjects),
+            "subjects": subjects.nunique(),
             "folds": folds,
             "masks": self.masks,
             "notes": list(self.protocol.notes),

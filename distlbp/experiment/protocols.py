@@ -14,7 +14,7 @@ import pandas as pd
 
 from distlbp.arrays import Array, renumbered, sorted_distinct
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation.request import Failures
+from distlbp.evaluation import Failures
 from distlbp.experiment.settings import PoolingName, RunOptions
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.columns import FOLD_COLUMN
@@ -364,7 +364,8 @@ def _data_set_protocol(name: str, selection: Selection, lists: Distribution) -> 
 
 def _template_lists_protocol(name: str, selection: Selection, lists: TemplateLists) -> Protocol:
     """A data set's own pairs of templates, and its searches."""
-    pairs, failures, notes = _usable_pairs(selection, lists.pairs)
+    listed = lists.pair_list.rows(selection.listed).drop(columns="fold")
+    pairs, failures, notes = _usable_pairs(selection, listed)
     searches = tuple(
         (
             np.flatnonzero(np.isin(selection.usable, probes)),

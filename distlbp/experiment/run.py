@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.checkpoints import REVISION, file_digest
-from distlbp.evaluation.masks import names_a_file
+from distlbp.evaluation import names_a_file
 from distlbp.experiment.contenders import Contender, FusionContender
 from distlbp.experiment.figures import (
     SeedFigures,

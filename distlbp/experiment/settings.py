@@ -97,7 +97,7 @@ def _lower_case(value: Any) -> Any:
 
 
 def _operating_point(value: Any) -> str | None:
-    from distlbp.evaluation.request import point_key
+    from distlbp.evaluation import point_key
 
     return None if value is None else point_key(str(value))
 
