@@ -103,7 +103,7 @@ def submit(
 @command(app, "pattern detect detector as_json")
 def audit(cluster: Cluster, source: Source, as_json: bool = False, **options: Any) -> None:
     """List duplicates, blank images, odd sizes and landmarks, and train-test overlap."""
-    from distlbp.stages.audit import FINDINGS
+    from distlbp.images.audit import FINDINGS
 
     with cluster.session([source]):
         findings = distlbp.audit(source, **options)

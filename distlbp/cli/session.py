@@ -10,7 +10,7 @@ import typer
 
 from distlbp.cli.console import showing_progress
 from distlbp.errors import DistlbpError
-from distlbp.runtime.reserve import workers_in_reserve
+from distlbp.runtime.deferred import deferred_cluster
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Cluster:
                 if self.options:
                     start()
                 may_start_later = not (self.options or is_light)
-                with workers_in_reserve(start) if may_start_later else nullcontext():
+                with deferred_cluster(start) if may_start_later else nullcontext():
                     yield
         except cluster.Interrupted as interruption:
             print("Stopped. The same command goes on from here.", file=sys.stderr)

@@ -22,9 +22,9 @@ from distlbp.locations import Location
 from distlbp.methods import Method, make_method
 from distlbp.methods.base import cohort_rows
 from distlbp.plugins import load_plugin, plain_name
+from distlbp.stages.calibrate import is_unseen
 from distlbp.stages.embeddings import Embeddings
 from distlbp.stages.encode import encode_faces
-from distlbp.stages.held_out import is_unseen
 from distlbp.stages.model import Model
 from distlbp.stages.normalize import normalize_features
 from distlbp.stages.templates import has_pooled_rows

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from distlbp.formats.score_files import ScoredPairs
 from distlbp.arrays import Array, renumbered
 from distlbp.evaluation import Evaluation, best_threshold, compare
 from distlbp.experiment.averages import (
@@ -22,6 +21,7 @@ from distlbp.experiment.averages import (
     subject_overlap,
 )
 from distlbp.experiment.jobs import Job
+from distlbp.formats.score_files import ScoredPairs
 from distlbp.stages.evaluate import evaluate_listed
 
 #: Of more contenders than this, each is compared with the first alone.

@@ -11,24 +11,36 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distlbp.formats.score_files import ScoredPairs
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import Calibration, Evaluation, Request, evaluate_matrix
-from distlbp.evaluation import Checkpoints
-from distlbp.evaluation import names_a_file
+from distlbp.evaluation import (
+    Calibration,
+    Checkpoints,
+    Evaluation,
+    Request,
+    evaluate_matrix,
+    names_a_file,
+)
 from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Trial
 from distlbp.experiment.protocols import Fold
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
+from distlbp.formats.score_files import ScoredPairs
 from distlbp.locations import Location
 from distlbp.plugins import source_fingerprints
 from distlbp.runtime.progress import as_part
-from distlbp.stages.calibrate import calibrate_by_default, calibrate_on_features, calibration_of
+from distlbp.stages.calibrate import (
+    FEWEST_SUBJECTS,
+    calibrate_by_default,
+    calibrate_on_features,
+    calibration_of,
+    held_out,
+    mated_subjects,
+    spread_sample,
+)
 from distlbp.stages.evaluate import score_matrix, scored_pairs
 from distlbp.stages.fusion import MOST_EACH, MOST_FACES, Weights, fused_features, fused_model
-from distlbp.stages.held_out import FEWEST_SUBJECTS, held_out, mated_subjects, spread_sample
 from distlbp.stages.match import REVISION, SIDES, match_features, match_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.templates import Templates, has_pooled_rows, pool_templates
@@ -39,7 +51,6 @@ from distlbp.stores.rows import values_fingerprint
 from distlbp.stores.runs import CHECKPOINTS, DEV, FEATURES, MODEL, SCORES
 from distlbp.stores.samples import count_samples, read_rows, select, table_of
 from distlbp.stores.scratch import Scratch
-from distlbp.stores.tables import from_coordinates
 
 _TIMED_PROBES = 16
 _TIMED_GALLERY_BYTES = 2**26

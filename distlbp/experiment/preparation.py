@@ -13,11 +13,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distlbp.results import ProtocolRecord
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation import Request, check_groups, check_masks
-from distlbp.evaluation import check_mask_forms, names_a_file
+from distlbp.evaluation import Request, check_groups, check_mask_forms, check_masks, names_a_file
 from distlbp.experiment.contenders import (
     DEFAULT_METHODS,
     Contender,
@@ -40,8 +38,8 @@ from distlbp.formats.distribution import Distribution
 from distlbp.formats.feret import read_feret
 from distlbp.formats.files import text_lines
 from distlbp.formats.frgc import read_frgc
-from distlbp.formats.ijb import TemplateLists, linked_subjects, read_ijb
-from distlbp.formats.pairs import PairList
+from distlbp.formats.ijb import TemplateLists, read_ijb
+from distlbp.formats.pairs import PairList, linked_subjects
 from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_source
 from distlbp.formats.verification_sets import is_verification_set
@@ -49,6 +47,7 @@ from distlbp.images.audit import FINDINGS, audit_faces
 from distlbp.images.mesh import unmeshed, with_meshes
 from distlbp.images.pictures import Pictures, Source, is_zarr_group
 from distlbp.locations import Location
+from distlbp.results import ProtocolRecord
 from distlbp.runtime.progress import log
 from distlbp.stages.embeddings import as_features, require_listed_order
 from distlbp.stages.ingest import ingest_store, ingested_faces

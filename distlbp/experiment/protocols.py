@@ -22,8 +22,9 @@ from distlbp.formats.distribution import Distribution
 from distlbp.formats.ijb import TemplateLists
 from distlbp.formats.pairs import PairList
 from distlbp.images.audit import overlap
-from distlbp.learning.pairs import genuine_pairs, impostor_pairs
-from distlbp.stages.held_out import CALIBRATION_ONE_IN, held_out, mated_subjects
+from distlbp.learning.training_pairs import genuine_pairs, impostor_pairs
+from distlbp.stages.calibrate import held_out, mated_subjects
+from distlbp.stages.held_out import CALIBRATION_ONE_IN
 from distlbp.stages.match import SIDES
 from distlbp.stages.templates import Templates
 

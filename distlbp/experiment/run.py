@@ -10,8 +10,8 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.checkpoints import REVISION, file_digest
 from distlbp.evaluation import names_a_file
+from distlbp.evaluation.passes import REVISION, file_digest
 from distlbp.experiment.contenders import Contender, FusionContender
 from distlbp.experiment.figures import (
     SeedFigures,
@@ -40,7 +40,7 @@ from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
 from distlbp.locations import Location, PathLike
 from distlbp.results import Results
-from distlbp.runtime.progress import side_by_side
+from distlbp.runtime.progress import run_concurrently
 from distlbp.runtime.tasks import thread_count
 from distlbp.stages.ingest import Source
 from distlbp.stages.match import SCORE_BYTES
@@ -132,7 +132,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
         inputs = _fingerprint_inputs(command, trials, jobs)
         saved = unchanged_results(out, inputs)
         if saved is None:
-            side_by_side([job.evaluate for job in jobs], _jobs_at_once(jobs))
+            run_concurrently([job.evaluate for job in jobs], _jobs_at_once(jobs))
             results = _collect_results(work, first, out)
             seconds["total"] = round(time.perf_counter() - start, 2)
             results["run"] = {
@@ -229,7 +229,7 @@ def _score_all(jobs: list[Job]) -> None:
     # Training sets this limit too, and one thread would lift it while another relies on it.
     with threadpool_limits(1, "blas"):
         calls = [partial(score_in_turn, sequence) for sequence in sequences.values()]
-        side_by_side(calls, _jobs_at_once(jobs))
+        run_concurrently(calls, _jobs_at_once(jobs))
         for job in fusions:  # One at a time, as two may share a member's stores.
             job.score()
 

@@ -8,8 +8,8 @@ from helpers import QUICK_RUN
 
 import distlbp
 from distlbp.cli.session import Cluster
+from distlbp.runtime.deferred import start_deferred_cluster
 from distlbp.runtime.progress import listening
-from distlbp.runtime.reserve import call_up_workers
 from distlbp.runtime.tasks import current_client
 
 WATCHED = """
@@ -49,7 +49,7 @@ def test_workers_that_start_in_the_middle_of_a_run_change_nothing(drawn, tmp_pat
 
     def call_up(event):
         if event.stage == "train mblbp-boost" and event.done:
-            call_up_workers()
+            start_deferred_cluster()
 
     expected = run("threads")
     with Cluster({}).session([str(drawn)], [str(tmp_path / "both")]), listening(call_up):

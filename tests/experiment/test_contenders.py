@@ -12,7 +12,7 @@ from helpers import QUICK_BOOST, counting_tasks
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.runtime.progress import listening, report, side_by_side
+from distlbp.runtime.progress import listening, report, run_concurrently
 
 SMALL = {"size": (48, 40), "grid": 3}
 
@@ -122,5 +122,5 @@ def test_jobs_side_by_side_report_here_and_stop_together():
 
     listener = listening(lambda _: threads.add(threading.current_thread()))
     with listener, pytest.raises(DistlbpError, match="failed"):
-        side_by_side([failing, endless], 2)
+        run_concurrently([failing, endless], 2)
     assert (threads, ended) == ({threading.current_thread()}, [True])
