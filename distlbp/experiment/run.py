@@ -103,10 +103,6 @@ class RunPlan:
 def plan_run(source: Source, options: RunOptions) -> RunPlan:
     """Find every mistake that shows without reading an image or starting a worker."""
     start = time.perf_counter()
-    if not (path_of(source) or isinstance(source, xr.Dataset) or hasattr(source, "shape")):
-        raise DistlbpError(
-            f"`source` must be a path, a table, an array or a Dataset; got {type(source).__name__}."
-        )
     inputs = read_inputs(source, options)
     trials = validate_before_ingest(inputs)
     return RunPlan(path_of(source), inputs, trials, time.perf_counter() - start)

@@ -98,8 +98,6 @@ def test_damaged_results_are_written_again(out, faces):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda out: distlbp.run(None, out), "`source` must be"),
-        (lambda out: distlbp.run(["a.png"], out), "`source` must be"),
         (lambda out: distlbp.run(np.zeros((2, 20, 20)), 3), "`out` must be a path"),
         (lambda out: distlbp.run(pd.DataFrame(), out, models=["a"]), "models must be"),
         (lambda out: distlbp.run(out, out, method="gabor"), "method is unknown"),
