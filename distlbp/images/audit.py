@@ -9,6 +9,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, MARGIN, box_landmarks, crop_face
+from distlbp.images.hashes import match_hashes
 from distlbp.runtime.tasks import compute_blocks, map_rows
 from distlbp.stores.faces import failures, source_landmarks
 from distlbp.stores.samples import lazy_rows, select, table_of
@@ -75,18 +76,39 @@ def audit_faces(faces: xr.Dataset) -> dict[str, list[dict[str, Any]]]:
 def overlap(training: pd.DataFrame, test: pd.DataFrame) -> dict[str, list[dict[str, Any]]]:
     """The findings on the subjects and the images that two tables of faces share."""
     subjects = training[training["subject"].isin(test["subject"])].drop_duplicates("subject")
-    test_paths = test.drop_duplicates("original").set_index("original")["path"]
-    images = training[training["original"].isin(test_paths.index)]
+    matches = _match_test_images(training, test)
+    paths = training["path"][matches >= 0]
+    test_paths = test["path"].iloc[matches[matches >= 0]]
     return {
         "shared_subjects": [
             _entry([path], f"subject {subject}")
             for path, subject in zip(subjects["path"], subjects["subject"], strict=True)
         ],
         "shared_images": [
-            _entry([path], f"the same as the test image {test_paths[original]}")
-            for path, original in zip(images["path"], images["original"], strict=True)
+            _entry([path], f"the same as the test image {test_path}")
+            for path, test_path in zip(paths, test_paths, strict=True)
         ],
     }
+
+
+def are_test_images(training: pd.DataFrame, test: pd.DataFrame) -> Array:
+    """Whether each training face is a test face, or a copy of one."""
+    return np.asarray(_match_test_images(training, test) >= 0)
+
+
+def _match_test_images(training: pd.DataFrame, test: pd.DataFrame) -> Array:
+    """For each training face, the position of a test face that it is a copy of, or -1."""
+    firsts = np.flatnonzero(~test["original"].duplicated())
+    found = pd.Index(test["original"].iloc[firsts]).get_indexer(pd.Index(training["original"]))
+    matches = np.append(firsts, -1)[found]
+    if "perceptual_hash" in training and "perceptual_hash" in test:
+        # A model goes by the hashes, which also find one photo that was cut in two ways. They may
+        # take two shots of one sitting for copies, so they do not judge a subject on both sides.
+        rows = np.flatnonzero((matches < 0) & ~training["subject"].isin(test["subject"]))
+        matches[rows] = match_hashes(
+            training["perceptual_hash"].iloc[rows], test["perceptual_hash"]
+        )
+    return matches
 
 
 def _entry(paths: list[str], reason: str) -> dict[str, Any]:

@@ -82,17 +82,24 @@ def is_copy_of_any(hashes: Iterable[str], training_hashes: Iterable[str]) -> Arr
 
     A blank hash matches nothing. The time grows nearly linearly with the number of faces.
     """
-    texts = list(hashes)
-    rows = np.flatnonzero([text != "" for text in texts])
-    faces = _decode(texts)
-    training = _decode(pd.Series(list(training_hashes), dtype=str).drop_duplicates().sort_values())
+    return np.asarray(match_hashes(hashes, training_hashes) >= 0)
 
-    is_copy = np.zeros(len(texts), bool)
+
+def match_hashes(hashes: Iterable[str], others: Iterable[str]) -> Array:
+    """For each hash, the position of another that it is a copy of, or -1."""
+    query_texts = pd.Series(list(hashes), dtype=str)
+    matches = np.full(len(query_texts), -1)
+    query_texts = query_texts[query_texts != ""]
+    target_texts = pd.Series(list(others), dtype=str).drop_duplicates().sort_values()
+    target_texts = target_texts[target_texts != ""]
+
     for is_aligned, tolerance in _TOLERANCES.items():
-        chosen = faces[:, 0] == is_aligned
-        targets = training[training[:, 0] == is_aligned]
-        is_copy[rows[chosen]] = _has_similar(faces[chosen], targets, tolerance)
-    return is_copy
+        first_byte = f"{is_aligned:02x}"
+        queries = query_texts[query_texts.str.startswith(first_byte)]
+        targets = target_texts[target_texts.str.startswith(first_byte)]
+        for pairs in _similar_pairs(_decode(queries), _decode(targets), tolerance):
+            matches[queries.index[pairs[:, 0]]] = targets.index[pairs[:, 1]]
+    return matches
 
 
 def nearest_neighbours(queries: Array, targets: Array, radius: float) -> Iterator[Array]:
@@ -157,22 +164,20 @@ def _frequency_order(height: int, width: int) -> Array:
     return np.argsort((down * width) ** 2 + (across * height) ** 2, kind="stable")
 
 
-def _decode(texts: Iterable[str]) -> Array:
-    """uint8 (hashes, bytes), without the blank ones."""
-    return np.frombuffer(bytes.fromhex("".join(texts)), np.uint8).reshape(-1, _HASH_BYTES)
+def _decode(texts: "pd.Series[str]") -> Array:
+    """uint8 (hashes, bytes)."""
+    return np.frombuffer(bytes.fromhex("".join(texts.tolist())), np.uint8).reshape(-1, _HASH_BYTES)
 
 
-def _has_similar(queries: Array, targets: Array, tolerance: _Tolerance) -> Array:
-    """Whether each decoded hash is within the tolerance of one of the sorted targets."""
-    has_similar = np.zeros(len(queries), bool)
+def _similar_pairs(queries: Array, targets: Array, tolerance: _Tolerance) -> Iterator[Array]:
+    """Batches of the pairs of decoded hashes that are within the tolerance. Targets are sorted."""
     query_points = _points(queries, targets)
     for pairs in nearest_neighbours(query_points, _points(targets, targets), tolerance.levels):
         first = queries[pairs[:, 0]]
         second = targets[pairs[:, 1]]
         levels = np.linalg.norm(first[:, _LEVELS].astype(float) - second[:, _LEVELS], axis=1)
         bits = np.bitwise_count(first[:, _BITS] ^ second[:, _BITS]).sum(axis=1)
-        has_similar[pairs[(levels <= tolerance.levels) & (bits <= tolerance.bits), 0]] = True
-    return has_similar
+        yield pairs[(levels <= tolerance.levels) & (bits <= tolerance.bits)]
 
 
 def _points(hashes: Array, sorted_targets: Array) -> Array:

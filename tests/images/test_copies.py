@@ -1,17 +1,14 @@
 """Copies that were resized or compressed again, and photos that nobody cropped."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from helpers import counting_tasks, read_manifest, save_manifest
 from PIL import Image
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.stages.copies import with_originals
-from distlbp.stages.crops import StoredCrops
 
 CHI2 = {"methods": ["lbp-chi2"], "intervals": False}
 #: Scale and JPEG quality.
@@ -83,21 +80,27 @@ def test_shots_of_one_sitting_are_not_copies(drawn, tmp_path, rng):
     assert groups(distlbp.ingest(tmp_path / "in", tmp_path / "faces.zarr")) == list(range(10))
 
 
-def test_images_that_are_all_alike_are_each_read_a_few_times(rng):
-    count, read = 600, []
+def test_images_that_are_all_alike_are_each_compared_with_a_few_others(rng):
+    count = 300
     images = rng.integers(0, 3, (count, 144, 112), np.uint8)
-    table = pd.DataFrame({"digest": np.arange(count).astype(str), "failure": ""})
-
-    def take(rows):
-        read.append(len(rows))
-        return images[rows]
-
-    crops = StoredCrops(SimpleNamespace(take=take), np.arange(count))
+    stack = xr.DataArray(images, {"subject": ("sample", ["a"] * count)}, ("sample", "y", "x"))
     with counting_tasks() as tasks:
-        found = with_originals(table.assign(source_height=144, source_width=112), crops)
-    assert found["original"].nunique() == count
-    assert sum(read) <= 11 * count
-    assert sum(tasks.values()) < 30  # Every pair would take 700.
+        assert groups(distlbp.ingest(stack)) == list(range(count))
+    assert 0 < tasks["check for copies"] <= 10  # Every pair would take 176.
+
+
+def test_a_copy_is_found_although_its_eyes_were_marked_elsewhere(drawn, tmp_path):
+    table = with_copies(read_manifest(drawn)[:6], range(6), tmp_path)
+    table.loc[6:, ["eye1_x", "eye2_y"]] += 1
+    assert groups(distlbp.ingest(table)) == [*range(6)] * 2
+
+
+def test_joined_stores_are_searched_for_copies_of_each_other(drawn, tmp_path):
+    table = with_copies(read_manifest(drawn)[:4], [0, 1], tmp_path)
+    parts = [distlbp.ingest(table[:4]), distlbp.ingest(table[4:])]
+    joined = xr.concat(parts, "sample")
+    assert groups(joined) == list(range(6))
+    assert groups(distlbp.ingest(joined)) == [0, 1, 2, 3, 0, 1]
 
 
 def test_copies_are_no_pair_and_never_on_both_sides(drawn, tmp_path):
@@ -200,3 +203,29 @@ def test_real_sittings_have_no_copies_but_those_that_are_made(shared, tmp_path, 
     assert all(pair in made for pair in found)
     assert len(found) > 0.95 * len(made)
     assert not findings["uncropped"]
+
+
+@pytest.mark.parametrize("eyes", [True, False])
+def test_a_model_knows_copies_of_its_training_photos_in_another_store(drawn, tmp_path, eyes):
+    table = with_copies(read_manifest(drawn)[:24], range(12), tmp_path)
+    table = table if eyes else table[["path", "subject"]]
+    copies = table[24:].assign(subject="other " + table["subject"][24:], split="train")
+    training = distlbp.ingest(copies, tmp_path / "training.zarr")
+    model = distlbp.train(training, tmp_path / "model.zarr", "cbp-lpp")
+    faces = distlbp.ingest(table[:24], tmp_path / "faces.zarr")
+    features = distlbp.encode(model, faces, tmp_path / "features.zarr")
+    assert features["seen_image"][:12].sum() >= (10 if eyes else 12)
+    assert not features["seen_image"][12:].any()
+    with pytest.raises(DistlbpError, match=r"trained on 1\d of these images"):
+        distlbp.evaluate(distlbp.match(features, features, tmp_path / "scores.zarr"))
+
+
+def test_a_training_photo_that_is_a_test_photo_cut_otherwise_is_listed(drawn, tmp_path):
+    table = read_manifest(drawn)[34:38]
+    photo = Image.open(table["path"][37])
+    photo.crop((0, 0, photo.width - 6, photo.height - 6)).save(tmp_path / "cut.png")
+    table.loc[34] = table.loc[37]
+    table.loc[34, ["path", "subject", "split"]] = str(tmp_path / "cut.png"), "other", "train"
+    (entry,) = distlbp.audit(table)["shared_images"]
+    assert entry["paths"] == [table["path"][34]]
+    assert table["path"][37] in entry["reason"]

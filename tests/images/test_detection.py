@@ -10,13 +10,14 @@ from PIL import Image
 import distlbp
 from distlbp import DistlbpError
 from distlbp.faces import BOX_COLUMNS, BOX_EYES, FaceBlock, moved_landmarks
+from distlbp.images import detection
+from distlbp.images.detection import Detector, main_face
 from distlbp.kernels.warp import similarity_transform
 from distlbp.learning.refiner import Refiner
-from distlbp.stages import detection
-from distlbp.stages.detection import Detector, main_face
+from distlbp.stages.ingest import every_face, load_faces
 from distlbp.stages.model import Model
-from distlbp.stages.photos import Preparation
-from distlbp.stores.faces import landmarks_in_box, open_faces, source_landmarks
+from distlbp.stores.faces import landmarks_in_box, source_landmarks
+from distlbp.stores.samples import select_where, table_of, usable
 
 
 @pytest.fixture(scope="module")
@@ -120,17 +121,24 @@ def test_every_face_gets_a_row_that_needs_no_choice(people, weights, tmp_path, c
     scene((640, 300), (people[0], (20, 40)), (people[1], (300, 40))).save(tmp_path / "two.png")
     files = [str(tmp_path / name) for name in ("two.png", "missing.png")] * copies
     table = pd.DataFrame({"location": files})
-    preparation = Preparation("detected", Detector.load(weights), one_face=True)
-    each = preparation.every_face(table)
-    refused, found = (
-        preparation.with_findings(t, [preparation.findings(preparation.faces(t)[1])])
-        for t in (table, each)
-    )
+    detector = Detector.load(weights)
+    each = every_face(table, detector)
+    refused = table_of(load_faces(table, detector=detector, one_face=True))
+    found = table_of(load_faces(each, detector=detector, one_face=True))
     assert list(found["failure"]) == ["", "", "no such file"] * copies
     assert list(found["eye1_x"][:2] > 300) == [True, False]
     named = re.findall(r"\((\d+), (\d+), (\d+), (\d+)\)", refused["failure"][0])
     np.testing.assert_array_equal(np.array(named, float), each[list(BOX_COLUMNS)][:2])
     assert "face_x, face_y, face_width, face_height" in refused["failure"][0]
+
+
+def test_lazy_crops_equal_stored_ones_without_a_second_detection(
+    photos, weights, tmp_path, monkeypatch
+):
+    stored = distlbp.ingest(photos, tmp_path / "faces.zarr", detector=weights)
+    lazy = distlbp.ingest(photos, detector=weights)
+    monkeypatch.delattr(Detector, "faces")
+    assert lazy.equals(stored)
 
 
 def test_fetched_weights_must_be_the_published_ones(weights, tmp_path, monkeypatch):
@@ -203,8 +211,9 @@ def test_a_model_refines_landmarks_alike_in_every_use(drawn, weights, tmp_path, 
         assert gallery.search(first).probes[0].hits[0].score == scores[0, 1]
 
     # The refiner is at work: the method alone sees other windows.
-    opened, tested = Model.open(model), open_faces(faces).where("split == 'test'")
-    block = FaceBlock(tested.array.take(tested.rows), landmarks_in_box(tested))
+    opened = Model.open(model)
+    tested = select_where(usable(distlbp.open_dataset(faces)), "split == 'test'")
+    block = FaceBlock(tested["image"].to_numpy(), landmarks_in_box(tested))
     np.testing.assert_array_equal(opened.encode(block), features["feature"])
     assert (opened.method.encode(opened.learnt, block) != features["feature"]).any()
 
@@ -218,10 +227,10 @@ def test_a_model_refines_landmarks_alike_in_every_use(drawn, weights, tmp_path, 
 def test_refining_makes_up_for_the_detector_on_real_faces(shared, weights, tmp_path):
     table = read_manifest(shared / "faces/lfw/manifest.csv").query("split == 'train'")[::20]
     distlbp.ingest(save_manifest(table, tmp_path), tmp_path / "faces", detector=weights)
-    faces = open_faces(tmp_path / "faces")
-    assert len(faces) == len(table)
-    images, detected = faces.array.take(faces.rows), landmarks_in_box(faces)
-    to_box = similarity_transform(source_landmarks(faces.table)[:, :2], BOX_EYES)
+    faces = distlbp.open_dataset(tmp_path / "faces")
+    assert (faces["failure"] == "").all()
+    images, detected = faces["image"].to_numpy(), landmarks_in_box(faces)
+    to_box = similarity_transform(source_landmarks(table_of(faces))[:, :2], BOX_EYES)
     given = moved_landmarks(source_landmarks(table), to_box)
 
     refiner = Refiner.fit(FaceBlock(images[:300], detected[:300]), 0)

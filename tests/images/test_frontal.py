@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import zipfile
 from dataclasses import replace
 
@@ -16,16 +17,18 @@ import distlbp
 from distlbp.errors import DistlbpError
 from distlbp.faces import MARGIN, MEAN_LANDMARKS, FaceBlock, unknown_landmarks
 from distlbp.frontal import MEAN_MESH, MIRRORED_MESH, frontalized, half_weights, has_mesh
+from distlbp.images.mesh import FILE, Mesher, mesh_weights, unmeshed, with_meshes
 from distlbp.kernels.warp import warp
-from distlbp.locations import Location
-from distlbp.stages.frontal import unmeshed, with_meshes
-from distlbp.stages.mesh import Mesher
-from distlbp.stages.mesh_weights import FILE, mesh_weights
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box, open_faces
+from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import select
 
 SMALL = {"radii": 2, "cell_sides": 10, "patch_components": 8, "components": 60}
 BOX = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
+
+
+def crops_of(store, rows):
+    return distlbp.open_dataset(store)["image"][rows].to_numpy()
 
 
 def turned(pixels):
@@ -117,6 +120,26 @@ def test_other_weights_are_refused_with_what_to_get(faces, tmp_path):
     assert not (tmp_path / "model.zarr").exists()
 
 
+@pytest.mark.parametrize(
+    ("stderr", "reason"),
+    [
+        ("ERROR: No matching distribution found for it\n", "No matching distribution found for it"),
+        (
+            "WARNING: Retrying (Retry(total=0)) after connection broken by 'NewConnectionError("
+            "'<pip.HTTPSConnection object at 0x7f>: Connection refused')': /simple/mediapipe/\n"
+            "ERROR: No matching distribution found for it\n",
+            "cannot reach its index: .*Connection refused",
+        ),
+    ],
+)
+def test_a_failed_fetch_gives_pips_reason(faces, offline, tmp_path, monkeypatch, stderr, reason):
+    notice = "\n[notice] A new release of pip is available\n[notice] To update, run: pip install\n"
+    failed = subprocess.CompletedProcess([], 1, "", stderr + notice)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: failed)
+    with pytest.raises(DistlbpError, match=f"Cannot fetch the face mesh .*{reason}"):
+        distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", frontalize=True)
+
+
 @pytest.mark.slow
 def test_offline_the_error_says_what_to_get(faces, offline, tmp_path):
     with pytest.raises(DistlbpError, match=r"Cannot fetch .*pip download mediapipe==0\.10\.21"):
@@ -138,7 +161,7 @@ def test_the_weights_are_fetched_once_and_a_damaged_copy_is_not_used(fetched, of
 
 @pytest.mark.slow
 def test_the_mesh_follows_a_face_and_distrusts_dark_and_cut_off_ones(faces, fetched):
-    mesher, crops = Mesher(mesh_weights(fetched)), open_faces(faces).array[:6]
+    mesher, crops = Mesher(mesh_weights(fetched)), crops_of(faces, slice(6))
     mesh = mesher.meshes(crops)
     assert np.abs(mesh - MEAN_MESH).mean() < 6
     moved = mesher.meshes(np.roll(crops, (4, -6), (1, 2)))
@@ -183,15 +206,15 @@ def test_a_model_of_aligned_faces_frontalises_plain_crops_and_arrays(
     experiment, fetched, offline, tmp_path
 ):
     _, out, _ = experiment
-    model, faces = out / "highdim-lbp/model.zarr", open_faces(out / "faces.zarr")
-    crops = faces.array[np.array([36, 37, 42])][:, 16:-16, 20:-20]
+    model = out / "highdim-lbp/model.zarr"
+    crops = crops_of(out / "faces.zarr", [36, 37, 42])[:, 16:-16, 20:-20]
     files = [tmp_path / f"{index}.png" for index in range(3)]
     for crop, file in zip(crops, files, strict=True):
         Image.fromarray(crop).save(file)
     labels = {"subject": ("sample", list("aab"))}
     stack = xr.DataArray(crops, labels, ("sample", "y", "x"))
     plain = distlbp.ingest(stack, tmp_path / "plain.zarr")
-    assert not unmeshed(with_meshes(open_faces(plain), Location.of(tmp_path / "m"), fetched))
+    assert not unmeshed(with_meshes(plain, tmp_path / "m", fetched))
     features = distlbp.encode(model, stack, tmp_path / "features.zarr", assume_aligned=True)
     scores = distlbp.match(features, features, tmp_path / "scores.zarr")["score"].to_numpy()
     same, other = (distlbp.verify(model, files[0], f, assume_aligned=True) for f in files[1:])
@@ -202,19 +225,19 @@ def test_a_model_of_aligned_faces_frontalises_plain_crops_and_arrays(
 @pytest.mark.slow
 @pytest.mark.parametrize("dark", [1, 3])
 def test_plain_crops_are_all_warped_or_none_is(faces, fetched, tmp_path, dark):
-    crops = open_faces(faces).array[:5][:, 16:-16, 20:-20]
+    crops = crops_of(faces, slice(5))[:, 16:-16, 20:-20]
     crops[:dark] //= 128
     stack = xr.DataArray(crops, {"subject": ("sample", list("aabbb"))}, ("sample", "y", "x"))
-    plain = open_faces(distlbp.ingest(stack, tmp_path / "plain.zarr"))
-    meshed = with_meshes(plain, Location.of(tmp_path / "mesh.zarr"), fetched)
-    assert [entry["paths"][0] for entry in unmeshed(meshed)] == [*plain.table["path"][:dark]]
+    plain = distlbp.ingest(stack, tmp_path / "plain.zarr")
+    meshed = with_meshes(plain, tmp_path / "mesh.zarr", fetched)
+    assert [entry["paths"][0] for entry in unmeshed(meshed)] == [*plain["path"].to_numpy()[:dark]]
 
-    mesh = meshed.meshes.read()
+    mesh = meshed["mesh"].to_numpy()
     if dark == 1:
         mesh[0] = np.median(mesh[1:], axis=0)
     else:
         mesh[:] = np.nan
-    expected = frontalized(FaceBlock(plain.array[:], unknown_landmarks(5), mesh))
+    expected = frontalized(FaceBlock(plain["image"].to_numpy(), unknown_landmarks(5), mesh))
     unwarped = Model(distlbp.train(plain, tmp_path / "chi2.zarr", "lbp-chi2"))
     frontal = distlbp.train(plain, tmp_path / "frontal.zarr", "lbp-chi2", mesh=fetched)
     features = distlbp.encode(frontal, plain)["feature"]
@@ -224,8 +247,8 @@ def test_plain_crops_are_all_warped_or_none_is(faces, fetched, tmp_path, dark):
 @pytest.mark.slow
 def test_only_a_frontal_model_uses_meshes(experiment, fetched, tmp_path):
     _, out, _ = experiment
-    faces = open_faces(out / "faces.zarr")
-    meshed = with_meshes(faces, Location.of(out / "mesh.zarr"), fetched)
+    faces = distlbp.open_dataset(out / "faces.zarr")
+    meshed = with_meshes(faces, out / "mesh.zarr", fetched)
     plain = Model(distlbp.train(faces, tmp_path / "plain.zarr", "highdim-lbp", SMALL))
     with_mesh, without = (distlbp.encode(plain, each)["feature"] for each in (meshed, faces))
     np.testing.assert_array_equal(with_mesh, without)
@@ -234,32 +257,33 @@ def test_only_a_frontal_model_uses_meshes(experiment, fetched, tmp_path):
     plain = Model(distlbp.train(faces, tmp_path / "chi2.zarr", "lbp-chi2"))
     frontal = Model.open(out / "lbp-chi2/model.zarr")
     assert plain.identity != frontal.identity
-    block = FaceBlock(faces.array[faces.rows], landmarks_in_box(faces), meshed.meshes.read())
+    block = FaceBlock(faces["image"].to_numpy(), landmarks_in_box(faces), meshed["mesh"].to_numpy())
     np.testing.assert_array_equal(frontal.encode(block), plain.encode(frontalized(block)))
     assert (frontal.encode(block) != plain.encode(block)).any()
 
 
 @pytest.mark.slow
 def test_meshes_are_computed_once_and_only_lost_chunks_again(faces, fetched, tmp_path):
-    repeated, place = open_faces(faces).take(np.arange(258) % 72), tmp_path / "mesh.zarr"
+    repeated = select(distlbp.open_dataset(faces), np.arange(258) % 72)
+    place = tmp_path / "mesh.zarr"
 
     def meshed(samples):
         with counting_tasks() as counts:
-            return with_meshes(samples, Location.of(place), fetched), counts["mesh"]
+            return with_meshes(samples, place, fetched), counts["mesh"]
 
     first, tasks = meshed(repeated)
-    expected = first.meshes.read()
+    expected = first["mesh"].to_numpy()
     assert tasks == 2
     np.testing.assert_array_equal(expected[72:144], expected[:72])
-    np.testing.assert_array_equal(first.take(np.array([200, 3])).meshes.read(), expected[[200, 3]])
-    assert meshed(replace(repeated, table=repeated.table.assign(path="", subject="")))[1] == 0
+    np.testing.assert_array_equal(select(first, [200, 3])["mesh"], expected[[200, 3]])
+    assert meshed(repeated.assign_coords(subject=("sample", ["renamed"] * 258)))[1] == 0
     (place / "mesh/c/1/0/0").write_bytes(b"cut")
     (place / "record/contents").unlink()
     repaired, tasks = meshed(repeated)
     assert tasks == 1
-    np.testing.assert_array_equal(repaired.meshes.read(), expected)
+    np.testing.assert_array_equal(repaired["mesh"].to_numpy(), expected)
     np.testing.assert_array_equal(
-        meshed(repeated.take(np.array([5])))[0].meshes.read(), expected[[5]]
+        meshed(select(repeated, [5]))[0]["mesh"].to_numpy(), expected[[5]]
     )
 
 

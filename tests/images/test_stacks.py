@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from helpers import counting_tasks, read_manifest
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 import distlbp
 from distlbp import DistlbpError
 from distlbp.datasets import draw_face
-from distlbp.evaluation import samples as evaluated
 from distlbp.formats.images import decode_image, grey_image
 
 EYES = ["eye1_x", "eye1_y", "eye2_x", "eye2_y"]
@@ -29,6 +30,11 @@ def stack(table):
     labels = {name: ("sample", table[name].to_numpy()) for name in EYES}
     labels["subject"] = ("sample", table["subject"].to_numpy().astype("S"))
     return xr.DataArray(pixels, labels, ("sample", "y", "x"))
+
+
+def pair_counts(results):
+    (method,) = results["methods"].values()
+    return method["masks"]["all"]["genuine"], method["masks"]["all"]["impostor"]
 
 
 def assert_same(ours, theirs, names=("image", "digest", "original", "subject")):
@@ -91,6 +97,61 @@ def test_a_stores_crops_are_not_aligned_again(faces, tmp_path):
         distlbp.ingest(stored["image"] // 2, tmp_path / "changed.zarr")
 
 
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_zarr_2_stack_keeps_its_zeros(rng, tmp_path, opened):
+    pixels = rng.integers(0, 4, (3, 144, 112), np.uint8) * np.uint8(80)
+    group = zarr.open_group(tmp_path / "stack.zarr", mode="w", zarr_format=2)
+    for name, values in {"image": pixels, "subject": np.arange(3)}.items():
+        dims = {"_ARRAY_DIMENSIONS": ["sample", "y", "x"][: values.ndim]}
+        group.create_array(name, data=values, fill_value=0, attributes=dims)
+    source = tmp_path / "stack.zarr"
+    source = xr.open_zarr(source, consolidated=False) if opened else source
+    stored = distlbp.ingest(source, tmp_path / "faces.zarr")
+    np.testing.assert_array_equal(stored["image"], pixels)
+    assert stored["subject"].to_numpy().tolist() == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("change", "as_array", "ingested_again"),
+    [("blur", False, True), ("blur", True, False), ("mask", False, False), ("mask", True, True)],
+)
+def test_a_face_never_meets_its_own_changed_pixels(
+    faces, tmp_path, change, as_array, ingested_again
+):
+    clean = distlbp.open_dataset(faces).isel(sample=slice(12))
+    pixels = clean["image"].to_numpy()
+    if change == "blur":
+        pixels = gaussian_filter(pixels, 4, axes=(1, 2))
+    else:
+        pixels[:, 90:] = 0
+    changed = clean["image"].copy(data=pixels)
+    changed = changed if as_array else clean.assign(image=changed)
+    if ingested_again:
+        changed = distlbp.ingest(changed, tmp_path / "changed.zarr")
+    model = distlbp.train(clean, tmp_path / "model.zarr", "lbp-chi2", {"grid": 2})
+    probes = distlbp.encode(model, changed, tmp_path / "probes.zarr")
+    gallery = distlbp.encode(model, clean, tmp_path / "gallery.zarr")
+    assert not probes["feature"].variable.equals(gallery["feature"].variable)
+    scores = distlbp.match(probes, gallery, tmp_path / "scores.zarr")
+    assert pair_counts(distlbp.evaluate(scores, intervals=False)) == (12 * 5, 12 * 6)
+
+
+def test_only_the_changed_rows_of_lazy_faces_get_new_digests(table):
+    clean = distlbp.ingest(table[:4])
+    changed = clean["image"].where(clean["row"] != 2, clean["image"] // 2)
+    again = distlbp.ingest(changed.isel(sample=[3, 2, 0]))
+    expected = clean.isel(sample=[3, 2, 0])
+    assert (again["digest"].variable == expected["digest"].variable).data.tolist() == [1, 0, 1]
+    assert_same(again, expected, ("original", "perceptual_hash"))
+
+
+def test_noisy_faces_never_pass_for_clean_ones(table):
+    noisy = distlbp.ingest(table[:2], noise=9)
+    again = distlbp.ingest(noisy["image"])  # The array has lost the record of its noise.
+    assert not (again["digest"] == noisy["digest"]).any()
+    assert_same(again, noisy, ("image", "original"))
+
+
 def test_faulty_sources_are_named(stack, table):
     for source, words in [
         (stack.drop_vars("subject"), "coordinate 'subject'"),
@@ -131,7 +192,6 @@ def test_two_people_in_one_photo_are_two_images(tmp_path, given):
     ]
     model = distlbp.train(faces.isel(sample=[0]), tmp_path / "model.zarr", "lbp-chi2")
     features = distlbp.encode(model, faces, tmp_path / "features.zarr")
-    rows = Samples.open(features, "features").table
-    ignored = evaluated.Samples.of(rows, rows).labels(slice(0, 4), slice(0, 4)) == 0
-    assert ignored.tolist() == [[(i - j) % 2 == 0 for j in range(4)] for i in range(4)]
-    assert not rows["seen_image"][1]
+    assert not features["seen_image"][1]
+    found = distlbp.evaluate(distlbp.similarity(features, features), intervals=False)
+    assert pair_counts(found) == (0, 8)

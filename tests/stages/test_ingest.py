@@ -9,7 +9,10 @@ from PIL import Image
 
 import distlbp
 from distlbp import DistlbpError
+from distlbp.formats.sources import read_source
 from distlbp.runtime.progress import listening
+from distlbp.stages.ingest import as_faces, load_faces
+from distlbp.stores.samples import for_user
 
 
 @pytest.fixture
@@ -145,8 +148,10 @@ def test_the_audit_finds_what_was_planted(drawn, tmp_path):
 
 @pytest.mark.slow
 def test_the_audit_finds_the_known_duplicates_of_lfw(shared):
-    conflicts = distlbp.audit(shared / "faces/lfw/manifest.csv")["conflicts"]
-    assert {entry["reason"] for entry in conflicts} == {
+    findings = distlbp.audit(shared / "faces/lfw/manifest.csv")
+    leaked = [entry["paths"][0].split("/")[1] for entry in findings["shared_images"]]
+    assert leaked == ["Emmy_Rossum", "Raul_Ibanez"]
+    assert {entry["reason"] for entry in findings["conflicts"]} == {
         "under Bart_Hendricks and Ricky_Ray",
         "under Carlos_Beltran and Raul_Ibanez",
     }
@@ -195,3 +200,58 @@ def test_a_file_that_changes_during_a_repair_is_refused(folder, tmp_path):
     with listening(change), pytest.raises(DistlbpError, match=r"s2/00.png changed while"):
         distlbp.ingest(folder, tmp_path / "faces.zarr")
     assert not chunk.exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"noise": 4, "seed": 3, "chunk_faces": 5}])
+def test_lazy_faces_equal_stored_ones(folder, tmp_path, options):
+    (folder / "NA/03.png").write_text("not a picture")
+    Image.open(folder / "s2/00.png").save(folder / "s2/copy.jpg")
+    lazy = distlbp.ingest(folder, skip_unreadable=True, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["images"]
+    assert lazy["image"].chunks is not None
+    stored = distlbp.ingest(folder, tmp_path / "faces.zarr", skip_unreadable=True, **options)
+    assert lazy.equals(stored)
+    assert lazy.attrs.items() <= stored.attrs.items()
+
+
+def test_lazy_faces_refuse_a_file_that_has_changed_since(folder):
+    lazy = distlbp.ingest(folder)
+    shutil.copy(folder / "NA/00.png", folder / "s2/00.png")
+    with pytest.raises(DistlbpError, match=r"s2/00.png changed while"):
+        lazy.compute()
+
+
+@pytest.mark.parametrize(("count", "has_tasks"), [(2, False), (9, True)])
+def test_loaded_faces_equal_ingested_ones(drawn, faces, count, has_tasks):
+    with counting_tasks() as tasks:
+        loaded = load_faces(read_source(drawn)[:count])
+    assert bool(tasks) == has_tasks
+    assert loaded["image"].chunks is None
+    assert for_user(loaded).equals(distlbp.open_dataset(faces).isel(sample=slice(count)))
+
+
+def test_a_store_without_hashes_gets_them_on_demand(faces):
+    stored = distlbp.open_dataset(faces)
+    early = stored.drop_vars(["original", "perceptual_hash", "crop_checksum"])
+    assert for_user(as_faces(early)).equals(stored)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"faces": 3},
+        {"pattern": 3},
+        {"detect": "no"},
+        {"detector": True},
+        {"skip_unreadable": "no"},
+        {"noise": "5"},
+        {"seed": 1.5},
+        {"chunk_faces": "8"},
+        {"chunk_faces": 0},
+    ],
+    ids=str,
+)
+def test_a_wrong_argument_is_refused_by_name(drawn, tmp_path, wrong):
+    (name,) = wrong
+    with pytest.raises(DistlbpError, match=f"`{name}`"):
+        distlbp.ingest(drawn, **{"faces": tmp_path / "faces.zarr"} | wrong)
