@@ -33,8 +33,7 @@ def stack(table):
 
 
 def pair_counts(results):
-    (method,) = results["methods"].values()
-    return method["masks"]["all"]["genuine"], method["masks"]["all"]["impostor"]
+    return results["masks"]["all"]["genuine"], results["masks"]["all"]["impostor"]
 
 
 def assert_same(ours, theirs, names=("image", "digest", "original", "subject")):
