@@ -26,20 +26,20 @@ def ingest(
     **options: Any,
 ) -> None:
     """Decode and align images into a faces store."""
-    from distlbp.stages.ingest import ingest_store
-
     with cluster.session([source], [faces]):
-        store = ingest_store(source, faces, **options)
-    print(printable(f"{store.location}: {int((store.small['failure'] == '').sum()):,} faces"))
+        stored = distlbp.ingest(source, faces, **options)
+    failed = int((stored["failure"].to_numpy() != "").sum())
+    _print_stored(stored, f"{stored.sizes['sample'] - failed:,} faces", failed)
 
 
 @command(app, "method settings where seed frontalize mesh calibrate")
 def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     """Fit a method; by default to the faces whose split is `train`."""
-    from distlbp.experiment.contenders import by_label
+    from distlbp.experiment.contenders import settings_by_label
 
     name = options.pop("method", "mblbp-boost")
-    method = distlbp.methods.make_method(name, by_label([name], options.pop("settings", {}))[name])
+    settings = settings_by_label([name], options.pop("settings", {}))[name]
+    method = distlbp.methods.make_method(name, settings)
     with cluster.session([faces], [model]):
         stored = distlbp.train(faces, model, method, **options)
     _print_stored(stored, f"{method.name} model")
@@ -75,11 +75,10 @@ def encode(
     cluster: Cluster, model: Model, faces: Faces, features: Features, **options: Any
 ) -> None:
     """Turn faces into features."""
-    from distlbp.stages.encode import encode_store
-
     with cluster.session([model, faces], [features]):
-        store = encode_store(model, faces, features, **options)
-    print(printable("{}: {:,} × {:,} features".format(store.location, *store.bulk.layout.shape)))
+        stored = distlbp.encode(model, faces, features, **options)
+    contents = "{:,} × {:,} features".format(*stored["feature"].shape)
+    _print_stored(stored, contents, _count_failed(stored, "sample"))
 
 
 @command(app, "kind")
@@ -93,7 +92,9 @@ def normalize(
     """Write features whose scores are normalised by a cohort."""
     with cluster.session([features, cohort], [normalized]):
         stored = distlbp.normalize(features, cohort, normalized, **options)
-    _print_stored(stored, f"{stored.sizes['sample']:,} normalised rows")
+    _print_stored(
+        stored, f"{stored.sizes['sample']:,} normalised rows", _count_failed(stored, "sample")
+    )
 
 
 @command(app, "pairs pooling")
@@ -111,13 +112,14 @@ def match(
         options["pairs"] = PairList.read(options["pairs"])
     with cluster.session([query, target], [scores]):
         stored = distlbp.match(query, target, scores, **options)
-    _print_stored(stored, " × ".join(f"{n:,}" for n in stored["score"].shape) + " scores")
+    shape = " × ".join(f"{length:,}" for length in stored["score"].shape)
+    _print_stored(stored, f"{shape} scores", _count_failed(stored, "query", "target"))
 
 
 @command(
     app,
     """out masks by intervals allow_overlap query_list target_list impostors score_column distances
-    seed dev dev_impostors threshold far llr quality gallery_sizes as_json""",
+    label_column key seed dev dev_impostors threshold far llr quality gallery_sizes as_json""",
 )
 def evaluate(
     cluster: Cluster,
@@ -127,7 +129,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Exact error rates under any number of masks. With --out, it resumes and writes a report."""
-    from distlbp.evaluation.masks import check_mask_forms
+    from distlbp.evaluation import check_mask_forms
 
     check_mask_forms(options.get("masks", {}))  # Before a cluster starts.
     with cluster.session([scores], [out] if out else []):
@@ -183,5 +185,13 @@ def import_embeddings(
     _print_stored(stored, f"{stored.sizes['sample']:,} embeddings")
 
 
-def _print_stored(stored: Any, contents: str) -> None:
-    print(printable(f"{stored.encoding['source']}: {contents}"))
+def _count_failed(stored: Any, *dimensions: str) -> int:
+    """The images that could not be used, and so are missing from these dimensions."""
+    from distlbp.stores.samples import failed_samples
+
+    return len({path for each in dimensions for path in failed_samples(stored, each)["path"]})
+
+
+def _print_stored(stored: Any, contents: str, failed: int = 0) -> None:
+    failures = f"; images that could not be used: {failed:,}" if failed else ""
+    print(printable(f"{stored.encoding['source']}: {contents}{failures}"))
