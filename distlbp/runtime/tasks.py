@@ -266,7 +266,7 @@ def group_graph(
     indices = [[tuple(map(int, index)) for index in group] for group in groups]
     optimized, block_keys = block_graph(array, chain(*indices))
     graph = dict(optimized)
-    uses = Counter(block_keys)
+    uses: Counter[Any] = Counter(block_keys)
     for key in graph:
         uses.update(get_dependencies(graph, key))
 

@@ -256,7 +256,7 @@ def _listed_samples(
         if not listed.of_templates:
             table = table.drop(columns="template", errors="ignore")
         used, places = renumbered(codes)
-        found = listed.find(listed.location, [listed.names[code] for code in used], table)
+        found = listed.find([listed.names[code] for code in used], table)
         rows, samples = Templates.of(table).containing(found)
         sides.append(select(with_table(features, table), rows))
         columns[side] = samples[places]

@@ -120,7 +120,7 @@ class ChunkedArray:
         runs = pairwise([0, *breaks, len(rows)]) if len(rows) else ()
         by_chunk = sorted(runs, key=lambda run: positions[run[0]])
         for position, chunk_runs in groupby(by_chunk, key=lambda run: positions[run[0]]):
-            chunk = self.read(self.layout.row_chunk(position))
+            chunk = self.read(self.layout.row_chunk(int(position)))
             for start, stop in chunk_runs:
                 taken[start:stop] = chunk[offsets[start] : offsets[start] + stop - start]
         return taken
