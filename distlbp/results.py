@@ -178,7 +178,6 @@ class Run(TypedDict, total=False):
     seeds: list[int]
     faces: str
     threads: int
-    earlier_labels: list[str]
     versions: dict[str, str]
 
 

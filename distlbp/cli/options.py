@@ -23,6 +23,7 @@ OPTIONS = RUN_OPTIONS | {
     "out": Option("--out DIR", "The folder to write into."),
     "dev": Option("--dev SCORES", "Other people's scores, to set thresholds and calibrate."),
     "dev_impostors": Option("--dev-impostors FILE", "As --impostors, for --dev."),
+    "dev_key": Option("--dev-key FILE", "As --key, for --dev."),
     "llr": Option("--llr", "The scores are log likelihood ratios: give their Cllr.", bool),
     "pdf": Option("--pdf", "Write each plot as PDF too.", bool),
     "kind": Option("--kind NAME", "z, t, s or adaptive-s (the default)."),

@@ -119,7 +119,8 @@ def match(
 @command(
     app,
     """out masks by intervals allow_overlap query_list target_list impostors score_column distances
-    label_column key seed dev dev_impostors threshold far llr quality gallery_sizes as_json""",
+    label_column key seed dev dev_impostors dev_key threshold far llr quality gallery_sizes
+    as_json""",
 )
 def evaluate(
     cluster: Cluster,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array, renumbered
+from distlbp.arrays import Array
 from distlbp.evaluation import Evaluation, best_threshold, compare
 from distlbp.experiment.averages import (
     accuracy_of_folds,
@@ -169,6 +169,8 @@ def _count_decisions(job: Job, test: ScoredPairs) -> Any:
 
 
 def _subjects(pairs: ScoredPairs) -> set[str]:
+    assert pairs.query is not None
+    assert pairs.target is not None
     return {*pairs.query["subject"].unique(), *pairs.target["subject"].unique()}
 
 
@@ -178,16 +180,7 @@ def _test_pairs(job: Job) -> ScoredPairs:
     assert job.fold.pairs is not None
     if not job.fold.has_threshold_pairs:
         return scored
-    is_test = job.fold.pairs["is_test"].to_numpy()
-    queries, query_rows = renumbered(scored.rows[0][is_test])
-    targets, target_rows = renumbered(scored.rows[1][is_test])
-    return ScoredPairs(
-        scored.scores[is_test],
-        scored.query.iloc[queries].reset_index(drop=True),
-        scored.target.iloc[targets].reset_index(drop=True),
-        (query_rows, target_rows),
-        job.fold.pairs["genuine"].to_numpy()[is_test],
-    )
+    return scored.select(job.fold.pairs["is_test"].to_numpy())
 
 
 def _threshold_scores(job: Job) -> tuple[Array, Array]:
@@ -199,7 +192,7 @@ def _threshold_scores(job: Job) -> tuple[Array, Array]:
 
 
 def _scores_of_other_folds(tests: list[ScoredPairs], number: int) -> tuple[Array, Array]:
-    others: list[Any] = tests[:number] + tests[number + 1 :]
+    others = tests[:number] + tests[number + 1 :]
     scores = np.concatenate([each.scores for each in others])
     return scores, np.concatenate([each.genuine for each in others])
 

@@ -21,10 +21,9 @@ from distlbp.formats.columns import FOLD_COLUMN
 from distlbp.formats.distribution import Distribution
 from distlbp.formats.ijb import TemplateLists
 from distlbp.formats.pairs import PairList
-from distlbp.images.audit import overlap
+from distlbp.images.audit import are_test_images, overlap
 from distlbp.learning.training_pairs import genuine_pairs, impostor_pairs
-from distlbp.stages.calibrate import held_out, mated_subjects
-from distlbp.stages.held_out import CALIBRATION_ONE_IN
+from distlbp.stages.calibrate import CALIBRATION_ONE_IN, held_out, mated_subjects
 from distlbp.stages.match import SIDES
 from distlbp.stages.templates import Templates
 
@@ -536,7 +535,7 @@ def _separate_training(protocol: Protocol, allow_overlap: bool) -> Protocol:
         if not protocol.searches_training:
             for kind, entries in by_path.items():
                 entries.update({entry["paths"][0]: entry for entry in shared[kind]})
-        is_copy = training["original"].isin(test["original"]).to_numpy()
+        is_copy = are_test_images(training, test)
         folds.append(fold if protocol.shares_images else replace(fold, train=fold.train[~is_copy]))
     notes = []
     if by_path["shared_images"] and not protocol.shares_images:

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-import xarray as xr
 from threadpoolctl import threadpool_limits
 
-from distlbp.errors import DistlbpError
 from distlbp.evaluation import names_a_file
 from distlbp.evaluation.passes import REVISION, file_digest
 from distlbp.experiment.contenders import Contender, FusionContender
