@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -268,7 +269,7 @@ def add_extensions(faces: pd.DataFrame, *, include_remote: bool = True) -> int:
     locations = faces["location"]
     has_extension = locations.str.contains(IMAGE_EXTENSION.pattern.replace(r"\Z", "$"), case=False)
     listings: dict[str, dict[str, list[str]]] = {}
-    completed = {}
+    completed: dict[Any, str] = {}
     for row, url in locations[~has_extension].items():
         folder, _, name = url.rpartition("/")
         if folder not in listings:
@@ -375,7 +376,9 @@ def face_table(
     if "subject" in columns:
         if require_subject:
             columns["subject"].refuse([""], "but every image needs a subject")
-        table["subject"] = columns["subject"].text()
+        subjects = columns["subject"].text()
+        _refuse_two_spellings(columns["subject"], subjects)
+        table["subject"] = subjects
     if "split" in columns and not columns["split"].is_blank:
         table["split"] = _read_splits(columns["split"])
     folds = [name for name in columns if FOLD_COLUMN.fullmatch(name)]
@@ -392,6 +395,19 @@ def face_table(
     result = pd.DataFrame(table | _read_box(source, others, marks))
     order_landmarks(result)
     return result
+
+
+def _refuse_two_spellings(subjects: Cells, names: "pd.Series[str]") -> None:
+    """Subjects are text, so 7 and 7.0, as joined tables may have, would be two people."""
+    with_decimals = names[names.str.fullmatch(r"\d+[.,]0+")]
+    if with_decimals.empty:
+        return
+    is_twin = with_decimals.str.replace(r"[.,]0+$", "", regex=True).isin(names)
+    if is_twin.any():
+        raise subjects.error_at(
+            names.index == is_twin.idxmax(),
+            "and other rows have that number without decimals. Write one person's name in one way",
+        )
 
 
 def _read_splits(cells: Cells, may_be_blank: bool = False) -> "pd.Series[str]":

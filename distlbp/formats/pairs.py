@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from distlbp.formats.columns import (
 )
 from distlbp.formats.files import counted, log_reading
 from distlbp.formats.manifest import PathIndex
-from distlbp.formats.tables import Table, read_table
+from distlbp.formats.tables import MAX_TITLE_LINES, Table, read_table
 from distlbp.formats.verification_sets import VerificationSet, is_verification_set
 from distlbp.locations import Location, PathLike
 
@@ -366,9 +366,18 @@ def _lfw_counts(table: Table) -> list[int]:
     return []
 
 
+def _find_lfw_header(table: Table) -> int | None:
+    """The row of a header such as name,imagenum1,imagenum2."""
+    if len(table.columns) >= 3:
+        for row in range(min(len(table), MAX_TITLE_LINES)):
+            if _is_lfw_header(table.row(row)):
+                return row
+    return None
+
+
 def _is_lfw(table: Table) -> bool:
     columns = table.columns
-    if _lfw_counts(table) or _is_lfw_header(table.row(0)):
+    if _lfw_counts(table) or _find_lfw_header(table) is not None:
         return True
     if len(columns) < 3 or _are_images(columns[0]) or not _are_whole(columns[1]):
         return False
@@ -379,7 +388,13 @@ def _is_lfw(table: Table) -> bool:
 
 def _from_lfw(table: Table) -> PairList:
     counts = _lfw_counts(table)
-    rows = range(1 if counts else 0, len(table))
+    first_row = 1 if counts else 0
+    header_row = _find_lfw_header(table)
+    # Above a header lies a title, unless two lists were joined and the first had no header.
+    if header_row and not _is_lfw_pair(table.row(header_row - 1)):
+        first_row = header_row
+        table = replace(table, left_out=(*table.left_out, counted(header_row, "title line")))
+    rows = range(first_row, len(table))
     lines = {row: table.row(row) for row in rows}
     listed = [
         _parse_lfw_line(table, row, cells)
@@ -399,17 +414,21 @@ def _from_lfw(table: Table) -> PairList:
     return pairs
 
 
+def _is_lfw_pair(cells: list[str]) -> bool:
+    return len(cells) in (3, 4) and all(_WHOLE.fullmatch(plain_label(cells[n])) for n in (1, -1))
+
+
 def _parse_lfw_line(table: Table, row: int, cells: list[str]) -> list[tuple[str, int]]:
     """The subject and the number of each of a pair's images."""
     place = table.columns[0].place
-    fields = [plain_text(cell) for cell in cells]
-    if len(fields) == 3:  # A genuine pair names its subject once.
-        fields.insert(2, fields[0])
-    if len(fields) != 4 or not all(_WHOLE.fullmatch(plain_label(n)) for n in fields[1::2]):
+    if not _is_lfw_pair(cells):
         raise DistlbpError(
             f"{place(row)}: {' '.join(cells)[:80]!r} is not a pair "
             "such as 'Ann_Lee 1 3' or 'Ann_Lee 1 Bo_Kim 2'."
         )
+    fields = [plain_text(cell) for cell in cells]
+    if len(fields) == 3:  # A genuine pair names its subject once.
+        fields.insert(2, fields[0])
     first = (fields[0], int(plain_label(fields[1])))
     second = (fields[2], int(plain_label(fields[3])))
     if first == second:

@@ -73,16 +73,13 @@ class Vectors:
     def check_count(self, images: int) -> None:
         """Refuse a file that does not fit a source of so many images, and log what was read."""
         rows, length = self.array.shape
-        if rows != images and "path" not in self.labels:
+        if rows != images:
             raise DistlbpError(
                 f"{self.location} has {rows:,} rows, but {images:,} images are listed. It needs "
-                "one row for each, in the manifest's order."
+                "one row for each, in the manifest's order unless the rows are named by path."
             )
         what = f"{counted(rows, 'embedding')} of {counted(length, 'number')}"
-        details = list(self.details)
-        if rows != images:
-            details.append(f"the source lists {counted(images, 'image')}")
-        log_reading(self.location, what, details, self.left_out)
+        log_reading(self.location, what, self.details, self.left_out)
 
     def match_rows(self, rows: Array, table: pd.DataFrame) -> Array:
         """The row of `array` for each of some images of a source.
@@ -102,8 +99,6 @@ class Vectors:
             rows = self._find_paths(self.labels["path"], rows, paths)
         elif has_paths:
             rows = self._find_paths_in_other_columns(rows, paths)
-        if len(rows) and rows.max() >= self.array.shape[0]:
-            raise DistlbpError(f"{self.location} has fewer rows than the source lists.")
         self.check_subjects(rows, table)
         return rows
 
@@ -117,7 +112,7 @@ class Vectors:
         if len(missing):
             raise DistlbpError(
                 f"{self.location} has no row for {some_of(missing)}. Its rows are named like "
-                f"{names.iloc[0]}. List only images that it has, or if the rows are in the "
+                f"{names.iloc[0]}. Give the manifest that it goes with, or if the rows are in the "
                 "manifest's order, take their names out of the file."
             )
         for path, candidates in zip(paths.tolist(), found, strict=True):

@@ -83,6 +83,7 @@ FAULTS = {
     "no column subject, only path, person, label": "path,person,label\na.jpg,s1,1\n",
     "a header but no rows": "path,subject\n",
     "line 3: subject is blank": CLEAN.replace("NA", ""),
+    "line 3: subject is '7.0', and other rows": "path,subject\na,7\nb,7.0\nc,8.0",
     "line 2: path is blank": CLEAN.replace("a/1.jpg", ""),
     "line 4: split is 'val'": "title\n\n" + CLEAN.replace("train", "val"),
     "line 3: split_2 is 'val'": "path,subject,split_2\na,A,\nb,B,val",

@@ -247,6 +247,7 @@ def test_lfw_as_csv_has_a_header_that_fits_only_its_genuine_pairs():
     rows = [row + "," if row.count(",") == 2 else row for row in rows]
     expected = read(PAIRS).assign(fold=0)
     assert_same(read("\n".join(["name,imagenum1,imagenum2,", *rows])), expected)
+    assert_same(read("\n".join(["sep=,", "name,imagenum1,imagenum2,", *rows])), expected)
     impostors = read("\n".join(["name,imagenum1,name,imagenum2", *rows[1::2]]))
     assert_same(impostors, expected[1::2])
 
