@@ -230,7 +230,7 @@ class Embeddings:
             method=self.name or "embeddings",
             model=fingerprint(REVISION, origin, length, self.metric),
             origin=origin,
-            given_dtype=str(self._given_array().dtype),
+            given_dtype=self._given_array().dtype.name,
         )
         return with_comparator(dataset, RealRows(METRICS.index(self.metric)))
 
@@ -364,7 +364,7 @@ def _check_row_format(features: xr.Dataset) -> xr.Dataset:
         )
     if feature.ndim == 2 and "origin" in features.attrs and feature.dtype.kind == "f":
         changed = feature.astype(_working_dtype(feature.dtype))
-        return features.assign(feature=changed).assign_attrs(given_dtype=str(feature.dtype))
+        return features.assign(feature=changed).assign_attrs(given_dtype=feature.dtype.name)
     raise DistlbpError(
         f"These features of {features.attrs['method']} are {feature.dtype} {dict(feature.sizes)}, "
         "which is not the form that they were made in, so their comparator does not apply. Give "
@@ -395,7 +395,7 @@ def _array_features(array: xr.DataArray, metric: str) -> xr.Dataset:
         kind="features",
         method=metric,
         model=fingerprint("array", metric, array.shape[1]),
-        given_dtype=str(array.dtype),
+        given_dtype=array.dtype.name,
         **{FULL_PRECISION: True},
     )
     dtype = np.float32 if array.dtype == np.float32 else np.float64
