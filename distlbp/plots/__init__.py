@@ -4,9 +4,8 @@ Each function returns a matplotlib `Figure`, which Jupyter displays and `savefig
 uses pyplot or leaves matplotlib's settings changed.
 """
 
-from distlbp.plots.curves import cmc, det, open_set, roc, score_distributions, sweep
-from distlbp.plots.decisions import discard, false_matches, gallery_sizes
-from distlbp.plots.faces import cbp_codes, coded_faces, difference_images
+from distlbp.plots.code_images import cbp_codes, coded_faces, difference_images
+from distlbp.plots.curves import cmc, det, discard, gallery_sizes, open_set, roc
 from distlbp.plots.models import (
     chosen_scales,
     chosen_windows,
@@ -14,6 +13,7 @@ from distlbp.plots.models import (
     region_weights,
     training_curve,
 )
+from distlbp.plots.summaries import false_matches, score_distributions, sweep
 
 __all__ = [
     "cbp_codes",

@@ -1,9 +1,8 @@
-"""Plots of results: ROC, DET, CMC, score distributions and sweeps."""
+"""Plots with a curve for each contender: ROC, DET, CMC, open-set, discards and gallery sizes."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,42 +12,29 @@ from scipy.special import ndtr, ndtri
 
 from distlbp.arrays import Array
 from distlbp.plots.canvas import (
-    BLUE,
     COLOURS,
     GREY,
-    LITERAL,
-    RED,
     Plot,
-    Surface,
+    UserAxes,
     add_legend,
-    charts,
-    say_empty,
-    short_name,
+    chart_panels,
+    show_message,
 )
-from distlbp.plots.choices import Names, ResultsOrFolder, choose, methods_of
-from distlbp.results import (
-    Mask,
-    Outcome,
-    as_typed,
-    first_seed,
-    headline,
-    point_name,
-    rate_and_deviation,
-    rate_names,
-    rate_title,
+from distlbp.plots.selection import (
+    LineStyle,
+    Names,
+    ResultsOrFolder,
+    choose,
+    choose_one,
+    contender_styles,
+    optional_figures,
+    read_contenders,
 )
+from distlbp.results import Mask
 
-#: The x and y of a mask's curve, if it has one.
-_Points: TypeAlias = Callable[[Mask], tuple[Array, Array] | None]
-
-_LEAST_RATE = 1e-6
-_HISTOGRAMS: dict[str, Any] = {
-    "impostor": {"fill": True, "color": RED, "alpha": 0.45, "linewidth": 0},
-    "genuine": {"color": BLUE, "linewidth": 1.2},
-}
-_DASHES = ("solid", "dashed", "dashdot", "dotted")
-#: Starts the id of a line that is a curve of results.
-_CURVE = "curve-"
+_MIN_RATE = 1e-6
+#: Begins the id of each line that is a curve of results, to tell it from a user's own lines.
+_CURVE_ID = "curve-"
 
 
 def roc(
@@ -57,7 +43,7 @@ def roc(
     masks: Names = None,
     methods: Names = None,
     bands: bool = True,
-    ax: Surface = None,
+    ax: UserAxes = None,
 ) -> Plot:
     """Verification rate against false accept rate (Liao et al., figure 7).
 
@@ -69,9 +55,16 @@ def roc(
     bands : shade the confidence intervals, if the results have them
     ax : your own axes to draw on. One takes all the curves, beside any that it has.
     """
-    labels = "False accept rate (%)", "Verification rate (%)"
-    chart = _Chart(_roc_points, labels, "lower right", _roc_band if bands else None)
-    return _on_log_axis(*chart.draw(results, masks, methods, ax))
+    chart = _CurveChart(
+        x_label="False accept rate (%)",
+        y_label="Verification rate (%)",
+        legend_place="lower right",
+        points=_roc_points,
+        band=_roc_band if bands else None,
+    )
+    figure, panels = chart.draw(results, masks, methods, ax)
+    _set_log_rate_axes(panels)
+    return figure
 
 
 def det(
@@ -80,251 +73,293 @@ def det(
     masks: Names = None,
     methods: Names = None,
     bands: bool = True,
-    ax: Surface = None,
+    ax: UserAxes = None,
 ) -> Plot:
     """False reject rate against false accept rate, on normal deviate axes. Arguments as `roc`."""
-    labels = "False accept rate (%)", "False reject rate (%)"
-    chart = _Chart(_det_points, labels, "lower left", _det_band if bands else None)
+    chart = _CurveChart(
+        x_label="False accept rate (%)",
+        y_label="False reject rate (%)",
+        legend_place="lower left",
+        points=_det_points,
+        band=_det_band if bands else None,
+    )
     figure, panels = chart.draw(results, masks, methods, ax)
-    fars, frrs = _drawn(panels)
-    is_shown = frrs > 0
-    least_far, least_frr = _least(fars), max(_least(frrs), 1e-3)
-    most_frr = min(0.99, float(ndtr(_deviate(frrs.max(initial=0.05)) + 0.3)))
-    most_far = min(0.7, float(ndtr(_deviate(fars[is_shown].max(initial=0.05)) + 0.3)))
-    across = [1e-5, 1e-3, 0.01, 0.1, 0.5] if least_far < 1e-4 else [1e-4, 1e-3, 0.01, 0.1, 0.5]
-    down = [1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95]
+    fars, frrs = _all_points(panels)
+    min_far = _axis_start(fars)
+    min_frr = max(_axis_start(frrs), 1e-3)
+    # A rate of 0 lies off these axes.
+    max_far = min(0.7, _det_axis_end(fars[frrs > 0]))
+    max_frr = min(0.99, _det_axis_end(frrs))
+    far_ticks = [1e-5 if min_far < 1e-4 else 1e-4, 1e-3, 0.01, 0.1, 0.5]
+    frr_ticks = [1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95]
     for axes in panels:
         axes.set_xscale("function", functions=(_deviate, ndtr))
         axes.set_yscale("function", functions=(_deviate, ndtr))
-        axes.set_xticks(across, _percents(across))
-        axes.set_yticks(down, _percents(down))
-        axes.plot([_LEAST_RATE, 0.99], [_LEAST_RATE, 0.99], color=GREY, linewidth=0.7, zorder=1)
-        axes.set(xlim=(least_far, most_far), ylim=(least_frr, most_frr))
+        axes.set_xticks(far_ticks, _percents(far_ticks))
+        axes.set_yticks(frr_ticks, _percents(frr_ticks))
+        # A curve meets this diagonal at its equal error rate.
+        axes.plot([_MIN_RATE, 0.99], [_MIN_RATE, 0.99], color=GREY, linewidth=0.7, zorder=1)
+        axes.set(xlim=(min_far, max_far), ylim=(min_frr, max_frr))
     return figure
 
 
 def cmc(
-    results: ResultsOrFolder, *, masks: Names = None, methods: Names = None, ax: Surface = None
+    results: ResultsOrFolder, *, masks: Names = None, methods: Names = None, ax: UserAxes = None
 ) -> Plot:
     """The share of probes whose mate is within each rank. Arguments as `roc`."""
-    labels = "Rank", "Identification rate (%)"
-    figure, panels = _Chart(_cmc_points, labels, "lower right").draw(results, masks, methods, ax)
-    drawn, rates = _drawn(panels)
-    ranks = [1, 2, 5, 10, 20, 50, 100]
+    chart = _CurveChart(
+        x_label="Rank",
+        y_label="Identification rate (%)",
+        legend_place="lower right",
+        points=_cmc_points,
+    )
+    figure, panels = chart.draw(results, masks, methods, ax)
+    ranks, rates = _all_points(panels)
+    ticks = [1, 2, 5, 10, 20, 50, 100]
     for axes in panels:
         axes.set_xscale("log")
-        axes.set_xticks(ranks, map(str, ranks))
+        axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
-        axes.set_xlim(1, drawn.max(initial=2))
-        _linear_rates(axes, rates)
+        axes.set_xlim(1, ranks.max(initial=2))
+        _set_linear_rate_axis(axes, rates)
     return figure
 
 
 def open_set(
-    results: ResultsOrFolder, *, masks: Names = None, methods: Names = None, ax: Surface = None
+    results: ResultsOrFolder, *, masks: Names = None, methods: Names = None, ax: UserAxes = None
 ) -> Plot:
     """Missed mates (FNIR) against strangers who get a name (FPIR). Arguments as `roc`."""
-    labels = "False positive identification rate (%)", "False negative identification rate (%)"
-    chart = _Chart(_open_set_points, labels, "upper right")
-    return _on_log_axis(*chart.draw(results, masks, methods, ax))
-
-
-def score_distributions(
-    results: ResultsOrFolder, *, mask: str = "all", methods: Names = None, ax: Surface = None
-) -> Plot:
-    """Histograms of genuine and impostor scores, with a panel for each method.
-
-    Seeds and the folds of ``kfold`` share no scale of scores, so the first is drawn.
-    """
-    chosen = choose("method", methods_of(results), methods)
-    figure, panels = charts(
-        [name or mask for name in chosen], "Score", "Share of pairs (%)", 2.6, ax=ax
+    chart = _CurveChart(
+        x_label="False positive identification rate (%)",
+        y_label="False negative identification rate (%)",
+        legend_place="upper right",
+        points=_open_set_points,
     )
-    for axes, method in zip(panels, chosen.values(), strict=True):
-        figures = choose("mask", first_seed(method)[0]["masks"], mask)[mask]
-        if not (histogram := figures["histogram"]):
-            say_empty(axes, "There are no scores.")
-            continue
-        handles: dict[str, Any] = {}
-        highest = 0.0
-        for kind, style in _HISTOGRAMS.items():
-            if figures[kind]:
-                shares = 100 * np.array(histogram[kind]) / figures[kind]
-                highest = max(highest, shares.max())
-                handles[kind] = axes.stairs(shares, histogram["edges"], **style)
-        if (point := figures["operating_point"]) and point["threshold"] is not None:
-            handles[f"threshold at {point_name(point['at'])}"] = axes.axvline(
-                point["threshold"], ymax=0.66, color="black", linewidth=0.8, linestyle="dashed"
-            )
-        axes.set_ylim(0, 1.6 * highest)
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
-        add_legend(axes, list(handles.values()), list(handles), loc="upper right")
+    figure, panels = chart.draw(results, masks, methods, ax)
+    _set_log_rate_axes(panels)
     return figure
 
 
-def sweep(
-    results: ResultsOrFolder, *, rate: str | None = None, mask: str = "all", ax: Surface = None
+def discard(
+    results: ResultsOrFolder,
+    *,
+    quality: str | None = None,
+    mask: str = "all",
+    methods: Names = None,
+    ax: UserAxes = None,
 ) -> Plot:
-    """A rate against the swept value, or else by contender, with standard deviations as bars.
-
-    Of a label's swept keys, the one with most values runs along the axis, and the values of the
-    others get a line each. A contender that is not swept is a level line.
+    """FNMR against the share of genuine pairs that are discarded for their quality.
 
     Parameters
     ----------
-    rate : ``"accuracy"``, ``"rank_1"``, ``"eer"``, or a false accept rate such as ``"0.01"`` for
-        the verification rate there. By default the accuracy, or else the report's first rate.
+    quality : a column of `quality`; by default the first
     """
-    methods = methods_of(results)
-    first = next(iter(methods.values()))
-    choose("mask", first["masks"], mask)
-    (rate,) = choose("rate", dict.fromkeys(rate_names(first)), str(rate or headline(first, mask)))
-    found = {
-        label: 100 * np.array(rate_and_deviation(method, mask, rate), float)
-        for label, method in methods.items()
-    }
-    panels = _sweep_lines(methods)
-    levels = [label for label, method in methods.items() if panels and "sweep" not in method]
-    panels = panels or {"contender": {"": {label: label for label in methods}}}
-    # The legend goes under the panel, where it hides no line.
-    footer = 0.3 + 0.17 * (len(levels) + max(map(len, panels.values())))
-    figure, every = charts(
-        [f"By {key}" for key in panels], "", f"{rate_title(rate)} (%)", 3, footer, ax
+    contenders = read_contenders(results)
+    found = optional_figures(choose("method", contenders, methods), mask, "discard", "quality")
+    if not quality:
+        first_contender = next(iter(found.values()))
+        quality = next(iter(first_contender))
+    points = {}
+    for label, by_quality in found.items():
+        curve = choose_one("quality", by_quality, quality)
+        points[label] = 100 * np.array([curve["discarded"], curve["fnmr"]])
+    figure, (axes,) = chart_panels(
+        [f"Discarding by {quality}"],
+        "Genuine pairs discarded (%)",
+        "False non-match rate (%)",
+        ax=ax,
     )
-    for axes, lines in zip(every, panels.values(), strict=True):
-        handles = _draw_variants(axes, lines, found)
-        for label in levels:
-            style = _line_style(len(handles), "dashdot")
-            handles[label], (mean, deviation) = axes.axhline(found[label][0], **style), found[label]
-            axes.axhspan(mean - deviation, mean + deviation, facecolor=style["color"], alpha=0.12)
-        if any(handles):
-            place = {"loc": "upper left", "bbox_to_anchor": (0, -0.27)}
-            add_legend(axes, list(handles.values()), list(handles), **place)
+    _draw_curves(axes, points, contender_styles(contenders), "best", drawstyle="steps-post")
+    axes.set_xlim(left=0)
+    _start_y_at_zero(axes)
     return figure
 
 
-def _sweep_lines(methods: dict[str, Outcome]) -> dict[str, dict[str, dict[str, Any]]]:
-    """By the key along the axis, and by a line's name: the value that each variant has there."""
-    variants: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-    for label, method in methods.items():
-        if swept := method.get("sweep"):
-            variants[swept["label"]][label] = swept["values"]
-    panels: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
-    for name, by_label in variants.items():
-        every = list(by_label.values())
-        along = max(every[0], key=lambda key: len({as_typed(each[key]) for each in every}))
-        for label, values in by_label.items():
-            others = (f"{key}={as_typed(value)}" for key, value in values.items() if key != along)
-            panels[along][", ".join([name, *others])][label] = values[along]
-    return panels
+def gallery_sizes(
+    results: ResultsOrFolder,
+    *,
+    fpir: str | float | None = None,
+    mask: str = "all",
+    methods: Names = None,
+    ax: UserAxes = None,
+) -> Plot:
+    """FNIR at a fixed FPIR against the number of enrolled subjects, as NIST reports it.
+
+    Parameters
+    ----------
+    fpir : 0.1, 0.01 or 0.001; by default 0.01, or 0.1 with too few searches
+    """
+    contenders = read_contenders(results)
+    chosen = choose("method", contenders, methods)
+    found = optional_figures(chosen, mask, "gallery_sizes", "gallery_sizes")
+    if not fpir:
+        fpir = 0.01 if all(each["fnir_at_fpir"]["0.01"] for each in found.values()) else 0.1
+    points = {}
+    for label, each in found.items():
+        fnirs = choose_one("FPIR", each["fnir_at_fpir"], str(fpir))
+        if fnirs:
+            points[label] = np.array([each["subjects"], 100 * np.array(fnirs)])
+    figure, (axes,) = chart_panels(
+        [f"At FPIR {100 * float(fpir):g}%"],
+        "Subjects in the gallery",
+        "False negative identification rate (%)",
+        ax=ax,
+    )
+    _draw_curves(axes, points, contender_styles(contenders), "best", marker="o", markersize=3)
+    if points:
+        sizes = next(iter(found.values()))["subjects"]
+        step = 1 + len(sizes) // 7
+        ticks = sizes[::-step]  # At most seven, and the largest size among them.
+        axes.set_xscale("log")
+        axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+        axes.minorticks_off()
+        _start_y_at_zero(axes)
+    return figure
 
 
-def _draw_variants(
-    axes: Axes, lines: dict[str, dict[str, Any]], found: dict[str, Array]
-) -> dict[str, Any]:
-    """Numbers lie where they belong on the axis, and other values side by side."""
-    places = {label: value for line in lines.values() for label, value in line.items()}
-    if all(type(value) in (int, float) for value in places.values()):
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    else:
-        names = list(dict.fromkeys(map(as_typed, places.values())))
-        places = {label: names.index(as_typed(value)) for label, value in places.items()}
-        slant: dict[str, Any] = {
-            "rotation": 25,
-            "ha": "right",
-            "rotation_mode": "anchor",
-            **LITERAL,
-        }
-        axes.set_xticks(range(len(names)), map(short_name, names), **slant)
-        axes.set_xlim(-0.5, len(names) - 0.5)
-    handles: dict[str, Any] = {}
-    for name, line in lines.items():
-        points = np.array(sorted((places[label], *found[label]) for label in line))
-        style = _line_style(len(handles), "" if name else "none")
-        handles[name] = axes.errorbar(*points.T, marker="o", markersize=3.5, capsize=2, **style)[0]
-    return handles
+class _Panel(NamedTuple):
+    """What one panel shows. Masks and styles are keyed by the curves' names in the legend."""
 
-
-def _line_style(number: int, dashes: str = "") -> dict[str, Any]:
-    """Neighbours differ in both, so that they stay apart in grey."""
-    return {
-        "color": COLOURS[number % len(COLOURS)],
-        "linestyle": dashes or _DASHES[number % len(_DASHES)],
-    }
+    title: str
+    masks: dict[str, Mask]
+    styles: dict[str, LineStyle]
 
 
 @dataclass(frozen=True)
-class _Chart:
-    points_of: _Points
-    labels: tuple[str, str]
+class _CurveChart:
+    """A kind of curve, and how to draw it for any contenders and masks.
+
+    Attributes
+    ----------
+    points : gives a mask's x and y, or None if it has no such curve
+    band : gives a mask's confidence band as an array of x, one edge and the other edge, or None
+    """
+
+    x_label: str
+    y_label: str
     legend_place: str
-    band_of: Callable[[Mask], Array | None] | None = None
+    points: Callable[[Mask], tuple[Array, Array] | None]
+    band: Callable[[Mask], Array | None] | None = None
 
     def draw(
-        self, results: ResultsOrFolder, masks: Names, methods: Names, ax: Surface
+        self, results: ResultsOrFolder, masks: Names, methods: Names, ax: UserAxes
     ) -> tuple[Plot, list[Axes]]:
         """Returns the figure, and those of its panels that have a curve."""
-        every = methods_of(results)
-        chosen = choose("method", every, methods)
-        shared = [
-            m
-            for m in next(iter(chosen.values()))["masks"]
-            if all(m in each["masks"] for each in chosen.values())
-        ]
-        mask_names = list(choose("mask", dict.fromkeys(shared), masks))
-        by_mask = {m: {n: each["masks"][m] for n, each in chosen.items()} for m in mask_names}
-        if len(chosen) == 1 and not (isinstance(ax, Axes) and len(mask_names) == 1):
-            contents = {name: {m: by_mask[m][name] for m in mask_names} for name in chosen}
-            order = mask_names
-        elif isinstance(ax, Axes) and len(mask_names) > 1:
-            contents = {"": {f"{n}, {m}": by_mask[m][n] for m in mask_names for n in chosen}}
-            order = list(contents[""])
-        else:
-            contents = {f"Mask: {mask}": curves for mask, curves in by_mask.items()}
-            order = list(every)  # A method keeps its colour whichever others are drawn.
-        figure, panels = charts(list(contents), *self.labels, ax=ax)
-        for axes, curves in zip(panels, contents.values(), strict=True):
-            drawn = {name: xy for name, mask in curves.items() if (xy := self.points_of(mask))}
-            # Steps, because no threshold gives a rate between two points.
-            lines = draw_lines(axes, drawn, order, self.legend_place, drawstyle="steps-post")
-            for name, line in zip(drawn, lines, strict=True):
-                if self.band_of and (band := self.band_of(curves[name])) is not None:
-                    axes.fill_between(*band, color=line.get_color(), alpha=0.14, linewidth=0)
-        return figure, [axes for axes in panels if _curves_of(axes)]
+        contents = _arrange_panels(results, masks, methods, on_one_axes=isinstance(ax, Axes))
+        titles = [panel.title for panel in contents]
+        figure, panels = chart_panels(titles, self.x_label, self.y_label, ax=ax)
+        for axes, panel in zip(panels, contents, strict=True):
+            self._draw_panel(axes, panel)
+        return figure, [axes for axes in panels if _curves_on(axes)]
+
+    def _draw_panel(self, axes: Axes, panel: _Panel) -> None:
+        found = {name: self.points(mask) for name, mask in panel.masks.items()}
+        points = {name: xy for name, xy in found.items() if xy is not None}
+        # Steps, because no threshold gives a rate between two points.
+        lines = _draw_curves(axes, points, panel.styles, self.legend_place, drawstyle="steps-post")
+        colours = [line.get_color() for line in lines.values()]
+        for name, line in lines.items():
+            band = self.band(panel.masks[name]) if self.band else None
+            if band is not None:
+                # Bands of one colour share its opacity, or together they would hide the curves.
+                opacity = 0.14 / colours.count(line.get_color())
+                axes.fill_between(*band, color=line.get_color(), alpha=opacity, linewidth=0)
 
 
-def draw_lines(
-    axes: Axes, lines: Mapping[str, Any], order: list[str], legend_place: str, **style: Any
-) -> list[Line2D]:
-    """Each x and y in the style of its name's place in `order`, with a legend."""
-    earlier = _curves_of(axes)
-    for name, points in lines.items():
-        number = len(_curves_of(axes)) if earlier else order.index(name)
-        (line,) = axes.plot(*points, **_line_style(number), **style)
-        line.set(gid=f"{_CURVE}{number}", label=name or f"curve {number + 1}")
-    if not (every := _curves_of(axes)):
-        say_empty(axes, "These results have no such curve.")
-    elif earlier or any(lines):
-        add_legend(axes, every, [str(line.get_label()) for line in every], loc=legend_place)
-    return every[len(earlier) :]
+def _arrange_panels(
+    results: ResultsOrFolder, masks: Names, methods: Names, on_one_axes: bool
+) -> list[_Panel]:
+    """A panel for each mask; or one panel, for a single contender or a user's single axes."""
+    contenders = read_contenders(results)
+    styles = contender_styles(contenders)
+    chosen = choose("method", contenders, methods)
+    first = next(iter(chosen.values()))
+    shared = [
+        mask for mask in first["masks"] if all(mask in each["masks"] for each in chosen.values())
+    ]
+    mask_names = list(choose("mask", dict.fromkeys(shared), masks))
+
+    has_panel_per_mask = len(mask_names) == 1 if on_one_axes else len(chosen) > 1
+    if has_panel_per_mask:
+        panels = []
+        for mask in mask_names:
+            figures = {label: method["masks"][mask] for label, method in chosen.items()}
+            panels.append(_Panel(f"Mask: {mask}", figures, styles))
+        return panels
+
+    panel = _Panel(next(iter(chosen)) if len(chosen) == 1 else "", {}, {})
+    for number, mask in enumerate(mask_names):
+        for label, method in chosen.items():
+            name = mask if len(chosen) == 1 else f"{label}, {mask}"
+            panel.masks[name] = method["masks"][mask]
+            if len(contenders) == 1:  # The other colours belong to nobody, so masks may use them.
+                panel.styles[name] = LineStyle.numbered(number)
+            else:
+                panel.styles[name] = styles[label].with_dashes(number)
+    return [panel]
 
 
-def _curves_of(axes: Axes) -> list[Line2D]:
-    return [line for line in axes.lines if str(line.get_gid()).startswith(_CURVE)]
+def _draw_curves(
+    axes: Axes,
+    points: Mapping[str, Any],
+    styles: Mapping[str, LineStyle],
+    legend_place: str,
+    **options: Any,
+) -> dict[str, Line2D]:
+    """Draw each named x and y, with a legend that also lists the curves of earlier calls."""
+    had_curves = bool(_curves_on(axes))
+    lines = {}
+    for name, (x, y) in points.items():
+        present = _curves_on(axes)
+        style = _distinct_style(styles[name], name, present) if had_curves else styles[name]
+        (lines[name],) = axes.plot(x, y, **style._asdict(), **options)
+        lines[name].set(gid=f"{_CURVE_ID}{len(present)}", label=name or f"curve {len(present) + 1}")
+    curves = _curves_on(axes)
+    if not curves:
+        show_message(axes, "These results have no such curve.")
+    elif had_curves or any(points):  # The one curve of an evaluation has no name.
+        add_legend(axes, curves, [str(line.get_label()) for line in curves], loc=legend_place)
+    return lines
+
+
+def _distinct_style(style: LineStyle, name: str, present: list[Line2D]) -> LineStyle:
+    """A style that differs from those of the curves which a user's axes already have.
+
+    If the colour is in use, the dashes change. The colour changes too, unless it is this name's.
+    """
+    owners = {str(line.get_color()): line.get_label() for line in present}
+    if style.color not in owners:
+        return style
+    unused = [colour for colour in COLOURS if colour not in owners]
+    if owners[style.color] != name and unused:
+        style = style._replace(color=unused[0])
+    return style.with_dashes(len(present))
+
+
+def _curves_on(axes: Axes) -> list[Line2D]:
+    return [line for line in axes.lines if str(line.get_gid()).startswith(_CURVE_ID)]
 
 
 def _roc_band(mask: Mask) -> Array | None:
-    """FARs, and the low and the high VR: the intervals' reach, interpolated along the curve."""
-    ends = {f: each for f, each in mask.get("intervals", {}).get("vr_at_far", {}).items() if each}
-    if not ends or not (points := _roc_points(mask)):
+    """The ROC's confidence band, as an array of FARs, low VRs and high VRs.
+
+    Intervals exist at a few FARs. Their distances from the curve are interpolated in log FAR, and
+    shrink to 0 at a FAR of 1.
+    """
+    intervals = mask.get("intervals", {}).get("vr_at_far", {})
+    known = sorted((far for far, interval in intervals.items() if interval), key=float)
+    points = _roc_points(mask)
+    if not known or points is None:
         return None
-    known = sorted(ends, key=float)
-    logs = np.log([*map(float, known), 1])
-    reach = [*(np.subtract(ends[far], mask["vr_at_far"][far] or 0) for far in known), (0, 0)]
-    fars, rates = np.repeat(points[0], 2)[1:], np.repeat(points[1], 2)[:-1]
-    edges = [rates + np.interp(np.log(fars), logs, side) for side in np.transpose(reach)]
-    return np.array([fars, *np.clip(edges, 0, 1)])[:, fars >= float(known[0])]
+    known_logs = np.log([*map(float, known), 1])
+    distances = [np.subtract(intervals[far], mask["vr_at_far"][far] or 0) for far in known]
+    below, above = np.transpose([*distances, (0, 0)])
+    # The corners of the curve's steps.
+    fars = np.repeat(points[0], 2)[1:]
+    rates = np.repeat(points[1], 2)[:-1]
+    low = np.clip(rates + np.interp(np.log(fars), known_logs, below), 0, 1)
+    high = np.clip(rates + np.interp(np.log(fars), known_logs, above), 0, 1)
+    return np.array([fars, low, high])[:, fars >= float(known[0])]
 
 
 def _det_band(mask: Mask) -> Array | None:
@@ -340,7 +375,7 @@ def _roc_points(mask: Mask) -> tuple[Array, Array] | None:
 
 def _det_points(mask: Mask) -> tuple[Array, Array] | None:
     points = _roc_points(mask)
-    return points and (points[0], 1 - points[1])
+    return None if points is None else (points[0], 1 - points[1])
 
 
 def _cmc_points(mask: Mask) -> tuple[Array, Array] | None:
@@ -349,54 +384,69 @@ def _cmc_points(mask: Mask) -> tuple[Array, Array] | None:
 
 
 def _open_set_points(mask: Mask) -> tuple[Array, Array] | None:
-    if not (searches := mask.get("identification")) or not (curve := searches.get("open_set")):
+    searches = mask.get("identification")
+    curve = searches.get("open_set") if searches else None
+    if not searches or not curve:
         return None
     return _from_one_error(curve["fpir"], curve["fnir"], searches["unenrolled"])
 
 
-def _from_one_error(rates: list[float], others: list[float], trials: int) -> tuple[Array, Array]:
-    """The curve from the least rate that so many trials can show."""
-    start = max(0, int(np.searchsorted(rates, 1 / trials, side="right")) - 1)
-    return np.maximum(rates[start:], 1 / trials), np.array(others[start:])
+def _from_one_error(x: list[float], y: list[float], trials: int) -> tuple[Array, Array]:
+    """A step curve from the error rate x = 1 / `trials` on, since a log axis cannot show 0."""
+    start = max(0, int(np.searchsorted(x, 1 / trials, side="right")) - 1)
+    return np.maximum(x[start:], 1 / trials), np.array(y[start:])
 
 
-def _drawn(panels: list[Axes]) -> Array:
-    """The x and the y of all points of all curves."""
-    points = [line.get_xydata() for axes in panels for line in _curves_of(axes)]
+def _all_points(panels: list[Axes]) -> Array:
+    """The x and the y of all points of all curves, as an array (2, points)."""
+    points = [line.get_xydata() for axes in panels for line in _curves_on(axes)]
     return np.vstack([np.empty((0, 2)), *points]).T
 
 
-def _least(rates: Array) -> float:
-    """Where an axis of rates starts."""
-    return float(max(_LEAST_RATE, rates[rates > 0].min(initial=0.01)))
+def _axis_start(rates: Array) -> float:
+    """Where a logarithmic or DET axis starts: at the lowest positive rate, and at most at 1%."""
+    return float(max(_MIN_RATE, rates[rates > 0].min(initial=0.01)))
+
+
+def _det_axis_end(rates: Array) -> float:
+    """A little beyond the highest rate."""
+    return float(ndtr(_deviate(rates.max(initial=0.05)) + 0.3))
 
 
 def _deviate(rates: Array) -> Any:
+    """The standard normal deviates of rates, kept finite."""
     return ndtri(np.clip(rates, 1e-9, 1 - 1e-9))
 
 
-def _on_log_axis(figure: Plot, panels: list[Axes]) -> Plot:
-    across, rates = _drawn(panels)
-    least = _least(across)
-    ticks = 10.0 ** np.arange(np.ceil(np.log10(least) - 1e-9), 1)
+def _set_log_rate_axes(panels: list[Axes]) -> None:
+    """Give all panels the same logarithmic x axis and the same linear y axis, both in %."""
+    x, rates = _all_points(panels)
+    start = _axis_start(x)
+    ticks = 10.0 ** np.arange(np.ceil(np.log10(start) - 1e-9), 1)
     for axes in panels:
-        axes.set(xscale="log", xlim=(least, 1))
+        axes.set(xscale="log", xlim=(start, 1))
         axes.set_xticks(ticks, _percents(ticks))
         axes.minorticks_off()
-        _linear_rates(axes, rates)
-    return figure
+        _set_linear_rate_axis(axes, rates)
 
 
-def _linear_rates(axes: Axes, rates: Array) -> None:
-    """From and to the round percents around these rates."""
-    least, most = 100 * rates.min(), 100 * rates.max()
-    step = next(step for step in (0.2, 0.5, 1, 2, 5, 10, 20) if 5 * step >= most - least)
-    last = np.ceil(most / step)
-    first = max(0, min(np.floor(least / step), last - 2))
+def _set_linear_rate_axis(axes: Axes, rates: Array) -> None:
+    """Fit the y axis around these rates, with three to seven ticks at round percents."""
+    lowest = 100 * rates.min()
+    highest = 100 * rates.max()
+    step = next(step for step in (0.2, 0.5, 1, 2, 5, 10, 20) if 5 * step >= highest - lowest)
+    last = np.ceil(highest / step)
+    first = max(0, min(np.floor(lowest / step), last - 2))
     ticks = np.arange(max(last, first + 2), first - 1, -1) * step / 100
     axes.set_yticks(ticks, _percents(ticks))
     margin = 0.01 * (ticks[0] - ticks[-1])
     axes.set_ylim(ticks[-1] - margin, ticks[0] + margin)
+
+
+def _start_y_at_zero(axes: Axes) -> None:
+    highest = axes.dataLim.y1
+    axes.set_ylim(0, 1.15 * highest if highest > 0 else 1)
+    axes.yaxis.set_major_locator(MaxNLocator(5))
 
 
 def _percents(rates: Sequence[float] | Array) -> list[str]:

@@ -1,16 +1,22 @@
+import copy
+
 import numpy as np
 import pytest
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import distlbp
 from distlbp import plots
-from distlbp.kernels.cbp import cbp_codes
-from distlbp.kernels.mblbp import mblbp_codes
+from distlbp.kernels.patterns import cbp_codes, mblbp_codes
 from distlbp.stores.runs import read_results
 
 
 def legend(axes):
     return [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def marked_lines(axes):
+    return [line for line in axes.lines if line.get_marker() == "o"]
 
 
 def pictures(figure):
@@ -83,13 +89,69 @@ def test_what_evaluate_returns_is_plotted(gallery_run):
     assert axes.lines[0].get_xdata()[0] == mask["operating_point"]["threshold"]
 
 
+def without_intervals(methods):
+    def strip(mask):
+        return {key: value for key, value in mask.items() if key != "intervals"}
+
+    return {k: v | {"masks": {"all": strip(v["masks"]["all"])}} for k, v in methods.items()}
+
+
 def test_a_sweep_runs_along_the_key_with_most_values(swept):
-    (axes,) = plots.sweep({"methods": swept}).axes
+    (axes,) = plots.sweep({"methods": without_intervals(swept)}).axes
     assert legend(axes) == ["mine, grid=4,4", "mine, grid=8,8", "other"]
-    line, _, (bars,) = axes.containers[1]
+    assert (axes.get_xlabel(), axes.get_title("left")) == ("radius", "By radius, ± deviation")
+    _, line = marked_lines(axes)
     np.testing.assert_allclose(line.get_xydata(), [[1, 20], [2, 30], [4, 50]])
-    np.testing.assert_allclose(bars.get_segments()[0], [[1, 15], [1, 25]])
+    np.testing.assert_allclose(axes.collections[1].get_segments()[0], [[1, 15], [1, 25]])
     assert axes.lines[-1].get_ydata()[0] == pytest.approx(60)
+
+
+def test_a_sweeps_bars_are_the_intervals_where_there_are_any(swept):
+    method = copy.deepcopy(swept["other"])
+    method["masks"]["all"]["intervals"] = {"eer": None, "vr_at_far": {"0.01": [0.45, 0.63]}}
+    (axes,) = plots.sweep({"methods": {"a": method}}).axes
+    np.testing.assert_allclose(axes.collections[0].get_segments()[0], [[0, 45], [0, 63]])
+
+
+def test_a_contender_has_one_colour_in_every_plot(split_run):
+    results = read_results(split_run)
+    _, second = results["methods"]
+    colour = to_hex(plots.roc(results, masks="all").axes[0].lines[1].get_color())
+    lines = [
+        plots.det(results, masks="all", methods=second).axes[0].lines[0],
+        plots.roc(results, masks="all", methods=second, ax=Figure().subplots()).axes[0].lines[0],
+        marked_lines(plots.sweep(results).axes[0])[1],
+        *plots.roc(results, methods=second).axes[0].lines,
+    ]
+    assert {to_hex(line.get_color()) for line in lines} == {colour}
+    _, genuine = plots.score_distributions(results, methods=second).axes[0].patches
+    assert to_hex(genuine.get_edgecolor()) == colour
+    page = (split_run / "report.html").read_text(encoding="utf-8")
+    assert f'--colour: {colour}">{second}<' in page
+
+
+def test_a_sweeps_best_variant_keeps_its_colour_without_the_others(swept):
+    def colours(methods):
+        lines = plots.roc({"methods": methods}).axes[0].lines
+        return {line.get_label(): line.get_color() for line in lines}
+
+    best = colours({label: swept[label] for label in ("mine@8,4", "other")})
+    assert best.items() <= colours(swept).items()
+    assert len(set(colours(swept).values())) == len(swept)
+    (axes,) = plots.sweep({"methods": swept}).axes
+    assert [marked_lines(axes)[1].get_color(), axes.lines[-1].get_color()] == list(best.values())
+
+
+def test_every_chart_labels_both_axes(split_run, gallery_run, swept, model):
+    figures = [
+        *(draw(gallery_run) for draw in (plots.roc, plots.det, plots.cmc, plots.open_set)),
+        *(draw(split_run) for draw in (plots.sweep, plots.false_matches)),
+        *(draw(model) for draw in (plots.chosen_scales, plots.training_curve)),
+        plots.score_distributions(gallery_run),
+        plots.sweep({"methods": swept}),
+    ]
+    for figure in figures:
+        assert all(axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes)
 
 
 def test_a_sweep_of_one_seed_or_of_a_missing_rate_is_drawn(swept):
@@ -103,7 +165,8 @@ def test_seeds_alone_are_plotted_by_contender(swept):
     figure = plots.sweep({"methods": methods}, rate="eer")
     assert [each.get_text() for each in figure.axes[0].get_xticklabels()] == list(methods)
     eer = 100 * swept["other"]["masks"]["all"]["eer"]
-    np.testing.assert_allclose(figure.axes[0].lines[0].get_xydata(), [[0, eer], [1, eer]])
+    points = [line.get_xydata()[0] for line in marked_lines(figure.axes[0])]
+    np.testing.assert_allclose(points, [[0, eer], [1, eer]])
     assert figure.to_svg()
 
 

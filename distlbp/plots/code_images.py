@@ -1,4 +1,4 @@
-"""The papers' pictures of coded faces. The report uses none of them."""
+"""The papers' pictures of faces beside their codes. The report uses none of them."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -10,15 +10,14 @@ from matplotlib.axes import Axes
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
-from distlbp.kernels import cbp
-from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.plots.canvas import Plot, pictures
+from distlbp.kernels import patterns
+from distlbp.plots.canvas import Plot, image_panels
 
 #: Grey uint8 images (faces, height, width) or (height, width), or a selection of a faces store.
 Faces: TypeAlias = Array | Sequence[Array] | xr.Dataset
 
 _PAPER_SCALES = (3, 9, 15)
-_MOST_FACES = 16
+_MAX_FACES = 16
 
 
 def coded_faces(faces: Faces, *, scales: Sequence[int] = _PAPER_SCALES) -> Plot:
@@ -36,11 +35,10 @@ def coded_faces(faces: Faces, *, scales: Sequence[int] = _PAPER_SCALES) -> Plot:
     4
     """
     images = as_images(faces)
-    coded = mblbp_codes(images, scales)
+    coded = patterns.mblbp_codes(images, scales)
     titles = ["Face", *(f"{scale}×{scale}" for scale in scales)]
-    return _sheet(
-        [titles] * len(images), list(zip(images, *coded, strict=True)), [255] * len(titles)
-    )
+    rows = list(zip(images, *coded, strict=True))
+    return _draw_grid([titles] * len(rows), rows, white_levels=[255] * len(titles))
 
 
 def difference_images(
@@ -55,14 +53,15 @@ def difference_images(
     face, same, other : one face each, as for `coded_faces`: two of one person, and another's
     """
     images = as_images([one_image(each) for each in (face, same, other)])
-    coded = mblbp_codes(images, scales)
-    titles, rows = [], []
+    coded = patterns.mblbp_codes(images, scales)
+    titles = []
+    rows = []
     for row, whose in ((1, "Same person"), (2, "Other person")):
         bits = [np.bitwise_count(codes[0] ^ codes[row]) for codes in coded]
         means = [f"{s}×{s}: {b.mean():.1f} bits" for s, b in zip(scales, bits, strict=True)]
         titles.append(["Face", whose, *means])
         rows.append([images[0], images[row], *bits])
-    return _sheet(titles, rows, [255, 255, *[8] * len(scales)])
+    return _draw_grid(titles, rows, white_levels=[255, 255] + [8] * len(scales))
 
 
 def cbp_codes(
@@ -80,20 +79,23 @@ def cbp_codes(
     radii, threshold, signed : as the parameters of ``cbp-lpp``
     """
     images = as_images(faces, (64, 64))
-    coded = [cbp.cbp_codes(images, r, threshold=threshold, signed=signed) for r in radii]
+    coded = [patterns.cbp_codes(images, r, threshold=threshold, signed=signed) for r in radii]
     titles = ["Face", *(f"CBP(8, {radius})" for radius in radii)]
-    whites = [255, *[cbp.cbp_bins(8) - 1] * len(radii)]
-    return _sheet([titles] * len(images), list(zip(images, *coded, strict=True)), whites)
+    white_levels = [255] + [patterns.cbp_bins(8) - 1] * len(radii)
+    rows = list(zip(images, *coded, strict=True))
+    return _draw_grid([titles] * len(rows), rows, white_levels)
 
 
 def as_images(faces: Faces, size: tuple[int, int] = FACE_BOX) -> Array:
-    """uint8 (faces, height, width). `size` is for the faces of a store."""
+    """Check a user's faces, and return them as uint8 (faces, height, width).
+
+    The faces of a store are cut to the face box and resized to `size`. Arrays keep their size.
+    """
     if isinstance(faces, xr.Dataset):
         if "image" not in faces:
             raise DistlbpError("This dataset holds no images. Select faces from a faces store.")
         _check_count(faces.sizes.get("sample", 1))
-        crops = as_images(faces["image"].to_numpy())
-        return FaceBlock(crops, unknown_landmarks(len(crops))).view(size, "none")
+        return face_boxes(as_images(faces["image"].to_numpy()), size)
     try:
         images = np.asarray(faces)
     except ValueError:
@@ -108,7 +110,13 @@ def as_images(faces: Faces, size: tuple[int, int] = FACE_BOX) -> Array:
     return images
 
 
+def face_boxes(crops: Array, size: tuple[int, int] = FACE_BOX) -> Array:
+    """Cut the face box out of a faces store's images, which have a margin, and resize it."""
+    return FaceBlock(crops, unknown_landmarks(len(crops))).view(size, "none")
+
+
 def one_image(face: Faces) -> Array:
+    """As `as_images`, for exactly one face: uint8 (height, width)."""
     images = as_images(face)
     if len(images) != 1:
         raise DistlbpError(f"This plot takes one face here; got {len(images)}.")
@@ -117,24 +125,27 @@ def one_image(face: Faces) -> Array:
 
 
 def _check_count(faces: int) -> None:
-    if not 1 <= faces <= _MOST_FACES:
+    if not 1 <= faces <= _MAX_FACES:
         raise DistlbpError(
-            f"A plot takes 1 to {_MOST_FACES} faces; got {faces:,}. "
+            f"A plot takes 1 to {_MAX_FACES} faces; got {faces:,}. "
             "Select some, as in `faces.isel(sample=[0, 9])`."
         )
 
 
-def _sheet(titles: list[list[str]], rows: Sequence[Sequence[Array]], whites: list[int]) -> Plot:
+def _draw_grid(
+    titles: list[list[str]], rows: Sequence[Sequence[Array]], white_levels: list[int]
+) -> Plot:
+    """Draw rows of grey images. `white_levels` has the value that is white in each column."""
     shape = rows[0][0].shape
-    figure, panels = pictures(titles, shape)
-    for in_row, images in zip(panels, rows, strict=True):
-        for axes, image, white in zip(in_row, images, whites, strict=True):
+    figure, panels = image_panels(titles, shape)
+    for row_panels, images in zip(panels, rows, strict=True):
+        for axes, image, white in zip(row_panels, images, white_levels, strict=True):
             _show_centred(axes, image, shape, white)
     return figure
 
 
 def _show_centred(axes: Axes, image: Array, shape: tuple[int, ...], white: int) -> None:
-    """Codes exist only where the operator fits, so their image is smaller than the face."""
+    """Centre an image on a face of this shape. Codes exist only where the operator fits."""
     top, left = np.subtract(shape, image.shape) / 2
     extent = left, shape[1] - left, shape[0] - top, top
     axes.imshow(image, cmap="gray", vmin=0, vmax=white, extent=extent, interpolation="none")
