@@ -1,4 +1,4 @@
-"""Plots, tables and the HTML page."""
+"""The report of a run: an HTML page, with its tables and plots as files beside it."""
 
 from distlbp.locations import Location, PathLike
 from distlbp.stores.runs import REPORT, read_results
@@ -17,7 +17,7 @@ def write_report(folder: PathLike, *, show_faces: bool = False, pdf: bool = Fals
     -------
     Where the page is.
     """
-    from distlbp.report.page import write_page
+    from distlbp.report.page import write_page  # It imports matplotlib, which is slow.
 
     folder = Location.of(folder)
     write_page(read_results(folder), folder, show_faces, pdf)

@@ -1,67 +1,121 @@
-"""Fills the page's template, which exports each table and plot as it shows it."""
+"""Render ``report.html`` from its template, and export each table and plot that the page shows."""
 
 import base64
 import io
 import os
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
 import jinja2
-import numpy as np
 import pandas as pd
 from PIL import Image
 
 from distlbp import plots
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.locations import Location
-from distlbp.plots.canvas import COLOURS, Plot
-from distlbp.report import decisions, tables
-from distlbp.report.exports import Table, file_stem, replace_exports
-from distlbp.results import Outcome, Results, as_typed, headline, rate_and_deviation, sweep_of
+from distlbp.parts import Exhibit
+from distlbp.plots.canvas import Plot
+from distlbp.plots.code_images import face_boxes
+from distlbp.plots.selection import best_variants, contender_styles, first_fold_mask
+from distlbp.report import data_tables, rate_tables
+from distlbp.report.exports import ReportTable, file_stem, replace_exports
+from distlbp.results import Outcome, Results, as_typed, sweep_of
 from distlbp.stages.model import Model
 from distlbp.stages.templates import PATH_JOINER
-from distlbp.stores.faces import open_faces
 from distlbp.stores.runs import MODEL, REPORT, fold_folders
-from distlbp.stores.store import is_store
+from distlbp.stores.store import is_store, open_dataset
 
 
 class Exports:
-    """The page's tables and plots, by the names of their files."""
+    """Collects the tables and plots that the template shows, to write them as files."""
 
-    def __init__(self, pdf: bool) -> None:
-        self.pdfs: dict[str, bytes] | None = {} if pdf else None
-        self.tables: dict[str, Table] = {}
-        self.plots: dict[str, bytes] = {}
+    def __init__(self, with_pdf: bool) -> None:
+        self._with_pdf = with_pdf
+        self._tables: dict[str, ReportTable] = {}
+        self._plot_stems: set[str] = set()
+        self._plot_files: dict[str, bytes] = {}
 
-    def add_table(self, table: Table) -> str:
-        """Returns the name that its files get."""
-        self.tables[stem := file_stem(table.name, self.tables)] = table
+    def add_table(self, table: ReportTable) -> str:
+        """Returns the stem that its files get."""
+        stem = file_stem(table.name, self._tables)
+        self._tables[stem] = table
         return stem
 
     def add_plot(self, name: str, plot: Plot) -> bytes:
-        self.plots[stem := file_stem(name, self.plots)] = svg = plot.to_svg()
-        if self.pdfs is not None:
-            self.pdfs[f"{stem}.pdf"] = plot.to_pdf()
+        """Returns the plot as SVG."""
+        stem = file_stem(name, self._plot_stems)
+        self._plot_stems.add(stem)
+        svg = plot.to_svg()
+        self._plot_files[f"{stem}.svg"] = svg
+        if self._with_pdf:
+            self._plot_files[f"{stem}.pdf"] = plot.to_pdf()
         return svg
 
     def write(self, folder: Location) -> None:
-        files = {f"{name}.csv": table.to_csv() for name, table in self.tables.items()}
-        files |= {f"{name}.tex": table.to_latex() for name, table in self.tables.items()}
-        replace_exports(folder / "tables", files)
-        plots = {f"{name}.svg": svg for name, svg in self.plots.items()}
-        replace_exports(folder / "plots", plots | (self.pdfs or {}))
+        table_files = {}
+        for stem, table in self._tables.items():
+            table_files[f"{stem}.csv"] = table.to_csv()
+            table_files[f"{stem}.tex"] = table.to_latex()
+        replace_exports(folder / "tables", table_files)
+        replace_exports(folder / "plots", self._plot_files)
+
+
+@dataclass
+class ModelSection:
+    """What the page shows of a contender's model. `fault` says why some of it is missing."""
+
+    facts: list[str] = field(default_factory=list)
+    plots: list[Exhibit] = field(default_factory=list)
+    tables: list[ReportTable] = field(default_factory=list)
+    fault: str = ""
 
 
 def write_page(results: Results, folder: Location, show_faces: bool, pdf: bool) -> None:
-    exports, featured = Exports(pdf), _featured(results)
-    labels = {name: sweep_of(name, method)["label"] for name, method in results.methods.items()}
-    order = [labels[name] for name in featured]
-    errors = {name: list(tables.worst_errors(name, method)) for name, method in featured.items()}
-    try:
-        faces, faces_fault = _faces(results, folder, errors) if show_faces else {}, ""
-    except (DistlbpError, OSError) as error:
-        faces, faces_fault = {}, f"The faces cannot be shown. {error}"
+    """Write the page and its exports into `folder`. See `write_report`."""
+    # Every contender is in the tables, but only these get curves and sections of their own.
+    featured = best_variants(results.methods)
+    first = next(iter(featured.values()))
+    errors = {
+        label: list(data_tables.worst_errors(label, method)) for label, method in featured.items()
+    }
+    faces: dict[str, bytes] = {}
+    faces_fault = ""
+    if show_faces:
+        try:
+            faces = _read_faces(results, folder, _shown_paths(errors))
+        except (DistlbpError, OSError) as error:
+            faces_fault = f"The faces cannot be shown. {error}"
+    warnings = results.warnings()
+    exports = Exports(with_pdf=pdf)
+    text = _template(exports).render(
+        results=results,
+        warnings=warnings,
+        caveats=[note for note in results.caveats() if note not in warnings],
+        labels=[sweep_of(label, method)["label"] for label, method in featured.items()],
+        featured=featured,
+        first=first,
+        first_fold=first_fold_mask(first, "all"),
+        masks_by_curve=_masks_by_curve(first),
+        colours={label: style.color for label, style in contender_styles(results.methods).items()},
+        models={
+            label: _model_section(results, label, folder)
+            for label, method in featured.items()
+            if "models" in method
+        },
+        # Unreadable images are listed among the skipped.
+        findings=sum(
+            len(found) for kind, found in results["audit"].items() if kind != "unreadable"
+        ),
+        errors=errors,
+        faces=faces,
+        faces_fault=faces_fault,
+    )
+    (folder / REPORT).write(text.encode(errors="backslashreplace"))
+    exports.write(folder)
+
+
+def _template(exports: Exports) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("distlbp.report"),
         autoescape=True,
@@ -72,61 +126,55 @@ def write_page(results: Results, folder: Location, show_faces: bool, pdf: bool) 
     )
     environment.globals |= {
         "exports": exports,
-        "tables": tables,
-        "decisions": decisions,
+        "rate_tables": rate_tables,
+        "data_tables": data_tables,
         "draw": plots,
     }
     environment.filters |= {"base64": _base64, "grouped": "{:,}".format, "as_typed": as_typed}
-    text = environment.get_template("page.html").render(
-        results=results,
-        labels=order,
-        featured=featured,
-        colours={name: COLOURS[order.index(each) % len(COLOURS)] for name, each in labels.items()},
-        models={
-            name: _model(results, name, folder) for name, m in featured.items() if "models" in m
-        },
-        errors=errors,
-        faces=faces,
-        faces_fault=faces_fault,
-    )
-    (folder / REPORT).write(text.encode(errors="backslashreplace"))
-    exports.write(folder)
+    return environment.get_template("page.html")
 
 
-def _featured(results: Results) -> dict[str, Outcome]:
-    """The contenders that get curves and sections of their own: each label's best variant."""
-    by_label: dict[str, list[tuple[float, str]]] = {}
-    for name, method in results.methods.items():
-        rate, _ = rate_and_deviation(method, "all", headline(method, "all"))
-        by_label.setdefault(sweep_of(name, method)["label"], []).append((rate or 0, name))
-    best = (max(variants, key=lambda variant: variant[0]) for variants in by_label.values())
-    return {name: results.methods[name] for _, name in best}
+def _masks_by_curve(method: Outcome) -> dict[str, list[str]]:
+    """The masks that have each kind of curve, by the name of the function that plots it."""
+    masks: dict[str, list[str]] = {"roc": [], "det": [], "cmc": [], "open_set": []}
+    for name, mask in method["masks"].items():
+        if mask["roc"]:
+            masks["roc"].append(name)
+            masks["det"].append(name)
+        searches = mask.get("identification")
+        for curve in ("cmc", "open_set"):
+            if searches and searches.get(curve):
+                masks[curve].append(name)
+    return {curve: names for curve, names in masks.items() if names}
 
 
-def _model(results: Results, label: str, folder: Location) -> dict[str, Any]:
-    """What the parts of a contender's model say of themselves."""
-    shown: dict[str, Any] = {"facts": [], "plots": [], "tables": [], "fault": ""}
+def _model_section(results: Results, label: str, folder: Location) -> ModelSection:
+    section = ModelSection()
     try:
-        for item in _descriptions(results, label, folder):
+        for item in _describe_model(results, label, folder):
             if isinstance(item, str):
-                shown["facts"].append(item)
+                section.facts.append(item)
             elif isinstance(item.content, pd.DataFrame):
-                shown["tables"].append(tables.exhibited(label, item))
+                section.tables.append(data_tables.model_table(label, item))
             else:
-                shown["plots"].append(item)
+                section.plots.append(item)
     except (DistlbpError, OSError) as error:
-        shown["fault"] = f"The model cannot be shown. {error}"
-    return shown
+        section.fault = f"The model cannot be shown. {error}"
+    return section
 
 
-def _descriptions(results: Results, label: str, folder: Location) -> Iterator[Any]:
+def _describe_model(results: Results, label: str, folder: Location) -> Iterator[str | Exhibit]:
+    """The sentences, plots and tables with which a contender's first model describes itself."""
     method = results.methods[label]
-    if not (fingerprints := method["models"]):
-        if shares := method.get("weights"):
-            yield f"It sums z-scores: {' + '.join(f'{v:g} × {k}' for k, v in shares.items())}."
+    fingerprints = method["models"]
+    if not fingerprints:
+        if method.get("weights"):
+            terms = [f"{weight:g} × {member}" for member, weight in method["weights"].items()]
+            yield f"It sums z-scores: {' + '.join(terms)}."
         yield "Its features were computed elsewhere, so there is no model to show."
         return
-    if paths := method.get("model_paths"):
+    paths = method.get("model_paths")
+    if paths:
         is_elsewhere = os.path.isabs(paths[0]) or not Location(paths[0]).is_local
         location = Location(paths[0]) if is_elsewhere else folder / paths[0]
     else:
@@ -139,26 +187,42 @@ def _descriptions(results: Results, label: str, folder: Location) -> Iterator[An
     yield from model.describe()
 
 
-def _faces(results: Results, folder: Location, errors: dict[str, list[Table]]) -> dict[str, bytes]:
-    """JPEG files of the face boxes of the errors shown, by path. A template has its first image."""
+def _shown_paths(errors: dict[str, list[ReportTable]]) -> set[str]:
+    """The names of the samples in those worst errors that the page shows."""
+    paths = set()
+    for tables in errors.values():
+        for table in tables:
+            for _, query, _, target, *_ in table.rows[: table.max_shown]:
+                paths |= {str(query), str(target)}
+    return paths
+
+
+def _read_faces(results: Results, folder: Location, paths: set[str]) -> dict[str, bytes]:
+    """JPEG files of the face boxes of these samples. A template is shown by its first image."""
     if "faces" not in results["run"]:
         raise DistlbpError("These results were made from scores alone.")
-    named = Location.of(results["run"]["faces"])
-    moved_with_folder = not is_store(named) and is_store(folder / named.name)
-    faces = open_faces(folder / named.name if moved_with_folder else named)
-    rows = dict(zip(faces.table["path"], faces.rows, strict=True))
-    shown = (row for each in errors.values() for table in each for row in table.rows[: table.most])
-    paths = {str(path) for _, query, _, target, *_ in shown for path in (query, target)}
-    found = {path: rows.get(path, rows.get(path.partition(PATH_JOINER)[0])) for path in paths}
-    found = {path: row for path, row in found.items() if row is not None}
-    crops = faces.array.take(np.array(list(found.values()), np.int64))
-    boxes = FaceBlock(crops, unknown_landmarks(len(crops))).view(FACE_BOX, "none")
-    return {path: _jpeg(Image.fromarray(box)) for path, box in zip(found, boxes, strict=True)}
+    location = Location.of(results["run"]["faces"])
+    if not is_store(location) and is_store(folder / location.name):
+        location = folder / location.name  # The run's folder has moved, with the faces in it.
+    faces = open_dataset(location)
+    if "image" not in faces:
+        raise DistlbpError(f"{location} is not a faces store.")
+    is_usable = faces["failure"].to_numpy() == ""
+    stored_rows = {path: row for row, path in enumerate(faces["path"].to_numpy()) if is_usable[row]}
+    rows = {}
+    for path in paths:
+        image_path = path if path in stored_rows else path.partition(PATH_JOINER)[0]
+        if image_path in stored_rows:
+            rows[path] = stored_rows[image_path]
+    if not rows:
+        return {}
+    boxes = face_boxes(faces["image"].isel(sample=list(rows.values())).to_numpy())
+    return {path: _to_jpeg(box) for path, box in zip(rows, boxes, strict=True)}
 
 
-def _jpeg(image: Image.Image) -> bytes:
+def _to_jpeg(image: Array) -> bytes:
     stream = io.BytesIO()
-    image.save(stream, "JPEG", quality=85)
+    Image.fromarray(image).save(stream, "JPEG", quality=85)
     return stream.getvalue()
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from distlbp.formats.spreadsheet import from_text
 from distlbp.locations import Location
-from distlbp.report.exports import Number, Table, file_stem, rate, replace_exports
+from distlbp.report.exports import Number, ReportTable, file_stem, percent, replace_exports
 
 
 def contents(folder):
@@ -49,7 +49,7 @@ def test_file_names_are_plain_and_distinct(names):
 
 @given(st.text(st.sampled_from("=+-@'\"\\{}$&%#_^~[]*,\n\r\t aé"), min_size=1))
 def test_any_text_stays_one_cell_of_text(text):
-    table = Table("t", text, [text, "n"], [[text, Number(-1.5)]], caption=text)
+    table = ReportTable("t", text, [text, "n"], [[text, Number(-1.5)]], caption=text)
     header, row = csv.reader(io.StringIO(table.to_csv().decode(), newline=""))
     assert [from_text(header[0]), from_text(row[0]), row[1]] == [text, text, "-1.5"]
     assert not row[0].lstrip().startswith(tuple("=+-@"))
@@ -63,10 +63,10 @@ def test_any_text_stays_one_cell_of_text(text):
 
 def test_latex_gives_percents_intervals_and_every_row():
     rows = [
-        ["a", rate(0.5, interval=(0.25, 0.75), bold=True), rate(None)],
-        ["b", rate(0.1), rate(None)],
+        ["a", percent(0.5, interval=(0.25, 0.75), bold=True), percent(None)],
+        ["b", percent(0.1), percent(None)],
     ]
-    latex = Table("t", "T", ["Method", "VR", "Empty"], rows, most=1).to_latex().decode()
+    latex = ReportTable("t", "T", ["Method", "VR", "Empty"], rows, max_shown=1).to_latex().decode()
     assert r"a & \textbf{50.00} {\scriptsize (25.00 to 75.00)} \\" in latex
     assert "b & 10.00 \\\\\n\\bottomrule" in latex
     assert "Empty" not in latex

@@ -1,4 +1,5 @@
 import base64
+import copy
 import csv
 import io
 import json
@@ -47,6 +48,19 @@ def edit_results(folder, change):
     results = read_results(folder)
     change(results)
     (folder / "results.json").write_text(json.dumps(results))
+
+
+def report_scores(figures, folder):
+    results = {
+        "methods": {"mine": figures},
+        "protocol": {"name": "scores", "folds": []},
+        "run": {"command": "distlbp evaluate", "seed": 0, "seconds": {"total": 1}},
+        "comparisons": [],
+        "skipped": [],
+        "audit": {},
+    }
+    (folder / "results.json").write_text(json.dumps(results))
+    distlbp.write_report(folder, show_faces=True)
 
 
 def test_the_page_is_self_contained(split_run):
@@ -229,18 +243,50 @@ def test_results_with_a_damaged_figure_are_refused(copied, harm):
 
 def test_scores_alone_give_a_page_without_models_or_audit(tmp_path):
     scores, same = [0.9, 0.3, 0.2, 0.8, 0.7, 0.1], [True] * 3 + [False] * 3
-    results = {
-        "methods": {"mine": evaluate_pairs(scores, same).to_json() | {"failures_to_acquire": 2}},
-        "protocol": {"name": "scores", "folds": []},
-        "run": {"command": "distlbp evaluate", "seed": 0, "seconds": {"total": 1}},
-    }
-    absent = {"comparisons": [], "skipped": [], "audit": {}}
-    (tmp_path / "results.json").write_text(json.dumps(results | absent))
-    distlbp.write_report(tmp_path, show_faces=True)
+    report_scores(evaluate_pairs(scores, same).to_json() | {"failures_to_acquire": 2}, tmp_path)
     text = Page(tmp_path).text
     assert "Failures to acquire (probes with no score, which the rates leave out): 2." in text
     assert not re.search("[Aa]udit|[Mm]odels|Time per stage|Training", text)
     assert len(table(tmp_path, "mine-false-accepts")) == 2
+
+
+def test_a_mean_shows_its_interval_and_no_deviation_of_zero(swept, copied):
+    methods = {"random": copy.deepcopy(swept["other"]), "fixed": copy.deepcopy(swept["other"])}
+    for method, deviation in zip(methods.values(), (0.012, 1e-17), strict=True):
+        mask = method["masks"]["all"]
+        mask["deviations"]["vr_at_far"]["0.01"] = deviation
+        mask["intervals"] = {"eer": None, "vr_at_far": {"0.01": [0.456, 0.63]}}
+    edit_results(copied, lambda results: results.update(methods=methods))
+    distlbp.write_report(copied)
+    text = Page(copied).text
+    assert "60.00 ± 1.20 45.60 to 63.00" in text
+    assert "60.00 45.60 to 63.00" in text
+    assert "± 0.00" not in text
+    row = table(copied, "sweep")[0]
+    ends = [float(row[f"VR at FAR 1% {suffix}"]) for suffix in ("low", "high", "deviation")]
+    assert ends == [0.456, 0.63, 0.012]
+    assert r"$\pm$ 1.20 (45.60 to 63.00)}" in (copied / "tables/sweep.tex").read_text()
+
+
+def test_attacks_are_counted_apart(tmp_path):
+    figures = evaluate_pairs([0.9, 0.8, 0.2, 0.1], [True, True, False, False]).to_json()
+    figures["masks"]["all"]["attacks"] = {"count": 1200, "accepted": 0.25}
+    report_scores(figures, tmp_path)
+    (row,) = table(tmp_path, "attacks")
+    assert (row["Attacks"], row["Accepted"]) == ("1200", "0.25")
+    assert "1,200 25.00" in Page(tmp_path).text
+
+
+@pytest.mark.parametrize("is_inverted", [True, False], ids=["distances", "no-genuine-pair"])
+def test_figures_that_cannot_be_right_come_with_a_warning(tmp_path, is_inverted):
+    scores = np.arange(200.0)
+    same = scores < 100 if is_inverted else np.zeros(200, bool)
+    report_scores(evaluate_pairs(scores, same).to_json(), tmp_path)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.index('role="alert"') < page.index("<table")
+    warning = read_results(tmp_path).warnings()[0]
+    assert Page(tmp_path).text.count(warning) == 1
+    assert r"\multicolumn" in (tmp_path / "tables/verification.tex").read_text()
 
 
 def test_a_sweep_gives_one_table_and_its_best_variant_the_plots(swept, copied):
@@ -252,7 +298,7 @@ def test_a_sweep_gives_one_table_and_its_best_variant_the_plots(swept, copied):
     assert float(rows[1]["VR at FAR 1%"]) == pytest.approx(0.15)
     assert float(rows[1]["VR at FAR 1% deviation"]) == pytest.approx(0.05)
     assert "15.00 ± 5.00" in Page(copied).text
-    assert r"15.00 {\scriptsize $\pm$ 5.00}" in (copied / "tables/sweep.tex").read_text()
+    assert r"15.00 {\scriptsize $\pm$ 5.00" in (copied / "tables/sweep.tex").read_text()
     plots = {path.stem for path in (copied / "plots").glob("*-scores.svg")}
     assert plots == {"mine-8-4-scores", "other-scores"}
 
