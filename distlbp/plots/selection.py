@@ -136,6 +136,8 @@ def optional_figures(
 
 def rate_interval(method: Figures, mask: str, name: str) -> Sequence[float] | None:
     """The confidence interval of a rate, named as for `rate_and_deviation`, if it has one."""
+    if name == "accuracy":  # It belongs to the whole test, not to a mask.
+        return method.get("accuracy_interval") if mask == "all" else None
     interval: Sequence[float] | None = pick(method["masks"][mask].get("intervals", {}), name)
     return interval
 

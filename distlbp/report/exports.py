@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
 
-from distlbp.formats.spreadsheet import csv_text
+from distlbp.formats.cells import csv_text
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 

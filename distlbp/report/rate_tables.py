@@ -91,6 +91,8 @@ def accuracy(results: Results) -> ReportTable:
         meaning = "pairs judged rightly at a threshold set on other people"
     over = "seeds" if "seeds" in _first_contender(results) else "folds"
     caption = f"The mean over folds of the % of {meaning}, ± its standard deviation over {over}."
+    if any(cell.interval for cell in cells):
+        caption += " The range is its 95% interval."
     return ReportTable("accuracy", title, header, rows, caption, warnings=results.warnings())
 
 

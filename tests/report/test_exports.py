@@ -5,7 +5,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlbp.formats.spreadsheet import from_text
+from distlbp.formats.cells import from_text
 from distlbp.locations import Location
 from distlbp.report.exports import Number, ReportTable, file_stem, percent, replace_exports
 

@@ -253,6 +253,8 @@ def test_scores_alone_give_a_page_without_models_or_audit(tmp_path):
 def test_a_mean_shows_its_interval_and_no_deviation_of_zero(swept, copied):
     methods = {"random": copy.deepcopy(swept["other"]), "fixed": copy.deepcopy(swept["other"])}
     for method, deviation in zip(methods.values(), (0.012, 1e-17), strict=True):
+        method |= {"accuracy": 0.5, "accuracy_error": 0.1, "fold_accuracies": [0.4, 0.6]}
+        method["accuracy_interval"] = [0.31, 0.69]
         mask = method["masks"]["all"]
         mask["deviations"]["vr_at_far"]["0.01"] = deviation
         mask["intervals"] = {"eer": None, "vr_at_far": {"0.01": [0.456, 0.63]}}
@@ -261,6 +263,7 @@ def test_a_mean_shows_its_interval_and_no_deviation_of_zero(swept, copied):
     text = Page(copied).text
     assert "60.00 ± 1.20 45.60 to 63.00" in text
     assert "60.00 45.60 to 63.00" in text
+    assert "50.00 31.00 to 69.00" in text
     assert "± 0.00" not in text
     row = table(copied, "sweep")[0]
     ends = [float(row[f"VR at FAR 1% {suffix}"]) for suffix in ("low", "high", "deviation")]
