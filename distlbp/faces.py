@@ -8,7 +8,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.kernels.lighting import equalize, tan_triggs
+from distlbp.kernels.filters import equalize, tan_triggs
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
 
 #: Height and width of the face box, as in the MB-LBP paper.
@@ -40,7 +40,8 @@ def grey_levels(pixels: Array) -> Array:
     if pixels.dtype == np.uint8:
         return pixels
     scale = 255 if pixels.dtype.kind in "fb" else 1
-    darkest, brightest = float(pixels.min(initial=1)), float(pixels.max(initial=0))
+    darkest = float(pixels.min(initial=1))
+    brightest = float(pixels.max(initial=0))
     if not (darkest * scale >= -0.5 and brightest * scale < 255.5):
         raise DistlbpError(
             f"Pixels must be integers from 0 to 255 or floats from 0 to 1; got {pixels.dtype} from "
@@ -50,6 +51,7 @@ def grey_levels(pixels: Array) -> Array:
 
 
 def crop_shape(aligned: bool) -> tuple[int, int]:
+    """The height and width of a crop. Only aligned faces have a margin."""
     margins = 2 * MARGIN if aligned else 0
     return FACE_BOX[0] + margins, FACE_BOX[1] + margins
 
@@ -70,13 +72,18 @@ def _from_crop(eyes: Array) -> Array:
     """``similarity_transform(BOX_EYES + MARGIN, eyes)`` to the bit, in a twentieth of its time."""
     (x1, y1), (x2, y2) = eyes.tolist()
     (left, level), (right, _) = (BOX_EYES + MARGIN).tolist()
-    middle, x, y = (left + right) / 2, (x1 + x2) / 2, (y1 + y2) / 2
-    left, right = left - middle, right - middle
+    # The midpoints of the eyes: (middle, level) in the crop, and (x, y) in the image.
+    middle = (left + right) / 2
+    x = (x1 + x2) / 2
+    y = (y1 + y2) / 2
+    left -= middle
+    right -= middle
     spread = left * left + right * right
     cosine = (left * (x1 - x) + right * (x2 - x)) / spread
     sine = (left * (y1 - y) + right * (y2 - y)) / spread
-    shift = x - (cosine * middle - sine * level), y - (sine * middle + cosine * level)
-    return np.array([[cosine, -sine, shift[0]], [sine, cosine, shift[1]]])
+    shift_x = x - (cosine * middle - sine * level)
+    shift_y = y - (sine * middle + cosine * level)
+    return np.array([[cosine, -sine, shift_x], [sine, cosine, shift_y]])
 
 
 def box_landmarks(landmarks: Array) -> Array:
@@ -86,7 +93,9 @@ def box_landmarks(landmarks: Array) -> Array:
 
 def moved_landmarks(landmarks: Array, transforms: Array) -> Array:
     """Apply (faces, 2, 3) without a matrix product, whose rounding would depend on the batch."""
-    x, y, each = landmarks[..., :1], landmarks[..., 1:], transforms[:, None]
+    x = landmarks[..., :1]
+    y = landmarks[..., 1:]
+    each = transforms[:, None]
     moved: Array = each[..., 0] * x + each[..., 1] * y + each[..., 2]
     return moved
 

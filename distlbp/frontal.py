@@ -7,7 +7,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.faces import MARGIN, MEAN_LANDMARKS, FaceBlock, complete_landmarks, crop_shape
-from distlbp.kernels.displace import GRID_STEP, PIXEL, displace
+from distlbp.kernels.warp import GRID_STEP, PIXEL, displace
 
 #: A point's number in MediaPipe's mesh, its mirror image's, its distance from the midline, and
 #: its y in the box. Means over training faces of LFW, made symmetric.
@@ -40,11 +40,13 @@ MEAN_MESH = np.array(list(_POSITIONS.values()))
 _TWINS = {a: b for left, right, *_ in _HALF_MESH for a, b in ((left, right), (right, left))}
 #: Which point each becomes in the mirror image.
 MIRRORED_MESH = [MESH_POINTS.index(_TWINS[number]) for number in MESH_POINTS]
-_NOSE_RIDGE, _LEFT_CHEEK, _RIGHT_CHEEK = map(MESH_POINTS.index, (195, 123, 352))
+_NOSE_RIDGE = MESH_POINTS.index(195)
+_LEFT_CHEEK = MESH_POINTS.index(123)
+_RIGHT_CHEEK = MESH_POINTS.index(352)
 
 _SMOOTHING = 20.0
-#: The spline's weights count in these parts of one.
-_WHOLE = 4096
+#: The spline's weights are rounded to multiples of 1 / this.
+_WEIGHT_SCALE = 4096
 
 
 def frontalized(faces: FaceBlock) -> FaceBlock:
@@ -52,13 +54,16 @@ def frontalized(faces: FaceBlock) -> FaceBlock:
     assert faces.mesh is not None
     moves = np.rint(np.nan_to_num(faces.mesh - MEAN_MESH) * PIXEL)
     # Products of whole numbers are exact, so neither the batch nor the CPU changes them.
-    grid_moves = np.rint(_spline_weights() @ moves[:, None] / _WHOLE)
+    grid_moves = np.rint(_spline_weights() @ moves[:, None] / _WEIGHT_SCALE)
     images = displace(faces.images, grid_moves, faces.margin - MARGIN)
     return replace(faces, images=images, landmarks=frontal_landmarks(faces.landmarks, faces.mesh))
 
 
 def frontal_landmarks(landmarks: Array, mesh: Array) -> Array:
-    """None stays unknown, so that no view depends on which faces share a block."""
+    """The landmarks after frontalising.
+
+    Unknown ones are filled in, so that no view depends on which faces share a block.
+    """
     return np.where(has_mesh(mesh)[:, None, None], MEAN_LANDMARKS, complete_landmarks(landmarks))
 
 
@@ -70,11 +75,15 @@ def usual_mesh(meshes: Array) -> Array:
 
 
 def framed_alike(meshes: Array, usual: Array) -> Array:
-    """Meshes that warp all plain crops of a set, or none: the two kinds would hardly match."""
+    """Give the `usual` mesh to plain crops that have none, or to all of them if it is NaN.
+
+    So all crops of a set are warped, or none is: the two kinds would hardly match.
+    """
     return np.where((has_mesh(meshes) & has_mesh(usual[None]))[:, None, None], meshes, usual)
 
 
 def has_mesh(mesh: Array) -> Array:
+    """Whether each mesh of (faces, points, 2) was trusted. The others are NaN."""
     trusted: Array = ~np.isnan(mesh[:, 0, 0])
     return trusted
 
@@ -95,5 +104,5 @@ def _spline_weights() -> Array:
     y, x = (np.arange(0, side + 1, GRID_STEP) - MARGIN for side in crop_shape(aligned=True))
     grid = np.dstack(np.meshgrid(x, y)).reshape(-1, 2)
     spline = RBFInterpolator(MEAN_MESH, np.eye(len(MEAN_MESH)), smoothing=_SMOOTHING)
-    weights: Array = np.rint(spline(grid) * _WHOLE).reshape(len(y), len(x), -1)
+    weights: Array = np.rint(spline(grid) * _WEIGHT_SCALE).reshape(len(y), len(x), -1)
     return weights

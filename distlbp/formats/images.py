@@ -45,9 +45,13 @@ _READERS = {
 _DEEP_COLOUR_FORMATS = ("PNG", "PPM", "TIFF", "JPEG2000")
 _STRIP_PIXELS = 2**22
 _JPEG_END = b"\xff\xd9"
-#: A JPEG's markers: of a baseline or progressive frame, of a scan, and of JFIF, tables and remarks.
-_FRAMES, _SCAN, _PLAIN_SEGMENTS = (0xFFC0, 0xFFC2), 0xFFDA, (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
-_ORIENTATION_TAG, _PHOTOMETRIC_TAG = 0x0112, 0x0106
+#: A JPEG's markers of a baseline or a progressive frame, and of a scan.
+_FRAMES = (0xFFC0, 0xFFC2)
+_SCAN = 0xFFDA
+#: Those of JFIF, tables, restart intervals and comments, none of which changes how it is shown.
+_PLAIN_SEGMENTS = (0xFFE0, 0xFFDB, 0xFFC4, 0xFFDD, 0xFFFE)
+_ORIENTATION_TAG = 0x0112
+_PHOTOMETRIC_TAG = 0x0106
 #: For each EXIF orientation: whether to mirror, and then how many quarter turns to make.
 _UPRIGHT = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
@@ -121,9 +125,11 @@ class _Stream(io.BytesIO):
 def _decode(data: bytes, name: str) -> Array:
     if name == "JPEG":
         with suppress(OSError, ValueError, struct.error):  # The reader below says what is wrong.
-            if size := _plain_jpeg_size(data):
+            size = _plain_jpeg_size(data)
+            if size:
                 return np.array(Image.frombytes("L", size, data, "jpeg", "L", ""))
-    stream, plugin = _Stream(data), import_module(f"PIL.{_READERS[name]}ImagePlugin")
+    stream = _Stream(data)
+    plugin = import_module(f"PIL.{_READERS[name]}ImagePlugin")
     image: ImageFile.ImageFile = getattr(plugin, f"{_READERS[name]}ImageFile")(stream)
     with closing(image):
         _check_size(*image.size, MAX_JPEG_PIXELS if name == "JPEG" else MAX_IMAGE_PIXELS)
@@ -149,7 +155,9 @@ def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
 
     Pillow's reader would take longer over the header than the decoder does over the pixels.
     """
-    at, marker, size = 2, 0, None
+    at = 2  # After the marker that starts the file.
+    marker = 0
+    size = None
     while marker != _SCAN:
         marker, length = struct.unpack_from(">HH", data, at)
         if marker in _FRAMES:
@@ -200,7 +208,8 @@ def _grey(image: Image.Image) -> Array:
         return np.array(image)
     image.info.pop("transparency", None)
     # In strips, since Pillow would copy the whole image three times on its way to an array.
-    grey, rows = np.empty(image.size[::-1], np.uint8), 1 + _STRIP_PIXELS // image.width
+    grey = np.empty(image.size[::-1], np.uint8)
+    rows = 1 + _STRIP_PIXELS // image.width
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
         grey[top : top + rows] = (
@@ -266,6 +275,7 @@ def _depth(pixels: Array) -> int:
 
 
 def _is_widened(pixels: Array) -> bool:
+    """Whether 16-bit pixels are 8-bit ones that were scaled up."""
     return not (pixels % 257).any() or not (pixels % 256).any()
 
 

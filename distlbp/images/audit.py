@@ -100,7 +100,7 @@ def _match_test_images(training: pd.DataFrame, test: pd.DataFrame) -> Array:
     """For each training face, the position of a test face that it is a copy of, or -1."""
     firsts = np.flatnonzero(~test["original"].duplicated())
     found = pd.Index(test["original"].iloc[firsts]).get_indexer(pd.Index(training["original"]))
-    matches = np.append(firsts, -1)[found]
+    matches: Array = np.append(firsts, -1)[found]  # `get_indexer` gives -1 too.
     if "perceptual_hash" in training and "perceptual_hash" in test:
         # A model goes by the hashes, which also find one photo that was cut in two ways. They may
         # take two shots of one sitting for copies, so they do not judge a subject on both sides.

@@ -288,7 +288,7 @@ def _unmasked(variable: xr.Variable) -> xr.Variable:
     is_scaled = "scale_factor" in variable.encoding or "add_offset" in variable.encoding
     if fill is None or is_scaled or variable.dtype.kind != "f" or np.isnan(fill):
         return variable
-    unmasked: xr.Variable = variable.fillna(fill)
+    unmasked = xr.DataArray(variable).fillna(fill).variable
     return unmasked.astype(variable.encoding.get("dtype", variable.dtype))
 
 

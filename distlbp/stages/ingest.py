@@ -330,10 +330,10 @@ def _check_not_read_from(place: Location, source: Source) -> None:
         return
     origin = stored_at(source)
     is_read = origin is not None and origin.resolved() == place.resolved()
-    graph = source.__dask_graph__()
-    if graph is not None:
+    image = source.get(IMAGE) if isinstance(source, xr.Dataset) else source
+    if image is not None and image.chunks is not None:
         with suppress(DistlbpError):
-            is_read |= as_dataset(place, "faces")[IMAGE].data.name in graph.layers
+            is_read |= as_dataset(place, "faces")[IMAGE].data.name in image.data.dask.layers
     if is_read:
         raise DistlbpError(f"These faces are read from {place}, so write them to another place.")
 

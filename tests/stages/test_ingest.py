@@ -255,3 +255,8 @@ def test_a_wrong_argument_is_refused_by_name(drawn, tmp_path, wrong):
     (name,) = wrong
     with pytest.raises(DistlbpError, match=f"`{name}`"):
         distlbp.ingest(drawn, **{"faces": tmp_path / "faces.zarr"} | wrong)
+
+
+def test_the_audit_lists_a_source_of_which_nothing_can_be_read(drawn):
+    table = read_manifest(drawn)[:2].assign(path=["gone.png", "lost.png"])
+    assert len(distlbp.audit(table)["unreadable"]) == 2
