@@ -1,13 +1,17 @@
+import pickle
 import stat
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
+from joblib.externals.loky import get_reusable_executor
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
+import distlbp
 from distlbp.datasets import draw_face
 from distlbp.errors import DistlbpError
 from distlbp.estimators import (
@@ -142,3 +146,72 @@ def test_a_stack_that_is_shared_among_threads_keeps_its_order(rng):
     np.testing.assert_array_equal(descriptor.transform(images), one_by_one)
     subjects = rng.permutation(70) // 2
     assert (FaceClassifier("lbp-chi2").fit(images, subjects).predict(images) == subjects).all()
+
+
+def test_distlbps_own_arrays_give_what_numpys_do(faces):
+    stored = distlbp.open_dataset(faces).isel(sample=slice(12))
+    image, subject = stored["image"], stored["subject"]
+    descriptor = LbpHistograms(grid=(2, 2))
+    rows = descriptor.fit_transform(image.to_numpy())
+    for same in (stored, image, image.data, image.transpose("x", "sample", "y")):
+        np.testing.assert_array_equal(descriptor.fit_transform(same), rows)
+
+    assert FaceClassifier("lbp-chi2").fit(stored, subject).score(image, subject) == 1
+    search = GridSearchCV(FaceClassifier("lbp-chi2"), {"settings__grid": [2]}, cv=2)
+    assert search.fit(image, subject.to_numpy().tolist()).best_score_ > 0
+
+    features = xr.Dataset({"feature": (("sample", "element"), rows)}).chunk(sample=5)
+    expected = LocalityPreservingProjection().fit_transform(rows, subject.to_numpy().tolist())
+    for same in (features, features["feature"].T, features["feature"].data):
+        found = LocalityPreservingProjection().fit_transform(same, subject)
+        np.testing.assert_allclose(found, expected)
+
+    with pytest.raises(ValueError, match="without the variable 'image'"):
+        descriptor.fit(features)
+    with pytest.raises(ValueError, match=r"12 face.* could not be read"):
+        descriptor.fit(stored.assign_coords(failure=("sample", ["no face"] * 12)))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "name"),
+    [
+        (LbpHistograms(radius="2"), "radius"),
+        (LbpHistograms(grid=3), "grid"),
+        (LbpHistograms(image_shape=48), "image_shape"),
+        (MbLbpHistograms(scales=None), "scales"),
+        (GaborMagnitudes(step=2.5), "step"),
+        (FaceClassifier(method=3), "method"),
+        (FaceClassifier(settings="grid=3"), "settings"),
+    ],
+)
+def test_a_parameter_of_a_wrong_type_is_named(images, estimator, name):
+    with pytest.raises(DistlbpError, match=f"`{name}` must be"):
+        estimator.fit(images, NAMES)
+
+
+def register_rising():
+    distlbp.codes.register("rising", bins=2)(lambda i, s: i[:, s:, s:] > i[:, :-s, :-s])
+
+
+def test_a_fitted_classifier_is_pickled_with_its_plugin(images, registries):
+    register_rising()
+    fitted = FaceClassifier("lbp-chi2", {"code": "rising"}).fit(images, NAMES)
+    assert pickle.loads(pickle.dumps(fitted)).score(images, NAMES) == 1
+
+
+@pytest.mark.slow
+def test_a_search_in_other_processes_keeps_the_plugins(images, registries):
+    def search(jobs):
+        grid = {"settings__code": ["lbp", "rising"]}
+        searched = GridSearchCV(FaceClassifier("lbp-chi2"), grid, cv=2, n_jobs=jobs)
+        return searched.fit(images, NAMES).cv_results_["mean_test_score"].tolist()
+
+    register_rising()
+    try:
+        first = search(jobs=2)
+        assert first == search(jobs=1)
+        # The same processes serve the next search.
+        distlbp.codes.register("rising", bins=2)(lambda i, s: i[:, s:, s:] > 255)
+        assert search(jobs=2) == search(jobs=1) != first
+    finally:
+        get_reusable_executor().shutdown()
