@@ -92,7 +92,8 @@ class Code(Part):
         for scale in scales:
             codes = self(images, scale)
             padded = np.full(images.shape, uncoded, np.min_scalar_type(uncoded))
-            padded[..., *_coded_region(images.shape, codes.shape)] = codes
+            rows, columns = _coded_region(images.shape, codes.shape)
+            padded[:, rows, columns] = codes
             summed += region_histograms(padded, grid, table)[..., :-1]
         return summed
 
@@ -196,12 +197,12 @@ def register(
     array([[1, 0]], dtype=uint8)
     """
     check_registration(name, revision)
-    check_type("`bins`", bins, Integral, "a whole number")
+    check_type("bins", bins, Integral, "a whole number")
     if not 2 <= bins <= MOST_BINS:
         raise DistlbpError(f"A code has 2 to {MOST_BINS:,} bins; got {bins}.")
 
     def add(function: Function) -> Function:
-        check_type(f"The code {name}", function, Callable, "a function")
+        check_type("function", function, Callable, "callable")
         fields: dict[str, Any] = {}
         for parameter in list(inspect.signature(function).parameters.values())[2:]:
             if parameter.default is parameter.empty:
@@ -270,7 +271,7 @@ def cbp(
 
 def _code_stack(images: Any, code: Code, scale: int, table: Array | None = None) -> Any:
     """The codes of any kind of stack, in that kind of array, looked up in `table` if given."""
-    check_type("`scale`", scale, Integral, "a whole number")
+    check_type("scale", scale, Integral, "a whole number")
     if isinstance(images, xr.Dataset):
         raise DistlbpError('`images` must be an array, such as faces["image"]; got Dataset.')
     if isinstance(images, xr.DataArray):

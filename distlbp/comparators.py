@@ -87,7 +87,7 @@ def register(name: str, *, revision: int | None = None) -> Callable[[Function], 
     check_registration(name, revision)
 
     def add(function: Function) -> Function:
-        check_type(f"The comparator {name}", function, Callable, "a function")
+        check_type("function", function, Callable, "callable")
         module = {"__module__": function.__module__}
         members = module | {"function": staticmethod(function)}
         comparator = type(name, (_FunctionComparator,), members)

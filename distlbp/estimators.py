@@ -152,7 +152,7 @@ class _ImageEstimator(BaseEstimator):  # type: ignore[misc]
     def _read_images(self, X: Any, *, reset: bool) -> Array:
         """Validate, and return uint8 (images, height, width). `reset` is true when fitting."""
         with _value_errors():
-            check_type("`image_shape`", self.image_shape, Sized | None, "(height, width)")
+            check_type("image_shape", self.image_shape, Sized | None, "(height, width)")
         shape = self.image_shape if reset else self.image_shape_
         X = _in_memory("X", X, "image")
         if not hasattr(X, "shape"):
@@ -229,7 +229,7 @@ class _Descriptor(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEstim
                         f"`{name}` must be whole numbers such as {default}; got {value!r}."
                     )
             elif type(default) is int and name != "kept_codes":
-                check_type(f"`{name}`", value, Integral, "a whole number")
+                check_type(name, value, Integral, "a whole number")
 
     def _learn(self, images: Array) -> None:
         """Most descriptors have nothing to learn."""

@@ -44,7 +44,7 @@ class Registry(Generic[Kind]):
         _registries.append(self)
 
     def __getitem__(self, name: str) -> type[Kind]:
-        check_type(f"A {self.noun}", name, str, "given by its name")
+        check_type(self.noun, name, str, "a name")
         key = plain_name(name)
         if key not in self.parts:
             _load_installed()
@@ -82,16 +82,16 @@ def plain_name(name: object) -> str:
     return str(name).strip().lower().replace("_", "-")
 
 
-def check_type(argument: str, value: Any, kind: Any, needed: str) -> None:
-    """Refuse a value that is no instance of `kind`, saying that `argument` must be `needed`."""
+def check_type(name: str, value: object, kind: Any, description: str) -> None:
+    """Refuse an argument that is no instance of `kind`, which `description` puts in words."""
     if not isinstance(value, kind):
-        raise DistlbpError(f"{argument} must be {needed}; got {type(value).__name__}.")
+        raise DistlbpError(f"`{name}` must be {description}; got {type(value).__name__}.")
 
 
 def check_registration(name: Any, revision: Any) -> None:
     """Check the arguments that every `register` takes."""
-    check_type("`name`", name, str, 'text, as in @register("mine")')
-    check_type("`revision`", revision, Integral | None, "a whole number")
+    check_type("name", name, str, 'text, as in @register("mine")')
+    check_type("revision", revision, Integral | None, "a whole number")
 
 
 def load_plugin(plugin: str | os.PathLike[str]) -> None:
@@ -99,7 +99,7 @@ def load_plugin(plugin: str | os.PathLike[str]) -> None:
 
     A file's functions travel to the workers, which therefore need no copy of it.
     """
-    check_type("`plugin`", plugin, str | os.PathLike, "a file's path or a module's name")
+    check_type("plugin", plugin, str | os.PathLike, "a file's path or a module's name")
     path = os.path.expanduser(plugin)
     try:
         if os.path.isfile(path) or path.endswith(".py"):

@@ -89,8 +89,8 @@ def make_method(method: str | Method, settings: Mapping[str, Any] | None = None)
     >>> method.grid, method.code.threshold
     ((8, 8), 3)
     """
-    check_type("`method`", method, str | Method, "a method's name or an instance of Method")
-    check_type("`settings`", settings, Mapping | None, "a dict of parameters")
+    check_type("method", method, str | Method, "a method's name or an instance of Method")
+    check_type("settings", settings, Mapping | None, "a dict of parameters")
     if isinstance(method, str):
         method = validated(METHODS[method], {}, f"{method}.")
     given = {plain_name(key).replace("-", "_"): value for key, value in (settings or {}).items()}

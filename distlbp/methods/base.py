@@ -267,7 +267,7 @@ class Method(Part):
         A part that `part_revisions` does not list has revision 1. `sources` holds the fingerprints
         of any unnumbered plug-ins.
         """
-        spec = {
+        spec: dict[str, Any] = {
             "method": self.name,
             "revision": revision_of(type(self)),
             "parameters": self.parameters,

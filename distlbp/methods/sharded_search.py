@@ -46,9 +46,11 @@ class ShardedSearch:
         for_memory = min(_MOST_BANDS_FOR_MEMORY, -(-math.prod(views.shape) // _SHARD_BYTES))
         self._bands = self._split_bank(max(bands, for_memory))
         sizes = self._shard_bytes()
-        if sum(sizes) > SAFE_MEMORY_SHARE * usable_memory():
-            start_deferred_cluster()  # Workers can spill shards to disk, and threads cannot.
-        are_small = _SHARDS_PER_THREAD * max(sizes) <= SAFE_MEMORY_SHARE * memory_per_task()
+        are_small = True
+        if sum(sizes) > _SHARD_BYTES:  # Asking how much memory there is takes 0.2 seconds.
+            if sum(sizes) > SAFE_MEMORY_SHARE * usable_memory():
+                start_deferred_cluster()  # Workers can spill shards to disk, and threads cannot.
+            are_small = _SHARDS_PER_THREAD * max(sizes) <= SAFE_MEMORY_SHARE * memory_per_task()
         self._shards_per_thread = _SHARDS_PER_THREAD if are_small else 1
         #: The number of shards asked for. Scales with few strips may give fewer.
         self._planned = len(self._bands)

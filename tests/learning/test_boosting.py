@@ -9,7 +9,7 @@ from helpers import QUICK_BOOST
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distlbp import DistlbpError
+from distlbp import DistlbpError, open_dataset
 from distlbp.faces import MEAN_LANDMARKS, FaceBlock
 from distlbp.kernels.patterns import lbp_codes, mblbp_codes, uniform_table
 from distlbp.learning.weak_classifiers import spread_strips
@@ -18,7 +18,6 @@ from distlbp.locations import Location
 from distlbp.methods import make_method
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import as_stage, listening
-from distlbp.stores.faces import open_faces
 from distlbp.stores.scratch import Scratch
 
 EXHAUSTIVE = {
@@ -33,8 +32,7 @@ EXHAUSTIVE = {
 
 @pytest.fixture(scope="module")
 def block(faces):
-    stored = open_faces(faces)
-    return FaceBlock(stored.array.take(stored.rows[:36]), np.full((36, 5, 2), np.nan))
+    return FaceBlock(open_dataset(faces)["image"][:36].to_numpy(), np.full((36, 5, 2), np.nan))
 
 
 SUBJECTS = np.repeat(np.arange(6), 6)

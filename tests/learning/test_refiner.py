@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from distlbp import open_dataset
 from distlbp.faces import (
     BOX_EYES,
     FACE_BOX,
@@ -13,7 +14,7 @@ from distlbp.kernels.warp import similarity_transform
 from distlbp.learning import refiner as refining
 from distlbp.learning.refiner import Refiner
 from distlbp.methods import make_method
-from distlbp.stores.faces import landmarks_in_box, open_faces
+from distlbp.stores.faces import landmarks_in_box
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -25,8 +26,8 @@ def fewer_examples():
 
 @pytest.fixture(scope="module")
 def exact(faces):
-    opened = open_faces(faces)
-    return FaceBlock(opened.array.take(opened.rows), landmarks_in_box(opened))
+    opened = open_dataset(faces)
+    return FaceBlock(opened["image"].to_numpy(), landmarks_in_box(opened))
 
 
 @pytest.fixture(scope="module")

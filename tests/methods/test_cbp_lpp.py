@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from distlbp import encode, ingest, match, train
 from distlbp.codes import Cbp
 from distlbp.datasets import write_drawn_faces
 from distlbp.errors import DistlbpError
@@ -13,11 +14,7 @@ from distlbp.kernels.filters import gabor_magnitudes
 from distlbp.locations import Location
 from distlbp.methods import make_method
 from distlbp.methods.training import Training
-from distlbp.stages.encode import encode
-from distlbp.stages.ingest import ingest
-from distlbp.stages.match import match
-from distlbp.stages.train import train
-from distlbp.stores.faces import landmarks_in_box, open_faces
+from distlbp.stores.faces import landmarks_in_box
 from distlbp.stores.scratch import Scratch
 
 SUBJECTS = np.repeat(np.arange(12), 5)
@@ -33,8 +30,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def faces(store):
-    stored = open_faces(store)
-    return FaceBlock(stored.array.take(stored.rows), landmarks_in_box(stored))
+    return FaceBlock(store["image"].to_numpy(), landmarks_in_box(store))
 
 
 @pytest.fixture

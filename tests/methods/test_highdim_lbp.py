@@ -14,16 +14,17 @@ from distlbp.methods import make_method
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import listening
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box, open_faces
+from distlbp.stores.faces import landmarks_in_box
 from distlbp.stores.scratch import Scratch
 
 SMALL = {"radii": "1,3", "cell_sides": "10,14", "patch_components": 8, "components": 60}
 
 
 def split_of(faces, name):
-    chosen = open_faces(faces).where(f"split == '{name}'")
-    block = FaceBlock(chosen.array.take(chosen.rows), landmarks_in_box(chosen))
-    return block, pd.factorize(chosen.table["subject"])[0]
+    chosen = distlbp.open_dataset(faces)
+    chosen = chosen.isel(sample=chosen["split"].to_numpy() == name)
+    block = FaceBlock(chosen["image"].to_numpy(), landmarks_in_box(chosen))
+    return block, pd.factorize(chosen["subject"].to_numpy().astype(object))[0]
 
 
 def fitted(method, block, subjects, folder):

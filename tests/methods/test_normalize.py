@@ -10,7 +10,7 @@ from distlbp import DistlbpError
 from distlbp.kernels.comparator import Normalized, with_statistics
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.kernels.real_rows import COSINE, RealRows
-from distlbp.stores.features import Features
+from distlbp.stores.features import stored_comparator
 
 KINDS = ["z", "t", "s", "adaptive-s"]
 SMALL = {"size": (48, 40), "grid": 3}
@@ -108,4 +108,4 @@ def test_joint_bayes_is_normalised_by_default_if_the_cohort_is_large(
         faces, tmp_path / "model", "lbp-chi2", {"grid": 1, "scoring": "joint-bayes"}
     )
     features = distlbp.encode(model, faces.isel(sample=[0]), tmp_path / "features")
-    assert isinstance(Features.open(features).comparator, Normalized) == is_normalised
+    assert isinstance(stored_comparator(features), Normalized) == is_normalised

@@ -10,7 +10,7 @@ from distlbp import DistlbpError, codes, comparators, methods
 from distlbp.faces import FaceBlock
 from distlbp.methods import make_method
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box, open_faces
+from distlbp.stores.faces import landmarks_in_box
 
 SMALL = {
     "lbp-chi2": {"grid": 3, "size": (48, 40)},
@@ -67,8 +67,8 @@ def test_parts_recombine_and_tell_new_people_apart(method, settings, faces, tmp_
 def test_a_users_code_is_counted_in_full_and_takes_parameters(faces, tmp_path):
     settings = {"code": "ternary", "threshold": "5", "grid": 1}
     features, _ = scores_of(faces, tmp_path, "lbp-chi2", settings)
-    tested = open_faces(faces).where("split == 'test'")
-    images = FaceBlock(tested.array[tested.rows], landmarks_in_box(tested)).view((48, 40), "none")
+    tested = distlbp.open_dataset(faces).isel(sample=slice(36, None))
+    images = FaceBlock(tested["image"].to_numpy(), landmarks_in_box(tested)).view((48, 40), "none")
     expected = [np.bincount(each.ravel(), minlength=2 * 3**6) for each in ternary(images, 2, 5)]
     np.testing.assert_array_equal(features["feature"], expected)
 
@@ -138,8 +138,8 @@ class Centred(methods.Method):
 def test_a_users_method_learns_and_keeps_a_gallery(faces, tmp_path):
     methods.register("centred")(Centred)
     _, scores = scores_of(faces, tmp_path, "centred", {"side": "10"})
-    stored = open_faces(faces)
-    block = FaceBlock(stored.array[stored.rows], landmarks_in_box(stored))
+    stored = distlbp.open_dataset(faces)
+    block = FaceBlock(stored["image"].to_numpy(), landmarks_in_box(stored))
     pixels = block.view((10, 10), "none").reshape(72, -1)
     rows = pixels[36:] - pixels[:36].mean(axis=0)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)

@@ -17,13 +17,11 @@ pytestmark = pytest.mark.usefixtures("registries")
 
 #: Every `1 * 1` is a place to edit. They show only in what is learnt, so no spot check sees them.
 DEFINITIONS = """
-import threading
 import numpy as np, xarray as xr
 import distlbp
 import edited_helpers.near
 from edited_helpers.constants import IMPORTED
 
-LOCK = threading.Lock()
 GLOBAL = 1 * 1
 
 class Helper:
@@ -45,8 +43,7 @@ class Edited(distlbp.methods.Method):
     def learn(self, training):
         from edited_helpers import late
 
-        with LOCK:
-            factor = GLOBAL * Helper()() * decorated() * self._private * IMPORTED
+        factor = GLOBAL * Helper()() * decorated() * self._private * IMPORTED
         return xr.Dataset({"factor": factor * edited_helpers.near.value() * late.VALUE})
 
     def extract(self, learnt, faces):
@@ -188,9 +185,11 @@ def test_the_arguments_of_a_factory_count(few, tmp_path):
 
 
 def test_a_comment_or_an_unpicklable_global_changes_nothing(few, load, write_helpers, tmp_path):
-    load(DEFINITIONS + METHOD)
+    lock = "import threading\nLOCK = threading.Lock()\n"
+    plugin = DEFINITIONS + lock + METHOD.replace("return faces", "with LOCK: return faces")
+    load(plugin)
     learnt_factor(few, tmp_path)
-    load(DEFINITIONS + "# Only a remark.\n" + METHOD)
+    load("# Only a remark.\n" + plugin)
     learnt_factor(few, tmp_path)
     assert not (tmp_path / "previous").exists()
     assert distlbp.encode(tmp_path / "model", few).sizes["sample"] == 6
@@ -293,13 +292,13 @@ def test_features_are_refused_only_if_their_comparators_scores_change(normalize,
     [
         (lambda: codes.register("a", bins="4"), "`bins` must be"),
         (lambda: codes.register("a", bins=4, revision="2"), "`revision` must be"),
-        (lambda: codes.register("a", bins=4)(3), "must be a function"),
+        (lambda: codes.register("a", bins=4)(3), "`function` must be"),
         (lambda: comparators.register(np.dot), "`name` must be"),
-        (lambda: comparators.register("a")(3), "must be a function"),
+        (lambda: comparators.register("a")(3), "`function` must be"),
         (lambda: methods.register("a")(np.dot), "subclass of Method"),
         (lambda: methods.make_method(3), "`method` must be"),
         (lambda: methods.make_method("gabor", ["step"]), "`settings` must be"),
-        (lambda: methods.make_method("gabor", {"scoring": np.dot}), "scoring must be"),
+        (lambda: methods.make_method("gabor", {"scoring": np.dot}), "`scoring` must be"),
         (lambda: distlbp.load_plugin(None), "`plugin` must be"),
         (lambda: codes.lbp("face.png"), "`images` must be"),
         (lambda: codes.lbp([np.zeros((9, 9)), np.zeros((9, 8))]), "`images` must be"),
