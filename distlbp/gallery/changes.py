@@ -44,6 +44,7 @@ from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS, RESERVED_NAMES
 
 #: Rewriting a shard this small costs less than searching it apart.
 _TINY_SHARD = 256
+#: Rows are widened for hashing, so only this many values at a time.
 _DIGESTED_VALUES = 2**20
 #: Columns that say which image an entry is and how it was prepared. The others can be updated.
 _NOT_METADATA = re.compile("|".join(["path", *LANDMARK_COLUMNS, *BOX_COLUMNS, *RESERVED_NAMES]))
@@ -59,7 +60,7 @@ class _Changes:
 
     Attributes
     ----------
-    rows : the ascending rows of the source to write
+    rows : the rows of the source to write
     table : their metadata
     outdated : the ascending positions of the entries whose place some of those rows take
     updated : how many of those entries keep their features, and get other metadata
@@ -119,9 +120,9 @@ def remove(location: Location, subjects: Sequence[str]) -> int:
     with _writing(location) as permit:
         state = State.read(location)
         enrolled = state.keys()["subject"]
-        is_known = np.isin(
-            subject_keys(subjects), np.r_[enrolled, state.abandoned_keys()["subject"]]
-        )
+        # The rerun of a killed removal finds its names only in the shards that it left behind.
+        known_keys = np.r_[enrolled, state.abandoned_keys()["subject"]]
+        is_known = np.isin(subject_keys(subjects), known_keys)
         if state.delete_unused():
             log.info("What an interrupted change left behind has been deleted.")
         others = [name for name, known in zip(subjects, is_known, strict=True) if not known]
@@ -143,7 +144,7 @@ def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
     """For each name, the one subject that looks the same. Folders and stores keep any spelling."""
     if not names:
         return []
-    subjects = set()
+    subjects: set[str] = set()
     for shard in state.shards:
         subjects.update(shard.store().small["subject"].values)
     spellings = defaultdict(list)
@@ -153,9 +154,10 @@ def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
     unknown = [name for name, alike in found.items() if len(alike) != 1]
     if unknown:
         alike = sorted(ascii(each) for name in unknown for each in found[name])
+        names_text = some_of(repr(name) for name in unknown)
+        advice = f" Spell it as one of {some_of(alike)}." if alike else ""
         raise DistlbpError(
-            f"{state.location} has no subject {some_of(map(repr, unknown))}, so nothing was "
-            "removed." + (f" Spell it as one of {some_of(alike)}." if alike else "")
+            f"{state.location} has no subject {names_text}, so nothing was removed.{advice}"
         )
     return [subject for (subject,) in found.values()]
 
@@ -247,26 +249,22 @@ def _plan_changes(
     features tell of every change to landmarks, boxes and preparation, whatever the source.
     """
     rows, entries = _match_entries(offered, enrolled)
-    is_enrolled = entries >= 0
-    is_written = np.ones(len(rows), bool)
     table = offered if len(rows) == len(offered) else offered.iloc[rows]
-    updated = 0
-    if is_enrolled.any():
-        # In the order of the entries, so that each shard is read once.
-        matched = np.flatnonzero(is_enrolled)
-        matched = matched[entries[matched].argsort()]
-        same = matched[_have_same_features(features, rows[matched], state, entries[matched])]
-        if len(same):
-            stored = joined(map_tasks("compare", _read_metadata, state.by_shard(entries[same])))
-            merged, is_changed = _updated_metadata(stored, table.iloc[same])
-            is_written[same[~is_changed]] = False
-            updated = int(is_changed.sum())
-            is_whole = is_written.copy()
-            is_whole[same] = False
-            table = joined([table[is_whole], merged[is_changed]])
-            table = table.iloc[np.r_[np.flatnonzero(is_whole), same[is_changed]].argsort()]
-    outdated = np.sort(entries[is_written & is_enrolled])
-    return _Changes(rows[is_written], table.reset_index(drop=True), outdated, updated)
+    # In the order of the entries, so that each shard is read once.
+    matched = np.flatnonzero(entries >= 0)
+    matched = matched[entries[matched].argsort()]
+    same = matched[_have_same_features(features, rows[matched], state, entries[matched])]
+    written = np.delete(np.arange(len(rows)), same)
+    updated = same[:0]
+    if len(same):
+        stored = joined(map_tasks("compare", _read_metadata, state.by_shard(entries[same])))
+        merged, is_changed = _updated_metadata(stored, table.iloc[same])
+        updated = same[is_changed]
+        table = joined([table.iloc[written], merged[is_changed]])
+        written = np.r_[written, updated]
+    outdated = np.sort(entries[written])
+    outdated = outdated[outdated >= 0]
+    return _Changes(rows[written], table.reset_index(drop=True), outdated, len(updated))
 
 
 def _match_entries(table: pd.DataFrame, enrolled: Array) -> tuple[Array, Array]:
@@ -285,6 +283,8 @@ def _match_entries(table: pd.DataFrame, enrolled: Array) -> tuple[Array, Array]:
 
 def _have_same_features(features: Origin, rows: Array, state: State, entries: Array) -> Array:
     """For each row of the source, whether its features are those of its entry."""
+    if not len(rows):
+        return np.empty(0, bool)
     work: list[tuple[RowReader, Array]] = list(state.by_shard(entries))
     # In the order of the source, so that each of its chunks is read once.
     order = rows.argsort()
@@ -311,13 +311,14 @@ def _read_metadata(work: tuple[Shard, Array]) -> pd.DataFrame:
 
 def _updated_metadata(stored: pd.DataFrame, given: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
     """The stored rows with the user's columns of the given rows, and which of them that changes."""
-    columns = [name for name in given if not _NOT_METADATA.fullmatch(name)]
+    columns = [name for name in given.columns if not _NOT_METADATA.fullmatch(name)]
     # In one table, so that a value has one type on both sides.
     both = joined([stored.filter(columns), given[columns]])
     old = both[: len(stored)]
     new = both[len(stored) :].reset_index(drop=True)
     is_equal = (old == new) | (old.isna() & new.isna())
-    return stored.assign(**{name: new[name] for name in columns}), ~is_equal.to_numpy(bool).all(1)
+    merged = stored.assign(**{name: new[name] for name in columns})
+    return merged, ~is_equal.all(axis=1).to_numpy(bool)
 
 
 def _note_conflicts(paths: "pd.Series[str]", images: Array, enrolled: Array) -> None:

@@ -172,19 +172,19 @@ class GalleryInput:
     ) -> Iterator[tuple[pd.DataFrame, xr.Dataset | None]]:
         """Each batch's table, and the features of its usable rows, which may be lazy, or None."""
         count = len(self.table)
-        photo_tables = []
+        outcomes = []
         for start in range(0, count, size):
             report(stage, start, count)
             batch = self._select(np.arange(start, min(start + size, count)))
             if batch.dataset is None:
                 batch = batch._read_photos()
-                photo_tables.append(batch.table[["path", "failure"]])
+                outcomes.append(batch.table)
                 is_readable = batch.table["failure"].isin(["", NO_FACE])
                 if not (skip_unreadable or is_readable.all()):
                     break  # The check below raises.
             yield batch.table, batch._encode()
-        if photo_tables:
-            check_failures(pd.concat(photo_tables), skip_unreadable)
+        if any((table["failure"] != "").any() for table in outcomes):
+            check_failures(pd.concat(outcomes), skip_unreadable)
         report(stage, count, count)
 
     def _read_photos(self) -> Self:

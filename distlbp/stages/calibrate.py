@@ -14,7 +14,7 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation import Calibration, ScoreMatrix, Tiles, evaluate_matrix
+from distlbp.evaluation import Calibration, evaluate_matrix
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
@@ -22,7 +22,6 @@ from distlbp.runtime.progress import log
 from distlbp.stages.arguments import check_types
 from distlbp.stages.encode import encode_faces
 from distlbp.stages.ingest import Source, as_faces
-from distlbp.stages.match import match_features
 from distlbp.stages.model import Model
 from distlbp.stores.checked import intact_json, read_json, write_json
 from distlbp.stores.faces import content_fingerprint
@@ -35,7 +34,6 @@ from distlbp.stores.samples import (
     table_of,
     usable,
 )
-from distlbp.stores.tables import from_coordinates
 from distlbp.variables import SEEN_COLUMNS
 
 #: With fewer subjects who have a genuine pair, a calibration says more of them than of the model.
@@ -189,9 +187,11 @@ def calibrate_on_features(model: Model, features: xr.Dataset, stamp: str) -> Cal
 
 def calibration_of(features: xr.Dataset) -> Calibration:
     """Fit a calibration to the scores of all pairs of these samples."""
-    scores = match_features(features, features)
-    samples = from_coordinates(scores, "query", "query_")
-    matrix = ScoreMatrix(Tiles(scores["score"].data, scores.attrs["symmetric"]), samples, samples)
+    # Imported late, since `verify` and a gallery use this module without them.
+    from distlbp.stages.evaluate import score_matrix
+    from distlbp.stages.match import match_features
+
+    matrix = score_matrix(match_features(features, features))
     found = evaluate_matrix(matrix, stage=f"calibrate {features.attrs['method']}", suspects=False)
     return Calibration.of(found.masks["all"].curve)
 
