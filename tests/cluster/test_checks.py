@@ -21,6 +21,13 @@ from distlbp.runtime.workers import worker_descriptions
 
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 HIDE_DISTLBP = "import sys\nsys.modules['distlbp'] = None"
+PLUGIN = """
+import distlbp
+
+@distlbp.codes.register("coarse", bins=16)
+def coarse(images, scale):
+    return images[:, scale:-scale, scale:-scale] // 16
+"""
 
 
 @pytest.fixture
@@ -213,3 +220,71 @@ def test_a_gallery_that_a_worker_cannot_see_is_not_called_damaged(
         client.wait_for_workers(1)
         with pytest.raises(DistlbpError, match=r"^Worker far .* does not see .*gallery.zarr"):
             gallery.search(model.with_name("features.zarr"))
+
+
+@pytest.mark.slow
+def test_a_worker_that_joins_midway_is_named_if_it_cannot_see_a_store(
+    cluster, add_worker, model, faces, private
+):
+    def join_once_started(event):
+        if not workers:
+            workers.append(add_worker("late"))
+
+    workers = []
+    features = distlbp.encode(model, faces, private / "features.zarr")
+    with (
+        Client(cluster),
+        listening(join_once_started),
+        pytest.raises(DistlbpError, match=r"^Worker late .* does not see .*features.zarr"),
+    ):
+        distlbp.match(features, features, model.with_name("scores.zarr"))
+
+
+@pytest.mark.slow
+def test_a_users_own_client_has_its_workers_checked(cluster, add_worker, model, faces, tmp_path):
+    add_worker("bare", "none")
+    with Client(cluster):
+        wait_until(lambda: cluster.scheduler.running)
+        with pytest.raises(DistlbpError, match=r"^Worker bare .* has no distlbp"):
+            distlbp.encode(model, faces, tmp_path / "features.zarr")
+
+
+@pytest.mark.slow
+def test_a_plugins_module_must_be_on_the_workers(
+    cluster, add_worker, faces, registries, tmp_path, monkeypatch
+):
+    add_worker("plain")
+    (tmp_path / "coarse_codes.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(tmp_path)
+    distlbp.load_plugin("coarse_codes")
+    model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", {"code": "coarse", "grid": 1})
+    with Client(cluster):
+        wait_until(lambda: cluster.scheduler.running)
+        with pytest.raises(DistlbpError, match=r"^Worker plain .* cannot import coarse_codes"):
+            distlbp.encode(model, faces, tmp_path / "features.zarr")
+
+
+@pytest.mark.slow
+def test_a_scheduler_must_have_distlbp(model, faces, tmp_path):
+    (tmp_path / "hide.py").write_text(HIDE_DISTLBP)
+    port = free_port()
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", f"--port={port}"]
+    command += ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+    with (
+        running(*command, "--preload", tmp_path / "hide.py"),
+        Client(f"tcp://127.0.0.1:{port}", timeout=60),
+        pytest.raises(DistlbpError, match=r"^The scheduler has no distlbp, but the driver has"),
+    ):
+        distlbp.encode(model, faces, tmp_path / "features.zarr")
+
+
+@pytest.mark.slow
+def test_photos_that_a_worker_cannot_see_are_not_skipped_as_unreadable(
+    cluster, add_worker, private, tmp_path
+):
+    add_worker("far")
+    manifest = distlbp.write_drawn_faces(private / "photos", subjects=2, images=2)
+    with Client(cluster):
+        wait_until(lambda: cluster.scheduler.running)
+        with pytest.raises(DistlbpError, match=r"^Worker far .* does not see .*photos"):
+            distlbp.ingest(manifest, tmp_path / "faces.zarr", skip_unreadable=True)

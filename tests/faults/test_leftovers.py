@@ -40,7 +40,7 @@ def test_a_task_of_an_ended_run_cannot_write_into_its_successors_store(tmp_path)
     with building(tmp_path / "store", "features", "old", layout) as old:
         writer, scratch = old.writer, old.scratch
     with building(tmp_path / "store", "features", "new", layout) as new:
-        new.fill_from("fill", da.ones((1, 1), dtype="float32"))
+        new.fill("fill", da.ones((1, 1), dtype="float32"))
         store = new.publish(xr.Dataset())
     with pytest.raises(DistlbpError, match="took over"):
         writer.write_one((0, 0), np.zeros((1, 1), "float32"))
@@ -56,7 +56,7 @@ def test_a_write_that_was_held_up_does_not_land_after_a_takeover(file, tmp_path,
         monkeypatch.undo()
         ended.close()
         with building(tmp_path / "store", "features", "new", layout) as new:
-            new.fill_from("fill", da.ones((1, 1), dtype="float32"))
+            new.fill("fill", da.ones((1, 1), dtype="float32"))
             stores.append(new.publish(xr.Dataset()))
         folder.make_folder()
 
