@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 _PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/\"]*@")
 
@@ -31,6 +32,12 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def check_type(name: str, value: object, kind: Any, description: str) -> None:
+    """Refuse an argument that is no instance of `kind`, which `description` puts in words."""
+    if not isinstance(value, kind):
+        raise DistlbpError(f"`{name}` must be {description}; got {type(value).__name__}.")
 
 
 def check_seed(seed: int) -> None:

@@ -60,6 +60,8 @@ class Location:
         """The location of a user's path or URL, in its absolute and normal form."""
         if isinstance(path, Location):
             return path
+        if not isinstance(path, str | os.PathLike):
+            raise DistlbpError(f"Expected a path or a URL; got {type(path).__name__}.")
         text = _FILE_PROTOCOL.sub("", _WHOLE_ARCHIVE.sub(r"\1://::", os.fspath(path)))
         if cached := _CACHE.fullmatch(text):
             source = cls.of(cached[2])

@@ -13,7 +13,6 @@ from distlbp.formats.columns import LANDMARKS
 from distlbp.formats.files import counted, log_reading, parsed_ahead
 from distlbp.formats.manifest import order_landmarks
 from distlbp.formats.pairs import PairList, connected_groups, group_names
-from distlbp.formats.pairs import linked_subjects as linked_subjects  # SHIM
 from distlbp.locations import Location
 
 _TEMPLATE_LIMIT = 10**7
@@ -42,10 +41,6 @@ class TemplateLists:
     pair_list: PairList
     searches: tuple[tuple[Array, Array], ...]
     notes: tuple[str, ...]
-
-    @property
-    def pairs(self) -> pd.DataFrame:  # SHIM
-        return self.pair_list.rows(self.table).drop(columns="fold")
 
 
 class _MetaFolder:

@@ -97,6 +97,13 @@ class PairList:
             return text
         return f"{text} ({np.count_nonzero(self.genuine):,} genuine)"
 
+    def find(self, names: Sequence[str], table: pd.DataFrame) -> Array:
+        """The row in a face table of each of some of the list's `names`."""
+        if "subject" not in table:
+            table = table.assign(subject="")
+        finders = {"path": _find_images, "template": _find_templates, "number": _find_numbered}
+        return finders[self.naming](self.location, names, table)
+
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
         """The pairs in the list's order: `fold`, `query`, `target` and, if given, `genuine`.
 
@@ -104,8 +111,7 @@ class PairList:
         """
         if "subject" not in table:
             table = table.assign(subject="")
-        find = {"path": _find_images, "template": _find_templates, "number": _find_numbered}
-        found = find[self.naming](self.location, self.names, table)
+        found = self.find(self.names, table)
         subjects = table["subject"].iloc[found]
         if not self.is_official:
             self._check_labels(subjects)

@@ -99,12 +99,12 @@ class Vectors:
             rows = self._find_paths(self.labels["path"], rows, paths)
         elif has_paths:
             rows = self._find_paths_in_other_columns(rows, paths)
-        self.check_subjects(rows, table)
+        self._check_subjects(rows, table)
         return rows
 
     def _find_paths(self, column: Cells, rows: Array, paths: "pd.Series[str]") -> Array:
         names = column.paths()
-        if self._first_mismatch(names, rows, paths) is None:
+        if _are_in_place(names, rows, paths):
             return rows
         index = PathIndex(names.tolist())
         found = [index.find(path) for path in paths.tolist()]
@@ -143,30 +143,7 @@ class Vectors:
                     return self._find_paths(column, rows, paths)
         return rows
 
-    @staticmethod
-    def _first_mismatch(
-        names: "pd.Series[str]", rows: Array, paths: "pd.Series[str]"
-    ) -> int | None:
-        """The first of `paths` that the file does not have at its position in the source."""
-        is_beyond = rows >= len(names)
-        if is_beyond.any():
-            return int(is_beyond.argmax())
-        in_place = names.iloc[rows]
-        differing = np.flatnonzero(in_place.array != paths.array)
-        pairs = zip(in_place.iloc[differing].tolist(), paths.iloc[differing].tolist(), strict=True)
-        for position, (name, path) in zip(differing, pairs, strict=True):
-            if not same_image(name, path):
-                return int(position)
-        return None
-
-    def check_paths(self, rows: Array, paths: "pd.Series[str]") -> None:  # SHIM
-        if "path" in self.labels and paths.iloc[0] != f"row-{rows[0]}":
-            names = self.labels["path"].paths()
-            at = self._first_mismatch(names, rows, paths)
-            if at is not None:
-                raise self._mismatch(rows[at], names.iloc[rows[at]], paths.iloc[at])
-
-    def check_subjects(self, rows: Array, table: pd.DataFrame) -> None:
+    def _check_subjects(self, rows: Array, table: pd.DataFrame) -> None:
         """Refuse labels that group the rows otherwise than the source's subjects do.
 
         The labels may be numbers where the source has names.
@@ -200,6 +177,16 @@ class Vectors:
             f"Row {row + 1:,} of {self.location} is {in_file}, but the source has {in_source} "
             "there. List the images in the order of the rows, or give the file as its own manifest."
         )
+
+
+def _are_in_place(names: "pd.Series[str]", rows: Array, paths: "pd.Series[str]") -> bool:
+    """Whether a file's `names` at these rows are the images `paths`."""
+    if (rows >= len(names)).any():
+        return False
+    in_place = names.iloc[rows]
+    differs = in_place.array != paths.array
+    pairs = zip(in_place[differs].tolist(), paths[differs].tolist(), strict=True)
+    return all(same_image(name, path) for name, path in pairs)
 
 
 def _has_names_of(column: Cells, rows: Array, subjects: "pd.Series[str]") -> bool:

@@ -184,3 +184,9 @@ def test_only_patterns_that_fit_are_proposed_with_their_subjects(make, layout, e
 def test_proposals_for_uneven_depths(make):
     assert proposals(make("a/1.png", "a/old/2.png", "b/1.png"))[0] == ("{subject}/**/*", 2)
     assert proposals(make("cover.png")) == []
+
+
+@pytest.mark.parametrize("source", [None, 7, ["a.jpg"]])
+def test_a_source_that_is_no_path(source):
+    with pytest.raises(DistlbpError, match=f"a path or a URL; got {type(source).__name__}"):
+        read_source(source)

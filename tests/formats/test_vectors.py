@@ -230,3 +230,12 @@ def test_mirror_images_are_added_and_the_log_says_so(tmp_path, caplog, name, mir
 def test_other_containers_are_named_with_what_to_convert_them_to(tmp_path, name, content, kind):
     with pytest.raises(DistlbpError, match=rf"{name} is {kind}.* as \.npz"):
         saved(tmp_path, name, lambda file: file.write_bytes(content))
+
+
+def test_an_import_is_in_the_manifests_order(tmp_path):
+    file, manifest = tmp_path / "index.csv", tmp_path / "list.csv"
+    NAMED_ROWS["index.csv"](file)
+    LABELS.to_csv(manifest, index=False)
+    features = distlbp.import_embeddings(file, manifest, tmp_path / "features")
+    assert features["path"].values.tolist() == PATHS
+    np.testing.assert_array_equal(features["feature"], ROWS)
