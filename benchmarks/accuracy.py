@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import distlbp
-from distlbp.kernels.circular import UNIFORM_BINS, uniform_table
+from distlbp.kernels.patterns import UNIFORM_BINS, uniform_table
 
 SETS = ("lfw", "yale-b", "orl")
 BOOSTED = ["mblbp-boost", "lbp-boost"]

@@ -16,8 +16,7 @@ import psutil
 import distlbp
 from benchmarks.processes import Version
 from distlbp.stages.model import Model
-from distlbp.stores.faces import open_faces
-from distlbp.stores.features import Features
+from distlbp.stores.samples import usable
 
 GAPS = "gaps.jsonl"
 
@@ -121,12 +120,12 @@ class Workbench:
 
     @cached_property
     def faces(self):
-        return open_faces(distlbp.ingest(self.source, self.folder / "faces.zarr"))
+        return usable(distlbp.ingest(self.source, self.folder / "faces.zarr"))
 
     def model(self, method="mblbp-boost"):
-        training = self.faces.where("split == 'train'")
-        return Model.open(distlbp.train(training, self.folder / f"{method}.zarr", method))
+        path = self.folder / f"{method}.zarr"
+        return Model.open(distlbp.train(self.faces, path, method, where="split == 'train'"))
 
     def features(self, method="mblbp-boost"):
         path = self.folder / f"{method}-features.zarr"
-        return Features.open(distlbp.encode(self.model(method), self.faces, path))
+        return distlbp.encode(self.model(method), self.faces, path)

@@ -15,9 +15,10 @@ import distlbp
 from benchmarks.common import print_header, print_row, timed
 from distlbp.evaluation import Request, evaluate_matrix
 from distlbp.stages.calibrate import calibration_of
+from distlbp.stages.evaluate import score_matrix
 from distlbp.stages.fusion import MOST_FACES, Weights, fused_features
-from distlbp.stages.tiles import computed_matrix
-from distlbp.stores.features import Features
+from distlbp.stages.match import match_features
+from distlbp.stores.samples import count_samples, select
 
 LENGTH, IMAGES = 128, 10
 
@@ -30,27 +31,28 @@ def embeddings(folder, name, count):
     columns |= {"age": subjects % 5, "sharpness": np.arange(count) * 37 % 101}
     pd.DataFrame(columns).to_csv(folder / "samples.csv", index=False)
     files = folder / f"{name}.npy", folder / "samples.csv", folder / f"{name}.zarr"
-    return Features.open(distlbp.import_embeddings(*files, name=name))
+    return distlbp.import_embeddings(*files, name=name)
 
 
 def measure(bench, count=None):
     count = count or bench.size(50_000, 200)
     (folder := bench.folder / "decisions").mkdir(exist_ok=True)
     both = [embeddings(folder, name, count + count // 5) for name in "ab"]
-    tests = [each.take(np.arange(count)) for each in both]
-    devs = [each.take(np.arange(count, len(each.samples))) for each in both]
+    tests = [select(each, np.arange(count)) for each in both]
+    devs = [select(each, np.arange(count, count_samples(each))) for each in both]
     plain = Request(intervals=True, suspects=False)
 
     def evaluate(features=tests[0], **asked):
-        return evaluate_matrix(computed_matrix(features, features), {}, replace(plain, **asked))
+        matrix = score_matrix(match_features(features, features))
+        return evaluate_matrix(matrix, {}, replace(plain, **asked))
 
     def fusion():
-        held = [each.take(np.arange(min(MOST_FACES, len(each.samples)))) for each in devs]
+        held = [select(each, np.arange(min(MOST_FACES, count_samples(each)))) for each in devs]
         place = folder / f"fused-{time.time_ns()}.zarr"
         return evaluate(fused_features(tests, Weights.of(held, held), place))
 
     asked = {"by": ["sex,age"], "quality": ["sharpness"], "gallery_sizes": True, "suspects": True}
-    evaluate(devs[0].take(np.arange(40)), **asked)  # Loads the kernels.
+    evaluate(select(devs[0], np.arange(40)), **asked)  # Loads the kernels.
     work = {
         "Plain": evaluate,
         "Wrong labels": lambda: evaluate(suspects=True),

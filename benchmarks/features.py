@@ -26,12 +26,11 @@ from benchmarks.common import print_header, print_row, timed
 from distlbp import estimators
 from distlbp.cli import app
 from distlbp.faces import FaceBlock
+from distlbp.images.detection import Detector
+from distlbp.images.mesh import Mesher, mesh_weights
 from distlbp.methods import METHODS
-from distlbp.stages.detection import Detector
-from distlbp.stages.mesh import Mesher
-from distlbp.stages.mesh_weights import mesh_weights
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box, open_faces
+from distlbp.stores.faces import landmarks_in_box
 
 #: Subjects, and images of each. No test or default has seen the faces of this seed.
 SIZES, SEED = {"tiny": (10, 4), "usual": (40, 10), "tenfold": (400, 10)}, 1619
@@ -83,7 +82,7 @@ class Inputs:
         self.files = [drawn / path for path in self.table["path"]]
         self.faces = self.folder / "faces.zarr"
         self.stack = distlbp.ingest(self.manifest, self.faces)["image"].to_numpy()
-        self.block = FaceBlock(self.stack, landmarks_in_box(open_faces(self.faces)))
+        self.block = FaceBlock(self.stack, landmarks_in_box(distlbp.open_dataset(self.faces)))
         self.boxes = np.ascontiguousarray(self.stack[:, 32:-32, 32:-32])
         self.subjects = pd.factorize(self.table["subject"])[0]
         self.share = len(self.stack) / len(self.stack[:SAMPLE])

@@ -22,8 +22,9 @@ from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
 from distlbp.stores.building import building
-from distlbp.stores.features import Features, feature_layout, with_comparator
-from distlbp.stores.samples import sample_dataset
+from distlbp.stores.features import feature_layout, with_comparator
+from distlbp.stores.rows import origin_of
+from distlbp.stores.samples import as_dataset, count_samples, sample_dataset, select
 
 ENTRIES, PROBES, TOP, WORKERS = 1_000_000, 1000, 10, 2
 EMBEDDING_LENGTH = 512
@@ -53,15 +54,13 @@ def stump_model(bench):
         "impostor_pairs": 1000,
         "scales": [3],
     }
-    faces = bench.faces.where("split == 'train'")
-    return Model.open(
-        distlbp.train(faces, bench.folder / "few-stumps.zarr", "mblbp-boost", settings)
-    )
+    path = bench.folder / "few-stumps.zarr"
+    return Model.open(distlbp.train(bench.faces, path, "mblbp-boost", settings))
 
 
 def real_features(bench, model, count):
     """Rows of the last faces, and their comparator. Tables make times depend on the values."""
-    faces = bench.faces.take(np.arange(len(bench.faces))[-count:])
+    faces = select(bench.faces, np.arange(count_samples(bench.faces))[-count:])
     rows = distlbp.encode(model, faces)["feature"].to_numpy()
     return rows[np.arange(count) % len(rows)], Model.open(model).comparator
 
@@ -104,7 +103,7 @@ def enrolled(folder, entries, count, generate, comparator, model=None, watch=lam
 
 
 def chunks(store):
-    array = Features.open(store).samples.array
+    array = origin_of(as_dataset(store, "features")["feature"]).reader
     return (array.read(array.layout.row_chunk(k)) for k in range(array.layout.grid[0]))
 
 

@@ -17,12 +17,11 @@ from benchmarks import limits
 from benchmarks.common import print_header, print_row, timed
 from benchmarks.gallery import features, real_features, stump_model
 from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
-from distlbp.kernels.adders import weighing_circuit
-from distlbp.kernels.circular import UNIFORM_BINS, lbp_codes, uniform_table
 from distlbp.kernels.histograms import region_histograms
-from distlbp.kernels.mblbp import mblbp_codes
-from distlbp.kernels.stump_tables import STAGE_STUMPS
+from distlbp.kernels.patterns import UNIFORM_BINS, lbp_codes, mblbp_codes, uniform_table
+from distlbp.kernels.stump_sum import STAGE_STUMPS, weighted_sum_circuit
 from distlbp.kernels.window_stumps import BINS, WindowStumpSum
+from distlbp.stores.samples import read_rows, select
 
 SCALES = (3, 9, 15, 21, 27, 33)
 #: `lbp-boost` has so many stumps, on about so many windows. It matches LFW in tiles of this side.
@@ -85,7 +84,9 @@ def stump_tile(bench, rows, comparator):
 
         times.append(timed(distances, 2)[0])
     units, stumps = len(queries) * targets.size, rows.shape[1]
-    adders = len(weighing_circuit(sorted(abs(comparator.weights).tolist()), STAGE_STUMPS).adders)
+    adders = len(
+        weighted_sum_circuit(sorted(abs(comparator.weights).tolist()), STAGE_STUMPS).adders
+    )
     peer = "FAISS `pairwise_distances`, L1", len(a) * b.size / min(times)
     limit = f"{adders / stumps:.1f} full adders", limits.added_bits(bench) * stumps / adders
     work = f"Stump tile, {len(queries):,}² × {stumps:,}, per feature"
@@ -112,8 +113,7 @@ def window_model(bench, count):
     settings = bench.size(
         {"stumps": 192}, {"stumps": 4, "screen_pairs": 50, "strips": 1, "bands": 1}
     )
-    faces = bench.faces.where("split == 'train'")
-    faces = faces.take(np.arange(min(len(faces), 2000)))
+    faces = select(bench.faces, np.flatnonzero(bench.faces["split"] == "train")[:2000])
     model = distlbp.train(faces, bench.folder / "few-windows.zarr", "lbp-boost", settings)
     rows, learnt = real_features(bench, model, count)
     windows, stumps = bench.size((WINDOWS, STUMPS), (8, 16))
@@ -160,7 +160,7 @@ def windows(bench):
 def measure_level(bench):
     cv2.setNumThreads(1)
     faiss.omp_set_num_threads(1)
-    crops = bench.faces.array.take(bench.faces.rows[: bench.size(256, 8)])
+    crops = read_rows(bench.faces, "image", slice(bench.size(256, 8)))
     images = FaceBlock(crops, unknown_landmarks(len(crops))).view(FACE_BOX, "none")
     count = 2 * bench.size(2048, 256)
     rates = "distlbp, million/s", "Peer, million/s"

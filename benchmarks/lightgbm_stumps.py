@@ -18,12 +18,13 @@ from benchmarks.training_jobs import TOY
 from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
 from distlbp.faces import FaceBlock
 from distlbp.kernels.stump_search import bin_differences
-from distlbp.kernels.stump_sum import MOST_WEIGHT, StumpSum
+from distlbp.kernels.stump_sum import MAX_WEIGHT, StumpSum
 from distlbp.learning.boosting import integer_weights
-from distlbp.learning.pairs import genuine_pairs, impostor_pairs
+from distlbp.learning.training_pairs import genuine_pairs, impostor_pairs
 from distlbp.learning.windows import CANDIDATE_FIELDS, window_bank
 from distlbp.stages.model import Model
 from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import count_samples, read_rows, select_where, table_of
 
 #: Candidates, genuine and impostor pairs, and stumps.
 FULL, SMALL = (12_000, 20_000, 60_000, 2346), (50, 50, 200, 4)
@@ -48,9 +49,9 @@ def sampled_bank(model, count, rng):
 
 
 def encoded(method, learnt, faces):
-    blocks = np.array_split(np.arange(len(faces)), -(-len(faces) // 256))
+    blocks = np.array_split(np.arange(count_samples(faces)), -(-count_samples(faces) // 256))
     landmarks = landmarks_in_box(faces)
-    crops = (FaceBlock(faces.array.take(faces.rows[b]), landmarks[b]) for b in blocks)
+    crops = (FaceBlock(read_rows(faces, "image", b), landmarks[b]) for b in blocks)
     return np.concatenate([method.encode(learnt, block) for block in crops])
 
 
@@ -72,7 +73,7 @@ def lightgbm_runs(model, training, test, candidates, most_genuine, most_impostor
     rng = np.random.default_rng(0)
     bank, subjects = (
         sampled_bank(model, candidates, rng),
-        pd.factorize(training.table["subject"])[0],
+        pd.factorize(table_of(training)["subject"])[0],
     )
     counts, test_counts = (encoded(model.method, bank, faces) for faces in (training, test))
     genuine = genuine_pairs(subjects, 1, most_genuine, rng)
@@ -89,14 +90,16 @@ def lightgbm_runs(model, training, test, candidates, most_genuine, most_impostor
             [root[f"{side}_child"]["leaf_value"] for side in ("left", "right")] for root in roots
         ]
         thresholds = np.array([root["threshold"] for root in roots]).astype(int)
-        comparator = StumpSum(thresholds, integer_weights(np.array(answers), MOST_WEIGHT)[0])
+        comparator = StumpSum(thresholds, integer_weights(np.array(answers), MAX_WEIGHT)[0])
         rows = test_counts[:, [root["split_feature"] for root in roots]]
-        rates = rates_by_stumps(rows, comparator, test.table, 138)
+        rates = rates_by_stumps(rows, comparator, table_of(test), 138)
         yield [(binning + moments[k] - moments[0], rate, k) for k, rate in rates.items()]
 
 
 def measure(bench):
-    training, test = (bench.faces.where(f"split == '{split}'") for split in ("train", "test"))
+    training, test = (
+        select_where(bench.faces, f"split == '{split}'") for split in ("train", "test")
+    )
     path, settings = bench.folder / "equal.zarr", bench.size({}, TOY)
 
     def train(stumps):
@@ -109,7 +112,7 @@ def measure(bench):
     model = Model.open(path)
     runs = list(lightgbm_runs(model, training, test, *bench.size(FULL, SMALL)))
     rates = rates_by_stumps(
-        encoded(model.method, model.learnt, test), model.comparator, test.table, 48
+        encoded(model.method, model.learnt, test), model.comparator, table_of(test), 48
     )
     target = min(max(rates.values()), max(rate for run in runs for _, rate, _ in run))
     theirs, _, trees = min(point for run in runs for point in run if point[1] >= target)

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.common import timed
 from benchmarks.processes import AVX2_ONLY, CHECKOUT
-from distlbp.kernels.buffers import with_slack
+from distlbp.kernels.buffers import padded_empty
 from distlbp.kernels.jit import kernel
 from distlbp.kernels.vectors import (
     REGISTER_BYTES,
@@ -75,7 +75,7 @@ def byte_products(bench):
 
 
 def _rate(loop, dtype, per_step, bench):
-    data, steps = with_slack((_ROWS + 2, _EIGHT), dtype), bench.size(2**22, 2**10)
+    data, steps = padded_empty((_ROWS + 2, _EIGHT), dtype), bench.size(2**22, 2**10)
     data[:] = np.arange(data.size).reshape(data.shape) * 7 % 1021
     return per_step * steps / timed(lambda: loop(data, steps), 7)[0]
 

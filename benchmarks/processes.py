@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-RELEASE = "44940fa"
+RELEASE = "2750d3f"
 CHECKOUT = Path(__file__).resolve().parents[1]
 #: Limits numba, NumPy, OpenBLAS, OpenCV and FAISS to AVX2.
 AVX2_ONLY = {
@@ -45,13 +45,13 @@ class Version:
     def release(cls, work):
         folder = work / RELEASE
         if not folder.exists():
-            archive = ["git", "-C", CHECKOUT, "archive", RELEASE, "src"]
+            archive = ["git", "-C", CHECKOUT, "archive", RELEASE, "distlbp"]
             with (
                 subprocess.Popen(archive, stdout=subprocess.PIPE) as git,
                 tarfile.open(fileobj=git.stdout, mode="r|") as files,
             ):
                 files.extractall(folder, filter="data")
-        return cls.compiled(folder / "src")
+        return cls.compiled(folder)
 
     @classmethod
     def compiled(cls, folder=CHECKOUT):

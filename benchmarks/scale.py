@@ -1,30 +1,21 @@
 """The paper's size and ten times it, on drawn faces, with two workers of 2 GB.
 
-Each step gives its work and its critical path. For the larger set, the steps cut their work as they
-would for 128 threads. Needs 20 GB of disk.
+Each step gives its time and its peak memory. Needs 20 GB of disk.
 """
 
 import os
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
-import cloudpickle
 import cv2
 import numpy as np
 import pandas as pd
 
 import distlbp
 from benchmarks.common import peak_memory, print_header, print_row, timed
-from benchmarks.critical_path import profiled
-from distlbp.evaluation import evaluate_matrix
 from distlbp.formats.sources import read_source, write_manifest
-from distlbp.runtime.tasks import batches, map_tasks, reduce_tasks, task_graph
-from distlbp.stages.tiles import computed_matrix
-from distlbp.stores.faces import open_faces
-from distlbp.stores.features import Features
+from distlbp.runtime.tasks import batches, map_tasks
 
 
 @dataclass(frozen=True)
@@ -37,13 +28,10 @@ class Sizes:
     full: dict
     light: dict
     times: int
-    #: The images of the graphs that are only weighed.
-    many: int
 
 
-PAPER = Sizes((12_776, 222, 58), (16_028, 466, 36), "mblbp-boost", {}, {"stumps": 48}, 10, 10**6)
-TOY = Sizes((8, 2, 4), (16, 2, 8), "lbp-chi2", {"grid": 2}, {"grid": 1}, 2, 100)
-LEAST_PARALLELISM, MANY_THREADS = 100, 128
+PAPER = Sizes((12_776, 222, 58), (16_028, 466, 36), "mblbp-boost", {}, {"stumps": 48}, 10)
+TOY = Sizes((8, 2, 4), (16, 2, 8), "lbp-chi2", {"grid": 2}, {"grid": 1}, 2)
 MASKS = {
     "I": "query.semester == target.semester",
     "II": "abs(query.semester - target.semester) <= 1",
@@ -93,44 +81,6 @@ def multiplied(table, times, folder):
     return many.assign(subject=many["subject"] + "-" + rounds.astype(str))
 
 
-def graph_sizes(count, model, table, faces, features, folder):
-    """Each stage is stopped as it hands over its graph.
-
-    Evaluation plans each pass from the one before, so it counts the tiles on the diagonal.
-    """
-    print_header(f"{count:,} images", "Tasks", "Pickled graph")
-    rows = np.arange(count) % len(table)
-    listed = table.iloc[rows][["subject"]].assign(location=[f"/faces/{n}" for n in range(count)])
-    write_manifest(listed, folder / "many.csv")
-    faces, features = faces.take(rows), features.take(rows)
-    stages = {
-        "Ingest": lambda: distlbp.ingest(folder / "many.csv", folder / "many-faces"),
-        "Encode": lambda: distlbp.encode(model, faces, folder / "many-features"),
-        "Match": lambda: distlbp.match(features, features, folder / "many-scores"),
-    }
-    for name, stage in stages.items():
-        with (
-            mock.patch("dask.threaded.get", side_effect=InterruptedError) as get,
-            mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10**15)),
-            suppress(InterruptedError),
-        ):
-            stage()
-        weigh(name, get.call_args.args[0])
-
-    def on_the_diagonal(stage, function, combine, items):
-        weigh(stage.capitalize(), task_graph(stage, function, items, ())[0])
-        tiles = np.concatenate([indices for _, indices in items])
-        parts = batches(tiles[tiles[:, 0] == tiles[:, 1]], 8)
-        return reduce_tasks(stage, function, combine, [(range(0), part) for part in parts])
-
-    with mock.patch("distlbp.evaluation.sweep.reduce_tasks", on_the_diagonal):
-        evaluate_matrix(computed_matrix(features, features), MASKS, intervals=True)
-
-
-def weigh(name, graph):
-    print_row(name, f"{len(graph):,}", f"{len(cloudpickle.dumps(graph)) / 1e6:.1f} MB")
-
-
 @dataclass
 class Steps:
     """Runs steps on a cluster, and prints a row for each."""
@@ -138,15 +88,12 @@ class Steps:
     client: object
     folder: Path
     seconds: float = 0
-    profile: object = None
 
     def run(self, name, function):
-        with peak_memory(self.client) as peaks, profiled(self.client) as profile:
+        with peak_memory(self.client) as peaks:
             seconds, result = timed(function)
-        times = seconds, profile.work, profile.critical_path, profile.path["driver"]
-        memory = (f"{peak:.2f} GB" for peak in (peaks.worker, peaks.driver))
-        print_row(name, *(f"{each:.2f} s" for each in times), f"{profile.parallelism:.0f}", *memory)
-        self.seconds, self.profile = self.seconds + seconds, (name, profile)
+        print_row(name, f"{seconds:.2f} s", f"{peaks.worker:.2f} GB", f"{peaks.driver:.2f} GB")
+        self.seconds += seconds
         return result
 
     def ingest(self, table):
@@ -157,7 +104,7 @@ class Steps:
 
     def encode(self, model, faces):
         forget(faces)
-        path, count = faces.with_suffix(".features"), len(open_faces(faces))
+        path, count = faces.with_suffix(".features"), distlbp.open_dataset(faces).sizes["sample"]
         self.run(f"Encode {count:,}", lambda: distlbp.encode(model, faces, path))
         return path
 
@@ -177,50 +124,27 @@ def papers_experiment(steps, table, sizes):
     steps.run("Train", lambda: distlbp.train(training, model, sizes.method, sizes.full))
     path = steps.encode(model, test)
     steps.evaluate(steps.match(f"{sizes.test[0]:,}²", path, path))
-    features = Features.open(path)
-    sittings = features.samples.table["sitting"].astype(str)
-    grouped = replace(features.samples, table=features.samples.table.assign(template=sittings))
-    templates = replace(features, samples=grouped)
+    features = distlbp.open_dataset(path)
+    templates = features.assign_coords(template=("sample", features["sitting"].values.astype(str)))
     steps.evaluate(steps.match("templates of four", templates, templates))
-    print_row("**The paper's experiment**", f"**{steps.seconds:.0f} s**", *[""] * 6)
+    print_row("**The paper's experiment**", f"**{steps.seconds:.0f} s**", "", "")
     return training, test, model, path
 
 
-def beyond(bench, steps, table, sizes, models, features):
-    """The whole square would take 100 GB, or a quarter of an hour with the paper's model.
-
-    A tenth of it, and cheaper scores, leave the driver nearly as much to do for less work. So the
-    ratios of match and evaluate are lower bounds.
-    """
-
-    def enter_gap():
-        name, profile = steps.profile
-        bench.gap(
-            f"{name}: critical path",
-            profile.critical_path,
-            "its work",
-            profile.work,
-            LEAST_PARALLELISM,
-        )
-
+def beyond(steps, table, sizes, models, features):
+    """Stored, the whole square would take 100 GB. So a tenth is stored, and all of it evaluated."""
     model, light = models
     many = multiplied(table, sizes.times, steps.folder / "blends")
     faces = steps.ingest(many)
-    enter_gap()
     shutil.rmtree(steps.folder / "blends")
     queries = steps.encode(model, faces)
-    enter_gap()
-    cheap = steps.folder / "cheap.zarr"
-    distlbp.encode(light, faces, cheap)
+    cheap = distlbp.encode(light, faces, steps.folder / "cheap.zarr")
     shutil.rmtree(faces)
     shutil.rmtree(steps.match(f"{len(many):,} × {len(table):,}", queries, features))
-    enter_gap()
-
-    def unstored():
-        return evaluate_matrix(computed_matrix(*[Features.open(cheap)] * 2), MASKS)
-
-    steps.run(f"Evaluate {len(many):,}² cheap scores under three masks, unstored", unstored)
-    enter_gap()
+    steps.run(
+        f"Evaluate {len(many):,}² cheap scores under three masks, unstored",
+        lambda: distlbp.evaluate(distlbp.similarity(cheap, cheap), MASKS),
+    )
 
 
 def measure(bench, sizes=None):
@@ -229,13 +153,8 @@ def measure(bench, sizes=None):
     folder.mkdir()
     with distlbp.connect(workers=bench.size(2, 1), memory="2GB") as client:
         table, steps = frgc_like(bench.folder / "frgc-like", sizes), Steps(client, folder)
-        times = "Time", "Work", "Critical path", "Of it, the driver"
-        print_header("Step", *times, "Work ÷ path", "Peak of a worker", "Peak of the driver")
-        training, test, model, features = papers_experiment(steps, table, sizes)
-        table = table[table["split"] == "test"]
+        print_header("Step", "Time", "Peak of a worker", "Peak of the driver")
+        training, _, model, features = papers_experiment(steps, table, sizes)
         light = distlbp.train(training, folder / "light.zarr", sizes.method, sizes.light)
-        with mock.patch.object(client, "nthreads", return_value={"": MANY_THREADS}):
-            beyond(bench, steps, table, sizes, (model, light), features)
-    cheap = Features.open(distlbp.encode(light, test, folder / "few-cheap.zarr"))
-    graph_sizes(sizes.many, model, table, open_faces(test), cheap, folder)
+        beyond(steps, table[table["split"] == "test"], sizes, (model, light), features)
     shutil.rmtree(folder)

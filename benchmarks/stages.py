@@ -19,7 +19,8 @@ from benchmarks.processes import CHECKOUT
 from benchmarks.stage_times import stage_times
 from distlbp.formats.sources import read_source
 from distlbp.runtime.tasks import batches, map_tasks
-from distlbp.stores.features import Features
+from distlbp.stores.features import stored_comparator
+from distlbp.stores.samples import count_samples, select
 from distlbp.stores.store import Store
 
 #: Each decodes a file to an array of grey levels. Pillow is the one that ingest uses.
@@ -33,8 +34,8 @@ def evaluation(features, path):
     """Queries against other targets, so that no half of the matrix comes for free."""
     from sklearn.metrics import roc_curve
 
-    rows = np.arange(len(features.samples))
-    scores = distlbp.match(features.take(rows[::2]), features.take(rows[1::2]), path)
+    rows = np.arange(count_samples(features))
+    scores = distlbp.match(select(features, rows[::2]), select(features, rows[1::2]), path)
     with dask.config.set(num_workers=1):
         ours, found = timed(lambda: distlbp.evaluate(path, allow_overlap=True), 4)
     kept = (scores["query_digest"] != scores["target_digest"]).to_numpy()
@@ -70,14 +71,14 @@ def decoding(bench, ours):
         bench.gap(work, ours, peer, floor, 1 / 1.5)
 
 
-def kernel_and_write(units, features, layout, path):
+def kernel_and_write(units, stored, comparator, layout, path):
     """One worker's share of the bare work: the kernel on rows in memory, and Zarr's own write."""
-    samples, array, spent = features.samples, zarr.open_array(path, mode="r+"), 0
+    array, spent = zarr.open_array(path, mode="r+"), 0
     for unit in units:
         rows, columns = layout.region(unit)
-        queries, targets = (samples.array.take(samples.rows[part]) for part in (rows, columns))
+        queries, targets = stored[rows], stored[columns]
         start = time.perf_counter()
-        tile = features.comparator.compare(queries, features.comparator.prepare(targets))
+        tile = comparator.compare(queries, comparator.prepare(targets))
         spent += time.perf_counter() - start
         tile = np.ascontiguousarray(tile)
         mirror = np.ascontiguousarray(tile.T)
@@ -96,11 +97,17 @@ def match_overhead(features, ours, folder, workers):
     for _ in range(2):
         options = {"shape": layout.shape, "chunks": layout.chunks, "compressors": [Crc32cCodec()]}
         zarr.create_array(path, dtype="float32", overwrite=True, **options)
-        times.append(np.mean(map_tasks("bare", kernel_and_write, shares, features, layout, path)))
+        shared = (
+            Store.open(folder / "features.zarr").bulk,
+            stored_comparator(features),
+            layout,
+            path,
+        )
+        times.append(np.mean(map_tasks("bare", kernel_and_write, shares, *shared)))
     stored = zarr.open_array(folder / "scores.zarr/score")
     np.testing.assert_array_equal(zarr.open_array(path)[-3000:], stored[-3000:])
     shutil.rmtree(path)
-    work = f"The `match` stage at {len(features.samples):,}², two workers"
+    work = f"The `match` stage at {count_samples(features):,}², two workers"
     peer = "its kernel plus a bare Zarr write"
     print_row(
         work, f"{ours:.2f} s", peer, f"{min(times):.2f} s", f"{ours / min(times):.2f}× the time"
@@ -123,13 +130,13 @@ def measure(bench):
     with cluster(2):
         two = stage_times(*arguments, repeats)
         decoding(bench, two["Ingest"])
-        features = Features.open(folder / "features.zarr")
+        features = distlbp.open_dataset(folder / "features.zarr")
         match_overhead(features, two["Match"], folder, 2)
     evaluation(features, folder / "halves.zarr")
     print_header("Stage", "One worker", "Two workers", "Ratio", "The release, on two", "Ratio")
     for stage, ours in two.items():
         cells = [f"{one[stage]:.2f} s", f"{ours:.2f} s", f"{one[stage] / ours:.2f}×"]
-        work = f"{stage} {len(features.samples):,} images"
+        work = f"{stage} {count_samples(features):,} images"
         print_row(work, *cells, f"{release[stage]:.2f} s", f"{release[stage] / ours:.1f}×")
         bench.gap(work, ours, "the release", release[stage], 1)
     for name in ("faces", "features", "scores"):

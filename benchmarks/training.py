@@ -10,7 +10,7 @@ from benchmarks.training_jobs import TOY, experiment, paper_manifest, run, train
 
 def measure(bench):
     distlbp.ingest(bench.small_source, small := bench.folder / "small-faces.zarr")
-    stores, settings = [bench.faces.location.url, small], bench.size({}, TOY)
+    stores, settings = [bench.faces.encoding["source"], small], bench.size({}, TOY)
     workers = bench.size(2, 0)
 
     def both(job, **options):

@@ -8,20 +8,14 @@ import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import asdict, replace
 from pathlib import Path
 
-import dask
 import numpy as np
 import pandas as pd
-from distributed import Client, LocalCluster
 
 import distlbp
-from benchmarks.critical_path import profiled
 from benchmarks.processes import CHECKOUT
-from distlbp.stores.faces import open_faces
 
 TOY = {"stumps": 20, "size": (48, 40), "sides": (8, 16), "views": 1, "strips": 6, "rounds": 10}
 TRAIN, TEST = "split == 'train'", "split == 'test'"
@@ -59,19 +53,20 @@ def paper_manifest(bench):
 
 def warm_up(faces, folder):
     """Import and compile what training needs, on every worker."""
-    return distlbp.train(faces.take(np.arange(min(len(faces), 300))), folder / "warm", settings=TOY)
+    some = faces.isel(sample=np.flatnonzero(faces["split"] == "train")[:300])
+    distlbp.train(some, folder / "warm", settings=TOY)
 
 
 def training(folder, stores, settings, workers):
     """For each faces store, the seconds that `train` takes, and its test VR at FAR 0.1%."""
     figures = []
     with distlbp.connect(workers=workers) if workers else nullcontext():
-        for number, faces in enumerate(map(open_faces, stores)):
-            warm_up(faces.where(TRAIN), out := folder / str(number))
+        for number, faces in enumerate(map(distlbp.open_dataset, stores)):
+            warm_up(faces, out := folder / str(number))
             start = time.perf_counter()
-            model = distlbp.train(faces.where(TRAIN), out / "model", settings=settings)
+            model = distlbp.train(faces, out / "model", settings=settings, where=TRAIN)
             seconds = time.perf_counter() - start
-            features = distlbp.encode(model, faces.where(TEST), out / "features")
+            features = distlbp.encode(model, faces, out / "features", where=TEST)
             # One picture of LFW is in both splits, under two names.
             scores = distlbp.match(features, features, out / "scores")
             found = distlbp.evaluate(scores, allow_overlap=True)
@@ -90,44 +85,6 @@ def experiment(folder, manifest, settings, workers):
         for name, features in (("images", images), ("templates", templates)):
             distlbp.evaluate(distlbp.match(features, features, folder / name), MASKS)
         return time.perf_counter() - start
-
-
-def path_on_many_threads(folder, store, settings, threads):
-    """Two workers offer so many threads, but run one task at a time, which keeps times true."""
-
-    def take_turns(dask_worker):
-        dask_worker.executors["default"] = ThreadPoolExecutor(1)
-
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": None}
-    as_connect_does = {
-        "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
-        "distributed.worker.profile.enabled": False,
-    }
-    with (
-        dask.config.set(as_connect_does),
-        LocalCluster(n_workers=2, threads_per_worker=threads // 2, **local) as cluster,
-        Client(cluster) as client,
-    ):
-        client.run(take_turns)
-        return _profile(client, open_faces(store).where(TRAIN), folder, settings)
-
-
-def path_of_many_images(folder, store, settings, times):
-    """Every face again and again, under new names. Shards that must spill get a task each."""
-    faces = open_faces(store).where(TRAIN)
-    copy, rows = np.divmod(np.arange(times * len(faces)), len(faces))
-    many = faces.take(rows)
-    many = replace(many, table=many.table.assign(subject=many.table["subject"] + copy.astype(str)))
-    with distlbp.connect(workers=2, memory="2GB") as client:
-        return _profile(client, many, folder, settings)
-
-
-def _profile(client, faces, folder, settings):
-    warm_up(faces, folder)
-    with profiled(client) as profile:
-        model = distlbp.train(faces, folder / "model", settings=settings)
-    figures = asdict(replace(profile, path=dict(profile.path)))
-    return figures | {"images": len(faces), "screens": model.sizes["screen"]}
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ import numpy as np
 
 import distlbp
 from distlbp.evaluation import ArrayTiles, ScoreMatrix, evaluate_matrix
-from distlbp.stages.tiles import stored_matrix
+from distlbp.stages.evaluate import score_matrix
 
 
 def count(path, trials):
-    faces = stored_matrix(path).query
+    faces = score_matrix(distlbp.open_dataset(path)).query
     tiles = ArrayTiles(distlbp.open_dataset(path)["score"].to_numpy(), symmetric=True)
     counts = Counter()
     for trial in range(trials):

@@ -114,12 +114,12 @@ def encode_faces(
 
 
 def encode_in_memory(model: Model, faces: xr.Dataset) -> xr.Dataset:
-    """As `encode_faces`, at once and in this process. For a few faces, that is sooner."""
+    """The `feature` of `encode_faces` alone, made in this process: sooner for a few faces."""
     arrays = [read_rows(faces, "image"), landmarks_in_box(faces)]
     if "mesh" in faces:
         arrays.append(read_rows(faces, "mesh"))
     rows = _encode_block(model.encode, *arrays)
-    return _metadata(model, faces).assign(feature=(("sample", "element"), rows))
+    return xr.Dataset({"feature": (("sample", "element"), rows)})
 
 
 def _encode_block(encode_part: Callable[[FaceBlock], Array], *arrays: Any) -> Array:

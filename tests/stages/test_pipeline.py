@@ -16,7 +16,7 @@ from sklearn.metrics import roc_curve
 
 import distlbp
 from distlbp import DistlbpError
-from distlbp.kernels.circular import uniform_table
+from distlbp.kernels.patterns import uniform_table
 from distlbp.methods import METHODS
 from distlbp.methods.grids import AHONEN_WEIGHTS
 from distlbp.runtime.progress import listening
