@@ -74,7 +74,7 @@ def test_ingest_and_another_process_read_an_archive(drawn, tmp_path):
     archive = shutil.make_archive(tmp_path / "faces", "gztar", drawn.parent, "images")
     packed = distlbp.ingest(archive, tmp_path / "a")
     assert packed.equals(distlbp.ingest(drawn.parent / "images", tmp_path / "b"))
-    code = "import sys, distlbp.stages.photos as p; p.grey_pixels(sys.argv[1])"
+    code = "import sys, distlbp.images.pictures as p; p.grey_pixels(sys.argv[1])"
     subprocess.run([sys.executable, "-c", code, read_source(archive)["location"][0]], check=True)
 
 
