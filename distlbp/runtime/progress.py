@@ -216,7 +216,4 @@ def run_concurrently(jobs: Sequence[Callable[[], None]], at_once: int) -> None:
         wait([future for future in running if not future.cancelled()], _SECONDS_TO_STOP)
 
 
-setting = set_context  # SHIM
 unreported = hide_progress  # SHIM
-staged = full_stage_name  # SHIM
-side_by_side = run_concurrently  # SHIM

@@ -132,8 +132,6 @@ class ResidentShards:
             return self._start_on_threads(stage, function, work)
         return self._start_on_workers(self._client, stage, function, work)
 
-    started = start_map  # SHIM
-
     def close(self) -> None:
         """Drop the shards from every worker's memory and spill folder."""
         if self._background:
@@ -340,7 +338,3 @@ def _call_on_each_shard(shards: list[Any], call: _Call) -> list[Any]:
         call.function(shard, argument)
         for shard, argument in zip(shards, call.argument, strict=True)
     ]
-
-
-Resident = ResidentShards  # SHIM
-SAFE_SHARE = SAFE_MEMORY_SHARE  # SHIM

@@ -8,20 +8,15 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster, Status, get_worker
+from distributed.system import MEMORY_LIMIT
 from servers import wait_until
 
 from distlbp import DistlbpError
+from distlbp.runtime.deferred import deferred_cluster, on_threads
 from distlbp.runtime.progress import listening
-from distlbp.runtime.reserve import on_threads, workers_in_reserve
-from distlbp.runtime.resident import Resident
-from distlbp.runtime.tasks import (
-    map_block_groups,
-    map_rows,
-    map_tasks,
-    reduce_blocks,
-    reduce_tasks,
-    worker_descriptions,
-)
+from distlbp.runtime.resident import ResidentShards
+from distlbp.runtime.tasks import map_block_groups, map_rows, map_tasks, reduce_blocks, reduce_tasks
+from distlbp.runtime.workers import worker_descriptions
 
 
 def in_process_cluster(threads=1, **options):
@@ -134,7 +129,7 @@ def test_workers_in_reserve_start_once_and_only_for_a_large_stage():
         clients.append(stack.enter_context(Client(stack.enter_context(in_process_cluster()))))
 
     clients = []
-    with ExitStack() as stack, workers_in_reserve(start):
+    with ExitStack() as stack, deferred_cluster(start):
         assert not any(map_tasks("small", is_on_a_worker, range(20)))
         with on_threads():
             assert not any(map_tasks("pinned", is_on_a_worker, range(200)))
@@ -147,7 +142,7 @@ def test_workers_in_reserve_start_once_and_only_for_a_large_stage():
 
 
 def test_resident_shards_are_loaded_once(anywhere):
-    shards = Resident("load", lambda _: np.random.default_rng().random(), range(3), [1] * 3)
+    shards = ResidentShards("load", lambda _: np.random.default_rng().random(), range(3), [1] * 3)
     first = shards.map("add", operator.add, [(2, 0), (0, 0)])
     assert shards.map("add", operator.add, [(0, 1), (2, 1)]) == [first[1] + 1, first[0] + 1]
     shards.close()
@@ -155,7 +150,7 @@ def test_resident_shards_are_loaded_once(anywhere):
 
 def test_resident_shards_follow_workers_that_come_and_go():
     with in_process_cluster() as cluster, Client(cluster) as client:
-        shards = Resident("load", float, range(6), [1] * 6)
+        shards = ResidentShards("load", float, range(6), [1] * 6)
         for workers in (2, 1, 3):
             cluster.scale(workers)
             cluster.sync(cluster._correct_state)
@@ -177,7 +172,9 @@ def test_a_worker_that_pauses_for_memory_keeps_its_shards():
         in_process_cluster() as cluster,
         Client(cluster) as client,
     ):
-        shards = Resident("load", lambda _: np.random.default_rng().random(), range(4), [1] * 4)
+        shards = ResidentShards(
+            "load", lambda _: np.random.default_rng().random(), range(4), [1] * 4
+        )
         work, address = [(number, 0) for number in range(4)], min(client.nthreads())
         before = shards.map("add", operator.add, work)
         client.run(pause, workers=[address])
@@ -202,7 +199,7 @@ def with_task(_, argument):
 @pytest.mark.parametrize(("share", "tasks"), [(0.01, 4), (0.12, 8)])
 def test_shards_share_a_task_for_each_thread_only_if_they_fit_in_memory(share, tasks):
     with in_process_cluster(2, memory_limit=MEMORY_LIMIT) as cluster, Client(cluster):
-        shards = Resident("load", Claims, [int(share * MEMORY_LIMIT)] * 8, [1] * 8)
+        shards = ResidentShards("load", Claims, [int(share * MEMORY_LIMIT)] * 8, [1] * 8)
         order = [5, 0, 7, 1, 2, 6, 3, 4]
         arguments, keys = zip(*shards.map("ask", with_task, [(k, k) for k in order]), strict=True)
     assert list(arguments) == order
