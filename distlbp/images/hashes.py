@@ -36,7 +36,7 @@ HASH_PATTERN = f"([0-9a-f]{{{2 * _HASH_BYTES}}})?"
 #: Cosines are rounded to multiples of 1 / this, so that the transform is exact on every CPU.
 _COSINE_SCALE = 1024
 #: `KDTree.query`'s `eps`. An exact search would be far from linear in so many dimensions.
-_APPROXIMATION = 4.0
+_APPROXIMATION = 6.0
 _QUERIES_AT_ONCE = 2048
 
 
