@@ -138,9 +138,6 @@ class SweepPoint(TypedDict):
     values: dict[str, Any]
 
 
-Sweep = SweepPoint  # SHIM
-
-
 class Outcome(Figures, total=False):
     """A contender's figures, and what made them."""
 
@@ -164,9 +161,6 @@ class ProtocolRecord(TypedDict, total=False):
     subjects: int
     masks: dict[str, str]
     notes: list[str]
-
-
-Protocol = ProtocolRecord  # SHIM
 
 
 class Run(TypedDict, total=False):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pandas import DataFrame
@@ -70,8 +70,8 @@ class MaskResult:
             "reasons": self._reasons(),
             "roc": curve.roc() if curve.points else None,
             "histogram": curve.histogram(),
-            **self.details,
         }
+        described.update(cast(Mask, self.details))
         if self.estimates is not None:
             intervals = {name: estimate.interval() for name, estimate in self.estimates.items()}
             described["intervals"] = _by_figure(intervals)
@@ -111,7 +111,8 @@ class Evaluation:
     def to_json(self) -> Figures:
         """Plain JSON values, with neither NaN nor infinities. docs/metrics.md lists the keys."""
         masks = {name: mask.to_json() for name, mask in self.masks.items()}
-        figures: Figures = {"masks": masks, **self.details}
+        figures = Figures(masks=masks)
+        figures.update(cast(Figures, self.details))
         if self.resampling:
             seed = int(self.resampling.seed)
             figures["resampling"] = {"level": LEVEL, "replicates": REPLICATES, "seed": seed}
@@ -260,7 +261,7 @@ class Analysis:
         return MaskResult(curve, details, estimates, identification)
 
     def evaluation(self, masks: dict[str, MaskResult], suspects: SuspectLists) -> Evaluation:
-        details: Findings = {**suspects}
+        details = cast(Findings, suspects.copy())
         if self.request.calibration:
             details["calibration"] = self.request.calibration.summary()
         if self.request.failures:

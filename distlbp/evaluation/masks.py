@@ -10,9 +10,8 @@ import numpy as np
 from pandas import DataFrame
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.evaluation.labels import CellLabels
-from distlbp.evaluation.request import check_type
 from distlbp.formats import bee
 from distlbp.formats.rules import BoundRule, Rule
 from distlbp.kernels.counting import GENUINE, IMPOSTOR

@@ -9,7 +9,7 @@ import numpy as np
 from pandas import DataFrame
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.evaluation.analysis import Analysis, Evaluation, MaskResult
 from distlbp.evaluation.collectors import (
     BINS_FOR_COSTS,
@@ -25,7 +25,7 @@ from distlbp.evaluation.identification import BestScores, GallerySizes, Identifi
 from distlbp.evaluation.labels import DistinctImpostors, PairCodes, Subjects, sample_codes
 from distlbp.evaluation.masks import ALL, Masks
 from distlbp.evaluation.passes import CELLS_PER_TASK, Checkpoints, Passes
-from distlbp.evaluation.request import Request, check_type
+from distlbp.evaluation.request import Request
 from distlbp.evaluation.scales import choose_scale, refine_scale
 from distlbp.evaluation.suspects import EvidenceCells, NearestScores, find_suspects
 from distlbp.evaluation.tiles import ScoreMatrix, Tiles

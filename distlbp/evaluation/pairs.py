@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from pandas import DataFrame
 
 from distlbp.arrays import Array, sorted_distinct
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.evaluation.analysis import Analysis, Evaluation
 from distlbp.evaluation.collectors import (
     BINS_FOR_COSTS,
@@ -23,7 +23,7 @@ from distlbp.evaluation.collectors import (
 from distlbp.evaluation.curve import Curve, just_above
 from distlbp.evaluation.labels import count_distinct_impostors, sample_codes
 from distlbp.evaluation.masks import ALL, check_mask_names
-from distlbp.evaluation.request import Request, check_type
+from distlbp.evaluation.request import Request
 from distlbp.evaluation.scales import rank_scores
 from distlbp.evaluation.suspects import find_listed_suspects
 from distlbp.evaluation.worst import worst_pairs

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, some_of
+from distlbp.errors import DistlbpError, check_type, some_of
 from distlbp.evaluation.calibration import Calibration
 from distlbp.evaluation.curve import FARS
 
@@ -159,8 +159,6 @@ class Request:
             thresholds["threshold"] = self.threshold
         return thresholds
 
-    fixed = fixed_thresholds  # SHIM
-
     @property
     def wants_costs(self) -> bool:
         """Whether there are likelihood ratios, whose Cllr can be given."""
@@ -174,13 +172,7 @@ def _column_names(option: str, given: object) -> tuple[str, ...]:
     names = tuple(given) if is_several else (given,)  # type: ignore[arg-type]
     for name in names:
         check_type(option, name, str, "the name of a column, or a list of names")
-    return names
-
-
-def check_type(name: str, value: object, kind: Any, description: str) -> None:
-    """Refuse an argument that is no instance of `kind`, which `description` puts in words."""
-    if not isinstance(value, kind):
-        raise DistlbpError(f"`{name}` must be {description}; got {type(value).__name__}.")
+    return tuple(str(name) for name in names)
 
 
 def point_key(far: str | float) -> str:

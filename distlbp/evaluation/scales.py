@@ -34,7 +34,8 @@ def choose_scale(tiles: Tiles, stage: str) -> tuple[Tiles, Scale, Scale]:
         if _fits_float32(tiles.array):
             return tiles, as_float32, as_float32
         ranks, scale = rank_scores(np.ma.filled(tiles.array.astype(float, copy=False), np.nan))
-        ranked = ArrayTiles(ranks.view(np.float32), tiles.scores.chunksize, tiles.symmetric)
+        height, width = tiles.scores.chunksize
+        ranked = ArrayTiles(ranks.view(np.float32), (int(height), int(width)), tiles.symmetric)
         return ranked, as_float32, scale
     values = _sample_scores(tiles, stage, _SAMPLE_SIZE)
     if _fits_float32(values[None]) and tiles.reduce(stage, _tile_fits_float32, all):

@@ -32,12 +32,17 @@ _LAST_COLUMN = 2**31 - 1
 _NO_IMPOSTOR = NO_KEY << 32
 
 #: The least share of a score's variance that stays in the mean over one subject's images.
-_SHARED_VARIANCE = 0.2
+_LEAST_SHARED_VARIANCE = 0.2
 #: The log likelihood ratios that findings need, beyond the log of the number of subjects.
 _LABEL_ODDS = 2.0
 _PERSON_ODDS = 4.0
-#: The normal deviates of the 99th and the 75th percentile.
+#: No label is named unless all samples together give this log likelihood ratio for some being
+#: wrong, or one prefers its rival by so many standard deviations more than the others do.
+_ANY_WRONG_ODDS = 3.0
+_OUTLIER_DEVIATIONS = 4.0
+#: The normal deviates of the 99th, the 90th and the 75th percentile.
 _PERCENTILE_99 = 2.3263
+_PERCENTILE_90 = 1.2816
 _QUARTILE = 0.6745
 _FEWEST_SCORES = 20
 
@@ -217,20 +222,28 @@ def find_suspects(
         return suspects
     owners = subjects.of_both
     samples = _summarise_samples(evidence, owners)
-    shared = _SHARED_VARIANCE
+    if samples.empty:
+        return suspects
+    shared = _shared_variance(samples, model)
     prior_odds = np.log(subjects.count)
     # A poor image scores low with everybody, so being below the usual impostor tells nothing more.
     own_llr = model.llr(np.maximum(samples["own"], model.impostor), samples["own_count"], shared)
     rival_llr = model.llr(samples["other"], samples["other_count"], shared)
     samples["odds"] = rival_llr - own_llr
-    is_mislabelled = (
-        (samples["odds"] > prior_odds + _LABEL_ODDS)
-        & (rival_llr > 0)
+    is_candidate = (
+        (rival_llr > 0)
         # The best impostor alone is a maximum of many, and so always looks good.
         & (samples["other_count"] > 1)
         & (samples["other"] > samples["own_best"])
         & (samples["other"] - samples["own"] > model.impostor_spread)
     )
+    is_mislabelled = is_candidate & (samples["odds"] > prior_odds + _LABEL_ODDS)
+    # Among many right labels a few look wrong by chance, so no sample is judged alone.
+    log_ratios = samples["odds"][is_candidate].to_numpy() - prior_odds
+    if is_mislabelled.any() and not (
+        _has_wrong_labels(log_ratios, len(samples)) or _has_outlier(samples, is_mislabelled)
+    ):
+        is_mislabelled[:] = False
     sample_of_subject = np.zeros(subjects.count, np.int64)
     sample_of_subject[owners] = np.arange(len(owners))
 
@@ -283,8 +296,42 @@ def _summarise_samples(evidence: Evidence, owners: Array) -> pd.DataFrame:
         sums = np.bincount(places[kept], score[kept], len(rows))
         table[f"{side}_count"] = counts
         table[side] = sums / np.where(counts, counts, np.nan)
+    deviations = score[is_own] - table["own"][places[is_own]]
+    table["own_squares"] = np.bincount(places[is_own], deviations**2, len(rows))
     has_rival = table["rival"] >= 0
     return pd.DataFrame({name: column[has_rival] for name, column in table.items()})
+
+
+def _shared_variance(samples: pd.DataFrame, model: _ScoreModel) -> float:
+    """The share of the variance that an image's scores with one subject have in common.
+
+    Averaging over the subject's images does not remove it. It is estimated as what is left beside
+    the spread of each sample's genuine scores, since those with its rival include a maximum.
+    """
+    squares = samples["own_squares"].sum()
+    freedom = np.maximum(samples["own_count"] - 1, 0).sum()
+    if not freedom:
+        return _LEAST_SHARED_VARIANCE
+    return float(max(_LEAST_SHARED_VARIANCE, 1 - squares / freedom / model.variance))
+
+
+def _has_wrong_labels(log_ratios: Array, examined: int) -> bool:
+    """Whether some share of wrong labels explains the scores much better than none does.
+
+    `log_ratios` are the log likelihood ratios of the samples that look wrong at all.
+    """
+    shares = np.geomspace(1e-5, 0.3, 50)[:, None]
+    of_candidates = np.logaddexp(np.log1p(-shares), np.log(shares) + log_ratios).sum(axis=1)
+    of_others = (examined - len(log_ratios)) * np.log1p(-shares[:, 0])
+    return bool((of_candidates + of_others).max() > _ANY_WRONG_ODDS)
+
+
+def _has_outlier(samples: pd.DataFrame, is_suspect: "pd.Series[bool]") -> bool:
+    """Whether a suspect prefers its rival to its own subject by far more than the others do."""
+    margins = samples["other"] - samples["own"]
+    median, high = np.nanquantile(margins, [0.5, 0.9])
+    deviation = (high - median) / _PERCENTILE_90
+    return bool(margins[is_suspect].max() > median + _OUTLIER_DEVIATIONS * deviation)
 
 
 def _mutual_rivals(samples: pd.DataFrame, sizes: "pd.Series[int]") -> pd.DataFrame:

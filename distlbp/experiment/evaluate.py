@@ -6,14 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
-from distlbp.errors import DistlbpError, some_of
+from distlbp.errors import DistlbpError, check_type, some_of
 from distlbp.evaluation import Calibration, Request
 from distlbp.evaluation.masks import ALL, mask_texts
-from distlbp.evaluation.request import check_type
 from distlbp.experiment.folder import claimed_folder, publish
 from distlbp.locations import Location, PathLike
 from distlbp.results import Figures, Outcome, ProtocolRecord, Record, Results, Run
@@ -200,9 +199,8 @@ def _record(scores: OpenedScores, figures: Figures, masks: dict[str, str], run: 
         samples = pd.concat(labelled)
         protocol["images"] = samples["path"].nunique() if "path" in samples else len(samples)
         protocol["subjects"] = samples["subject"].nunique()
-    outcome: Outcome = {**figures}
     return Record(
-        methods={scores.label: outcome},
+        methods={scores.label: cast(Outcome, figures)},
         comparisons=[],
         protocol=protocol,
         skipped=[],

@@ -157,7 +157,7 @@ def _summarise_pairs(jobs: Sequence[Job]) -> SeedFigures:
             joined_request = request
         evaluation = evaluate_listed(joined, masks, joined_request)
         figures |= _add_searches(evaluation.to_json(), first)
-        if decides_by_fold and request.fixed:
+        if decides_by_fold and request.fixed_thresholds:
             folds = [_count_decisions(job, test) for job, test in zip(jobs, tests, strict=True)]
             add_mean_decisions(figures, folds, subject_overlap([_subjects(t) for t in tests]))
     return SeedFigures(figures, [evaluation], [_subjects(joined)])

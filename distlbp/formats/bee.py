@@ -69,9 +69,12 @@ class BeeMatrix:
                 "MB with the numbers of queries and targets and the four magic bytes."
             )
         is_mask = header["type"] == b"B"
-        dtype = "u1" if is_mask else "<f4" if header["magic"] == _LITTLE_ENDIAN else ">f4"
-        rows, columns = int(header["rows"]), int(header["columns"])
-        needed, size = header.end() + rows * columns * np.dtype(dtype).itemsize, location.size()
+        byte_order = "<" if header["magic"] == _LITTLE_ENDIAN else ">"
+        dtype = "u1" if is_mask else f"{byte_order}f4"
+        rows = int(header["rows"])
+        columns = int(header["columns"])
+        needed = header.end() + rows * columns * np.dtype(dtype).itemsize
+        size = location.size()
         if size != needed:
             raise DistlbpError(
                 f"{location} has {size:,} bytes, but its header describes {rows:,} queries × "
@@ -94,7 +97,8 @@ class BeeMatrix:
         A matrix gives float32 similarities: distances are negated. A mask gives uint8,
         each `GENUINE`, `IMPOSTOR` or `IGNORED`.
         """
-        queries, targets = range(self.shape[0])[rows], range(self.shape[1])[columns]
+        queries = range(self.shape[0])[rows]
+        targets = range(self.shape[1])[columns]
         if queries.step != 1 or targets.step != 1:
             raise ValueError(f"A tile's slices have no step; got {rows} and {columns}.")
         tile = np.empty((len(queries), len(targets)), self._dtype)
@@ -118,11 +122,12 @@ class BeeMatrix:
 
     def _fill_remote(self, tile: Array, start: int, stride: int) -> None:
         height, width = tile.shape
-        per_band = max(1, _BAND_BYTES // stride)
-        is_sparse = stride - width > _REQUEST_BYTES
-        rows_per_request, requests = (
-            (1, max(1, _BAND_BYTES // width)) if is_sparse else (per_band, 1)
-        )
+        if stride - width > _REQUEST_BYTES:  # Skipping the rest of each row is worth a request.
+            rows_per_request = 1
+            requests = max(1, _BAND_BYTES // width)
+        else:
+            rows_per_request = max(1, _BAND_BYTES // stride)
+            requests = 1
         firsts = range(0, height, rows_per_request)
         for at in range(0, len(firsts), requests):
             batch = firsts[at : at + requests]

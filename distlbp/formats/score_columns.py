@@ -403,6 +403,8 @@ def _flagged_pairs(table: Table, chosen_score: Cells | None) -> ScoreColumns | N
     for score_place, label_place in _SCORE_AND_LABEL_PLACES:
         score = columns[score_place]
         label = columns[label_place]
+        if score_place == 0 and not _holds_fractions(score):  # bob's subjects may be numbered.
+            continue
         if _can_be_score_and_label(score, label, chosen_score):
             names = [cells for cells in columns if cells not in (score, label)]
             readings.append(ScoreColumns(score, label, _as_sides(names)))

@@ -255,7 +255,8 @@ def _scores_by_line(location: Location, columns: list[Cells], distances: bool) -
         return _similarities(location, columns[0], distances)
     values = np.column_stack([cells.floats() for cells in columns])
     is_blank = np.column_stack([cells.blanks() for cells in columns])
-    return -values[~is_blank] if distances else values[~is_blank]
+    scores: Array = values[~is_blank]
+    return -scores if distances else scores
 
 
 # Scores with a key

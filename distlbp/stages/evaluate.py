@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, some_of
+from distlbp.errors import DistlbpError, check_type, some_of
 from distlbp.evaluation import (
     ArrayTiles,
     BeeTiles,
@@ -25,7 +25,6 @@ from distlbp.evaluation import (
 )
 from distlbp.evaluation.labels import PairCodes, Subjects
 from distlbp.evaluation.masks import ALL
-from distlbp.evaluation.request import check_type
 from distlbp.evaluation.shared_samples import find_shared_samples
 from distlbp.evaluation.tiles import CELLS_PER_TILE
 from distlbp.fingerprints import text_digests
@@ -47,7 +46,6 @@ from distlbp.stores.tables import from_coordinates
 #: A file or a store of scores, the result of `similarity` or `match`, or a user's labelled array.
 ScoresLike: TypeAlias = PathLike | xr.Dataset | xr.DataArray
 
-PairScores = ScoredPairs  # SHIM
 
 _BEE_STARTS = (b"S2", b"D2", b"M2")
 _CORNER = slice(0, 64)
@@ -139,7 +137,7 @@ def open_scores(
     **layout: Any,
 ) -> OpenedScores:
     """Open whatever `evaluate` takes. `layout` and `with_metadata` are options of `read_scores`."""
-    kinds = str | os.PathLike | Location | xr.Dataset | xr.DataArray
+    kinds = (str, os.PathLike, Location, xr.Dataset, xr.DataArray)
     expected = (
         "a path, or an xarray array with the coordinates query_subject and target_subject "
         "(for plain arrays, see distlbp.evaluation.evaluate_pairs)"

@@ -90,6 +90,7 @@ def test_a_threshold_is_not_rounded_to_the_scores(dtype):
         assert (found["far"], found["frr"]) == rates(scores, threshold)
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 def test_calibration_and_costs_equal_scikit_learn():
     dev, test, genuine = scores_of(1), scores_of(0), GENUINE[COUNTED]
     found = distlbp.evaluate(labelled(test), dev=labelled(dev, prefix="dev"))
@@ -204,6 +205,34 @@ def test_wrong_labels_are_named_and_right_ones_are_not():
         named = {(e["path"], e["subject"], e["resembles"]) for e in found["suspect_labels"]}
         assert named == {("1/5.png", "37", "1"), ("37/150.png", "1", "37")}
         assert [each["subjects"] for each in found["suspect_subjects"]] == [["20", "alias"]]
+
+
+@pytest.mark.parametrize("seed", [100, 101, 102])
+def test_a_weak_method_accuses_no_right_label_but_finds_swapped_ones(seed):
+    random, subjects = np.random.default_rng(seed), np.repeat(np.arange(60), 8)
+    rows = random.normal(size=(60, 24))[subjects] + 1.1 * random.normal(size=(480, 24))
+    rows = (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
+    faces = table(subjects)
+    clean = evaluation(rows @ rows.T, faces, faces).to_json()
+    assert 0.1 < clean["masks"]["all"]["eer"] < 0.14
+    assert clean["suspect_labels"] == []
+    swapped = np.arange(0, 480, 48)
+    faces.loc[swapped, "subject"] = np.roll(faces["subject"][swapped], 1)
+    found = evaluation(rows @ rows.T, faces, faces).to_json()["suspect_labels"]
+    assert faces["path"][swapped].isin([each["path"] for each in found]).sum() >= 4
+
+
+def test_the_failed_faces_of_step_commands_are_counted(tmp_path):
+    photos = distlbp.write_drawn_faces(tmp_path / "photos", subjects=5, images=4)
+    min((tmp_path / "photos").rglob("*.png"), key=str).write_bytes(b"damaged")
+    faces = distlbp.ingest(photos, tmp_path / "faces.zarr", skip_unreadable=True)
+    model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", {"grid": "2x2"})
+    features = distlbp.encode(model, faces)
+    distlbp.match(features, features, tmp_path / "scores.zarr")
+    for scores in tmp_path / "scores.zarr", distlbp.similarity(features, features):
+        found = distlbp.evaluate(scores, allow_overlap=True)
+        assert found["failure_rates"] == {"enrol": 0.05, "acquire": 0.05}
+        assert "GFRR" in repr(found)
 
 
 def test_a_score_files_failures_count_in_the_generalised_rates(tmp_path):
