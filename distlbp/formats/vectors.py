@@ -184,7 +184,7 @@ def _are_in_place(names: "pd.Series[str]", rows: Array, paths: "pd.Series[str]")
     if (rows >= len(names)).any():
         return False
     in_place = names.iloc[rows]
-    differs = in_place.array != paths.array
+    differs = np.asarray(in_place.array != paths.array, bool)
     pairs = zip(in_place[differs].tolist(), paths[differs].tolist(), strict=True)
     return all(same_image(name, path) for name, path in pairs)
 
