@@ -16,7 +16,7 @@ import xarray as xr
 from pydantic import Field, create_model
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.faces import grey_levels
 from distlbp.kernels.histograms import code_counts, region_histograms
 from distlbp.kernels.patterns import (
@@ -28,7 +28,7 @@ from distlbp.kernels.patterns import (
     uniform_table,
 )
 from distlbp.parts import Part, validated
-from distlbp.plugins import Registry, check_registration, check_type
+from distlbp.plugins import Registry, check_registration
 
 if TYPE_CHECKING:
     import dask.array as da

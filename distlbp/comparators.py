@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.comparator import Comparator
 from distlbp.methods import SCORINGS, Method, Scoring
 from distlbp.methods.spot_check import SpotCheckedComparator
-from distlbp.plugins import check_registration, check_type
+from distlbp.plugins import check_registration
 from distlbp.stores.features import COMPARATORS
 
 __all__ = ["ChiSquare", "Comparator", "named", "register"]

@@ -32,7 +32,7 @@ from threadpoolctl import threadpool_limits
 
 from distlbp.arrays import Array
 from distlbp.codes import Cbp, Lbp, Mblbp
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.faces import FACE_BOX, FaceBlock, crop_face, grey_levels, unknown_landmarks
 from distlbp.kernels.filters import gabor_magnitudes
 from distlbp.kernels.histograms import region_histograms
@@ -46,7 +46,7 @@ from distlbp.methods.grids import CbpLpp, Gabor, LbpChi2
 from distlbp.methods.scorings import Lpp
 from distlbp.methods.training import ON_DASK, Training
 from distlbp.parts import defaults, validated
-from distlbp.plugins import check_type, pack_plugins, receive_plugins
+from distlbp.plugins import pack_plugins, receive_plugins
 from distlbp.runtime.deferred import on_threads
 from distlbp.runtime.progress import as_stage, hide_progress
 from distlbp.runtime.tasks import map_tasks, task_name, thread_count

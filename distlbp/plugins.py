@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from distlbp.errors import DistlbpError, check_label
+from distlbp.errors import DistlbpError, check_label, check_type
 from distlbp.plugin_source import PluginSource
 
 Kind = TypeVar("Kind")
@@ -80,12 +80,6 @@ class Registry(Generic[Kind]):
 def plain_name(name: object) -> str:
     """A name as the registries spell it: in lower case, with hyphens."""
     return str(name).strip().lower().replace("_", "-")
-
-
-def check_type(name: str, value: object, kind: Any, description: str) -> None:
-    """Refuse an argument that is no instance of `kind`, which `description` puts in words."""
-    if not isinstance(value, kind):
-        raise DistlbpError(f"`{name}` must be {description}; got {type(value).__name__}.")
 
 
 def check_registration(name: Any, revision: Any) -> None:

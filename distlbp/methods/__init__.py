@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import xarray as xr
 
 from distlbp.codes import CODES
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.faces import FaceBlock
 from distlbp.methods import spot_check
 from distlbp.methods.base import Cosine, Method, Scoring
@@ -20,7 +20,6 @@ from distlbp.plugins import (
     Registry,
     accepts_revision,
     check_registration,
-    check_type,
     plain_name,
     unnumbered_plugins,
 )
@@ -137,9 +136,6 @@ class FusedMethod(Method):
         raise DistlbpError("A fusion has no rows of its own. Use `fuse`.")
 
 
-Fusion = FusedMethod  # SHIM
-
-
 def is_fusion(attrs: Mapping[str, Any]) -> bool:
     """Whether these are the attributes of a fused model."""
     return attrs["method"] == FusedMethod.name and "members" in attrs
@@ -151,10 +147,6 @@ def stored_method(model: xr.Dataset) -> Method:
     Refuses a model whose plug-in is missing, has another revision, or fails the spot check. The
     members of a fusion are models of their own, and are not looked at.
     """
-    if not isinstance(model, xr.Dataset):  # SHIM
-        for member in model.get("members", ()):  # SHIM
-            stored_method(member)  # SHIM
-        model = xr.Dataset(attrs=model)  # SHIM
     spec = model.attrs
     if is_fusion(spec):
         return FusedMethod()

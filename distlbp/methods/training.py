@@ -15,8 +15,7 @@ from distlbp.arrays import Array
 from distlbp.faces import FaceBlock
 from distlbp.learning.row_blocks import BLOCK_ROWS, TaskRunner, add_all, row_blocks
 from distlbp.runtime.progress import as_stage
-from distlbp.runtime.tasks import compute_blocks, map_tasks, reduce_tasks, task_name
-from distlbp.runtime.tasks import map_rows as map_rows  # SHIM: only the re-export
+from distlbp.runtime.tasks import compute_blocks, map_rows, map_tasks, reduce_tasks, task_name
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.scratch import Scratch
 
