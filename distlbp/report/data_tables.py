@@ -6,10 +6,10 @@ from itertools import zip_longest
 from typing import Any
 
 from distlbp.errors import some_of
+from distlbp.images.audit import FINDINGS
 from distlbp.parts import Exhibit
 from distlbp.report.exports import Number, ReportTable, TableRow, percent
 from distlbp.results import Figures, Results, first_seed
-from distlbp.stages.audit import FINDINGS
 from distlbp.stages.templates import PATH_JOINER
 
 # The rows that the page shows of each kind of table.
