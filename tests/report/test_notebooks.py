@@ -59,10 +59,10 @@ def test_a_notebook_runs_and_shows_its_work(path, nbformat, folder):
 @pytest.mark.slow
 def test_each_cell_has_one_display_of_progress_and_notes(nbformat, folder):
     sources = [
-        "from distlbp.runtime.progress import log, report, unreported",
+        "from distlbp.runtime.progress import log, report, hide_progress",
         "log.info('<b>note')\nfor done in range(5001): report('<i>stage', done, 5000)",
         "report('next', 0, 0)",
-        "with unreported(): report('hidden', 0, 1)",
+        "with hide_progress(): report('hidden', 0, 1)",
         "log.setLevel('WARNING'); report('hidden', 0, 1); log.info('hidden')",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
