@@ -161,6 +161,7 @@ class ProtocolRecord(TypedDict, total=False):
     subjects: int
     masks: dict[str, str]
     notes: list[str]
+    excluded: list[str]
 
 
 class Run(TypedDict, total=False):

@@ -350,7 +350,7 @@ def _find_superseded(record: StoreRecord, results: dict[str, Any]) -> list[Locat
         written += _written_stores(record)
     elif record.fingerprints:
         return []  # The results of an evaluation do not say which of a run's stores are wanted.
-    used = set()
+    used: set[object] = set()
     for place in [*_stores_of_run(out, results), *_input_paths(out, results)]:
         for name in (place, place.resolved()):
             used.update(map(_file_identity, [name, *name.parents]))

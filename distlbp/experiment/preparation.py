@@ -398,7 +398,7 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
     if faces is None or stored_at(faces) is None:
         place = record.out / FACES
         # A user may have ingested this very source there. That store is used, and stays theirs.
-        if not (record.is_users_store(place) and _holds_images(place, inputs.listed)):
+        if not (record.is_users_store(place) and _is_ingest_of(place, inputs)):
             record.reserve([place])
         given = {name: getattr(options, name) for name in _INGEST_OPTIONS}
         return ingest_store(inputs.images, place, seed=options.seed[0], **given).to_dataset()
@@ -413,10 +413,17 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
     return faces
 
 
-def _holds_images(store: Location, table: pd.DataFrame) -> bool:
+def _is_ingest_of(store: Location, inputs: Inputs) -> bool:
+    """Whether a store holds the run's images, prepared as the run would."""
     if stored_kind(store) != "faces":
         return False
-    return table_of(as_dataset(store, "faces"))["path"].tolist() == table["path"].tolist()
+    faces = as_dataset(store, "faces")
+    options = inputs.options
+    return bool(
+        table_of(faces)["path"].tolist() == inputs.listed["path"].tolist()
+        and faces.attrs["noise"]["deviation"] == options.noise
+        and (faces.attrs["alignment"] == "detected") == bool(options.detect or options.detector)
+    )
 
 
 def _excluded_paths(names: Sequence[str], table: pd.DataFrame, findings: Findings) -> set[str]:

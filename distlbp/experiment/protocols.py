@@ -130,7 +130,7 @@ class Selection:
     @cached_property
     def attempted(self) -> pd.DataFrame:
         """The usable faces and then the failed ones, by their rows, with the column `failed`."""
-        rows = np.r_[self.usable, self.failed]
+        rows: Array = np.concatenate([self.usable, self.failed])
         table = self.listed.iloc[rows].set_index(rows)
         return table.assign(failed=np.arange(len(rows)) >= len(self.usable))
 
@@ -148,7 +148,8 @@ class Selection:
 
 def _failed_samples(faces: pd.DataFrame) -> Array:
     """For each image or template, whether it failed. A template does only if all its images do."""
-    return np.bincount(Templates.of(faces).owners, ~faces["failed"].to_numpy()) == 0
+    usable_images = np.bincount(Templates.of(faces).owners, ~faces["failed"].to_numpy())
+    return np.asarray(usable_images == 0)
 
 
 def build_protocol(

@@ -67,6 +67,21 @@ def test_mistakes_get_a_message_and_status_2(arguments, message, command, faces,
     assert message in command("run", faces, "--out", tmp_path, *arguments, status=2)
 
 
+def test_evaluate_takes_labels_from_a_key_or_a_named_column(command, tmp_path):
+    rows = [("a", "b", 0.9, 1), ("a", "c", 0.2, 0), ("d", "e", 0.1, 1), ("d", "f", 0.8, 0)]
+    rows += [("g", "h", 0.7, 1)]
+    (tmp_path / "scores").write_text("".join(f"{a} {b} {score}\n" for a, b, score, _ in rows))
+    (tmp_path / "key").write_text("".join(f"{same} {a} {b}\n" for a, b, _, same in rows))
+    table = "".join(f"{score},{same},{1 - same}\n" for _, _, score, same in rows)
+    (tmp_path / "table.csv").write_text(f"score,first,second\n{table}")
+    for arguments in (
+        [tmp_path / "scores", "--key", tmp_path / "key"],
+        [tmp_path / "table.csv", "--label-column", "first"],
+    ):
+        mask = json.loads(command("evaluate", *arguments, "--json"))["masks"]["all"]
+        assert (mask["genuine"], mask["impostor"]) == (3, 2)
+
+
 def test_help_loads_no_heavy_library():
     arguments = [sys.executable, "-X", "importtime", "-m", "distlbp", "run", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

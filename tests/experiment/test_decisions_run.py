@@ -83,17 +83,17 @@ def test_a_fusion_is_a_weighted_sum_and_a_model(out, people, tmp_path, command):
 
 
 @pytest.mark.slow
-def test_verify_decides_as_the_run_does(out, people, command):
+def test_verify_uses_the_runs_calibration(out, people, command):
     photos, model = people["path"].iloc[[0, 1]].tolist(), out / "a/model.zarr"
     method = results_of(out)["methods"]["a"]
     verdict = distlbp.verify(model, *photos, far=0.01, assume_aligned=True)
-    assert verdict.threshold == method["at_dev_threshold"]["0.01"]["threshold"]
-    assert verdict.accepted == (verdict >= verdict.threshold)
+    assert verdict.accepted is None  # Six people back no such rate.
     llr = method["calibration"]["slope"] * verdict + method["calibration"]["offset"]
     assert verdict.is_bounded or verdict.likelihood_ratio == pytest.approx(np.exp(llr))
     words = "verify", model, *photos, "--assume-aligned"
     assert float(command(*words)) == verdict
-    assert json.loads(command(*words, "--json")) == verdict.to_json()
+    printed = json.loads(command(*words, "--json"))
+    assert printed == verdict.to_json() | {"reason": printed["reason"]}
     assert "Likelihood ratio: " in command(*words, "--far", "0.1")
     assert "calibrated on 240" in command(*words, "--far", "0.001", status=2)
 
@@ -128,7 +128,8 @@ def test_a_model_is_calibrated_only_on_people_it_has_not_seen(out, people, tmp_p
         distlbp.calibrate(model, faces)
     assert distlbp.calibrate(model, faces, where="sex == 0")["genuine"] == 6 * 12
     after = distlbp.verify(model, *photos, assume_aligned=True)
-    assert (after, after.far) == (before, 0.01)
+    assert after == before
+    assert after.likelihood_ratio > 0
 
 
 @pytest.mark.slow

@@ -83,7 +83,12 @@ def test_a_users_other_faces_are_not_replaced(faces, drawn, tmp_path):
     before = files(shutil.copytree(faces, tmp_path / "faces.zarr"))
     with pytest.raises(DistlbpError, match=r"faces.zarr was not written by a run"):
         run(drawn.parent / "images", tmp_path)
+    with pytest.raises(DistlbpError, match=r"faces.zarr was not written by a run"):
+        distlbp.run(drawn, tmp_path, methods="lbp-chi2", noise=3)
     assert files(tmp_path) == before
+    run(drawn, tmp_path)  # The same images: the store is used, and stays the user's.
+    run(faces, tmp_path)
+    assert distlbp.clean(tmp_path) == []
 
 
 def test_damaged_results_are_written_again(out, faces):
