@@ -29,6 +29,8 @@ _ROUNDING_STEPS = 8
 _SHARE_OF_SPREAD = 1e-5
 #: A pattern is believed if unrelated scores would show it less often than this.
 _CHANCE = 1e-4
+#: A question costs less than a wrong answer, so it is asked on weaker evidence.
+_CHANCE_TO_ASK = 1e-3
 
 _SETTLE = (
     "Name the images with the coordinates query_path and target_path. An image with the same name "
@@ -60,7 +62,7 @@ def find_shared_samples(tiles: Tiles, subjects: Subjects, stage: str) -> tuple[A
             "These scores are symmetric, as those of a set against itself are, but too few or too "
             f"often equal to show which cells compare an image with itself. {_SETTLE}"
         )
-    if sample.has_partners():
+    if sample.has_partners() or sample.has_outstanding_cells():
         raise DistlbpError(
             "Each query of these scores has a best match of its own among its subject's targets. "
             "That may be the query itself, as in a set against itself after normalisation, or "
@@ -147,9 +149,24 @@ class _Sample:
         subject = self.is_genuine.argmax(axis=1)  # Its first column stands for it.
         targets = self.is_genuine.sum(axis=1)
         are_mates = np.triu(subject[:, None] == subject, 1)
-        expected = (are_mates / targets[:, None]).sum()
+        # Each query would meet the best targets of the queries before it by this chance.
+        chances = are_mates.sum(axis=0) / targets
+        chances = chances[chances < 1]
         shared = np.count_nonzero(are_mates & (best[:, None] == best))
-        return bool(expected > -log(_CHANCE) and shared < 0.05 * expected)
+        is_unlikely = np.log1p(-chances).sum() < log(_CHANCE_TO_ASK)
+        return bool(is_unlikely and shared < 0.05 * chances.sum())
+
+    def has_outstanding_cells(self) -> bool:
+        """Whether nearly every query's best genuine score stands far above its next two.
+
+        By chance, the first gap is three times the second in at most about 40% of the rows.
+        """
+        is_finite = self.is_genuine & np.isfinite(self.scores)
+        genuine = np.where(is_finite, self.scores, -np.inf)[is_finite.sum(axis=1) >= 3]
+        if len(genuine) * log(0.4) > log(_CHANCE):
+            return False
+        third, second, best = np.sort(genuine, axis=1)[:, -3:].T
+        return bool(np.mean(best - second > 3 * (second - third)) > 0.85)
 
 
 def _match_all(

@@ -84,6 +84,13 @@ def test_what_the_values_do_not_settle_is_asked():
     assert figures(named(normalised, range(100), range(100)))[0] == 300
 
 
+def test_a_normalised_set_of_a_few_large_subjects_is_asked():
+    subjects = np.repeat(np.arange(6), 50)
+    scores = unnamed(embeddings(0, subjects) @ embeddings(0, subjects).T, subjects, subjects)
+    with pytest.raises(DistlbpError, match="query_path and target_path"):
+        distlbp.evaluate(scores / scores.std("target"))
+
+
 def test_a_result_without_genuine_pairs_warns():
     vectors, subjects = embeddings()[::4], np.arange(25)
     assert "no pair is genuine" in repr(
