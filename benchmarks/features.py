@@ -30,7 +30,7 @@ from distlbp.images.detection import Detector
 from distlbp.images.mesh import Mesher, mesh_weights
 from distlbp.methods import METHODS
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import landmarks_in_box
 
 #: Subjects, and images of each. No test or default has seen the faces of this seed.
 SIZES, SEED = {"tiny": (10, 4), "usual": (40, 10), "tenfold": (400, 10)}, 1619

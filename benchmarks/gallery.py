@@ -21,10 +21,10 @@ from distlbp.gallery import threshold
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
-from distlbp.stores.building import building
 from distlbp.stores.features import feature_layout, with_comparator
 from distlbp.stores.rows import origin_of
 from distlbp.stores.samples import as_dataset, count_samples, sample_dataset, select
+from distlbp.stores.write import building
 
 ENTRIES, PROBES, TOP, WORKERS = 1_000_000, 1000, 10, 2
 EMBEDDING_LENGTH = 512

@@ -23,8 +23,13 @@ from distlbp.learning.boosting import integer_weights
 from distlbp.learning.training_pairs import genuine_pairs, impostor_pairs
 from distlbp.learning.windows import CANDIDATE_FIELDS, window_bank
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box
-from distlbp.stores.samples import count_samples, read_rows, select_where, table_of
+from distlbp.stores.samples import (
+    count_samples,
+    landmarks_in_box,
+    read_rows,
+    select_where,
+    table_of,
+)
 
 #: Candidates, genuine and impostor pairs, and stumps.
 FULL, SMALL = (12_000, 20_000, 60_000, 2346), (50, 50, 200, 4)

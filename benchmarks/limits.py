@@ -16,7 +16,7 @@ from benchmarks.common import timed
 from benchmarks.processes import AVX2_ONLY, CHECKOUT
 from distlbp.kernels.buffers import padded_empty
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.vectors import (
+from distlbp.kernels.simd import (
     REGISTER_BYTES,
     add_byte_products,
     item,

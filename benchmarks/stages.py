@@ -20,8 +20,8 @@ from benchmarks.stage_times import stage_times
 from distlbp.formats.sources import read_source
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stores.features import stored_comparator
+from distlbp.stores.read import Store
 from distlbp.stores.samples import count_samples, select
-from distlbp.stores.store import Store
 
 #: Each decodes a file to an array of grey levels. Pillow is the one that ingest uses.
 DECODERS = {

@@ -3,12 +3,12 @@ from . import comparators as comparators
 from . import methods as methods
 from . import plots as plots
 from .cluster import connect as connect
-from .datasets.drawn import write_drawn_faces as write_drawn_faces
+from .datasets.drawing import write_drawn_faces as write_drawn_faces
 from .errors import DamagedStoreError as DamagedStoreError
 from .errors import DistlbpError as DistlbpError
-from .experiment.cleaning import clean as clean
-from .experiment.evaluate import evaluate as evaluate
+from .experiment.folder import clean as clean
 from .experiment.run import run as run
+from .experiment.scores import evaluate as evaluate
 from .gallery import Gallery as Gallery
 from .plugins import load_plugin as load_plugin
 from .report import write_report as write_report
@@ -24,4 +24,4 @@ from .stages.match import similarity as similarity
 from .stages.normalize import normalize as normalize
 from .stages.train import train as train
 from .stages.verify import verify as verify
-from .stores.store import open_dataset as open_dataset
+from .stores.read import open_dataset as open_dataset

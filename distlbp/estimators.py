@@ -50,8 +50,7 @@ from distlbp.plugins import pack_plugins, receive_plugins
 from distlbp.runtime.deferred import on_threads
 from distlbp.runtime.progress import as_stage, hide_progress
 from distlbp.runtime.tasks import map_tasks, task_name, thread_count
-from distlbp.stores.scratch import Scratch
-from distlbp.stores.temporary import temporary_folder
+from distlbp.stores.scratch import Scratch, temporary_folder
 
 __all__ = [
     "CbpHistograms",

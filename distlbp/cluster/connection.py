@@ -36,7 +36,7 @@ from distlbp.runtime.workers import (
     find_faults,
     worker_descriptions,
 )
-from distlbp.stores.temporary import temporary_folder
+from distlbp.stores.scratch import temporary_folder
 
 _DEFAULT_WAIT = 300
 _DEFAULT_WAIT_IN_A_QUEUE = 24 * 3600

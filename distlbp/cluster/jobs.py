@@ -38,7 +38,7 @@ from distlbp.cluster.job_scripts import (
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
-from distlbp.stores.temporary import temporary_folder
+from distlbp.stores.scratch import temporary_folder
 
 _POLL_SECONDS = 0.5
 #: The queue is asked about jobs that have not connected: soon after a submission, then seldom.

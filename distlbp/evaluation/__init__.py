@@ -3,9 +3,9 @@
 from distlbp.evaluation.analysis import Evaluation, compare
 from distlbp.evaluation.calibration import Calibration
 from distlbp.evaluation.groups import check_groups
+from distlbp.evaluation.listed_pairs import best_threshold, evaluate_pairs
 from distlbp.evaluation.masks import check_mask_forms, check_masks, names_a_file
 from distlbp.evaluation.matrix import evaluate_matrix
-from distlbp.evaluation.pairs import best_threshold, evaluate_pairs
 from distlbp.evaluation.passes import Checkpoints
 from distlbp.evaluation.request import Failures, Request, point_key
 from distlbp.evaluation.tiles import ArrayTiles, BeeTiles, ScoreMatrix, Tiles

@@ -29,10 +29,10 @@ from distlbp.stages.model import Model
 from distlbp.stages.normalize import normalize_features
 from distlbp.stages.templates import has_pooled_rows
 from distlbp.stages.train import train_model
-from distlbp.stores.building import retire
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.runs import FEATURES, IMPORTED, MODEL
 from distlbp.stores.samples import describe, select, table_of, with_table
+from distlbp.stores.write import retire
 from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS, SEEN_COLUMNS
 
 DEFAULT_METHODS = ("mblbp-boost", "lbp-chi2")

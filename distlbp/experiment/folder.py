@@ -24,9 +24,9 @@ from distlbp.outputs import CONTENTS, PLAN, ROOT_METADATA, is_store
 from distlbp.report import write_report
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import thread_count
-from distlbp.stores.building import previous_place
-from distlbp.stores.checked import intact_json, write_json
+from distlbp.stores.chunks import intact_json, write_json
 from distlbp.stores.claims import claiming
+from distlbp.stores.read import stored_kind
 from distlbp.stores.runs import (
     CHECKPOINTS,
     FACES,
@@ -37,7 +37,7 @@ from distlbp.stores.runs import (
     fold_folders,
     read_results,
 )
-from distlbp.stores.store import stored_kind
+from distlbp.stores.write import previous_place
 
 STORES_RECORD = ".distlbp-stores"
 #: Holds a fingerprint of the last run's inputs and outputs.

@@ -44,13 +44,12 @@ from distlbp.stages.fusion import MOST_EACH, MOST_FACES, Weights, fused_features
 from distlbp.stages.match import REVISION, SIDES, match_features, match_pairs
 from distlbp.stages.model import Model
 from distlbp.stages.templates import Templates, has_pooled_rows, pool_templates
-from distlbp.stores.building import retire
-from distlbp.stores.faces import landmarks_in_box
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.rows import values_fingerprint
 from distlbp.stores.runs import CHECKPOINTS, DEV, FEATURES, MODEL, SCORES
-from distlbp.stores.samples import count_samples, read_rows, select, table_of
+from distlbp.stores.samples import count_samples, landmarks_in_box, read_rows, select, table_of
 from distlbp.stores.scratch import Scratch
+from distlbp.stores.write import retire
 
 _TIMED_PROBES = 16
 _TIMED_GALLERY_BYTES = 2**26

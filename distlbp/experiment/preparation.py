@@ -52,19 +52,19 @@ from distlbp.runtime.progress import log
 from distlbp.stages.embeddings import as_features, require_listed_order
 from distlbp.stages.ingest import ingest_store, ingested_faces
 from distlbp.stages.templates import Templates, cannot_pool
-from distlbp.stores.faces import failures
+from distlbp.stores.read import is_store, stored_kind
 from distlbp.stores.runs import FACES, MESH
 from distlbp.stores.samples import (
     as_dataset,
     describe,
     failed_samples,
+    failures,
     sample_dataset,
     select,
     stored_at,
     table_of,
     with_table,
 )
-from distlbp.stores.store import is_store, stored_kind
 from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS, INSPECTION_COLUMNS, SEEN_COLUMNS
 
 _DATA_SETS: dict[str, Callable[[Location], Lists]] = {

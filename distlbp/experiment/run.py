@@ -42,10 +42,10 @@ from distlbp.runtime.progress import run_concurrently
 from distlbp.runtime.tasks import thread_count
 from distlbp.stages.ingest import Source
 from distlbp.stages.match import SCORE_BYTES
-from distlbp.stores.building import check_disk
+from distlbp.stores.read import is_store
 from distlbp.stores.runs import CHECKPOINTS, SCORES, fold_folders
 from distlbp.stores.samples import stored_at
-from distlbp.stores.store import is_store
+from distlbp.stores.write import check_disk
 
 #: A job keeps about one worker thread busy for each so many faces. Spare threads take more jobs.
 _FACES_PER_THREAD = 1024

@@ -35,11 +35,10 @@ from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.arguments import PhotoOptions
 from distlbp.stages.model import Model
 from distlbp.stores.claims import LockToken, claiming
-from distlbp.stores.faces import failures
+from distlbp.stores.coordinates import joined
 from distlbp.stores.features import row_digests, stored_comparator, with_comparator
 from distlbp.stores.rows import Origin, RowReader
-from distlbp.stores.samples import table_of
-from distlbp.stores.tables import joined
+from distlbp.stores.samples import failures, table_of
 from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS, RESERVED_NAMES
 
 #: Rewriting a shard this small costs less than searching it apart.
@@ -81,14 +80,14 @@ def enroll(
 ) -> dict[str, Any]:
     """Add the source's images in one commit, and return the counts that `Gallery.enroll` gives."""
     has_gallery(location)  # Refuse somebody's folder before putting a claim beside it.
-    with _writing(location) as permit:
+    with _writing(location) as token:
         state, model = _gallery_for(location, source, given)
         source = source.for_gallery(state, model, options)
         like = _shard_description(state, model, source)
         if not state.version:
             state = state.create_empty(model)
         state.delete_unused()
-        table, features = _encode(source, state, permit, skip_unreadable)
+        table, features = _encode(source, state, token, skip_unreadable)
         offered = table[table["failure"] == ""].reset_index(drop=True)
         if model:
             offered = model.mark_seen(offered)
@@ -100,8 +99,8 @@ def enroll(
                 state.store_detector(source.detector)
             keys = keys_of(changes.table)
             new = Entries(changes.table, keys, _reader(features), features.rows[changes.rows])
-            shards = _with_added(_without(state, changes.outdated, permit), new, like, permit)
-            permit.confirm()
+            shards = _with_added(_without(state, changes.outdated, token), new, like, token)
+            token.confirm()
             state = state.commit(shards)
             _note_conflicts(new.table["path"], keys["image"], np.delete(enrolled, changes.outdated))
     return {
@@ -117,7 +116,7 @@ def enroll(
 def remove(location: Location, subjects: Sequence[str]) -> int:
     """Erase these subjects in one commit, and count their images."""
     State.read(location)  # Refuse a missing gallery before putting a claim beside it.
-    with _writing(location) as permit:
+    with _writing(location) as token:
         state = State.read(location)
         enrolled = state.keys()["subject"]
         # The rerun of a killed removal finds its names only in the shards that it left behind.
@@ -129,8 +128,8 @@ def remove(location: Location, subjects: Sequence[str]) -> int:
         keys = subject_keys([*subjects, *_enrolled_spellings(state, others)])
         entries = np.flatnonzero(np.isin(enrolled, keys))
         if len(entries):
-            shards = _without(state, entries, permit)
-            permit.confirm()
+            shards = _without(state, entries, token)
+            token.confirm()
             state.commit(shards)
         return len(entries)
 
@@ -172,7 +171,7 @@ def _writing(location: Location) -> Iterator[LockToken]:
 
     with claiming(location) as claim:
         try:
-            yield claim.permit
+            yield claim.token
         except BaseException:
             with suppress(DistlbpError):  # The first error is the one that says what went wrong.
                 clean_up()
@@ -215,7 +214,7 @@ def _shard_description(state: State, model: Model | None, source: GalleryInput) 
 
 
 def _encode(
-    source: GalleryInput, state: State, permit: LockToken, skip_unreadable: bool
+    source: GalleryInput, state: State, token: LockToken, skip_unreadable: bool
 ) -> tuple[pd.DataFrame, Origin]:
     """The whole source's table, with `failure`, and the features of its usable images.
 
@@ -227,7 +226,7 @@ def _encode(
         check_failures(table.assign(failure=np.where(has_rivals, _RIVALS, "")), skip_unreadable)
         table = table.assign(failure=table["failure"].mask(has_rivals, _RIVALS))
     source = replace(source, table=table, one_face=True)
-    table, features = source.on_disk(state.staging, permit, skip_unreadable)
+    table, features = source.on_disk(state.staging, token, skip_unreadable)
     if features is None:
         if source.dataset is None:
             require_a_face(table)
@@ -341,7 +340,7 @@ def _image_and_subject(keys: Array) -> pd.MultiIndex:
 
 
 def _with_added(
-    shards: list[Shard], new: Entries, like: xr.Dataset, permit: LockToken
+    shards: list[Shard], new: Entries, like: xr.Dataset, token: LockToken
 ) -> list[Shard]:
     """The gallery's shards once `new` is written.
 
@@ -358,24 +357,24 @@ def _with_added(
         size += len(shard)
     split = np.array_split(np.arange(len(new.rows)), math.ceil(len(new.rows) / full))
     parts = [new.select(rows) for rows in split]
-    written = map_tasks("enroll", _write, parts, absorbed, like, permit)
+    written = map_tasks("enroll", _write, parts, absorbed, like, token)
     return [*(shard for shard in shards if shard not in absorbed), *written]
 
 
-def _write(new: Entries, absorbed: list[Shard], like: xr.Dataset, permit: LockToken) -> Shard:
+def _write(new: Entries, absorbed: list[Shard], like: xr.Dataset, token: LockToken) -> Shard:
     """Write new entries and those of the absorbed shards as one shard."""
-    return write_shard([new, *(shard.entries() for shard in absorbed)], like, permit)
+    return write_shard([new, *(shard.entries() for shard in absorbed)], like, token)
 
 
-def _without(state: State, entries: Array, permit: LockToken) -> list[Shard]:
+def _without(state: State, entries: Array, token: LockToken) -> list[Shard]:
     """The gallery's shards once those that hold these entries are rewritten."""
     affected = dict(state.by_shard(entries))
-    rewritten = map_tasks("remove", _rewrite, affected.items(), permit)
+    rewritten = map_tasks("remove", _rewrite, affected.items(), token)
     untouched = [shard for shard in state.shards if shard not in affected]
     return untouched + [shard for shard in rewritten if shard is not None]
 
 
-def _rewrite(work: tuple[Shard, Array], permit: LockToken) -> Shard | None:
+def _rewrite(work: tuple[Shard, Array], token: LockToken) -> Shard | None:
     """Write a shard again without some rows, unless none remains.
 
     The comparator is copied as it is stored, so that erasing somebody needs no plug-in.
@@ -387,4 +386,4 @@ def _rewrite(work: tuple[Shard, Array], permit: LockToken) -> Shard | None:
     rows = np.arange(len(shard))
     entries = Entries(table_of(labels), shard.keys(), shard.features, rows)
     kept = entries.select(np.delete(rows, dropped))
-    return write_shard([kept], labels.drop_dims("sample"), permit)
+    return write_shard([kept], labels.drop_dims("sample"), token)

@@ -30,11 +30,19 @@ from distlbp.stages.ingest import as_faces, load_faces
 from distlbp.stages.model import Model
 from distlbp.stores.chunks import ChunkedArray, Index, Layout
 from distlbp.stores.claims import LockToken
-from distlbp.stores.faces import content_fingerprint, source_boxes, source_landmarks
 from distlbp.stores.features import in_form_of, row_digests
+from distlbp.stores.read import is_store, stored_kind
 from distlbp.stores.rows import Origin, origin_of, values_fingerprint
-from distlbp.stores.samples import count_samples, failed_samples, read_rows, select, table_of
-from distlbp.stores.store import is_store, stored_kind
+from distlbp.stores.samples import (
+    content_fingerprint,
+    count_samples,
+    failed_samples,
+    read_rows,
+    select,
+    source_boxes,
+    source_landmarks,
+    table_of,
+)
 
 #: How many photos an enrolment holds in memory at a time, as crops of about 16 kB.
 _ENROLMENT_BATCH = 8192
@@ -136,7 +144,7 @@ class GalleryInput:
             yield table, rows
 
     def on_disk(
-        self, staging: Location, permit: LockToken, skip_unreadable: bool
+        self, staging: Location, token: LockToken, skip_unreadable: bool
     ) -> tuple[pd.DataFrame, Origin | None]:
         """The table, with `digest` and `failure`, and the usable rows' features, if there are any.
 
@@ -151,7 +159,7 @@ class GalleryInput:
                 continue
             origin = origin_of(features["feature"])
             if origin.reader is None:
-                staged = _append_staged(staged, origin, staging, permit)
+                staged = _append_staged(staged, origin, staging, token)
             else:
                 staged = origin  # Stored features come in one batch.
         return pd.concat(tables, ignore_index=True), staged
@@ -274,9 +282,7 @@ def _like_gallery(features: xr.Dataset, state: State) -> xr.Dataset:
     return features
 
 
-def _append_staged(
-    staged: Origin | None, new: Origin, place: Location, permit: LockToken
-) -> Origin:
+def _append_staged(staged: Origin | None, new: Origin, place: Location, token: LockToken) -> Origin:
     """Compute more features into the array at `place`, whose rows in use are those of `staged`.
 
     Each addition starts a new chunk, so that no chunk is written twice.
@@ -287,15 +293,15 @@ def _append_staged(
     blocks = new.lazy(chunks[0])
     shape = (start + blocks.numblocks[0] * chunks[0], chunks[1])
     array = ChunkedArray(place, Layout(new.layout.dims, shape, chunks, new.layout.dtype))
-    write = partial(_write_chunk, array, start // chunks[0], permit)
+    write = partial(_write_chunk, array, start // chunks[0], token)
     consume_blocks("encode entries", blocks, write, np.ndindex(blocks.numblocks))
     return Origin(array, array.layout, np.r_[earlier_rows, start + np.arange(len(new.rows))])
 
 
 def _write_chunk(
-    array: ChunkedArray, first_chunk: int, permit: LockToken, index: Index, block: Array
+    array: ChunkedArray, first_chunk: int, token: LockToken, index: Index, block: Array
 ) -> None:
     missing = array.layout.chunks[0] - len(block)
     chunk = np.pad(block, [(0, missing), (0, 0)]) if missing else np.ascontiguousarray(block)
-    permit.confirm()
+    token.confirm()
     array.write(array.layout.row_chunk(first_chunk + index[0]), chunk)

@@ -21,8 +21,8 @@ from distlbp.images.pictures import Source
 from distlbp.locations import Location, PathLike
 from distlbp.stages.arguments import PhotoOptions, check_types
 from distlbp.stages.model import Model
+from distlbp.stores.coordinates import joined, with_integers
 from distlbp.stores.samples import PathOrDataset
-from distlbp.stores.tables import joined, with_integers
 
 Result = TypeVar("Result")
 MOST_TOP = 10_000

@@ -9,7 +9,7 @@ import pandas as pd
 from distlbp.faces import BOX_COLUMNS
 from distlbp.formats.cells import csv_text
 from distlbp.gallery.duplicates import Duplicate
-from distlbp.stores.faces import source_boxes
+from distlbp.stores.samples import source_boxes
 
 _COLUMNS = ["probe", "identity", "rank", "subject", "path", "score", "failure"]
 

@@ -24,8 +24,8 @@ from distlbp.runtime.progress import hide_progress
 from distlbp.runtime.resident import ResidentShards
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
 from distlbp.stages.precision import choose_precision
+from distlbp.stores.coordinates import to_arrow
 from distlbp.stores.features import stored_comparator
-from distlbp.stores.texts import in_one_piece
 
 #: Dask starts to spill at this share of a worker's memory.
 _MEMORY_SHARE = 0.6
@@ -208,8 +208,8 @@ def _best_subjects(hits: Iterable[Hit], top: int) -> list[Hit]:
 def _load(comparator: Comparator, work: tuple[Shard, bool]) -> _LoadedShard:
     shard, fits_in_memory = work
     labels = shard.store().small
-    subjects = in_one_piece(labels["subject"].data)
-    paths = in_one_piece(labels["path"].data)
+    subjects = to_arrow(labels["subject"].data)
+    paths = to_arrow(labels["path"].data)
     numbers = subjects.dictionary_encode().indices.to_numpy()
     blocks = [comparator.prepare(chunk) for chunk in shard.chunks()] if fits_in_memory else []
     return _LoadedShard(shard, comparator, subjects, numbers, paths, blocks)

@@ -22,14 +22,14 @@ from distlbp.errors import DistlbpError
 from distlbp.fingerprints import text_digests
 from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
-from distlbp.stores.checked import damaged, read_checked, write_checked
-from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stores.chunks import ChunkedArray, Layout, damaged, read_checked, write_checked
 from distlbp.stores.claims import LockToken
+from distlbp.stores.coordinates import joined
 from distlbp.stores.features import feature_layout
+from distlbp.stores.read import BULK_NAMES, Store, is_store
 from distlbp.stores.rows import RowReader
 from distlbp.stores.samples import sample_dataset, table_of
-from distlbp.stores.store import BULK_NAMES, Store, is_store, write_contents
-from distlbp.stores.tables import joined
+from distlbp.stores.write import write_contents
 
 SHARDS = "shards"
 #: Hashes of an entry's pixels and subject, and whether the model was trained on either.
@@ -125,18 +125,18 @@ class _ShardInMemory(Shard):
         return np.concatenate(self._chunks).take(rows, axis=0)
 
 
-def write_shard(parts: Sequence[Entries], like: xr.Dataset, permit: LockToken) -> Shard:
+def write_shard(parts: Sequence[Entries], like: xr.Dataset, token: LockToken) -> Shard:
     """Write a shard with the model and the comparator of `like`. It is unused until a commit."""
     table = joined([part.table for part in parts])
     order = entry_order(table)
     table = table.iloc[order].reset_index(drop=True)
     features = np.concatenate([part.features.take(part.rows) for part in parts])
     keys = np.concatenate([part.keys for part in parts])
-    permit.confirm()  # A task that outlives its run must not bring back the removed.
+    token.confirm()  # A task that outlives its run must not bring back the removed.
     name = uuid.uuid4().hex
     rows, length = features.shape
     layout = feature_layout(rows, length, features.dtype, _MOST_CHUNK_ROWS, _PANEL_ROWS)
-    shard = Shard(permit.output / SHARDS / name, layout)
+    shard = Shard(token.output / SHARDS / name, layout)
     for index in layout.row_chunks():
         shard.features.write(index, features[order[layout.region(index)[0]]])
     write_checked(shard.location / _KEYS, keys[order])

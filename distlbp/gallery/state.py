@@ -23,10 +23,16 @@ from distlbp.locations import Location
 from distlbp.runtime.progress import hide_progress
 from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.model import Model
-from distlbp.stores.building import check_replaceable
-from distlbp.stores.checked import damaged, read_checked, read_object, write_checked, write_json
-from distlbp.stores.chunks import Layout
-from distlbp.stores.store import CONTENTS, PLAN, ROOT_METADATA, is_store, write_contents
+from distlbp.stores.chunks import (
+    Layout,
+    damaged,
+    read_checked,
+    read_object,
+    write_checked,
+    write_json,
+)
+from distlbp.stores.read import CONTENTS, PLAN, ROOT_METADATA, is_store
+from distlbp.stores.write import check_replaceable, write_contents
 
 FORMAT_VERSION = 1
 KIND = "gallery"

@@ -16,7 +16,7 @@ from distlbp.gallery.ranking import Ranker
 from distlbp.gallery.shards import keys_of, subject_keys
 from distlbp.runtime.progress import report
 from distlbp.stages.calibrate import FEWEST_FALSE_ACCEPTS
-from distlbp.stores.checked import intact_json, write_json
+from distlbp.stores.chunks import intact_json, write_json
 
 MOST_ENROLLED_PROBES = 5000
 #: More images of one person say little more about other people.

@@ -19,7 +19,7 @@ from distlbp.images.detection import NO_FACE, Detector, Face
 from distlbp.images.pictures import Content, grey_pixels
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import batches, map_tasks
-from distlbp.stores.faces import source_boxes
+from distlbp.stores.samples import source_boxes
 from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS
 
 #: Of the crops. Raising it makes every faces store stale.

@@ -11,8 +11,7 @@ from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, MARGIN, box_landmarks, crop_face
 from distlbp.images.hashes import match_hashes
 from distlbp.runtime.tasks import compute_blocks, map_rows
-from distlbp.stores.faces import failures, source_landmarks
-from distlbp.stores.samples import lazy_rows, select, table_of
+from distlbp.stores.samples import failures, lazy_rows, select, source_landmarks, table_of
 from distlbp.variables import IMAGE
 
 #: What each finding's entries are, as in "3 blank images".

@@ -30,7 +30,7 @@ from distlbp.images.hashes import (
 from distlbp.images.pictures import BLOCK_PICTURES, lazy_column
 from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
 from distlbp.runtime.tasks import compute_blocks, map_rows, thread_count
-from distlbp.stores.faces import source_boxes, source_landmarks
+from distlbp.stores.samples import source_boxes, source_landmarks
 from distlbp.variables import ONE_OF_SEVERAL
 
 if TYPE_CHECKING:

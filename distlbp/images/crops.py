@@ -32,8 +32,8 @@ from distlbp.images.pictures import (
 )
 from distlbp.locations import PathLike
 from distlbp.runtime.tasks import consume_blocks
-from distlbp.stores.checked import checksum
-from distlbp.stores.faces import source_places
+from distlbp.stores.chunks import checksum
+from distlbp.stores.samples import source_places
 from distlbp.variables import HASH_COLUMNS
 
 if TYPE_CHECKING:

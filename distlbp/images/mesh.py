@@ -33,10 +33,16 @@ from distlbp.kernels.warp import compose, similarity_transform, warp
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import map_rows
-from distlbp.stores.building import write_store
 from distlbp.stores.chunks import even_chunk
-from distlbp.stores.faces import content_fingerprint
-from distlbp.stores.samples import count_samples, lazy_rows, read_rows, table_of, with_array
+from distlbp.stores.samples import (
+    content_fingerprint,
+    count_samples,
+    lazy_rows,
+    read_rows,
+    table_of,
+    with_array,
+)
+from distlbp.stores.write import write_store
 from distlbp.variables import IMAGE
 
 if TYPE_CHECKING:

@@ -19,9 +19,9 @@ from distlbp.formats.sources import read_frame, read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import compute_blocks, map_rows, task_name
 from distlbp.stores.chunks import even_chunk
+from distlbp.stores.coordinates import from_coordinates
+from distlbp.stores.read import ROOT_METADATA, is_store
 from distlbp.stores.rows import Origin
-from distlbp.stores.store import ROOT_METADATA, is_store
-from distlbp.stores.tables import from_coordinates
 from distlbp.variables import FINDING_COLUMNS, IMAGE
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """The numerical core: NumPy and numba on plain arrays. Nothing here knows of Dask or storage.
 
-- Infrastructure: `jit`, `vectors`, `intrinsics` and `buffers`.
+- Infrastructure: `jit`, `simd`, `intrinsics` and `buffers`.
 - Images to features: `warp`, `filters`, `patterns` and `histograms`.
 - Features to scores: `comparator`, `panels`, `chi_square`, `stump_sum`, `window_stumps`,
   `inner_product` and `real_rows`.

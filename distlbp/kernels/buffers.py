@@ -84,6 +84,3 @@ def transposed(tile: Array) -> Array:
         band[:] = tile[top : top + _TRANSPOSE_BAND_ROWS]
         flipped[:, top : top + _TRANSPOSE_BAND_ROWS] = band.T
     return flipped
-
-
-with_slack = padded_empty  # SHIM

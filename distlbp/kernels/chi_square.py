@@ -11,7 +11,7 @@ from distlbp.kernels.buffers import padded_empty, round_up
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.panels import distinct_values, transposed_panels
-from distlbp.kernels.vectors import convert, item, load, splat, store, where
+from distlbp.kernels.simd import convert, item, load, splat, store, where
 
 #: Positive weights lie within this factor of 1, which keeps every product in float32's range.
 WEIGHT_RANGE = 1000

@@ -9,7 +9,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import ceil_divide, frozen, padded_empty
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.vectors import convert, item, load, put, splat, total, where
+from distlbp.kernels.simd import convert, item, load, put, splat, total, where
 
 #: The most pixels in a region or window, so that a difference of two counts fits an int16.
 MAX_COUNT = 2**15 - 1

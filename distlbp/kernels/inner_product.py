@@ -18,7 +18,7 @@ from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import ceil_divide, frozen, padded_empty, round_up
 from distlbp.kernels.comparator import Comparator, Searcher, Strips
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import (
+from distlbp.kernels.simd import (
     REGISTER_BYTES,
     add_byte_products,
     all_lanes,

@@ -13,7 +13,7 @@ from numba import types
 from numba.core.cgutils import get_or_insert_function, voidptr_t
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from distlbp.kernels.vectors import CPU_FEATURES, REGISTER_BYTES
+from distlbp.kernels.simd import CPU_FEATURES, REGISTER_BYTES
 
 # LLVM does not find these instructions in the portable form once one factor is a broadcast.
 _WORD_PAIRS = {64: "avx512.pmaddw.d.512", 32: "avx2.pmadd.wd"}.get(REGISTER_BYTES)

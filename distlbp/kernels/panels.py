@@ -10,7 +10,7 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import ceil_divide, frozen, odd_pitch, padded_empty
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.vectors import item, put
+from distlbp.kernels.simd import item, put
 
 #: The number of uint16 values in a cache line.
 _LINE = 32

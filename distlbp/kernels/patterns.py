@@ -14,7 +14,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.buffers import frozen, padded_empty, padded_images
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import convert, item, last, load, running_sum, splat, store, where
+from distlbp.kernels.simd import convert, item, last, load, running_sum, splat, store, where
 
 _LANES = 32
 

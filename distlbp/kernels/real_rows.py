@@ -10,7 +10,7 @@ from distlbp.kernels.buffers import frozen, padded_empty, round_up
 from distlbp.kernels.comparator import Comparator, Searcher, Strips
 from distlbp.kernels.inner_product import OFFSET_COLUMNS, InnerProduct, ProductScorer
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import REGISTER_BYTES, item, load, put, splat, store
+from distlbp.kernels.simd import REGISTER_BYTES, item, load, put, splat, store
 
 COSINE, EUCLIDEAN, INNER_PRODUCT = range(3)
 #: The norm to which rows are scaled before rounding. The product of two such rows fits an int32.

@@ -6,7 +6,7 @@ from distlbp.arrays import Array
 from distlbp.kernels.buffers import frozen
 from distlbp.kernels.comparator import Strips
 from distlbp.kernels.jit import kernel
-from distlbp.kernels.vectors import all_lanes, item, load, put, splat
+from distlbp.kernels.simd import all_lanes, item, load, put, splat
 
 _LANES = 16
 

@@ -17,7 +17,7 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.kernels.buffers import ceil_divide, frozen, padded_empty
 from distlbp.kernels.jit import inline, kernel
-from distlbp.kernels.vectors import (
+from distlbp.kernels.simd import (
     REGISTER_BYTES,
     convert,
     load,

@@ -19,7 +19,7 @@ from distlbp.kernels.buffers import ceil_divide, padded_empty, round_up
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.panels import transposed_panels
-from distlbp.kernels.vectors import (
+from distlbp.kernels.simd import (
     REGISTER_BYTES,
     convert,
     item,
@@ -436,7 +436,3 @@ def _sum_sliced(
                 column = panel * _PANEL + part * _LANES
                 store(scores, query * scores.shape[1] + column, convert(score, np.float32))
                 bit = bit + bit
-
-
-MOST_STUMPS = MAX_STUMPS  # SHIM
-MOST_WEIGHT = MAX_WEIGHT  # SHIM

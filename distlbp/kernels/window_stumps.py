@@ -15,8 +15,8 @@ from distlbp.kernels.buffers import ceil_divide, frozen, padded_empty, round_up
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.jit import inline, kernel
 from distlbp.kernels.panels import distinct_values, transposed_panels
+from distlbp.kernels.simd import convert, item, load, put, splat, store, total, where
 from distlbp.kernels.stump_sum import sum_votes
-from distlbp.kernels.vectors import convert, item, load, put, splat, store, total, where
 
 #: Histograms are padded to this length.
 BINS = 64

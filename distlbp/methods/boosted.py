@@ -51,7 +51,7 @@ from distlbp.methods.training import Training
 from distlbp.parts import Exhibit, Size
 from distlbp.runtime.progress import report
 from distlbp.runtime.tasks import task_name
-from distlbp.stores.checked import checksum
+from distlbp.stores.chunks import checksum
 
 
 class _Effort(NamedTuple):

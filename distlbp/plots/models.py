@@ -27,7 +27,7 @@ from distlbp.plots.canvas import (
     image_panels,
 )
 from distlbp.plots.code_images import Faces, one_image
-from distlbp.stores.store import open_dataset
+from distlbp.stores.read import open_dataset
 
 #: What `train` returned, or a model store's path.
 StoredModel: TypeAlias = PathLike | xr.Dataset

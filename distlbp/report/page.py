@@ -23,8 +23,8 @@ from distlbp.report.exports import ReportTable, file_stem, replace_exports
 from distlbp.results import Outcome, Results, as_typed, sweep_of
 from distlbp.stages.model import Model
 from distlbp.stages.templates import PATH_JOINER
+from distlbp.stores.read import is_store, open_dataset
 from distlbp.stores.runs import MODEL, REPORT, fold_folders
-from distlbp.stores.store import is_store, open_dataset
 
 
 class Exports:

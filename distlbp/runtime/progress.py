@@ -214,6 +214,3 @@ def run_concurrently(jobs: Sequence[Callable[[], None]], at_once: int) -> None:
         stopped.set()
         pool.shutdown(wait=False, cancel_futures=True)
         wait([future for future in running if not future.cancelled()], _SECONDS_TO_STOP)
-
-
-unreported = hide_progress  # SHIM

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from distlbp.images.audit import FINDINGS as FINDINGS  # SHIM
 from distlbp.images.audit import audit_faces
-from distlbp.images.audit import overlap as overlap  # SHIM
 from distlbp.images.pictures import Source
 from distlbp.locations import PathLike
 from distlbp.stages.ingest import inspect_faces

@@ -23,10 +23,10 @@ from distlbp.stages.arguments import check_types
 from distlbp.stages.encode import encode_faces
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.model import Model
-from distlbp.stores.checked import intact_json, read_json, write_json
-from distlbp.stores.faces import content_fingerprint
+from distlbp.stores.chunks import intact_json, read_json, write_json
 from distlbp.stores.samples import (
     PathOrDataset,
+    content_fingerprint,
     count_samples,
     load,
     select,

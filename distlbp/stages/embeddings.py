@@ -19,8 +19,8 @@ from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import consume_blocks, task_name
-from distlbp.stores.building import write_store
 from distlbp.stores.chunks import Index, Layout
+from distlbp.stores.coordinates import from_coordinates
 from distlbp.stores.features import (
     COMPARATORS,
     FULL_PRECISION,
@@ -29,6 +29,7 @@ from distlbp.stores.features import (
     row_digests,
     with_comparator,
 )
+from distlbp.stores.read import DESCRIPTION, ROW_FORMAT
 from distlbp.stores.rows import Origin, lazy_variable, origin_of
 from distlbp.stores.samples import (
     PathOrDataset,
@@ -37,8 +38,7 @@ from distlbp.stores.samples import (
     sample_dataset,
     with_array,
 )
-from distlbp.stores.store import DESCRIPTION, ROW_FORMAT
-from distlbp.stores.tables import from_coordinates
+from distlbp.stores.write import write_store
 
 REVISION = 2
 _DIMS = ("sample", "element")

@@ -17,15 +17,15 @@ from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import map_rows, task_name, thread_count
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.model import Model
-from distlbp.stores.building import planned_layout, write_store
 from distlbp.stores.chunks import Layout
-from distlbp.stores.faces import content_fingerprint, landmarks_in_box
 from distlbp.stores.features import MOST_CHUNK_ROWS, feature_layout, with_comparator
 from distlbp.stores.samples import (
     PathOrDataset,
+    content_fingerprint,
     count_samples,
     failed_attrs,
     for_user,
+    landmarks_in_box,
     lazy_rows,
     read_rows,
     sample_dataset,
@@ -34,6 +34,7 @@ from distlbp.stores.samples import (
     usable,
     with_array,
 )
+from distlbp.stores.write import planned_layout, write_store
 from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS
 
 #: The usual length of a chunk of faces.

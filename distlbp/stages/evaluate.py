@@ -37,11 +37,11 @@ from distlbp.results import Findings
 from distlbp.stages.identity import AMBIGUOUS, with_given_names
 from distlbp.stages.match import SEEN, SIDES
 from distlbp.stages.templates import Templates
+from distlbp.stores.coordinates import from_coordinates
+from distlbp.stores.read import Store, stored_kind
 from distlbp.stores.rows import recorded_origin
 from distlbp.stores.samples import as_dataset, failed_samples, stored_at
 from distlbp.stores.scratch import Scratch
-from distlbp.stores.store import Store, stored_kind
-from distlbp.stores.tables import from_coordinates
 
 #: A file or a store of scores, the result of `similarity` or `match`, or a user's labelled array.
 ScoresLike: TypeAlias = PathLike | xr.Dataset | xr.DataArray

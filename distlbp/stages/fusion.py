@@ -20,7 +20,6 @@ from distlbp.stages.encode import encode_faces
 from distlbp.stages.ingest import Source
 from distlbp.stages.model import FusedModel, Model
 from distlbp.stages.precision import choose_precision
-from distlbp.stores.building import building, write_store
 from distlbp.stores.features import (
     feature_layout,
     stored_comparator,
@@ -38,6 +37,7 @@ from distlbp.stores.samples import (
     table_of,
     with_array,
 )
+from distlbp.stores.write import building, write_store
 from distlbp.variables import SEEN_COLUMNS
 
 #: The faces whose pairs set the weights: in all, and of one subject.

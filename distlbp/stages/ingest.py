@@ -40,21 +40,20 @@ from distlbp.images.pictures import Source as Source
 from distlbp.images.pictures import hash_files as hash_files
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import batches, compute_blocks, consume_blocks, map_tasks, thread_count
-from distlbp.stores.building import Build, ChunkWriter, building, latest_plan
-from distlbp.stores.checked import read_json
-from distlbp.stores.chunks import Index, Layout, even_chunk
-from distlbp.stores.faces import source_places
+from distlbp.stores.chunks import Index, Layout, even_chunk, read_json
+from distlbp.stores.read import Store, is_store
 from distlbp.stores.rows import Origin, recorded_origin
 from distlbp.stores.samples import (
     as_dataset,
     for_user,
     sample_dataset,
+    source_places,
     stored_at,
     table_of,
     with_array,
     with_table,
 )
-from distlbp.stores.store import Store, is_store
+from distlbp.stores.write import Build, ChunkWriter, building, latest_plan
 from distlbp.variables import FINDING_COLUMNS, IMAGE
 
 if TYPE_CHECKING:

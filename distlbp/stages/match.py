@@ -16,9 +16,9 @@ from distlbp.locations import Location, PathLike
 from distlbp.plugins import source_fingerprints
 from distlbp.stages.embeddings import as_features
 from distlbp.stages.identity import AMBIGUOUS
+from distlbp.stages.matcher import Matcher
 from distlbp.stages.templates import Pooling, Templates
-from distlbp.stages.tiles import Comparison
-from distlbp.stores.building import building, planned_layout, write_store
+from distlbp.stores.coordinates import as_coordinates
 from distlbp.stores.features import FULL_PRECISION, with_fingerprint
 from distlbp.stores.rows import Origin, lazy_variable
 from distlbp.stores.samples import (
@@ -29,7 +29,7 @@ from distlbp.stores.samples import (
     table_of,
     with_table,
 )
-from distlbp.stores.tables import as_coordinates
+from distlbp.stores.write import building, planned_layout, write_store
 from distlbp.variables import SEEN_COLUMNS
 
 REVISION = 1
@@ -148,25 +148,25 @@ def match_features(
     tile: int | None = None,
 ) -> xr.Dataset:
     """The scores of all queries against all targets: lazy, or written to a store at `path`."""
-    comparison = _comparison(query, target, tile, pooling, is_stored=path is not None)
-    queries, targets = comparison.query, comparison.target
+    matcher = _matcher(query, target, tile, pooling, is_stored=path is not None)
+    queries, targets = matcher.query, matcher.target
     is_one_set = queries is targets or queries.table.equals(targets.table)
-    symmetric = is_one_set and queries.has_rows_of(targets) and comparison.comparator.is_symmetric
-    identity = _scores_fingerprint(comparison, symmetric)
+    symmetric = is_one_set and queries.has_rows_of(targets) and matcher.comparator.is_symmetric
+    identity = _scores_fingerprint(matcher, symmetric)
     planned = planned_layout(path, identity) if identity else None
     if planned is not None:  # An earlier attempt may have had other workers, and so other tiles.
-        comparison = replace(comparison, tile_shape=(planned.chunks[0], planned.chunks[1]))
+        matcher = replace(matcher, tile_shape=(planned.chunks[0], planned.chunks[1]))
 
-    matrix = comparison.matrix()
+    matrix = matcher.matrix()
     origin = replace(Origin.of(matrix, SIDES, identity), symmetric=symmetric)
-    scores = _sample_coordinates(comparison).assign(score=lazy_variable(origin, matrix))
+    scores = _sample_coordinates(matcher).assign(score=lazy_variable(origin, matrix))
     scores.attrs |= {"kind": "scores", "symmetric": symmetric}
     if is_one_set and not symmetric:
         scores.attrs["one_set"] = True  # Under Z-norm or T-norm.
     # A sum of scores drops the coordinates on which its terms disagree. These marks then remain.
     leaks = {f"any_{name}": True for name in SEEN if name in scores and scores[name].any()}
     scores = scores.assign_coords(leaks)
-    return scores if path is None else write_store(scores, path, comparison.stage).to_dataset()
+    return scores if path is None else write_store(scores, path, matcher.stage).to_dataset()
 
 
 def match_pairs(
@@ -183,47 +183,47 @@ def match_pairs(
     The columns `query` and `target` of `pairs` are positions among each side's samples. Further
     columns, such as `genuine`, become coordinates.
     """
-    comparison = _comparison(query, target, tile, pooling, is_stored=path is not None)
+    matcher = _matcher(query, target, tile, pooling, is_stored=path is not None)
     positions = pairs["query"].to_numpy(), pairs["target"].to_numpy()
     named = pairs.rename(columns={side: f"{side}_row" for side in SIDES})
-    scores = _sample_coordinates(comparison).assign_coords(as_coordinates(named, "pair"))
+    scores = _sample_coordinates(matcher).assign_coords(as_coordinates(named, "pair"))
     scores.attrs["kind"] = "pair scores"
     if path is None:
-        return scores.assign(score=("pair", comparison.score_pairs(*positions)))
+        return scores.assign(score=("pair", matcher.score_pairs(*positions)))
 
     identity = fingerprint(
-        comparison.query.fingerprint,
-        comparison.target.fingerprint,
+        matcher.query.fingerprint,
+        matcher.target.fingerprint,
         pairs[list(SIDES)],
-        *source_fingerprints(comparison.comparator),
+        *source_fingerprints(matcher.comparator),
     )
     with building(path, "pair scores", identity) as build:
         earlier = build.finished()
-        values = earlier.small["score"].data if earlier else comparison.score_pairs(*positions)
+        values = earlier.small["score"].data if earlier else matcher.score_pairs(*positions)
         return build.publish(scores.assign(score=("pair", values))).to_dataset()
 
 
-def _comparison(
+def _matcher(
     query: xr.Dataset, target: xr.Dataset, tile: int | None, pooling: str, is_stored: bool
-) -> Comparison:
+) -> Matcher:
     """Scores that are to be stored need a fingerprint, so their features do too."""
     if is_stored:
         is_same = target is query
         query = with_fingerprint(query)
         target = query if is_same else with_fingerprint(target)
-    return Comparison.of(query, target, tile, pooling)
+    return Matcher.of(query, target, tile, pooling)
 
 
-def _scores_fingerprint(comparison: Comparison, symmetric: bool) -> str | None:
-    sides = [comparison.query.fingerprint, comparison.target.fingerprint]
+def _scores_fingerprint(matcher: Matcher, symmetric: bool) -> str | None:
+    sides = [matcher.query.fingerprint, matcher.target.fingerprint]
     if None in sides:
         return None
-    return fingerprint(REVISION, *sides, symmetric, *source_fingerprints(comparison.comparator))
+    return fingerprint(REVISION, *sides, symmetric, *source_fingerprints(matcher.comparator))
 
 
-def _sample_coordinates(comparison: Comparison) -> xr.Dataset:
+def _sample_coordinates(matcher: Matcher) -> xr.Dataset:
     """All of the scores but their values: both sides' metadata, and the model's name."""
-    queries, targets = comparison.query, comparison.target
+    queries, targets = matcher.query, matcher.target
     query_columns = as_coordinates(queries.table, "query")
     target_columns = (
         query_columns if targets is queries else as_coordinates(targets.table, "target")

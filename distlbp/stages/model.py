@@ -24,8 +24,8 @@ from distlbp.methods.base import Method
 from distlbp.parts import Exhibit
 from distlbp.plugins import source_fingerprints
 from distlbp.stores.features import stored_comparator
+from distlbp.stores.read import Store, check_unchanged, for_user
 from distlbp.stores.samples import PathOrDataset, stored_at
-from distlbp.stores.store import Store, check_unchanged, for_user
 from distlbp.variables import ONE_OF_SEVERAL
 
 #: Hashes of the training subjects' names, of their pixels, and of how those pictures look.

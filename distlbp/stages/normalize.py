@@ -14,7 +14,6 @@ from distlbp.plugins import source_fingerprints
 from distlbp.runtime.tasks import map_rows
 from distlbp.stages.embeddings import as_features
 from distlbp.stages.precision import choose_precision
-from distlbp.stores.building import write_store
 from distlbp.stores.features import (
     feature_layout,
     stored_comparator,
@@ -31,6 +30,7 @@ from distlbp.stores.samples import (
     table_of,
     with_array,
 )
+from distlbp.stores.write import write_store
 
 
 def normalize(

@@ -26,14 +26,20 @@ from distlbp.methods.base import Method
 from distlbp.methods.training import Training
 from distlbp.plugins import source_fingerprints
 from distlbp.runtime.progress import as_stage
-from distlbp.stages.calibrate import FEWEST_SUBJECTS, calibrate_by_default, held_out, mated_subjects
-from distlbp.stages.held_out import CALIBRATION_ONE_IN
+from distlbp.stages.calibrate import (
+    CALIBRATION_ONE_IN,
+    FEWEST_SUBJECTS,
+    calibrate_by_default,
+    held_out,
+    mated_subjects,
+)
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.model import PROVENANCE, Model, provenance_arrays
-from distlbp.stores.building import building, latest_plan, retire
-from distlbp.stores.faces import content_fingerprint, landmarks_in_box
+from distlbp.stores.read import Store
 from distlbp.stores.samples import (
+    content_fingerprint,
     count_samples,
+    landmarks_in_box,
     lazy_rows,
     read_rows,
     select,
@@ -41,7 +47,7 @@ from distlbp.stores.samples import (
     table_of,
     usable,
 )
-from distlbp.stores.store import Store
+from distlbp.stores.write import building, latest_plan, retire
 
 #: So many plain crops tell how their set is framed.
 _FRAMING_SAMPLE = 256

@@ -23,7 +23,7 @@ from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.outputs import check_outside_stores, is_store
 from distlbp.runtime.progress import log
-from distlbp.stores.store import stored_kind
+from distlbp.stores.read import stored_kind
 
 CLAIM_PREFIX = ".claim-"
 HEARTBEAT_SECONDS = 5.0
@@ -58,16 +58,16 @@ class _Guarded(Location):
     A later writer removes the token and then all unfinished files, so no write slips in between.
     """
 
-    permit: LockToken
+    token: LockToken
 
     def __truediv__(self, name: str) -> Location:
-        return self.permit.guard(super().__truediv__(name))
+        return self.token.guard(super().__truediv__(name))
 
     @contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         with super().create() as stream:
             yield stream
-            self.permit.confirm()
+            self.token.confirm()
 
 
 def _stop_on_a_lost_worker() -> None:
@@ -84,9 +84,6 @@ def _stop_on_a_lost_worker() -> None:
         raise Reschedule
 
 
-Permit = LockToken  # SHIM
-
-
 class Claim:
     """A file beside an output that names the process which is writing it."""
 
@@ -100,12 +97,12 @@ class Claim:
         stays = beside == place or (is_store(place) and stored_kind(place) == "gallery")
         folder = inside if stays else beside
         self.location = folder / f"{self.prefixes[folder]}{uuid.uuid4().hex}"
-        self.permit = LockToken(output, folder / f"{self.location.name}_token")
+        self.token = LockToken(output, folder / f"{self.location.name}_token")
         self.released = threading.Event()
 
     def confirm(self) -> None:
         """Refuse to go on if another writer took over while this process was suspended."""
-        self.permit.confirm()
+        self.token.confirm()
 
     def write(self) -> None:
         owner = {"machine": _machine(), "pid": os.getpid(), "started": _start_time(os.getpid())}
@@ -129,7 +126,7 @@ def claiming(output: Location) -> Iterator[Claim]:
     claim.write()
     heartbeat = threading.Thread(target=claim.keep_alive, daemon=True)
     try:
-        claim.permit.file.write()
+        claim.token.file.write()
         heartbeat.start()
         for folder, prefix in claim.prefixes.items():
             # Sorted, so a living rival's claim refuses this writer before its token comes up.
@@ -142,7 +139,7 @@ def claiming(output: Location) -> Iterator[Claim]:
         claim.released.set()
         if heartbeat.is_alive():
             heartbeat.join()
-        claim.permit.file.remove()
+        claim.token.file.remove()
         claim.location.remove()
 
 

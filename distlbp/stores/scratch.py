@@ -1,8 +1,14 @@
-"""Checkpoints and working arrays, deleted when the result that they serve is finished."""
+"""Working files: a stage's checkpoints, and temporary folders that outlast no later run."""
 
 import io
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,9 +17,8 @@ from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError
 from distlbp.locations import Location
 from distlbp.runtime.tasks import consume_blocks
-from distlbp.stores.checked import read_checked, write_checked
-from distlbp.stores.chunks import ChunkedArray, Index, Layout
-from distlbp.stores.claims import LockToken
+from distlbp.stores.chunks import ChunkedArray, Index, Layout, read_checked, write_checked
+from distlbp.stores.claims import LockToken, has_ended, job_attempt, process_tag, was_requeued
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -21,16 +26,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Scratch:
-    """A folder of checksummed working files. With a `permit`, only its run can write there."""
+    """A folder of checksummed working files. With a `token`, only its run can write there."""
 
     location: Location
-    permit: LockToken | None = None
+    token: LockToken | None = None
 
     def save(self, name: str, arrays: dict[str, Array]) -> None:
         stream = io.BytesIO()
         np.savez(stream, allow_pickle=False, **arrays)
         payload = np.frombuffer(stream.getbuffer(), np.uint8)
-        write_checked(self._permitted(self.location / name), payload)
+        write_checked(self._guarded(self.location / name), payload)
 
     def load(self, name: str) -> dict[str, Array] | None:
         """What was saved, or None if it is missing or damaged."""
@@ -53,13 +58,13 @@ class Scratch:
         return spilled
 
     def _write(self, spilled: ChunkedArray, index: Index, block: Array) -> None:
-        replace(spilled, location=self._permitted(spilled.location)).write(index, block)
+        replace(spilled, location=self._guarded(spilled.location)).write(index, block)
 
-    def _permitted(self, location: Location) -> Location:
-        if self.permit is None:
+    def _guarded(self, location: Location) -> Location:
+        if self.token is None:
             return location
-        self.permit.confirm()
-        return self.permit.guard(location)
+        self.token.confirm()
+        return self.token.guard(location)
 
 
 def _is_intact(array: ChunkedArray, index: Index) -> bool:
@@ -68,3 +73,21 @@ def _is_intact(array: ChunkedArray, index: Index) -> bool:
     except DamagedStoreError:
         return False
     return True
+
+
+_NAME = re.compile(r"distlbp-([0-9a-f]{12}-[0-9]+)-(?:([0-9a-f]{12}_[0-9]+)-)?\w+")
+
+
+@contextmanager
+def temporary_folder(parent: str | None = None) -> Iterator[Path]:
+    """An owner-only folder, named after this process. Those of ended processes are removed."""
+    owner = "-".join(filter(None, [process_tag(), job_attempt()]))
+    folder = Path(tempfile.mkdtemp(prefix=f"distlbp-{owner}-", dir=parent))
+    try:
+        for other in folder.parent.glob("distlbp-*"):
+            named = _NAME.fullmatch(other.name)
+            if named and (has_ended(named[1]) or was_requeued(named[2] or "")):
+                shutil.rmtree(other, ignore_errors=True)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

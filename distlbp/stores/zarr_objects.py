@@ -1,9 +1,14 @@
-"""A store's small arrays and metadata, to and from the objects of a Zarr group."""
+"""A store's small arrays and metadata, to and from the files of a Zarr group.
+
+Plain columns of numbers and text are encoded here, to the same bytes as xarray and Zarr would
+write, since those spend milliseconds on each array. Everything else goes through xarray.
+"""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import xarray as xr
 import zarr
 from zarr.buffer.cpu import Buffer
@@ -11,24 +16,114 @@ from zarr.codecs import BytesCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
 from distlbp.outputs import ROOT_METADATA
-from distlbp.stores.chunks import Layout
-from distlbp.stores.columns import column_objects, plain_columns, stored_column
-from distlbp.stores.texts import with_numpy_texts
+from distlbp.stores.chunks import Layout, checksum
+from distlbp.stores.coordinates import decode_texts, encode_texts, is_arrow_string, with_numpy_texts
 from distlbp.variables import BULK_NAMES
 
+_TEXT = "string"
+_TRAILER = 4
+#: By Zarr's name for a type.
+_FILL_VALUES = {_TEXT: "", "bool": False, "float32": "NaN", "float64": "NaN"} | {
+    f"{kind}{bits}": 0 for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
+_NAN_IN_BASE64 = "AAAAAAAA+H8="
 
-def decoded(objects: dict[str, bytes], kind: str, known: Mapping[str, xr.Variable]) -> xr.Dataset:
-    """The small arrays. xarray gets a root without the large array and the plain columns."""
-    root, columns = json.loads(objects[ROOT_METADATA]), dict(known)
+
+def plain_columns(dataset: xr.Dataset) -> dict[str, xr.Variable]:
+    """The coordinates that the root alone lists, and that xarray would store as they are."""
+    shared_dims = {dim for each in dataset.data_vars.values() for dim in each.dims}
+    return {
+        name: column
+        for name, column in dataset.variables.items()
+        if isinstance(name, str) and name.isidentifier() and name in dataset.coords
+        if column.ndim == 1 and column.dims[0] not in shared_dims and name not in dataset.xindexes
+        if column.size and not column.attrs and _type_name(column) in _FILL_VALUES
+    }
+
+
+def column_objects(columns: Mapping[str, xr.Variable]) -> dict[str, bytes]:
+    """Each column's Zarr metadata and its one chunk, by their keys in the store."""
+    objects = {}
+    chunks: dict[int, bytes] = {}
+    for name, column in columns.items():
+        # Both sides of a matrix may have the same arrays.
+        key = id(column.data)
+        if key not in chunks:
+            chunks[key] = _encoded(column)
+        metadata = _metadata(_type_name(column), column.size, column.dims[0])
+        objects[f"{name}/zarr.json"] = json.dumps(metadata, indent=2).encode()
+        objects[f"{name}/c/0"] = chunks[key]
+    return objects
+
+
+def stored_column(metadata: dict[str, Any], chunk: bytes | None) -> xr.Variable | None:
+    """The column, if it is a plain one."""
+    kind, shape, dims = (metadata.get(key) for key in ("data_type", "shape", "dimension_names"))
+    if not (chunk and shape and dims and isinstance(kind, str) and kind in _FILL_VALUES):
+        return None
+    if metadata != _metadata(kind, shape[0], dims[0]):
+        return None
+    if kind == _TEXT:
+        return xr.Variable(dims, decode_texts(np.frombuffer(chunk, np.uint8)[:-_TRAILER]))
+    return xr.Variable(dims, np.frombuffer(chunk, _little(kind), shape[0]).astype(kind))
+
+
+def _type_name(column: xr.Variable) -> str:
+    return _TEXT if is_arrow_string(column) or column.dtype.kind == "T" else str(column.dtype)
+
+
+def _little(dtype: Any) -> Any:
+    return np.dtype(dtype).newbyteorder("<")
+
+
+def _encoded(column: xr.Variable) -> bytes:
+    if _type_name(column) == _TEXT:
+        return encode_texts(column.data)
+    payload = np.ascontiguousarray(column.data, _little(column.dtype))
+    return b"".join([payload.data, checksum(payload).to_bytes(_TRAILER, "little")])
+
+
+def _metadata(kind: str, length: int, dim: Hashable) -> dict[str, Any]:
+    codec: dict[str, Any] = {"name": "bytes"}
+    if kind == _TEXT:
+        codec = {"name": "vlen-utf8", "configuration": {}}
+    elif np.dtype(kind).itemsize > 1:
+        codec["configuration"] = {"endian": "little"}
+    return {
+        "shape": [length],
+        "data_type": kind,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [length]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": _FILL_VALUES[kind],
+        "codecs": [codec, {"name": "crc32c"}],
+        "attributes": {"_FillValue": _NAN_IN_BASE64} if kind.startswith("float") else {},
+        "dimension_names": [dim],
+        "zarr_format": 3,
+        "node_type": "array",
+        "storage_transformers": [],
+    }
+
+
+def decode_group(
+    objects: dict[str, bytes], kind: str, known: Mapping[str, xr.Variable]
+) -> xr.Dataset:
+    """The small arrays of a store, from its files by name. `known` columns are not decoded again.
+
+    xarray is given the group without the large array and the plain columns.
+    """
+    root = json.loads(objects[ROOT_METADATA])
+    columns = dict(known)
     members = root["consolidated_metadata"]["metadata"]
     listed = root["attributes"].pop("coordinates", "").split()
     for name in listed:
         if name not in known:
             column = stored_column(members[name], objects.get(f"{name}/c/0"))
-            columns |= {} if column is None else {name: column}
+            if column is not None:
+                columns[name] = column
     for name in (*columns, BULK_NAMES.get(kind)):
         members.pop(name, None)
-    if others := [name for name in listed if name not in columns]:
+    others = [name for name in listed if name not in columns]
+    if others:
         root["attributes"]["coordinates"] = " ".join(others)
     objects = objects | {ROOT_METADATA: json.dumps(root).encode()}
     memory = MemoryStore({key: Buffer.from_bytes(data) for key, data in objects.items()})
@@ -36,9 +131,11 @@ def decoded(objects: dict[str, bytes], kind: str, known: Mapping[str, xr.Variabl
     return dataset.load().drop_encoding().assign_coords(dict(sorted(columns.items())))
 
 
-def encoded(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
+def encode_group(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
+    """The files, by name, of a group with these small arrays and the large one's metadata."""
     objects: dict[str, Any] = {}
-    memory, columns = MemoryStore(objects), plain_columns(small)
+    memory = MemoryStore(objects)
+    columns = plain_columns(small)
     small = with_numpy_texts(small.drop_vars(columns)).load()
     encoding = {
         name: {"chunks": tuple(max(1, n) for n in array.shape), "compressors": [Crc32cCodec()]}
@@ -78,6 +175,7 @@ def _consolidated(files: dict[str, bytes], columns: Iterable[str]) -> bytes:
     inline = {"kind": "inline", "must_understand": False, "metadata": members}
     members["record"]["consolidated_metadata"] = inline | {"metadata": {}}
     root = json.loads(files[ROOT_METADATA]) | {"consolidated_metadata": inline}
-    if listed := sorted([*root["attributes"].get("coordinates", "").split(), *columns]):
+    listed = sorted([*root["attributes"].get("coordinates", "").split(), *columns])
+    if listed:
         root["attributes"]["coordinates"] = " ".join(listed)
     return json.dumps(root, indent=2).encode()

@@ -12,7 +12,7 @@ from distlbp import DistlbpError, similarity
 from distlbp.kernels.chi_square import ChiSquare
 from distlbp.kernels.real_rows import RealRows, RoundedRows
 from distlbp.locations import Location
-from distlbp.stages.tiles import tile_bytes
+from distlbp.stages.matcher import tile_bytes
 from distlbp.stores.chunks import ChunkedArray
 from distlbp.stores.features import feature_layout
 

@@ -14,7 +14,7 @@ import distlbp
 from distlbp import DistlbpError
 from distlbp.experiment.contenders import make_contenders
 from distlbp.experiment.settings import RunOptions, read_config
-from distlbp.stores.faces import INSPECTION_COLUMNS
+from distlbp.stores.samples import INSPECTION_COLUMNS
 
 CHI2 = {"methods": ["lbp-chi2"]}
 

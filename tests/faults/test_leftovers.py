@@ -20,10 +20,10 @@ from distlbp.locations import Location
 from distlbp.runtime.progress import listening
 from distlbp.runtime.resident import ResidentShards
 from distlbp.runtime.tasks import map_tasks
-from distlbp.stores.building import building
 from distlbp.stores.chunks import Layout
 from distlbp.stores.claims import claiming, process_tag
-from distlbp.stores.temporary import temporary_folder
+from distlbp.stores.scratch import temporary_folder
+from distlbp.stores.write import building
 
 
 def threaded_cluster(workers):
@@ -77,11 +77,11 @@ def test_a_write_that_was_held_up_does_not_land_after_a_takeover(file, tmp_path,
 def test_a_late_renewal_does_not_bring_a_displaced_claim_back(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     with claiming(Location.of(tmp_path / "store")) as old:
-        with pytest.raises(DistlbpError, match="is writing"), claiming(old.permit.output):
+        with pytest.raises(DistlbpError, match="is writing"), claiming(old.token.output):
             pass
         old.confirm()
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-        with claiming(old.permit.output) as requeued:
+        with claiming(old.token.output) as requeued:
             old.write()
             with pytest.raises(DistlbpError, match="took over"):
                 old.confirm()

@@ -17,10 +17,10 @@ from distlbp.gallery.shards import subject_keys
 from distlbp.gallery.state import State
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.locations import Location
-from distlbp.stores.building import building
 from distlbp.stores.claims import claiming
 from distlbp.stores.features import feature_layout, with_comparator
 from distlbp.stores.samples import sample_dataset, table_of
+from distlbp.stores.write import building
 
 
 class Killed(BaseException):

@@ -12,7 +12,7 @@ from servers import wait_until
 import distlbp
 from distlbp import DistlbpError, Gallery
 from distlbp.gallery import encoding, ranking, threshold
-from distlbp.stores.checked import write_json
+from distlbp.stores.chunks import write_json
 
 
 def brute_force(probes, entries, scores, top):

@@ -16,8 +16,13 @@ from distlbp.kernels.warp import similarity_transform
 from distlbp.learning.refiner import Refiner
 from distlbp.stages.ingest import every_face, load_faces
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box, source_landmarks
-from distlbp.stores.samples import select_where, table_of, usable
+from distlbp.stores.samples import (
+    landmarks_in_box,
+    select_where,
+    source_landmarks,
+    table_of,
+    usable,
+)
 
 
 @pytest.fixture(scope="module")

@@ -20,8 +20,7 @@ from distlbp.frontal import MEAN_MESH, MIRRORED_MESH, frontalized, half_weights,
 from distlbp.images.mesh import FILE, Mesher, mesh_weights, unmeshed, with_meshes
 from distlbp.kernels.warp import warp
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box
-from distlbp.stores.samples import select
+from distlbp.stores.samples import landmarks_in_box, select
 
 SMALL = {"radii": 2, "cell_sides": 10, "patch_components": 8, "components": 60}
 BOX = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]

@@ -15,7 +15,7 @@ from distlbp.kernels.inner_product import (
     unit_rows,
 )
 from distlbp.kernels.real_rows import COSINE, EUCLIDEAN, INNER_PRODUCT, RoundedRows
-from distlbp.kernels.vectors import REGISTER_BYTES
+from distlbp.kernels.simd import REGISTER_BYTES
 
 PROBES, TARGETS = 163, 1000
 KINDS = {

@@ -14,7 +14,7 @@ from distlbp.kernels.warp import similarity_transform
 from distlbp.learning import refiner as refining
 from distlbp.learning.refiner import Refiner
 from distlbp.methods import make_method
-from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import landmarks_in_box
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -14,7 +14,7 @@ from distlbp.kernels.filters import gabor_magnitudes
 from distlbp.locations import Location
 from distlbp.methods import make_method
 from distlbp.methods.training import Training
-from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import landmarks_in_box
 from distlbp.stores.scratch import Scratch
 
 SUBJECTS = np.repeat(np.arange(12), 5)

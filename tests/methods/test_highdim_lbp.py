@@ -14,7 +14,7 @@ from distlbp.methods import make_method
 from distlbp.methods.training import Training
 from distlbp.runtime.progress import listening
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import landmarks_in_box
 from distlbp.stores.scratch import Scratch
 
 SMALL = {"radii": "1,3", "cell_sides": "10,14", "patch_components": 8, "components": 60}

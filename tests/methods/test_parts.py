@@ -10,7 +10,7 @@ from distlbp import DistlbpError, codes, comparators, methods
 from distlbp.faces import FaceBlock
 from distlbp.methods import make_method
 from distlbp.stages.model import Model
-from distlbp.stores.faces import landmarks_in_box
+from distlbp.stores.samples import landmarks_in_box
 
 SMALL = {
     "lbp-chi2": {"grid": 3, "size": (48, 40)},

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import distlbp
-from distlbp.stores.store import FORMAT_VERSION
+from distlbp.stores.read import FORMAT_VERSION
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.xz"))
 MODELS = ["mblbp-boost", "lbp-boost", "lbp-chi2", "cbp-lpp", "gabor", "highdim-lbp", "refined"]

@@ -7,7 +7,7 @@ import pytest
 import distlbp
 from distlbp import DistlbpError
 from distlbp.locations import Location
-from distlbp.stores.checked import read_json, write_json
+from distlbp.stores.chunks import read_json, write_json
 
 QUICK = {"grid": "2x2"}
 

@@ -9,10 +9,10 @@ import distlbp
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.inner_product import InnerProduct, gain_for, integer_rows, unit_rows
 from distlbp.kernels.real_rows import RealRows, RoundedRows
-from distlbp.stages.tiles import Comparison
-from distlbp.stores.building import building
+from distlbp.stages.matcher import Matcher
 from distlbp.stores.features import METRICS, feature_layout, with_comparator
 from distlbp.stores.samples import sample_dataset
+from distlbp.stores.write import building
 
 PEOPLE, LENGTH = 400, 128
 
@@ -112,7 +112,7 @@ def test_magnitude_changes_no_figure(shape, scale, metric, rng, tmp_path):
 def test_ordinary_rows_are_scored_as_integers(metric, rng, tmp_path):
     features = imported(ordinary(rng, 512).astype("f4"), tmp_path / "a", metric)
     assert features["feature"].dtype == "float32"
-    assert Comparison.of(features, features).comparator == RoundedRows(METRICS.index(metric))
+    assert Matcher.of(features, features).comparator == RoundedRows(METRICS.index(metric))
 
 
 @pytest.mark.parametrize("shape", ["ordinary", "offset of 10,000"])

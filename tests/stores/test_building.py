@@ -16,12 +16,11 @@ from hypothesis import strategies as st
 
 from distlbp import DamagedStoreError, DistlbpError, open_dataset
 from distlbp.locations import Location
-from distlbp.stores import building as building_module
 from distlbp.stores import claims
-from distlbp.stores.building import building
-from distlbp.stores.checked import read_json, write_json
-from distlbp.stores.chunks import ChunkedArray, Layout
+from distlbp.stores import write as building_module
+from distlbp.stores.chunks import ChunkedArray, Layout, read_json, write_json
 from distlbp.stores.samples import sample_dataset, table_of
+from distlbp.stores.write import building
 
 VALUES = np.arange(70, dtype=np.float32).reshape(10, 7) // 21
 TABLE = pd.DataFrame(

@@ -5,8 +5,9 @@ import xarray as xr
 from zarr.codecs import Crc32cCodec
 
 from distlbp.locations import Location
-from distlbp.stores.columns import plain_columns
-from distlbp.stores.store import for_user, open_dataset, write_contents
+from distlbp.stores.read import for_user, open_dataset
+from distlbp.stores.write import write_contents
+from distlbp.stores.zarr_objects import plain_columns
 
 
 def test_columns_are_stored_and_read_as_xarray_would(tmp_path):

@@ -9,9 +9,15 @@ from hypothesis import strategies as st
 from numcodecs import VLenUTF8
 
 from distlbp.locations import Location
-from distlbp.stores import texts
-from distlbp.stores.store import Store, for_user, open_dataset, write_contents
-from distlbp.stores.tables import as_coordinates, from_coordinates
+from distlbp.stores.coordinates import (
+    as_coordinates,
+    decode_texts,
+    encode_texts,
+    from_coordinates,
+    with_numpy_texts,
+)
+from distlbp.stores.read import Store, for_user, open_dataset
+from distlbp.stores.write import write_contents
 
 PATHS = np.array([f"é/{n}" * (n % 5) for n in range(40_000)], "T")
 
@@ -22,9 +28,9 @@ PATHS = np.array([f"é/{n}" * (n % 5) for n in range(40_000)], "T")
 @example(["ab", "c", "def"])  # As long in all as if each were as long as the first.
 @example(["", ""])
 def test_text_is_coded_as_zarr_codes_it(values):
-    chunk = texts.encoded(np.array(values, "T"))
+    chunk = encode_texts(np.array(values, "T"))
     assert chunk[:-4] == VLenUTF8().encode(np.array(values, object))
-    assert texts.decoded(np.frombuffer(chunk[:-4], np.uint8)).tolist() == values
+    assert decode_texts(np.frombuffer(chunk[:-4], np.uint8)).tolist() == values
 
 
 def test_xarray_reads_a_long_column(tmp_path):
@@ -53,7 +59,7 @@ def test_xarray_reads_a_long_column(tmp_path):
 def test_a_long_column_behaves_as_an_array_before_it_is_converted(use):
     held = xr.Dataset(coords=as_coordinates(pd.DataFrame({"path": PATHS.tolist()}), "sample"))
     found, expected = (
-        use(texts.with_numpy_texts(held)),
+        use(with_numpy_texts(held)),
         use(xr.Dataset(coords={"path": ("sample", PATHS)})),
     )
     xr.testing.assert_identical(found, expected)

@@ -1,10 +1,10 @@
-"""A finished store: small arrays in memory, at most one large array on disk, all checked.
+"""Reading a store: its small arrays at once, and its one large array lazily, all checked.
 
 `record/contents` lists the checksum of every small object, and is written last. Zarr is imported
 only once a store is opened or written.
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xarray as xr
@@ -16,18 +16,17 @@ from distlbp.outputs import CONTENTS as CONTENTS
 from distlbp.outputs import PLAN as PLAN
 from distlbp.outputs import ROOT_METADATA as ROOT_METADATA
 from distlbp.outputs import is_store as is_store
-from distlbp.stores.checked import (
+from distlbp.stores.chunks import (
+    ChunkedArray,
+    Layout,
     checksum,
     damaged,
     intact_json,
     read_json,
     read_object,
-    write_json,
 )
-from distlbp.stores.chunks import ChunkedArray, Layout
-from distlbp.stores.columns import plain_columns
+from distlbp.stores.coordinates import with_numpy_texts
 from distlbp.stores.rows import Origin, lazy_variable
-from distlbp.stores.texts import is_held, with_numpy_texts
 from distlbp.variables import BULK_NAMES as BULK_NAMES
 from distlbp.variables import METRICS
 
@@ -45,7 +44,7 @@ def stored_kind(store: Location) -> str | None:
 
 @dataclass(frozen=True)
 class Store:
-    """In `small`, the columns of text are Arrow's."""
+    """An opened store: its small arrays, with text in Arrow, and the layout of its large one."""
 
     location: Location
     small: xr.Dataset
@@ -69,7 +68,7 @@ class Store:
             raise DistlbpError(f"Expected a {kind} store, but {location} holds {contents['kind']}.")
         if contents["kind"] == "gallery":
             raise DistlbpError(f"{location} is a gallery. Open it with `distlbp.Gallery`.")
-        from distlbp.stores.zarr_objects import decoded
+        from distlbp.stores.zarr_objects import decode_group
 
         def read(key: str) -> bytes:
             data = read_object(location / key)
@@ -79,7 +78,7 @@ class Store:
 
         keys = list(contents["checksums"])
         objects = dict(zip(keys, location.for_each(read, keys), strict=True))
-        small = decoded(objects, contents["kind"], {})
+        small = decode_group(objects, contents["kind"], {})
         return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
 
     @property
@@ -137,48 +136,3 @@ def check_unchanged(location: Location, expected_fingerprint: str) -> None:
     found = plan["fingerprint"] if plan else Store.open(location).fingerprint
     if found != expected_fingerprint:
         raise DistlbpError(f"{location} has been recomputed since it was opened. Reopen it.")
-
-
-def write_contents(
-    location: Location,
-    kind: str,
-    small: xr.Dataset,
-    layout: Layout | None,
-) -> Store:
-    """Write the small arrays and the Zarr metadata, which makes the store a finished one.
-
-    Returns it as `Store.open` would.
-    """
-    from distlbp.stores.zarr_objects import decoded, encoded
-
-    small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
-    objects = encoded(kind, small, layout)
-
-    def write(key: str) -> None:
-        if not _holds(location / key, objects[key]):
-            (location / key).write(objects[key])
-
-    # Without the root's metadata no Zarr reader opens the store, so it goes last.
-    location.for_each(write, [key for key in objects if key != ROOT_METADATA])
-    write(ROOT_METADATA)
-    earlier = intact_json(location / CONTENTS) or {"checksums": {}}
-    for name in {key.split("/")[0] for key in earlier["checksums"]}.difference(
-        key.split("/")[0] for key in objects
-    ):
-        (location / name).remove()
-    contents = {
-        "kind": kind,
-        "format_version": FORMAT_VERSION,
-        "layout": layout and asdict(layout),
-        "checksums": {key: checksum(data) for key, data in objects.items()},
-    }
-    write_json(location / CONTENTS, contents)
-    texts = {name: each for name, each in plain_columns(small).items() if is_held(each)}
-    return Store(location, decoded(objects, kind, texts), layout)
-
-
-def _holds(location: Location, data: bytes) -> bool:
-    try:
-        return location.read() == data
-    except FileNotFoundError:
-        return False

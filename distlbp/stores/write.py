@@ -21,21 +21,30 @@ from distlbp.kernels.buffers import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
 from distlbp.runtime.tasks import Blocks, batches, map_block_groups, map_tasks, thread_count
-from distlbp.stores.checked import intact_json, read_checked, read_json, write_json
-from distlbp.stores.chunks import ChunkedArray, Index, Layout
+from distlbp.stores.chunks import (
+    ChunkedArray,
+    Index,
+    Layout,
+    checksum,
+    intact_json,
+    read_checked,
+    read_json,
+    write_json,
+)
 from distlbp.stores.claims import CLAIM_PREFIX, Claim, LockToken, claiming
-from distlbp.stores.rows import origin_of, recorded_origin, values_fingerprint
-from distlbp.stores.scratch import Scratch
-from distlbp.stores.store import (
+from distlbp.stores.coordinates import is_arrow_string
+from distlbp.stores.read import (
     BULK_NAMES,
     CONTENTS,
+    FORMAT_VERSION,
     PLAN,
     ROOT_METADATA,
     Store,
     is_store,
     stored_kind,
-    write_contents,
 )
+from distlbp.stores.rows import origin_of, recorded_origin, values_fingerprint
+from distlbp.stores.scratch import Scratch
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -52,15 +61,15 @@ class ChunkWriter:
 
     array: ChunkedArray
     fingerprint: str
-    permit: LockToken
+    token: LockToken
 
     def write(self, unit: Index, blocks: Mapping[Index, Array], notes: Any = None) -> None:
         """Write a unit's chunks, and then the entry that records them with any JSON `notes`."""
-        self.permit.confirm()
-        array = replace(self.array, location=self.permit.guard(self.array.location))
+        self.token.confirm()
+        array = replace(self.array, location=self.token.guard(self.array.location))
         chunks = [[index, array.write(index, block)] for index, block in blocks.items()]
         entry = {"fingerprint": self.fingerprint, "chunks": chunks, "notes": notes}
-        write_json(self.permit.guard(self.entry(unit)), entry)
+        write_json(self.token.guard(self.entry(unit)), entry)
 
     def write_one(self, index: Index, block: Array, notes: Any = None) -> None:
         self.write(index, {index: block}, notes)
@@ -103,12 +112,12 @@ class Build:
     def writer(self) -> ChunkWriter:
         assert self.layout is not None
         array = ChunkedArray(self.folder / BULK_NAMES[self.kind], self.layout)
-        return ChunkWriter(array, self.fingerprint, self.claim.permit)
+        return ChunkWriter(array, self.fingerprint, self.claim.token)
 
     @property
     def scratch(self) -> Scratch:
         """A folder for checkpoints, which is deleted when the store is published."""
-        return Scratch(self.folder / "record/scratch", self.claim.permit)
+        return Scratch(self.folder / "record/scratch", self.claim.token)
 
     def finished(self) -> Store | None:
         """The store that an earlier run finished here, if its small arrays are intact."""
@@ -372,3 +381,48 @@ def _move_store(source: Location, destination: Location) -> None:
 
 def _finished_among(units: Sequence[Index], writer: ChunkWriter) -> set[Index]:
     return set(filter(writer.is_finished, units))
+
+
+def write_contents(
+    location: Location,
+    kind: str,
+    small: xr.Dataset,
+    layout: Layout | None,
+) -> Store:
+    """Write the small arrays and the Zarr metadata, which makes the store a finished one.
+
+    Returns it as `Store.open` would.
+    """
+    from distlbp.stores.zarr_objects import decode_group, encode_group, plain_columns
+
+    small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
+    objects = encode_group(kind, small, layout)
+
+    def write(key: str) -> None:
+        if not _has_content(location / key, objects[key]):
+            (location / key).write(objects[key])
+
+    # Without the root's metadata no Zarr reader opens the store, so it goes last.
+    location.for_each(write, [key for key in objects if key != ROOT_METADATA])
+    write(ROOT_METADATA)
+    earlier = intact_json(location / CONTENTS) or {"checksums": {}}
+    for name in {key.split("/")[0] for key in earlier["checksums"]}.difference(
+        key.split("/")[0] for key in objects
+    ):
+        (location / name).remove()
+    contents = {
+        "kind": kind,
+        "format_version": FORMAT_VERSION,
+        "layout": layout and asdict(layout),
+        "checksums": {key: checksum(data) for key, data in objects.items()},
+    }
+    write_json(location / CONTENTS, contents)
+    texts = {name: each for name, each in plain_columns(small).items() if is_arrow_string(each)}
+    return Store(location, decode_group(objects, kind, texts), layout)
+
+
+def _has_content(location: Location, data: bytes) -> bool:
+    try:
+        return location.read() == data
+    except FileNotFoundError:
+        return False

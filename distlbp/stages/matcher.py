@@ -95,7 +95,7 @@ class Side:
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Matcher:
     """Two sets of features that are ready to be scored, and how their matrix is cut into tiles.
 
     `block_rows` is the most images of one side that a task scores at once.
@@ -110,7 +110,7 @@ class Comparison:
     @classmethod
     def of(
         cls, query: xr.Dataset, target: xr.Dataset, tile: int | None = None, pooling: str = "scores"
-    ) -> "Comparison":
+    ) -> "Matcher":
         """Check that the features can be compared, and pool their templates where that is exact."""
         if tile is not None and not (isinstance(tile, int | np.integer) and tile >= 1):
             raise DistlbpError(f"A tile has a side of at least 1; got {tile!r}.")

@@ -1,1 +1,0 @@
-from distlbp.experiment.folder import clean as clean  # SHIM

@@ -1,4 +1,0 @@
-# SHIM
-from distlbp.kernels.stump_sum import STAGE_STUMPS
-
-__all__ = ["STAGE_STUMPS"]

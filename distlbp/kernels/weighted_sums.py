@@ -1,4 +1,0 @@
-# SHIM
-from distlbp.kernels.reductions import weighted_sums
-
-__all__ = ["weighted_sums"]
