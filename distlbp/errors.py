@@ -18,6 +18,10 @@ class DamagedStoreError(DistlbpError):
     """A stored object is missing or fails its checksum."""
 
 
+class TemporaryError(DistlbpError):
+    """A failure that a later attempt may survive: an outage, no workers, or a busy output."""
+
+
 def without_passwords(text: str) -> str:
     """Hide the passwords of URLs in a text, since messages and results get passed on.
 

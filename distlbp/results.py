@@ -171,6 +171,7 @@ class Run(TypedDict, total=False):
     seed: Required[int]
     seconds: Required[dict[str, float]]
     seeds: list[int]
+    cost: dict[str, float]
     faces: str
     threads: int
     versions: dict[str, str]

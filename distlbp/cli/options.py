@@ -60,7 +60,9 @@ OPTIONS = RUN_OPTIONS | {
 CLUSTER_OPTIONS = {
     "workers": Option("--workers N", "Local worker processes; by default one per core.", int),
     "memory": Option("--memory SIZE", "The limit of each local worker, such as 2GB."),
-    "scheduler": Option("--scheduler ADDRESS", "Join a running Dask scheduler."),
+    "scheduler": Option(
+        "--scheduler ADDRESS", "Join a running Dask scheduler: its address, or its scheduler file."
+    ),
     "cluster_file": Option("--cluster FILE", "Queue workers as this file says."),
     "wait": Option("--wait SECONDS", "The longest wait for workers.", float),
     "tls_ca_file": Option("--tls-ca-file FILE", "For --scheduler: the certificate authority."),

@@ -50,12 +50,8 @@ _TIMES = ("seconds", "seconds_per_probe")
 _DATED_NAME = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z-(.+)")
 
 
-@contextmanager
-def claimed_folder(out: Location, *, for_run: bool = False) -> Iterator[None]:
-    """Be the only writer of a folder's results.
-
-    Refuses a folder with a user's own results or report and, unless `for_run`, a run's folder.
-    """
+def check_run_folder(out: Location) -> None:
+    """Refuse a place that is no folder, or that holds a user's own results or report."""
     if is_store(out) or (out.exists() and not out.is_folder()):
         raise DistlbpError(f"{out} is a file or a store. Give `out` a folder.")
     for file in (out / RESULTS, out / REPORT):
@@ -63,6 +59,12 @@ def claimed_folder(out: Location, *, for_run: bool = False) -> Iterator[None]:
             raise DistlbpError(
                 f"{file} was not written by distlbp, so it is left alone. Choose another `out`."
             )
+
+
+@contextmanager
+def claimed_folder(out: Location, *, for_run: bool = False) -> Iterator[None]:
+    """Be the only writer of a folder's results. Unless `for_run`, a run's folder is refused."""
+    check_run_folder(out)
     with claiming(out / RESULTS):
         if not for_run and (
             StoreRecord(out).fingerprints or _is_of_run(_own_results(out / RESULTS))

@@ -77,7 +77,7 @@ _DATA_SETS: dict[str, Callable[[Location], Lists]] = {
     "ijb-c": partial(read_ijb, name="ijbc"),
 }
 _IMAGE_OPTIONS = ("detect", "detector", "frontalize", "mesh", "noise", "show_faces")
-_INGEST_OPTIONS = ("pattern", "detect", "detector", "skip_unreadable", "noise")
+INGEST_OPTIONS = ("pattern", "detect", "detector", "skip_unreadable", "noise")
 _COLUMNS_FROM_INGEST = {*FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *LANDMARKS, *BOX, "original"}
 #: So many of a manifest's images are looked for, to tell whether it comes with any.
 _PROBED_IMAGES = 32
@@ -371,16 +371,25 @@ def prepare_trials(inputs: Inputs, validated: list[Trial], record: StoreRecord) 
 
 
 def _ingest_and_audit(inputs: Inputs, record: StoreRecord) -> list[Trial]:
+    def add_meshes(faces: xr.Dataset) -> xr.Dataset:
+        record.reserve([record.out / MESH])
+        return with_meshes(faces, record.out / MESH, inputs.options.mesh)
+
+    return trials_of_faces(inputs, _open_or_ingest(inputs, record), add_meshes)
+
+
+def trials_of_faces(
+    inputs: Inputs, every: xr.Dataset, add_meshes: Callable[[xr.Dataset], xr.Dataset]
+) -> list[Trial]:
+    """Audit all the ingested faces, select some, and build each seed's protocol on those."""
     options = inputs.options
-    every = _open_or_ingest(inputs, record)
     table = table_of(every)
     findings = audit_faces(every)
     excluded = _excluded_paths(options.exclude, table, findings)
     selection = _select_faces(table, options, excluded)
     faces = select(every, selection.usable)
     if options.frontalize or options.mesh:
-        record.reserve([record.out / MESH])
-        faces = with_meshes(faces, record.out / MESH, options.mesh)
+        faces = add_meshes(faces)
         findings["not_frontalized"] = unmeshed(faces)
     notes = []
     if findings["uncropped"] and any(each.needs_images for each in inputs.contenders):
@@ -398,9 +407,9 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
     if faces is None or stored_at(faces) is None:
         place = record.out / FACES
         # A user may have ingested this very source there. That store is used, and stays theirs.
-        if not (record.is_users_store(place) and _is_ingest_of(place, inputs)):
+        if not (record.is_users_store(place) and is_ingest_of(place, inputs)):
             record.reserve([place])
-        given = {name: getattr(options, name) for name in _INGEST_OPTIONS}
+        given = {name: getattr(options, name) for name in INGEST_OPTIONS}
         return ingest_store(inputs.images, place, seed=options.seed[0], **given).to_dataset()
     if options.noise or options.pattern:
         raise DistlbpError(
@@ -413,7 +422,7 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
     return faces
 
 
-def _is_ingest_of(store: Location, inputs: Inputs) -> bool:
+def is_ingest_of(store: Location, inputs: Inputs) -> bool:
     """Whether a store holds the run's images, prepared as the run would."""
     if stored_kind(store) != "faces":
         return False

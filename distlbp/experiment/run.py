@@ -114,8 +114,8 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
         record = StoreRecord(out)
         trials = prepare_trials(plan.inputs, plan.trials, record)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
-        work = _make_jobs(plan.inputs.contenders, trials, out)
-        jobs = [job for by_seed in work.values() for job in _distinct_jobs(by_seed)]
+        work = make_jobs(plan.inputs.contenders, trials, out)
+        jobs = [job for by_seed in work.values() for job in distinct_jobs(by_seed)]
         _check_disk_space(jobs, out)
         record.reserve(store for job in jobs for store in job.stores())
         _score_all(jobs)
@@ -144,7 +144,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
     return Results(saved)
 
 
-def _make_jobs(
+def make_jobs(
     contenders: list[Contender], trials: list[Trial], out: Location
 ) -> dict[Contender, JobsBySeed]:
     """A contender that learns nothing shares its jobs among the seeds that test the same faces."""
@@ -188,7 +188,8 @@ def _jobs_of_trial(
     return jobs
 
 
-def _distinct_jobs(by_seed: JobsBySeed) -> list[Job]:
+def distinct_jobs(by_seed: JobsBySeed) -> list[Job]:
+    """A contender's jobs, each once, though several seeds may share it."""
     return list(dict.fromkeys(job for jobs in by_seed.values() for job in jobs))
 
 
@@ -259,7 +260,7 @@ def _collect_results(
                 shared[jobs[0]] = summarise_folds(jobs)
         seeds = {seed: shared[jobs[0]] for seed, jobs in by_seed.items()}
         summaries[contender.label] = list(seeds.values())
-        outputs = _describe_outputs(_distinct_jobs(by_seed), out)
+        outputs = _describe_outputs(distinct_jobs(by_seed), out)
         methods[contender.label] = summarise_seeds(seeds) | contender.description | outputs
     return {
         "methods": methods,
