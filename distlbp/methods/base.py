@@ -4,10 +4,11 @@ A method *extracts* one row of numbers from each face. Its scoring *encodes* tho
 features that are stored, and names the comparator that turns two features into a score.
 """
 
+import threading
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 import numpy as np
 import xarray as xr
@@ -35,6 +36,23 @@ _MOST_COHORT_BYTES = 2**26
 
 Scale = Side
 Scales = Annotated[tuple[Scale, ...], Field(min_length=1, max_length=16)]
+Loaded = TypeVar("Loaded")
+
+#: What this process has loaded, by key, with the most recently used last.
+_loaded: dict[Hashable, Any] = {}
+_loading = threading.RLock()
+#: Limits the memory that a long session's networks take.
+_MOST_LOADED = 16
+
+
+def load_once(key: Hashable, load: Callable[[], Loaded]) -> Loaded:
+    """What `load` returned the first time that any thread of this process gave this key."""
+    with _loading:
+        result: Loaded = _loaded.pop(key) if key in _loaded else load()
+        _loaded[key] = result
+        if len(_loaded) > _MOST_LOADED:
+            del _loaded[next(iter(_loaded))]
+        return result
 
 
 def cohort_rows(subjects: Array, row_bytes: int = 1) -> Array:
@@ -90,6 +108,10 @@ class Cosine(Scoring):
         return cosine(method.row_length(learnt))
 
 
+def _has_colour_part(method: "Method") -> bool:
+    return any(getattr(part, "colour", False) for part in method.parts.values())
+
+
 class Method(Part):
     """A recognition method. A subclass needs `extract`, and gives each field a default."""
 
@@ -99,6 +121,8 @@ class Method(Part):
     part_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
     #: The names of the scorings that cannot use this method's rows.
     unfit_scorings: ClassVar[tuple[str, ...]] = ("stumps",)
+    #: Whether an instance gets RGB faces. Unless a subclass sets it, it follows the method's code.
+    colour: ClassVar[bool] = cast(bool, property(_has_colour_part))
 
     preprocess: Preprocessing = "none"
     scoring: Scoring = Cosine()
@@ -113,6 +137,13 @@ class Method(Part):
     @abstractmethod
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         """One row for each face, which depends on that face alone. Unsigned rows are counts."""
+
+    def load(self) -> Any:
+        """Return anything that `extract` needs as `self.loaded`, such as a network.
+
+        It runs once in each process, and its result is never pickled. Threads share that result.
+        """
+        return None
 
     def learn(self, training: Training) -> xr.Dataset:
         """Return what `extract` needs, as numeric arrays and JSON attributes."""
@@ -141,6 +172,15 @@ class Method(Part):
     def row_length(self, learnt: xr.Dataset) -> int:
         """The length of the rows that `extract` gives."""
         return int(self.rows(learnt, FaceBlock.blank()).shape[1])
+
+    @property
+    def loaded(self) -> Any:
+        """The result of `load`. Methods share it if they differ at most in their scoring."""
+        parameters = [pair for pair in self if pair[0] not in ("scoring", "normalize")]
+        try:
+            return load_once((type(self), repr(parameters)), self.load)
+        except AttributeError as error:  # Pydantic would report that `loaded` does not exist.
+            raise DistlbpError(f"{self.name} failed to load: {error}") from error
 
     # What scorings call.
 

@@ -116,6 +116,11 @@ class Model:
         return partial(_encode, self.method, learnt, Refiner.from_dataset(learnt), self.mesher)
 
     @property
+    def colour(self) -> bool:
+        """Whether it needs RGB faces."""
+        return self.method.colour
+
+    @property
     def is_frontal(self) -> bool:
         """Whether it warps faces to a frontal view, and so can use their meshes."""
         return "mesh_revision" in self.dataset.attrs
@@ -232,6 +237,10 @@ class FusedModel(Model):
     @property
     def source_fingerprints(self) -> list[str]:
         return [each for member in self.members for each in member.source_fingerprints]
+
+    @property
+    def colour(self) -> bool:
+        return any(member.colour for member in self.members)
 
     @property
     def is_frontal(self) -> bool:
