@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -127,21 +127,8 @@ def train_model(
     """
     if "mesh_weights" in faces:
         weights = faces["mesh_weights"].to_numpy().tobytes()
-    framing = _framing_sample(faces) if weights else None
-    if not method.learns:
-        faces = select(faces, np.arange(0))
-        seed = 0
-    table = table_of(faces)
-    subjects = pd.factorize(table["subject"])[0]
-    attrs = method.spec | {"seed": seed, "alignment": faces.attrs["alignment"]}
-    if weights:
-        attrs["mesh_revision"] = MESH_REVISION
-    elif attrs["alignment"] == "detected" and len(table) >= refiner.LEAST_FACES:
-        attrs["refiner_revision"] = refiner.REVISION
-    inputs = [attrs, content_fingerprint(faces), subjects]
-    if framing is not None:
-        inputs.append(content_fingerprint(framing))
-    identity = fingerprint(*inputs)
+    faces, framing, subjects, attrs, identity = _plan_model(faces, method, seed, bool(weights))
+    seed = attrs["seed"]
 
     _retire_if_outdated(path, identity, method)
     with building(path, "model", identity) as build, as_stage(f"train {method.name}"):
@@ -158,7 +145,40 @@ def train_model(
                 training, frontal_arrays = _frontalize(training, faces, framing, Mesher(weights))
             learnt = _fit(method, training, "refiner_revision" in attrs, like)
             learnt = learnt.assign(frontal_arrays)
-        return Model.of(build.publish(learnt.assign(_provenance(table)).assign_attrs(attrs)))
+        learnt = learnt.assign(_provenance(table_of(faces)))
+        return Model.of(build.publish(learnt.assign_attrs(attrs)))
+
+
+def model_fingerprint(faces: xr.Dataset, method: Method, seed: int) -> str:
+    """The fingerprint of the store that `train_model` would write. It writes nothing."""
+    return _plan_model(faces, method, seed, "mesh_weights" in faces).fingerprint
+
+
+class _ModelPlan(NamedTuple):
+    """What decides a model: the faces that it learns from, its attributes, and a hash of those."""
+
+    faces: xr.Dataset
+    framing: xr.Dataset | None
+    subjects: Array
+    attrs: dict[str, Any]
+    fingerprint: str
+
+
+def _plan_model(faces: xr.Dataset, method: Method, seed: int, is_frontal: bool) -> _ModelPlan:
+    framing = _framing_sample(faces) if is_frontal else None
+    if not method.learns:
+        faces = select(faces, np.arange(0))
+        seed = 0
+    subjects = pd.factorize(table_of(faces)["subject"])[0]
+    attrs = method.spec | {"seed": seed, "alignment": faces.attrs["alignment"]}
+    if is_frontal:
+        attrs["mesh_revision"] = MESH_REVISION
+    elif attrs["alignment"] == "detected" and len(subjects) >= refiner.LEAST_FACES:
+        attrs["refiner_revision"] = refiner.REVISION
+    inputs = [attrs, content_fingerprint(faces), subjects]
+    if framing is not None:
+        inputs.append(content_fingerprint(framing))
+    return _ModelPlan(faces, framing, subjects, attrs, fingerprint(*inputs))
 
 
 def _retire_if_outdated(path: PathLike, identity: str, method: Method) -> None:
