@@ -16,7 +16,7 @@ from PIL import Image, ImageFilter
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import FACE_BOX
+from distlbp.faces import FACE_BOX, MARGIN, crop_shape
 from distlbp.kernels.warp import resize_transform, warp
 
 #: The level of each kind of damage that a face gets, such as ``{"blur": 2, "jpeg": 30}``.
@@ -117,22 +117,29 @@ def degrade_crops(
 
 def degrade_crop(crop: Array, damage: Damage, rng: np.random.Generator, scale: float) -> Array:
     """One degraded crop. A photo that is finer than the box counts as one of the box's size."""
-    margin = (len(crop) - FACE_BOX[0]) // 2
-    hidden_rows = round(damage.get("cover", 0) * FACE_BOX[0])
+    shape = (crop.shape[0], crop.shape[1])
+    margin = MARGIN if shape == crop_shape(aligned=True) else 0
+    # A plain crop in colour is the box at another size.
+    box_height, box_width = (side - 2 * margin for side in shape)
+    hidden_rows = round(damage.get("cover", 0) * box_height)
     if hidden_rows:
         crop = crop.copy()
-        crop[margin + FACE_BOX[0] - hidden_rows :] = _COVER_GREY
+        crop[margin + box_height - hidden_rows :] = _COVER_GREY
     if damage.get("blur"):
-        crop = np.asarray(Image.fromarray(crop).filter(ImageFilter.GaussianBlur(damage["blur"])))
+        across = damage["blur"] * (box_width / FACE_BOX[1])
+        down = damage["blur"] * (box_height / FACE_BOX[0])
+        crop = np.asarray(Image.fromarray(crop).filter(ImageFilter.GaussianBlur((across, down))))
     if "dark" in damage:
         crop = np.rint(np.arange(256) * damage["dark"]).astype(np.uint8)[crop]
     divisor = damage.get("small", 1)
     if divisor == 1 and not damage.get("noise") and "jpeg" not in damage:
         return crop
 
-    shape = (crop.shape[0], crop.shape[1])
     photo_scale = min(scale, 1) / divisor
-    to_photo, photo_shape = _tilted(shape, photo_scale, rng) if margin else _upright(photo_scale)
+    if margin:
+        to_photo, photo_shape = _tilted(shape, photo_scale, rng)
+    else:
+        to_photo, photo_shape = _upright(shape, photo_scale)
     photo = _photo_of(crop, to_photo, photo_shape)
     if damage.get("noise"):
         noise = rng.standard_normal(photo.shape, np.float32) * np.float32(damage["noise"])
@@ -144,10 +151,10 @@ def degrade_crop(crop: Array, damage: Damage, rng: np.random.Generator, scale: f
     return _resample(photo, to_photo, shape)
 
 
-def _upright(scale: float) -> tuple[Array, tuple[int, int]]:
+def _upright(shape: tuple[int, int], scale: float) -> tuple[Array, tuple[int, int]]:
     """The transform from a plain crop to its photo, which it fills, and that photo's shape."""
     height, width = (max(2, round(side * scale)) for side in FACE_BOX)
-    return resize_transform((height, width), FACE_BOX), (height, width)
+    return resize_transform((height, width), shape), (height, width)
 
 
 def _tilted(

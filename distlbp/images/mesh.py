@@ -5,6 +5,7 @@ This module gets the network's weights, runs it, judges whether to trust it, and
 
 import hashlib
 import io
+import math
 import os
 import re
 import subprocess
@@ -28,11 +29,13 @@ from distlbp.faces import FACE_BOX, moved_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.files import reading
 from distlbp.frontal import MEAN_MESH, MESH_POINTS, MIRRORED_MESH, has_mesh
+from distlbp.images.alignment import FEW_PHOTOS
 from distlbp.images.pictures import BLOCK_PICTURES
+from distlbp.images.quality import HAS_MESH
 from distlbp.kernels.warp import compose, similarity_transform, warp
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
-from distlbp.runtime.tasks import map_rows
+from distlbp.runtime.tasks import compute_blocks, map_rows, thread_count
 from distlbp.stores.chunks import even_chunk
 from distlbp.stores.samples import (
     content_fingerprint,
@@ -85,6 +88,7 @@ _UNTRUSTED = "too dark, turned too far or cropped too tightly for the mesh"
 _FALLBACK_WITH_EYES = "aligned as usual"
 _FALLBACK_WITHOUT_EYES = "given the set's median mesh, or left as it is if most faces have none"
 _MESHES_AT_ONCE = 2**16
+_DIMS = ("sample", "point", "axis")
 
 _per_thread = threading.local()
 
@@ -137,36 +141,51 @@ class Mesher:
         return moved_landmarks(in_square, to_crop[None])[0], confidence.item()
 
 
-def with_meshes(faces: xr.Dataset, place: PathLike, weights: PathLike | None) -> xr.Dataset:
+def with_meshes(faces: xr.Dataset, place: PathLike, weights: PathLike | bytes | None) -> xr.Dataset:
     """The same faces, with the variables `mesh` (sample, point, axis) and `mesh_weights`.
 
-    The meshes are computed once into a store at `place`, and read from there. `weights` is what
-    `mesh_weights` takes.
+    The meshes are computed once into a store at `place`, and read from there. The column `HAS_MESH`
+    says which were trusted. `weights` are the network's, or what `mesh_weights` takes.
     """
-    mesher = Mesher(mesh_weights(weights))
+    mesher = Mesher(weights if isinstance(weights, bytes) else mesh_weights(weights))
     crops = lazy_rows(faces, IMAGE, even_chunk(count_samples(faces), BLOCK_PICTURES))
     meshes = with_array(
         xr.Dataset(attrs={"kind": "mesh", "revision": REVISION}),
         "mesh",
-        ("sample", "point", "axis"),
+        _DIMS,
         mesher.lazy(crops),
         fingerprint(REVISION, content_fingerprint(faces)),
     )
     stored = write_store(meshes, place, "mesh").to_dataset()
-    return faces.assign(
-        mesh=stored["mesh"].variable,
-        mesh_weights=("mesh_byte", np.frombuffer(mesher.weights, np.uint8)),
-    )
+    weights_variable = ("mesh_byte", np.frombuffer(mesher.weights, np.uint8))
+    return _with_trust(faces.assign(mesh=stored["mesh"].variable, mesh_weights=weights_variable))
+
+
+def with_meshes_in_memory(faces: xr.Dataset, mesher: Mesher) -> xr.Dataset:
+    """The same faces, with `mesh` computed now and the column `HAS_MESH`. Nothing is stored."""
+    count = count_samples(faces)
+    if count <= FEW_PHOTOS:
+        meshes = mesher.meshes(read_rows(faces, IMAGE))
+    else:
+        block_rows = min(BLOCK_PICTURES, math.ceil(count / thread_count()))
+        lazy = mesher.lazy(lazy_rows(faces, IMAGE, block_rows))
+        meshes = np.concatenate(compute_blocks("mesh", lazy))
+    return _with_trust(faces.assign(mesh=(_DIMS, meshes)))
+
+
+def _with_trust(faces: xr.Dataset) -> xr.Dataset:
+    is_trusted = np.empty(count_samples(faces), bool)
+    for start in range(0, len(is_trusted), _MESHES_AT_ONCE):
+        part = slice(start, start + _MESHES_AT_ONCE)
+        is_trusted[part] = has_mesh(read_rows(faces, "mesh", part))
+    return faces.assign_coords({HAS_MESH: ("sample", is_trusted)})
 
 
 def unmeshed(faces: xr.Dataset) -> list[dict[str, Any]]:
     """The audit's entries for the faces whose mesh cannot be trusted."""
     if "mesh" not in faces:
         return []
-    is_trusted = np.empty(count_samples(faces), bool)
-    for start in range(0, len(is_trusted), _MESHES_AT_ONCE):
-        part = slice(start, start + _MESHES_AT_ONCE)
-        is_trusted[part] = has_mesh(read_rows(faces, "mesh", part))
+    is_trusted = faces[HAS_MESH].to_numpy()
     is_aligned = faces.attrs["alignment"] != "none"
     reason = f"{_UNTRUSTED}; {_FALLBACK_WITH_EYES if is_aligned else _FALLBACK_WITHOUT_EYES}"
     return [{"paths": [path], "reason": reason} for path in table_of(faces)["path"][~is_trusted]]

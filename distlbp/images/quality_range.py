@@ -1,0 +1,184 @@
+"""The range of quality that a set of faces has, and why another face lies outside it.
+
+Strangers look alike to any method if both photos are poor in the same way. So a rate that was
+measured on some faces says nothing about a face outside their range.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from distlbp.arrays import Array
+from distlbp.images.quality import HAS_MESH
+
+#: A table, or a mapping from the names of columns to arrays. A measure that is missing or NaN is
+#: unknown, and never lies outside a range.
+Columns: TypeAlias = Any
+
+#: A picture whose grey levels deviate less than this shows nothing.
+BLANK_CONTRAST = 1.0
+
+
+class _Measure(NamedTuple):
+    """How a measure is compared: by the logarithm of its value plus `offset`.
+
+    Values within a factor of `tolerance` count as alike.
+    """
+
+    offset: float
+    tolerance: float
+
+
+_MEASURES = {
+    "crop_brightness": _Measure(1, 1.6),
+    "crop_contrast": _Measure(0.5, 1.7),
+    "crop_levels": _Measure(0, 2),
+    "crop_sharpness": _Measure(0.01, 1.25),
+    "crop_isotropy": _Measure(0.01, 1.22),
+    "crop_noise": _Measure(0.1, 1.5),
+    "crop_speckle": _Measure(0.01, 1.22),
+    "crop_blockiness": _Measure(0.005, 2),
+}
+_OFFSETS = np.array([measure.offset for measure in _MEASURES.values()])
+_LOG_TOLERANCES = np.log([measure.tolerance for measure in _MEASURES.values()])
+
+
+class _Limit(NamedTuple):
+    column: str
+    is_lower: bool
+    fault: str
+    #: The limit of ordinary photos, from the training faces of LFW, ORL and well-lit Yale B.
+    ordinary: float
+
+
+#: A face is described by the first limit that it breaks, so causes come before their effects.
+_LIMITS = (
+    _Limit("crop_brightness", True, "too dark", 40),
+    _Limit("crop_brightness", False, "too bright", 220),
+    _Limit("crop_contrast", True, "too low in contrast", 12),
+    _Limit("crop_sharpness", True, "too blurred or too small", 0.205),
+    _Limit("crop_blockiness", False, "too flat, as if compressed or overexposed", 0.09),
+    _Limit("crop_noise", False, "too noisy", 1.45),
+    _Limit("crop_speckle", False, "too speckled or blocky", 2.2),
+    _Limit("crop_isotropy", True, "too streaked, as by motion", 0.62),
+    _Limit("crop_levels", True, "too poor in grey levels", 30),
+    _Limit("crop_sharpness", False, "too harsh or grainy", 0.62),
+)
+_LIMIT_COLUMNS = [list(_MEASURES).index(limit.column) for limit in _LIMITS]
+_IS_LOWER = np.array([limit.is_lower for limit in _LIMITS])
+_NO_MESH = "too dark, turned too far or cropped too tightly for the mesh"
+
+
+@dataclass(frozen=True)
+class QualityRange:
+    """The limits within which some faces' measures lie. Its fields are plain JSON.
+
+    Attributes
+    ----------
+    limits : for each measure, the lowest and the highest value that count as like these faces'
+    medians : of each measure, if the faces are known
+    needs_mesh : a face whose mesh was not trusted is unlike these
+
+    Examples
+    --------
+    >>> QualityRange.ordinary().reasons({"crop_brightness": np.array([120, 13])})
+    ['', 'too dark (crop_brightness 13, under 40)']
+    """
+
+    limits: dict[str, list[float]]
+    medians: dict[str, float]
+    needs_mesh: bool
+
+    @classmethod
+    def ordinary(cls, alignment: str = "eyes") -> "QualityRange":
+        """The range of ordinary photos, which stands in where the faces are unknown.
+
+        A plain crop without a mesh is framed like the rest of its set, so it needs none.
+        """
+        limits = {name: [0.0, 256.0] for name in _MEASURES}
+        for limit in _LIMITS:
+            limits[limit.column][0 if limit.is_lower else 1] = limit.ordinary
+        return cls(limits, {}, needs_mesh=alignment != "none")
+
+    @classmethod
+    def of(cls, columns: Columns, alignment: str = "eyes") -> "QualityRange":
+        """The range of ordinary photos, widened to take in the bulk of these faces.
+
+        The bulk reaches a tolerance beyond the quartiles, so a few poor faces widen nothing.
+        """
+        ordinary = cls.ordinary(alignment)
+        values = _values(columns)
+        is_measured = ~np.isnan(values).any(axis=1)
+        if 2 * is_measured.sum() <= len(values):
+            return ordinary
+        logs = np.log(values[is_measured] + _OFFSETS)
+        lower, median, upper = np.quantile(logs, [0.25, 0.5, 0.75], axis=0)
+        lowest = _from_logs(lower - _LOG_TOLERANCES)
+        highest = _from_logs(upper + _LOG_TOLERANCES)
+        limits = {
+            name: [min(low, lowest[name]), max(high, highest[name])]
+            for name, (low, high) in ordinary.limits.items()
+        }
+        has_mesh = _column(columns, HAS_MESH, len(values))
+        needs_mesh = ordinary.needs_mesh if np.isnan(has_mesh).all() else np.nanmean(has_mesh) > 0.5
+        return cls(limits, _from_logs(median), bool(needs_mesh))
+
+    def contains(self, columns: Columns) -> Array:
+        """For each face, whether it lies within the range."""
+        return np.asarray(~self._faults(columns).any(axis=1))
+
+    def reasons(self, columns: Columns) -> list[str]:
+        """For each face, why it lies outside the range, as in "too noisy (...)", or else ""."""
+        faults = self._faults(columns)
+        values = _values(columns)
+        bounds = self._bounds()
+        reasons = [""] * len(faults)
+        for row in np.flatnonzero(faults.any(axis=1)):
+            first = faults[row].argmax()
+            if first == len(_LIMITS):
+                reasons[row] = _NO_MESH
+                continue
+            limit = _LIMITS[first]
+            value = values[row, _LIMIT_COLUMNS[first]]
+            side = "under" if limit.is_lower else "over"
+            reasons[row] = f"{limit.fault} ({limit.column} {value:.3g}, {side} {bounds[first]:.3g})"
+        return reasons
+
+    def distances(self, columns: Columns) -> Array:
+        """For each face, its squared distance from the medians, in tolerances."""
+        medians = np.array([self.medians[name] for name in _MEASURES])
+        steps = np.log((_values(columns) + _OFFSETS) / (medians + _OFFSETS)) / _LOG_TOLERANCES
+        return np.asarray(np.nansum(np.square(steps), axis=1))
+
+    def _bounds(self) -> Array:
+        return np.array([self.limits[each.column][0 if each.is_lower else 1] for each in _LIMITS])
+
+    def _faults(self, columns: Columns) -> Array:
+        """Booleans (faces, limits + 1): the limits that a face breaks, then its lack of a mesh."""
+        values = _values(columns)[:, _LIMIT_COLUMNS]
+        bounds = self._bounds()
+        is_broken = np.where(_IS_LOWER, values < bounds, values > bounds)
+        lacks_mesh = (_column(columns, HAS_MESH, len(values)) == 0) & self.needs_mesh
+        return np.column_stack([is_broken, lacks_mesh])
+
+
+def are_blank(columns: Columns) -> Array:
+    """For each face, whether its box is nearly one grey level."""
+    return np.asarray(_values(columns)[:, list(_MEASURES).index("crop_contrast")] < BLANK_CONTRAST)
+
+
+def _values(columns: Columns) -> Array:
+    """float64 (faces, measures)."""
+    count = len(columns[next(iter(columns))])
+    return np.column_stack([_column(columns, name, count) for name in _MEASURES])
+
+
+def _column(columns: Columns, name: str, count: int) -> Array:
+    return np.asarray(columns[name], float) if name in columns else np.full(count, np.nan)
+
+
+def _from_logs(logs: Array) -> dict[str, float]:
+    """Rounded, since the last bits of an exponential depend on the processor."""
+    values = np.maximum(np.exp(logs) - _OFFSETS, 0)
+    return {name: float(f"{value:.4g}") for name, value in zip(_MEASURES, values, strict=True)}
