@@ -14,10 +14,12 @@ from .plugins import load_plugin as load_plugin
 from .report import write_report as write_report
 from .stages.audit import audit as audit
 from .stages.calibrate import calibrate as calibrate
+from .stages.degrade import degrade as degrade
 from .stages.embeddings import import_embeddings as import_embeddings
 from .stages.encode import encode as encode
 from .stages.export import export as export
 from .stages.fusion import fuse as fuse
+from .stages.group import group as group
 from .stages.ingest import ingest as ingest
 from .stages.match import match as match
 from .stages.match import similarity as similarity
