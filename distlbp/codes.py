@@ -17,7 +17,7 @@ from pydantic import Field, create_model
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_type
-from distlbp.faces import grey_levels
+from distlbp.faces import as_rgb, grey_levels
 from distlbp.kernels.histograms import code_counts, region_histograms
 from distlbp.kernels.patterns import (
     MAX_CBP_THRESHOLD,
@@ -47,6 +47,8 @@ class Code(Part):
 
     #: Whether a code depends on nothing but the pixels under the operator.
     is_local: ClassVar[bool] = True
+    #: Whether it takes RGB images, (images, height, width, 3), instead of grey ones.
+    colour: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, images: Array, scale: int) -> Array:
@@ -91,8 +93,8 @@ class Code(Part):
         summed = np.zeros((len(images), *grid, self.bins), np.uint32)
         for scale in scales:
             codes = self(images, scale)
-            padded = np.full(images.shape, uncoded, np.min_scalar_type(uncoded))
-            rows, columns = _coded_region(images.shape, codes.shape)
+            padded = np.full(images.shape[:3], uncoded, np.min_scalar_type(uncoded))
+            rows, columns = _coded_region(padded.shape, codes.shape)
             padded[:, rows, columns] = codes
             summed += region_histograms(padded, grid, table)[..., :-1]
         return summed
@@ -156,6 +158,8 @@ class _FunctionCode(Code):
     labels: ClassVar[int]
 
     def __call__(self, images: Array, scale: int) -> Array:
+        if self.colour:
+            images = as_rgb(images)
         codes = np.asarray(self.function(images.copy(), scale, **dict(self)))
         if codes.dtype.kind not in "iub" or not _is_inner_part(images.shape, codes.shape):
             raise DistlbpError(
@@ -179,14 +183,14 @@ CODES: Registry[Code] = Registry("code", Lbp, Mblbp, Cbp)
 
 
 def register(
-    name: str, *, bins: int, revision: int | None = None
+    name: str, *, bins: int, colour: bool = False, revision: int | None = None
 ) -> Callable[[Function], Function]:
     """Make ``function(images, scale)`` a code that every method can use, as ``code=name``.
 
     It takes uint8 (n, h, w), and gives integers (n, h - 2m, w - 2m) from 0 to ``bins - 1``. `scale`
     is the method's radius, or each of its scales. Further arguments need defaults, and become
     parameters of the method. Editing the file or cell that registers it recomputes what it made,
-    unless you number its `revision` yourself.
+    unless you number its `revision` yourself. With `colour`, the images are RGB, (n, h, w, 3).
 
     Examples
     --------
@@ -198,6 +202,7 @@ def register(
     """
     check_registration(name, revision)
     check_type("bins", bins, Integral, "a whole number")
+    check_type("colour", colour, bool, "True or False")
     if not 2 <= bins <= MOST_BINS:
         raise DistlbpError(f"A code has 2 to {MOST_BINS:,} bins; got {bins}.")
 
@@ -211,6 +216,7 @@ def register(
         code = create_model(name, __base__=_FunctionCode, __module__=function.__module__, **fields)
         code.function = staticmethod(function)
         code.labels = int(bins)
+        code.colour = colour
         CODES.add(name, code, revision)
         return function
 
@@ -218,7 +224,7 @@ def register(
 
 
 def apply(code: str, images: Stack, scale: int, **parameters: Any) -> Stack:
-    """Code a stack with any registered code."""
+    """Code a stack with any registered code. A colour code takes (..., y, x, 3)."""
     return cast(Stack, _code_stack(images, validated(CODES[code], parameters, f"{code}."), scale))
 
 
@@ -275,32 +281,47 @@ def _code_stack(images: Any, code: Code, scale: int, table: Array | None = None)
     if isinstance(images, xr.Dataset):
         raise DistlbpError('`images` must be an array, such as faces["image"]; got Dataset.')
     if isinstance(images, xr.DataArray):
-        if {"y", "x"} <= set(images.dims):
+        if {"y", "x"} <= set(images.dims) and not code.colour:
             images = images.transpose(..., "y", "x")
         codes = _code_stack(images.data, code, scale, table)
+        if code.colour:
+            images = images.isel({images.dims[-1]: 0}, drop=True)
         coded = images[..., *_coded_region(images.shape, codes.shape)]
         return xr.DataArray(codes, coded.coords, coded.dims, name=code.name)
 
     is_lazy = hasattr(images, "__dask_graph__")
     if not is_lazy:
         images = _as_pixels(images)
-    is_colour = images.ndim > 3 and images.shape[-1] <= 4
-    if images.ndim < 2 or is_colour:
-        raise DistlbpError(f"Codes take grey images (..., y, x); got the shape {images.shape}.")
-    example = code(np.zeros((1, *images.shape[-2:]), np.uint8), scale)
+    _check_channels(code, images.shape)
+    image_axes = 3 if code.colour else 2
+    image_shape = images.shape[-image_axes:]
+    example = code(np.zeros((1, *image_shape), np.uint8), scale)
 
     def code_block(block: Array) -> Array:
-        flat = grey_levels(block).reshape(-1, *block.shape[-2:])
+        flat = grey_levels(block).reshape(-1, *image_shape)
         codes = code(flat, scale) if len(flat) else example[:0]
-        shaped = codes.reshape(*block.shape[:-2], *example.shape[1:])
+        shaped = codes.reshape(*block.shape[:-image_axes], *example.shape[1:])
         return shaped if table is None else table[shaped]
 
     if not is_lazy:
         return code_block(images)
-    whole = images.rechunk({-2: -1, -1: -1})
-    chunks = (*whole.chunks[:-2], *example.shape[1:])
-    meta = np.empty([0] * whole.ndim, example.dtype)
-    return whole.map_blocks(code_block, chunks=chunks, meta=meta, token=code.name)
+    whole = images.rechunk(dict.fromkeys(range(-image_axes, 0), -1))
+    chunks = (*whole.chunks[:-image_axes], *example.shape[1:])
+    meta = np.empty([0] * len(chunks), example.dtype)
+    channel_axis = [whole.ndim - 1] if code.colour else []
+    return whole.map_blocks(
+        code_block, chunks=chunks, drop_axis=channel_axis, meta=meta, token=code.name
+    )
+
+
+def _check_channels(code: Code, shape: tuple[int, ...]) -> None:
+    if code.colour:
+        if len(shape) < 3 or shape[-1] != 3:
+            raise DistlbpError(
+                f"The code {code.name} takes RGB images (..., y, x, 3); got the shape {shape}."
+            )
+    elif len(shape) < 2 or (len(shape) > 3 and shape[-1] <= 4):
+        raise DistlbpError(f"Codes take grey images (..., y, x); got the shape {shape}.")
 
 
 def _as_pixels(images: Any) -> Array:

@@ -1,7 +1,7 @@
 """The frame that faces are aligned to, and the views that methods cut from it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.kernels.filters import equalize, tan_triggs
-from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
+from distlbp.kernels.warp import compose, invert, resize_transform, similarity_transform, warp
 
 #: Height and width of the face box, as in the MB-LBP paper.
 FACE_BOX = (144, 112)
@@ -25,6 +25,20 @@ MIRRORED_LANDMARKS = [1, 0, 2, 4, 3]
 LANDMARK_COLUMNS = tuple(f"{name}_{axis}" for name in LANDMARKS for axis in "xy")
 #: Where a face is in its source image: the left and top edges, and the size, in pixels.
 BOX_COLUMNS = ("face_x", "face_y", "face_width", "face_height")
+#: Where most neural face models expect the landmarks, in a square of `TEMPLATE_SIDE` pixels.
+ARCFACE_TEMPLATE = np.array(
+    [
+        [38.2946, 51.6963],
+        [73.5318, 51.5014],
+        [56.0252, 71.7366],
+        [41.5493, 92.3655],
+        [70.7299, 92.2041],
+    ]
+)
+TEMPLATE_SIDE = 112
+#: The height and width at which a face that came cropped is stored in colour. Pictures up to this
+#: size, which is that of the usual networks' inputs, are kept without loss.
+PLAIN_COLOUR_SIDE = 160
 _IDENTITY = np.eye(2, 3)
 
 Preprocessing = Literal["none", "equalize", "tan-triggs"]
@@ -56,16 +70,77 @@ def crop_shape(aligned: bool) -> tuple[int, int]:
     return FACE_BOX[0] + margins, FACE_BOX[1] + margins
 
 
+def colour_crop_shape(aligned: bool) -> tuple[int, int, int]:
+    """The height, width and channels of a stored colour crop."""
+    height, width = crop_shape(aligned) if aligned else (PLAIN_COLOUR_SIDE, PLAIN_COLOUR_SIDE)
+    return height, width, 3
+
+
+def by_channel(function: Callable[[Array], Array], images: Array) -> Array:
+    """Apply a function of grey images (n, height, width) to them, or to each channel of RGB."""
+    if images.ndim == 3:
+        return function(images)
+    channels = np.ascontiguousarray(np.moveaxis(images, -1, 0))
+    return np.stack([function(channel) for channel in channels], axis=-1)
+
+
+def as_rgb(images: Array) -> Array:
+    """(n, height, width, 3), from RGB images or from grey ones, which get three equal channels."""
+    return images if images.ndim == 4 else np.repeat(images[..., None], 3, axis=-1)
+
+
 def crop_face(image: Array, eyes: Array | None, box: Array | None = None) -> Array:
-    """Align a grey image by its eyes (2, 2), or else stretch it, or a `box` of it, to fit."""
+    """Align a grey or RGB image by its eyes (2, 2), or else stretch it or its `box` to fit."""
     if eyes is None:
-        x, y, width, height = (0, 0, *image.shape[::-1]) if box is None else box
-        to_source = resize_transform((height, width), FACE_BOX)
-        to_source[:, 2] += x, y
-    else:
-        to_source = _from_crop(eyes)
-    crop: Array = warp(image[None], to_source, crop_shape(eyes is not None))[0]
-    return crop
+        return stretch(image, FACE_BOX, box)
+    return _warp_one(image, _from_crop(eyes), crop_shape(aligned=True))
+
+
+def stretch(image: Array, shape: tuple[int, int], box: Array | None = None) -> Array:
+    """Resize a grey or RGB image, or a `box` of it, to this height and width."""
+    x, y, width, height = (0, 0, image.shape[1], image.shape[0]) if box is None else box
+    to_source = resize_transform((height, width), shape)
+    to_source[:, 2] += x, y
+    return _warp_one(image, to_source, shape)
+
+
+def _stretch_all(pictures: Sequence[Array], shape: tuple[int, int]) -> Array:
+    stretched = np.empty((len(pictures), *shape, 3), np.uint8)
+    for row, picture in enumerate(pictures):
+        stretched[row] = stretch(picture, shape)
+    return stretched
+
+
+def _warp_one(image: Array, to_source: Array, shape: tuple[int, int]) -> Array:
+    warped: Array = by_channel(lambda grey: warp(grey, to_source, shape), image[None])[0]
+    return warped
+
+
+def plain_colour_crop(image: Array, box: Array | None) -> Array:
+    """The square that is stored of a face without landmarks.
+
+    A whole picture that fits is enlarged by repeating rows and columns, so that `resize_nearest`
+    can give it back exactly. `kept_shapes` says to what size.
+    """
+    square = (PLAIN_COLOUR_SIDE, PLAIN_COLOUR_SIDE)
+    if box is None and max(image.shape[:2]) <= PLAIN_COLOUR_SIDE:
+        return resize_nearest(image, square)
+    return stretch(image, square, box)
+
+
+def kept_shapes(source_shapes: Array, boxes: Array) -> Array:
+    """(faces, 2): the height and width of the picture that each `plain_colour_crop` holds."""
+    has_box = ~np.isnan(boxes).any(axis=1)
+    fits = (source_shapes > 0).all(axis=1) & (source_shapes <= PLAIN_COLOUR_SIDE).all(axis=1)
+    return np.where((fits & ~has_box)[:, None], source_shapes, PLAIN_COLOUR_SIDE)
+
+
+def resize_nearest(image: Array, shape: Sequence[int]) -> Array:
+    """Resize by taking the pixel under each new pixel's centre. Shrinking undoes enlarging."""
+    for axis, length in enumerate(shape):
+        centres = (2 * np.arange(length) + 1) * image.shape[axis] // (2 * length)
+        image = image.take(centres, axis)
+    return image
 
 
 def _from_crop(eyes: Array) -> Array:
@@ -129,16 +204,21 @@ class FaceBlock:
 
     Attributes
     ----------
-    images : uint8 array (faces, height, width), the box with any margin around it
+    images : uint8 array (faces, height, width), the box with any margin around it. A method that
+        sets `colour` gets RGB, (faces, height, width, 3), and so do its views.
     landmarks : float64 array (faces, 5, 2), x and y in the box; NaN where unknown. The eyes lie
         at `BOX_EYES`, unless a model has refined them.
     mesh : float32 array (faces, points, 2) if the faces are frontalised: where each point of the
         mesh lay in the box before, which tells how the head was turned. NaN if it was not trusted.
+    colour : the same crops in RGB, while `images` are grey. `in_colour` puts them in their place.
+    pictures : of faces that came cropped, each one's RGB picture at its own size, up to 160 × 160
     """
 
     images: Array
     landmarks: Array
     mesh: Array | None = None
+    colour: Array | None = None
+    pictures: Sequence[Array] | None = None
 
     @classmethod
     def blank(cls) -> "FaceBlock":
@@ -148,12 +228,24 @@ class FaceBlock:
         return len(self.images)
 
     def __getitem__(self, rows: slice) -> "FaceBlock":
-        mesh = None if self.mesh is None else self.mesh[rows]
-        return FaceBlock(self.images[rows], self.landmarks[rows], mesh)
+        present = {name: each for name, each in vars(self).items() if each is not None}
+        return FaceBlock(**{name: each[rows] for name, each in present.items()})
 
     @property
     def margin(self) -> int:
         return int(self.images.shape[1] - FACE_BOX[0]) // 2
+
+    def with_colour(self, crops: Array, shapes: Array) -> "FaceBlock":
+        """The faces with their stored colour crops, and the `kept_shapes` of those."""
+        if self.margin:
+            return replace(self, colour=crops)
+        pictures = [resize_nearest(crop, shape) for crop, shape in zip(crops, shapes, strict=True)]
+        return replace(self, colour=_stretch_all(pictures, FACE_BOX), pictures=pictures)
+
+    def in_colour(self) -> "FaceBlock":
+        """The faces with RGB `images`. Without `colour`, grey ones get three equal channels."""
+        images = self.images if self.colour is None else self.colour
+        return replace(self, images=as_rgb(images), colour=None)
 
     def mirrored(self) -> "FaceBlock":
         """The mirror images with their landmarks, and without a mesh."""
@@ -168,9 +260,28 @@ class FaceBlock:
             return self.warped(to_box, shape, preprocess)
         top = left = self.margin
         box = self.images[:, top : top + shape[0], left : left + shape[1]]
-        return PREPROCESSORS[preprocess](np.ascontiguousarray(box))
+        return by_channel(PREPROCESSORS[preprocess], np.ascontiguousarray(box))
 
     def warped(self, to_box: Array, shape: tuple[int, int], preprocess: Preprocessing) -> Array:
         """Any affine view; `to_box` is (2, 3) or (faces, 2, 3), from its x, y to the box's."""
         to_crop = to_box + np.array([0, 0, self.margin])
-        return PREPROCESSORS[preprocess](warp(self.images, to_crop, shape))
+        normalize = PREPROCESSORS[preprocess]
+        return by_channel(lambda grey: normalize(warp(grey, to_crop, shape)), self.images)
+
+    def crops(
+        self, size: int | tuple[int, int] = TEMPLATE_SIDE, preprocess: Preprocessing = "none"
+    ) -> Array:
+        """The faces as a neural model takes them: on the ArcFace template, at this size.
+
+        `size` is a side, or a height and a width. The template is scaled to the height, and
+        centred across. Faces that came cropped are taken as aligned already, and only resized.
+        """
+        height, width = np.broadcast_to(size, 2).tolist()
+        if self.margin:
+            scale = height / TEMPLATE_SIDE
+            template = ARCFACE_TEMPLATE * scale + [(width - height) / 2, 0]
+            to_template = similarity_transform(complete_landmarks(self.landmarks), template)
+            return self.warped(invert(to_template), (height, width), preprocess)
+        if self.pictures is None or self.images.ndim == 3:
+            return self.view((height, width), preprocess)
+        return by_channel(PREPROCESSORS[preprocess], _stretch_all(self.pictures, (height, width)))

@@ -1,12 +1,18 @@
 """The frontal view: each face is warped until its mesh lies on the mean mesh."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.faces import MARGIN, MEAN_LANDMARKS, FaceBlock, complete_landmarks, crop_shape
+from distlbp.faces import (
+    MARGIN,
+    MEAN_LANDMARKS,
+    FaceBlock,
+    by_channel,
+    complete_landmarks,
+    crop_shape,
+)
 from distlbp.kernels.warp import GRID_STEP, PIXEL, displace
 
 #: A point's number in MediaPipe's mesh, its mirror image's, its distance from the midline, and
@@ -55,8 +61,10 @@ def frontalized(faces: FaceBlock) -> FaceBlock:
     moves = np.rint(np.nan_to_num(faces.mesh - MEAN_MESH) * PIXEL)
     # Products of whole numbers are exact, so neither the batch nor the CPU changes them.
     grid_moves = np.rint(_spline_weights() @ moves[:, None] / _WEIGHT_SCALE)
-    images = displace(faces.images, grid_moves, faces.margin - MARGIN)
-    return replace(faces, images=images, landmarks=frontal_landmarks(faces.landmarks, faces.mesh))
+    to_frontal = partial(displace, grid_moves=grid_moves, offset=faces.margin - MARGIN)
+    images = by_channel(to_frontal, faces.images)
+    colour = None if faces.colour is None else by_channel(to_frontal, faces.colour)
+    return FaceBlock(images, frontal_landmarks(faces.landmarks, faces.mesh), faces.mesh, colour)
 
 
 def frontal_landmarks(landmarks: Array, mesh: Array) -> Array:

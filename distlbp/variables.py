@@ -3,6 +3,9 @@
 #: The large array of each kind of store that has one.
 BULK_NAMES = {"faces": "image", "features": "feature", "scores": "score", "mesh": "mesh"}
 IMAGE = BULK_NAMES["faces"]
+#: The second large array of faces that were ingested in colour, and the column that covers it.
+COLOUR_IMAGE = "colour_image"
+COLOUR_CHECKSUM = "colour_checksum"
 #: How embeddings may be compared, in the order in which stores number them.
 METRICS = ("cosine", "euclidean", "inner-product")
 #: What ingest adds for the audit. Later stores do not carry them.
@@ -10,7 +13,7 @@ INSPECTION_COLUMNS = ["failure", "source_height", "source_width", "grey_deviatio
 #: What ingest finds out about every picture.
 FINDING_COLUMNS = ["digest", *INSPECTION_COLUMNS]
 #: What ingest adds to recognise a picture again. Later stores do not carry them.
-HASH_COLUMNS = ["perceptual_hash", "crop_checksum"]
+HASH_COLUMNS = ["perceptual_hash", "crop_checksum", COLOUR_CHECKSUM]
 #: What a detector adds, beside landmarks and a box.
 FACE_COUNT_COLUMNS = ["found_faces", "rival_faces"]
 #: Whether a model's training met a sample's subject, and its image.
@@ -19,7 +22,7 @@ SEEN_COLUMNS = ["seen_subject", "seen_image"]
 RESERVED_NAMES = [
     *("location", "row", "sample", "record", "original", "comparator_.*"),
     *(IMAGE, BULK_NAMES["features"], *FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *SEEN_COLUMNS),
-    *HASH_COLUMNS,
+    *(COLOUR_IMAGE, *HASH_COLUMNS),
 ]
 #: How `original` begins for a face whose photo has other faces in the store. It is hexadecimal.
 ONE_OF_SEVERAL = "faceface"

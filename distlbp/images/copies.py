@@ -28,7 +28,14 @@ from distlbp.images.hashes import (
     nearest_neighbours,
 )
 from distlbp.images.pictures import BLOCK_PICTURES, lazy_column
-from distlbp.kernels.warp import compose, resize_transform, similarity_transform, warp
+from distlbp.kernels.warp import (
+    compose,
+    determinants,
+    invert,
+    resize_transform,
+    similarity_transform,
+    warp,
+)
 from distlbp.runtime.tasks import compute_blocks, map_rows, thread_count
 from distlbp.stores.samples import source_boxes, source_landmarks
 from distlbp.variables import ONE_OF_SEVERAL
@@ -155,7 +162,7 @@ class _Frames:
     @property
     def pixel_areas(self) -> Array:
         """The share of its photo that one pixel of each crop covers."""
-        return np.asarray(abs(_determinants(self.to_photo)))
+        return np.asarray(abs(determinants(self.to_photo)))
 
     def are_in_same_place(self, pairs: Array) -> Array:
         """Whether the two faces of each pair lie in the same part of their photos."""
@@ -174,20 +181,8 @@ class _Frames:
         image_to_crop = resize_transform((cell, cell), (1, 1))
         box_to_crop = image_to_crop + np.array([0, 0, others.margin])
         image_to_photo = compose(self.to_photo, image_to_crop)
-        box_to_image = compose(_inverses(image_to_photo), compose(others.to_photo, box_to_crop))
+        box_to_image = compose(invert(image_to_photo), compose(others.to_photo, box_to_crop))
         return warp(images, box_to_image, (FACE_BOX[0] // cell, FACE_BOX[1] // cell))
-
-
-def _determinants(transforms: Array) -> Array:
-    (a, b), (c, d) = transforms[..., :2].transpose(1, 2, 0)
-    return np.asarray(a * d - b * c)
-
-
-def _inverses(transforms: Array) -> Array:
-    """Of affine transforms (faces, 2, 3). `numpy.linalg` is slow for so many tiny matrices."""
-    (a, b, x), (c, d, y) = transforms.transpose(1, 2, 0)
-    adjugates = np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]])
-    return np.asarray((adjugates / _determinants(transforms)).transpose(2, 0, 1))
 
 
 def _in_content_order(

@@ -34,13 +34,13 @@ from distlbp.locations import PathLike
 from distlbp.runtime.tasks import consume_blocks
 from distlbp.stores.chunks import checksum
 from distlbp.stores.samples import source_places
-from distlbp.variables import HASH_COLUMNS
+from distlbp.variables import COLOUR_CHECKSUM
 
 if TYPE_CHECKING:
     import dask.array as da
 
 #: The columns by which a face is recognised again.
-IDENTITY_COLUMNS = ["original", *HASH_COLUMNS]
+IDENTITY_COLUMNS = ["original", "perceptual_hash", "crop_checksum"]
 #: What ingest's own values look like. A store that lacks a column may have a user's of its name.
 _PATTERNS = {"original": "([0-9a-f]{32})?", "perceptual_hash": HASH_PATTERN}
 #: The `crop_checksum` of a crop that is known only with noise added.
@@ -61,7 +61,7 @@ class CropSummary(NamedTuple):
     """The little that the driver needs to know of some crops."""
 
     thumbnails: Array
-    #: Their `HASH_COLUMNS`.
+    #: Their `perceptual_hash` and `crop_checksum`.
     hashes: pa.Table
 
     @classmethod
@@ -148,7 +148,7 @@ class Cropper:
             # The sizes of the photos stay, and so do their failures.
             failure = given["failure"].where(given["failure"] != "", found["failure"])
             digest = found["digest"].where(failure == "", "")
-            return given.assign(
+            return given.drop(columns=COLOUR_CHECKSUM, errors="ignore").assign(
                 failure=failure, digest=digest, grey_deviation=found["grey_deviation"]
             )
         columns = {name: column.array for name, column in given.items() if name != "location"}
@@ -217,7 +217,7 @@ def crop_block(
 
 
 def with_hashes(table: pd.DataFrame, summary: CropSummary) -> pd.DataFrame:
-    """The table with the `HASH_COLUMNS` of its crops. A failed row has no perceptual hash."""
+    """The table with the hashes of its crops. A failed row has no perceptual hash."""
     hashes = summary.hashes.combine_chunks().to_pandas()
     return table.assign(
         perceptual_hash=hashes["perceptual_hash"].where(table["failure"] == "", ""),

@@ -84,6 +84,19 @@ def compose(outer: Array, inner: Array) -> Array:
     return product
 
 
+def determinants(transforms: Array) -> Array:
+    """The signed factor by which each of the transforms (n, 2, 3) scales areas."""
+    (a, b), (c, d) = transforms[..., :2].transpose(1, 2, 0)
+    return np.asarray(a * d - b * c)
+
+
+def invert(transforms: Array) -> Array:
+    """The inverses of transforms (n, 2, 3). `numpy.linalg` is slow for so many tiny matrices."""
+    (a, b, x), (c, d, y) = transforms.transpose(1, 2, 0)
+    adjugates = np.array([[d, -b, b * y - d * x], [-c, a, c * x - a * y]])
+    return np.asarray((adjugates / determinants(transforms)).transpose(2, 0, 1))
+
+
 def resize_transform(source: tuple[int, int], shape: tuple[int, int]) -> Array:
     """The (2, 3) transform with which `warp` resizes an image of shape `source` to `shape`."""
     step_y = source[0] / shape[0]

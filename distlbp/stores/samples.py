@@ -1,13 +1,14 @@
 """Faces and features as xarray Datasets: opening them, their metadata, and selecting samples.
 
-Both have the dimension `sample`, one large variable (`image` or `feature`), and a coordinate for
-each column of metadata. Between stages, columns of text are Arrow arrays; `for_user` turns them
-into NumPy's.
+Both have the dimension `sample`, a large variable (`image` or `feature`), and a coordinate for each
+column of metadata. Colour faces also have `colour_image`. Between stages, columns of text are Arrow
+arrays; `for_user` turns them into NumPy's.
 """
 
 import io
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,17 +17,24 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, box_landmarks, unknown_landmarks
+from distlbp.faces import (
+    BOX_COLUMNS,
+    LANDMARK_COLUMNS,
+    FaceBlock,
+    box_landmarks,
+    kept_shapes,
+    unknown_landmarks,
+)
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.rules import Rule
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
-from distlbp.runtime.tasks import compute_blocks
+from distlbp.runtime.tasks import compute_blocks, map_rows, task_name
 from distlbp.stores.coordinates import as_coordinates, from_coordinates
 from distlbp.stores.read import Store, check_unchanged, is_store
 from distlbp.stores.read import for_user as for_user
 from distlbp.stores.rows import BlockRows, Origin, lazy_variable, origin_of, recorded_origin
-from distlbp.variables import BULK_NAMES
+from distlbp.variables import BULK_NAMES, COLOUR_CHECKSUM, COLOUR_IMAGE, IMAGE
 from distlbp.variables import INSPECTION_COLUMNS as INSPECTION_COLUMNS
 
 if TYPE_CHECKING:
@@ -59,20 +67,24 @@ def as_dataset(given: PathOrDataset, kind: str) -> xr.Dataset:
     if location is None:
         return given
     check_unchanged(location, given.attrs["fingerprint"])
-    if kind == "scores" or recorded_origin(given[name]) is not None:
+    if kind == "scores":
         return given
-    return _tied_to_store(given, Store.open(location, kind), name)
+    untied = [n for n in (name, COLOUR_IMAGE) if n in given and recorded_origin(given[n]) is None]
+    if untied:
+        stored = Store.open(location, kind).to_dataset()
+        for each in stored.data_vars.keys() & untied:
+            given = _tied_to_store(given, origin_of(stored[each]), str(each))
+    return given
 
 
-def _tied_to_store(dataset: xr.Dataset, store: Store, name: str) -> xr.Dataset:
-    """The dataset with the store as its origin, if it holds unchanged rows of that store."""
+def _tied_to_store(dataset: xr.Dataset, whole: Origin, name: str) -> xr.Dataset:
+    """The dataset with a stored array as a variable's origin, if it holds unchanged rows of it."""
     import dask.array as da
 
     if "row" not in dataset.coords or dataset["row"].dims != ("sample",):
         return dataset
     given = dataset[name].variable
     rows = dataset["row"].to_numpy()
-    whole = Origin.of(store.bulk, (), store.fingerprint)
     layout = whole.layout
     has_same_form = (given.dims, given.shape[1:], given.dtype) == (
         layout.dims,
@@ -269,10 +281,103 @@ def landmarks_in_box(faces: xr.Dataset) -> Array:
     return box_landmarks(source_landmarks(table_of(faces)))
 
 
-def content_fingerprint(faces: xr.Dataset) -> str:
-    """Covers these faces' pixels and landmarks, and neither their labels nor other faces."""
+def has_colour(faces: xr.Dataset) -> bool:
+    return COLOUR_IMAGE in faces.data_vars and COLOUR_CHECKSUM in faces.coords
+
+
+def require_colour(faces: xr.Dataset) -> None:
+    """Refuse faces that were ingested without their colour, for a method that needs it."""
+    if not has_colour(faces):
+        raise DistlbpError(
+            f"Colour is needed, and {describe(faces)} was ingested without it. Ingest the photos "
+            "with `colour`, or give the photos instead."
+        )
+
+
+def face_block(faces: xr.Dataset, *, colour: bool = False) -> FaceBlock:
+    """Bring a few faces to this process, with any mesh, and with their colour if asked."""
+    arrays = {name: read_rows(faces, name) for name in _block_variables(faces, colour, mesh=True)}
+    return _as_block(arrays | _block_columns(faces, colour))
+
+
+def map_faces(
+    stage: str,
+    function: Callable[[FaceBlock], Array],
+    example: Array,
+    faces: xr.Dataset,
+    block_rows: int,
+    *,
+    colour: bool = False,
+    mesh: bool = False,
+) -> "da.Array":
+    """Lazily apply `function` to blocks of faces. It gives a row like `example`'s for each face.
+
+    The blocks have the faces' colour, and any mesh, only if asked.
+    """
+    import dask.array as da
+
+    arrays = {n: lazy_rows(faces, n, block_rows) for n in _block_variables(faces, colour, mesh)}
+    for name, column in _block_columns(faces, colour).items():
+        chunks = (block_rows, *column.shape[1:])
+        arrays[name] = da.from_array(column, chunks, name=task_name(name))
+    on_arrays = partial(_call_on_block, function, list(arrays))
+    return map_rows(stage, on_arrays, example, *arrays.values())
+
+
+def lazy_crops(faces: xr.Dataset, block_rows: int, *, colour: bool = False) -> "da.Array":
+    """The `images` of the faces' blocks: grey, or with `colour` the same crops in RGB."""
+    if not colour:
+        return lazy_rows(faces, IMAGE, block_rows)
+    example = np.empty((0, *faces[IMAGE].shape[1:], 3), np.uint8)
+    return map_faces("colour", _colour_images, example, faces, block_rows, colour=True)
+
+
+def _colour_images(block: FaceBlock) -> Array:
+    return block.in_colour().images
+
+
+def _block_variables(faces: xr.Dataset, colour: bool, mesh: bool) -> list[str]:
+    names = [IMAGE]
+    if colour:
+        require_colour(faces)
+        names.append(COLOUR_IMAGE)
+    if mesh and "mesh" in faces:
+        names.append("mesh")
+    return names
+
+
+def _block_columns(faces: xr.Dataset, colour: bool) -> dict[str, Array]:
+    columns = {"landmarks": landmarks_in_box(faces)}
+    if colour:
+        table = table_of(faces)
+        source_shapes = table[["source_height", "source_width"]].to_numpy(np.int64)
+        columns["shapes"] = kept_shapes(source_shapes, source_boxes(table))
+    return columns
+
+
+def _as_block(arrays: dict[str, Array]) -> FaceBlock:
+    block = FaceBlock(arrays[IMAGE], arrays["landmarks"], arrays.get("mesh"))
+    if COLOUR_IMAGE not in arrays:
+        return block
+    return block.with_colour(arrays[COLOUR_IMAGE], arrays["shapes"])
+
+
+def _call_on_block(
+    function: Callable[[FaceBlock], Array], names: list[str], *arrays: Array
+) -> Array:
+    return function(_as_block(dict(zip(names, arrays, strict=True))))
+
+
+def content_fingerprint(faces: xr.Dataset, *, colour: bool = False) -> str:
+    """Covers these faces' pixels and landmarks, and neither their labels nor other faces.
+
+    Their colour counts only if asked, so a grey method's results are the same from either store.
+    """
     table = table_of(faces)
     preparation = [faces.attrs[key] for key in ("revision", "alignment", "noise")]
     if faces.attrs["alignment"] == "none":  # Boxes, if any, are then what was cut out.
         preparation += [table[name] for name in BOX_COLUMNS if name in table]
+    if colour:
+        require_colour(faces)
+        preparation.append(table[COLOUR_CHECKSUM])
     return fingerprint(preparation, table["digest"], source_landmarks(table))
