@@ -1,4 +1,4 @@
-"""Image files to upright grey pixels."""
+"""Image files to upright pixels, grey or in colour."""
 
 import io
 import re
@@ -66,10 +66,11 @@ def image_format(start: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def decode_image(data: bytes) -> Array:
+def decode_image(data: bytes, colour: bool = False) -> Array:
     """Decode a whole image file to upright grey pixels: uint8, (height, width).
 
     Colour becomes ITU-R 601 luma, alpha is ignored, and of several frames the first is taken.
+    With `colour`, a file that has colours gives RGB instead: uint8, (height, width, 3).
     """
     if not data:
         raise UnreadableImageError("the file is empty")
@@ -79,7 +80,8 @@ def decode_image(data: bytes) -> Array:
             "not a JPEG, PNG, PGM/PPM, GIF, BMP, TIFF, WebP, JPEG 2000, AVIF or HEIC image"
         )
     try:
-        return np.ascontiguousarray(_decode_heic(data) if name == "HEIC" else _decode(data, name))
+        pixels = _decode_heic(data, colour) if name == "HEIC" else _decode(data, name, colour)
+        return np.ascontiguousarray(pixels)
     except (UnreadableImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -101,13 +103,29 @@ def grey_image(pixels: Array) -> Array:
             return _eight_bits(pixels)
         grey = grey_image((pixels >> 8).astype(np.uint8))
         return _eight_bits(_luma(pixels)) if _is_dark(grey) and not _is_widened(pixels) else grey
+    pixels = _levels(pixels)
+    return pixels if pixels.ndim == 2 else _grey(Image.fromarray(pixels))
+
+
+def colour_image(pixels: Array) -> Array:
+    """As `grey_image`, but for `decode_image` with `colour`."""
+    if pixels.ndim == 2 or pixels.shape[2] == 1:
+        return grey_image(pixels)
+    pixels = np.ascontiguousarray(pixels[..., :3])
+    if pixels.dtype.kind != "u" or pixels.itemsize != 2:
+        return _levels(pixels)
+    pixels = pixels.astype(np.uint16, copy=False)
+    top_bytes = (pixels >> 8).astype(np.uint8)
+    return _eight_bits(pixels) if _is_dark(grey_image(top_bytes)) else top_bytes
+
+
+def _levels(pixels: Array) -> Array:
     from distlbp.faces import grey_levels  # It loads numba, which listing a folder must not.
 
     try:
-        pixels = grey_levels(pixels)
+        return grey_levels(pixels)
     except DistlbpError as error:
         raise UnreadableImageError(str(error)) from None
-    return pixels if pixels.ndim == 2 else _grey(Image.fromarray(pixels))
 
 
 class _Stream(io.BytesIO):
@@ -122,8 +140,8 @@ class _Stream(io.BytesIO):
         return data
 
 
-def _decode(data: bytes, name: str) -> Array:
-    if name == "JPEG":
+def _decode(data: bytes, name: str, colour: bool) -> Array:
+    if name == "JPEG" and not colour:
         with suppress(OSError, ValueError, struct.error):  # The reader below says what is wrong.
             size = _plain_jpeg_size(data)
             if size:
@@ -136,18 +154,19 @@ def _decode(data: bytes, name: str) -> Array:
         # An unfinished download may be padded with zeros, which decode without complaint.
         if name.startswith("JPEG") and data.rfind(_JPEG_END, stream.tell()) < 0:
             raise UnreadableImageError(f"truncated {name}")
-        if name == "JPEG":
+        if name == "JPEG" and not colour:
             image.draft("L", None)  # The file holds luma already: skip the colour planes.
         # Another library in this process may have told Pillow to accept truncated files.
         # JPEG 2000's decoder reads to the end of whole files too.
         stream.is_strict = ImageFile.LOAD_TRUNCATED_IMAGES and name != "JPEG2000"
         image.load()
         is_mirrored, turns = _UPRIGHT.get(_orientation(image), (0, 0))
-        grey = _grey(image)
+        has_colours = image.mode == "P" or Image.getmodebase(image.mode) == "RGB"
+        pixels = _converted(image, "RGB") if colour and has_colours else _grey(image)
         may_be_deep = name in _DEEP_COLOUR_FORMATS and image.mode in ("RGB", "RGBA")
-    if may_be_deep and _is_dark(grey):
-        grey = _with_low_bytes(grey, data)
-    return np.rot90(grey[:, ::-1] if is_mirrored else grey, turns)
+    if may_be_deep and _is_dark(grey_image(pixels)):
+        pixels = _with_low_bytes(pixels, data)
+    return np.rot90(pixels[:, ::-1] if is_mirrored else pixels, turns)
 
 
 def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
@@ -171,7 +190,7 @@ def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
     return size if data.rfind(_JPEG_END, at) >= 0 else None
 
 
-def _decode_heic(data: bytes) -> Array:
+def _decode_heic(data: bytes, colour: bool) -> Array:
     try:
         import pillow_heif
     except ImportError:
@@ -182,7 +201,8 @@ def _decode_heic(data: bytes) -> Array:
     # An unfinished download, padded. Coded pixels hold no run of zeros, though EXIF data may.
     if data.endswith(bytes(64 + len(image.info.get("exif") or b""))):
         raise UnreadableImageError("truncated HEIC")
-    return _luma(np.asarray(image))
+    pixels = np.atleast_3d(np.asarray(image))
+    return pixels[..., :3] if colour and pixels.shape[2] >= 3 else _luma(pixels)
 
 
 def _check_size(width: int, height: int, most: int) -> None:
@@ -206,26 +226,32 @@ def _grey(image: Image.Image) -> Array:
         return _eight_bits(np.asarray(image), tags.get(_PHOTOMETRIC_TAG) == 0)
     if image.mode == "L" and image.width * image.height <= _STRIP_PIXELS:
         return np.array(image)
+    return _converted(image, "L")
+
+
+def _converted(image: Image.Image, mode: str) -> Array:
+    """The pixels in Pillow's mode ``L`` or ``RGB``."""
     image.info.pop("transparency", None)
     # In strips, since Pillow would copy the whole image three times on its way to an array.
-    grey = np.empty(image.size[::-1], np.uint8)
+    channels = (3,) if mode == "RGB" else ()
+    pixels = np.empty((image.height, image.width, *channels), np.uint8)
     rows = 1 + _STRIP_PIXELS // image.width
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        grey[top : top + rows] = (
-            strip.getchannel("L") if image.mode == "LAB" else strip.convert("L")
-        )
-    return grey
+        is_lightness = image.mode == "LAB" and mode == "L"
+        pixels[top : top + rows] = strip.getchannel("L") if is_lightness else strip.convert(mode)
+    return pixels
 
 
-def _with_low_bytes(grey: Array, data: bytes) -> Array:
+def _with_low_bytes(top_bytes: Array, data: bytes) -> Array:
     """Of 16-bit colour Pillow keeps the top byte, which is nearly black if few bits are used."""
     import cv2
 
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.dtype != np.uint16 or _is_widened(pixels):
-        return grey
-    return _eight_bits(_luma(pixels[..., 2::-1]))
+        return top_bytes
+    rgb = np.ascontiguousarray(pixels[..., 2::-1])
+    return _eight_bits(rgb if top_bytes.ndim == 3 else _luma(rgb))
 
 
 def _is_dark(grey: Array) -> bool:

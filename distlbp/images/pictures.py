@@ -14,7 +14,13 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import crop_shape
 from distlbp.fingerprints import digest, fingerprint
-from distlbp.formats.images import MAX_IMAGE_BYTES, UnreadableImageError, decode_image, grey_image
+from distlbp.formats.images import (
+    MAX_IMAGE_BYTES,
+    UnreadableImageError,
+    colour_image,
+    decode_image,
+    grey_image,
+)
 from distlbp.formats.sources import read_frame, read_source
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import compute_blocks, map_rows, task_name
@@ -22,15 +28,15 @@ from distlbp.stores.chunks import even_chunk
 from distlbp.stores.coordinates import from_coordinates
 from distlbp.stores.read import ROOT_METADATA, is_store
 from distlbp.stores.rows import Origin
-from distlbp.variables import FINDING_COLUMNS, IMAGE
+from distlbp.variables import COLOUR_IMAGE, FINDING_COLUMNS, IMAGE
 
 if TYPE_CHECKING:
     import dask.array as da
 
 #: A folder, a manifest, a Zarr group or a faces store; a table of paths; or labelled images.
 Source: TypeAlias = PathLike | pd.DataFrame | xr.DataArray | xr.Dataset
-#: A file's location, or pixels.
-Picture: TypeAlias = str | Array
+#: A file's location or its bytes, or pixels.
+Picture: TypeAlias = str | bytes | Array
 #: A file's bytes, or pixels, or the reason why there are none.
 Content: TypeAlias = bytes | Array | UnreadableImageError
 
@@ -51,11 +57,13 @@ class Pictures:
     ----------
     stack : (sample, y, x), perhaps with an axis of colours. Without it, the table has `location`.
     crop_attrs : how the pictures were made, if they are the crops of an earlier ingest
+    colour_crops : the same crops in colour, if that ingest kept it
     """
 
     table: pd.DataFrame
     stack: "da.Array | None" = None
     crop_attrs: dict[str, Any] | None = None
+    colour_crops: xr.Variable | None = None
 
     @classmethod
     def of(cls, source: Source, pattern: str | None = None) -> "Pictures":
@@ -100,7 +108,8 @@ class Pictures:
             labels.pop("row", None)
             table = from_coordinates(xr.Dataset(coords=labels), str(sample))
             table["subject"] = read_frame(table[["subject"]], has_files=False)["subject"]
-            return cls(table, stack, _crop_attrs(dataset.attrs, table, stack.shape[1:]))
+            crop_attrs = _crop_attrs(dataset.attrs, table, stack.shape[1:])
+            return cls(table, stack, crop_attrs, dataset.variables.get(COLOUR_IMAGE))
 
         columns = {}
         for name, label in labels.items():
@@ -135,7 +144,8 @@ class Pictures:
         if self.stack is None:
             files = self.table["location"].iloc[rows].to_numpy(object)
             pictures = lazy_column(files, block_rows)
-            function = partial(_call_beside, Location(files[0]), function)
+            if isinstance(files[0], str):
+                function = partial(_call_beside, Location(files[0]), function)
         else:
             pictures = Origin.of(self.stack, ()).select(rows).lazy(block_rows)
         lazy_columns = [lazy_column(column, block_rows) for column in columns]
@@ -174,6 +184,15 @@ def grey_pixels(picture: Picture | Content) -> Array:
     if isinstance(content, UnreadableImageError):
         raise content
     return decode_image(content) if isinstance(content, bytes) else grey_image(content)
+
+
+def colour_pixels(picture: Picture, expected_digest: str) -> Array:
+    """uint8 (height, width, 3), or (height, width) if it is grey, of a picture read before."""
+    content, _ = _read(picture, expected_digest)
+    assert not isinstance(content, UnreadableImageError)  # Its digest would not be as expected.
+    if isinstance(content, bytes):
+        return decode_image(content, colour=True)
+    return colour_image(content)
 
 
 def read_pictures(
@@ -215,6 +234,9 @@ def _read(picture: Picture, expected_digest: str | None) -> tuple[Content, str]:
         except UnreadableImageError as error:
             content = error
             found = str(error)
+    elif isinstance(picture, bytes):
+        content = picture
+        found = digest(content)
     else:
         content = np.ascontiguousarray(picture)
         found = fingerprint(content)

@@ -1,20 +1,17 @@
 """Encode: turn each face into a row of features with a trained model."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock, unknown_landmarks
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import PathLike
 from distlbp.methods.training import in_parts
 from distlbp.runtime.progress import log
-from distlbp.runtime.tasks import map_rows, task_name, thread_count
+from distlbp.runtime.tasks import thread_count
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stages.model import Model
 from distlbp.stores.chunks import Layout
@@ -23,11 +20,10 @@ from distlbp.stores.samples import (
     PathOrDataset,
     content_fingerprint,
     count_samples,
+    face_block,
     failed_attrs,
     for_user,
-    landmarks_in_box,
-    lazy_rows,
-    read_rows,
+    map_faces,
     sample_dataset,
     select_where,
     table_of,
@@ -80,7 +76,7 @@ def encode(
         raise DistlbpError(f"`chunk_rows` is a whole number above 0; got {chunk_rows!r}.")
     model = Model.open(model)
     detects = model.alignment == "detected" and not assume_aligned
-    listed = select_where(as_faces(faces, detect=detects), where)
+    listed = select_where(as_faces(faces, detect=detects, colour=model.colour), where)
     chosen = select_where(usable(listed), None)
     if not assume_aligned:
         model.check_alignment(chosen.attrs["alignment"])
@@ -94,21 +90,20 @@ def encode_faces(
     model: Model, faces: xr.Dataset, path: PathLike | None = None, chunk_rows: int | None = None
 ) -> xr.Dataset:
     """The features of usable faces: lazy, or written to a store at `path`."""
-    import dask.array as da
-
     stage = f"encode {model.method.name}"
-    identity = fingerprint(model.identity, content_fingerprint(faces), *model.source_fingerprints)
+    content = content_fingerprint(faces, colour=model.colour)
+    identity = fingerprint(model.identity, content, *model.source_fingerprints)
     # An earlier attempt's plan spares loading the model's kernels, just to see a row's length.
     layout = planned_layout(path, identity) or _layout(model, faces, chunk_rows)
-    block_rows = layout.chunks[0]
-
-    inputs = [lazy_rows(faces, "image", block_rows)]
-    chunks = (block_rows, -1, -1)
-    inputs.append(da.from_array(landmarks_in_box(faces), chunks, name=task_name("landmarks")))
-    if "mesh" in faces and model.is_frontal:
-        inputs.append(lazy_rows(faces, "mesh", block_rows))
-    example = np.empty((0, layout.shape[1]), layout.dtype)
-    rows = map_rows(stage, partial(_encode_block, model.encode), example, *inputs)
+    rows = map_faces(
+        stage,
+        partial(in_parts, model.encode),
+        np.empty((0, layout.shape[1]), layout.dtype),
+        faces,
+        layout.chunks[0],
+        colour=model.colour,
+        mesh=model.is_frontal,
+    )
 
     features = with_array(_metadata(model, faces), "feature", layout.dims, rows, identity)
     return features if path is None else write_store(features, path, stage).to_dataset()
@@ -116,16 +111,8 @@ def encode_faces(
 
 def encode_in_memory(model: Model, faces: xr.Dataset) -> xr.Dataset:
     """The `feature` of `encode_faces` alone, made in this process: sooner for a few faces."""
-    arrays = [read_rows(faces, "image"), landmarks_in_box(faces)]
-    if "mesh" in faces:
-        arrays.append(read_rows(faces, "mesh"))
-    rows = _encode_block(model.encode, *arrays)
+    rows = in_parts(model.encode, face_block(faces, colour=model.colour))
     return xr.Dataset({"feature": (("sample", "element"), rows)})
-
-
-def _encode_block(encode_part: Callable[[FaceBlock], Array], *arrays: Any) -> Array:
-    """`arrays` are the fields of a `FaceBlock`."""
-    return in_parts(encode_part, FaceBlock(*arrays))
 
 
 def _layout(model: Model, faces: xr.Dataset, chunk_rows: int | None) -> Layout:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +25,8 @@ from distlbp.images.alignment import (
     require_a_face,
 )
 from distlbp.images.alignment import every_face as every_face
+from distlbp.images.colour import STAGE as COLOUR_STAGE
+from distlbp.images.colour import ColourCropper, crop_checksums, cut_in_colour
 from distlbp.images.crops import (
     IDENTITY_COLUMNS,
     CroppedBlock,
@@ -40,12 +43,14 @@ from distlbp.images.pictures import Source as Source
 from distlbp.images.pictures import hash_files as hash_files
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import batches, compute_blocks, consume_blocks, map_tasks, thread_count
-from distlbp.stores.chunks import Index, Layout, even_chunk, read_json
+from distlbp.stores.chunks import ChunkedArray, Index, Layout, even_chunk, read_json
 from distlbp.stores.read import Store, is_store
 from distlbp.stores.rows import Origin, recorded_origin
 from distlbp.stores.samples import (
     as_dataset,
     for_user,
+    has_colour,
+    require_colour,
     sample_dataset,
     source_places,
     stored_at,
@@ -53,8 +58,8 @@ from distlbp.stores.samples import (
     with_array,
     with_table,
 )
-from distlbp.stores.write import Build, ChunkWriter, building, latest_plan
-from distlbp.variables import FINDING_COLUMNS, IMAGE
+from distlbp.stores.write import Build, ChunkWriter, building, check_disk, latest_plan
+from distlbp.variables import COLOUR_CHECKSUM, COLOUR_IMAGE, FINDING_COLUMNS, IMAGE
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -71,6 +76,7 @@ def ingest(
     detect: bool = False,
     detector: PathLike | None = None,
     skip_unreadable: bool = False,
+    colour: bool = False,
     noise: float = 0.0,
     seed: int = 0,
     chunk_faces: int = BLOCK_PICTURES,
@@ -91,6 +97,7 @@ def ingest(
     detector : a file of YuNet's weights to detect with, instead of the model hub's
     skip_unreadable : go on without images that cannot be used. They keep their rows, with a
         blank crop and the reason in `failure`, and no later stage scores them.
+    colour : also keep each crop in RGB, as `colour_image`, for the methods that need colour
     noise, seed : add Gaussian noise with this deviation, in grey levels, to each crop
     chunk_faces : the most faces in a chunk, which is one task's work
 
@@ -109,7 +116,7 @@ def ingest(
     >>> lazy.equals(distlbp.ingest(stack, tmp_path / "faces.zarr"))
     True
     """
-    options = _Options(pattern, detect, detector, skip_unreadable, noise, seed, chunk_faces)
+    options = _Options(pattern, detect, detector, skip_unreadable, colour, noise, seed, chunk_faces)
     if faces is None:
         return for_user(_ingest_lazily(source, options))
     return for_user(_ingest_into(faces, source, options).to_dataset())
@@ -124,10 +131,13 @@ def as_faces(source: Source, **options: Any) -> xr.Dataset:
     """The faces of any source, failed ones included. The options are those of `ingest`.
 
     A faces store, or faces that a stage gave, are taken as they are. Anything else is ingested
-    lazily, and so are faces whose pixels were changed or are to get noise.
+    lazily, and so are faces whose pixels were changed or are to get noise. With `colour`, faces
+    that were ingested without it are refused.
     """
     checked = _Options(**options)
     faces = ingested_faces(source)
+    if faces is not None and checked.colour:
+        require_colour(faces)
     if faces is not None and not checked.noise:
         return faces
     return _ingest_lazily(source if faces is None else faces, checked)
@@ -150,7 +160,7 @@ def ingested_faces(source: Source) -> xr.Dataset | None:
         return None
     faces = as_dataset(source, "faces")
     origin = recorded_origin(faces[IMAGE])
-    if origin is None:
+    if origin is None or (has_colour(faces) and recorded_origin(faces[COLOUR_IMAGE]) is None):
         return None
     table = table_of(faces)
     if has_identity(table):
@@ -160,7 +170,11 @@ def ingested_faces(source: Source) -> xr.Dataset | None:
 
 
 def load_faces(
-    photos: pd.DataFrame | Pictures, *, detector: Detector | None = None, one_face: bool = False
+    photos: pd.DataFrame | Pictures,
+    *,
+    detector: Detector | None = None,
+    one_face: bool = False,
+    colour: bool = False,
 ) -> xr.Dataset:
     """The faces of some photos, with their crops in memory. Each is decoded and detected once.
 
@@ -172,11 +186,13 @@ def load_faces(
     photos : a table with each photo's `location`, as `read_source` gives it, or any `Pictures`
     detector : finds the faces. Without it they are aligned by the table's eyes, if it has any.
     one_face : a photo with several comparable faces fails, unless a box says who is meant
+    colour : as for `ingest`
     """
     pictures = photos if isinstance(photos, Pictures) else Pictures(photos.reset_index(drop=True))
     aligner = Aligner(alignment_of(pictures.table, detector), detector, one_face=one_face)
     cropper = Cropper(pictures, aligner)
-    if pictures.stack is None and len(pictures) <= FEW_PHOTOS:
+    are_few = pictures.stack is None and len(pictures) <= FEW_PHOTOS
+    if are_few:
         blocks = [crop_block(aligner, pictures.table["location"], source_places(pictures.table))]
     else:
         share = -(-len(pictures) // thread_count())
@@ -186,7 +202,19 @@ def load_faces(
     crops = np.concatenate([block.crops for block in blocks])
     table = cropper.table(aligner.findings_table(block.findings) for block in blocks)
     table = with_hashes(table, CropSummary.of(crops)).assign(original=table["digest"])
-    return sample_dataset(table, kind="faces", **cropper.attrs).assign({IMAGE: (_DIMS, crops)})
+    images: dict[str, Any] = {IMAGE: (_DIMS, crops)}
+    if colour:
+        in_colour = ColourCropper(cropper)
+        digests = [digest for block in blocks for digest in block.source_digests]
+        if are_few:
+            files = pictures.table["location"]
+            rgb = cut_in_colour(aligner, files, source_places(table), table["digest"], digests)
+        else:
+            lazy = in_colour.crops(table, digests, length)
+            rgb = np.concatenate(compute_blocks(COLOUR_STAGE, lazy))
+        table = in_colour.with_checksums(table, crop_checksums(rgb))
+        images[COLOUR_IMAGE] = in_colour.dims, rgb
+    return sample_dataset(table, kind="faces", **cropper.attrs).assign(images)
 
 
 @dataclass(frozen=True)
@@ -197,6 +225,7 @@ class _Options:
     detect: bool = False
     detector: PathLike | None = None
     skip_unreadable: bool = False
+    colour: bool = False
     noise: float = 0.0
     seed: int = 0
     chunk_faces: int = BLOCK_PICTURES
@@ -208,6 +237,7 @@ class _Options:
             "detect": flag,
             "detector": (str | os.PathLike | Location | None, "the path of a file"),
             "skip_unreadable": flag,
+            "colour": flag,
             "noise": (Real, "a number"),
             "seed": (Integral, "a whole number"),
             "chunk_faces": (Integral, "a whole number"),
@@ -274,6 +304,7 @@ def _check_failures(table: pd.DataFrame, cropper: Cropper, options: _Options) ->
 
 def _ingest_lazily(source: Source, options: _Options, checks_failures: bool = True) -> xr.Dataset:
     cropper = _cropper(source, options)
+    in_colour = ColourCropper(cropper) if options.colour else None
     length = _block_length(cropper.pictures, options.chunk_faces)
     blocks = cropper.first_pass(_STAGE, length)
     report = partial(_report, cropper.aligner)
@@ -287,15 +318,31 @@ def _ingest_lazily(source: Source, options: _Options, checks_failures: bool = Tr
     table = cropper.with_identity(table, summary, cropper.crop_reader(table, with_noise=False))
     digests = [digest for each in reports for digest in each.source_digests]
     faces = sample_dataset(table, kind="faces", **cropper.attrs)
-    return with_array(faces, IMAGE, _DIMS, crops, cropper.fingerprint(digests))
+    faces = with_array(faces, IMAGE, _DIMS, crops, cropper.fingerprint(digests))
+    if in_colour is None:
+        return faces
+
+    rgb = in_colour.crops(table, digests, length)
+    checksums = consume_blocks(COLOUR_STAGE, rgb, _block_checksums, np.ndindex(rgb.numblocks))
+    table = in_colour.with_checksums(table, chain.from_iterable(checksums))
+    colour_fingerprint = fingerprint(cropper.fingerprint(digests), table[COLOUR_CHECKSUM])
+    return with_array(
+        with_table(faces, table), COLOUR_IMAGE, in_colour.dims, rgb, colour_fingerprint
+    )
+
+
+def _block_checksums(_: Index, crops: Array) -> list[int]:
+    return crop_checksums(crops)
 
 
 def _ingest_into(path: PathLike, source: Source, options: _Options) -> Store:
-    """The first pass writes each block's crops at once, so each picture is read only once."""
+    """The first pass writes each block's crops at once, so only colour reads a picture twice."""
     if not isinstance(path, str | os.PathLike | Location):
         raise DistlbpError(f"`faces` is the path of the store to write; got {type(path).__name__}.")
     _check_not_read_from(Location.of(path), source)
     cropper = _cropper(source, options)
+    in_colour = ColourCropper(cropper) if options.colour else None
+    store_fingerprint = (in_colour or cropper).fingerprint
     count = len(cropper.pictures)
     length = _block_length(cropper.pictures, options.chunk_faces)
     crop_shape = cropper.aligner.crop_shape
@@ -310,7 +357,7 @@ def _ingest_into(path: PathLike, source: Source, options: _Options) -> Store:
         with building(path, "faces", earlier_fingerprint, layout):  # Refuses a busy store early.
             digests = cropper.pictures.digests()
         if earlier_fingerprint != plan_fingerprint:
-            plan_fingerprint = cropper.fingerprint(digests)
+            plan_fingerprint = store_fingerprint(digests)
 
     with building(path, "faces", plan_fingerprint, layout) as build:
         kept, reports = _write_chunks(build, cropper, digests)
@@ -320,8 +367,47 @@ def _ingest_into(path: PathLike, source: Source, options: _Options) -> Store:
         table = _with_stored_identity(build, cropper, table, None if kept else [*reports.values()])
         if digests is None:
             digests = [digest for each in reports.values() for digest in each.source_digests]
-        build = build.with_fingerprint(cropper.fingerprint(digests))
-        return build.publish(sample_dataset(table, **cropper.attrs))
+        build = build.with_fingerprint(store_fingerprint(digests))
+        colour_layout = None
+        if in_colour is not None:
+            colour_layout, checksums = _write_colour(build, in_colour, table, digests)
+            table = in_colour.with_checksums(table, checksums)
+        return build.publish(sample_dataset(table, **cropper.attrs), colour_layout)
+
+
+def _write_colour(
+    build: Build, in_colour: ColourCropper, table: pd.DataFrame, digests: list[str]
+) -> tuple[Layout, list[int]]:
+    """Write the unfinished chunks of the colour crops. Returns their layout and all checksums."""
+    length = build.writer.array.layout.chunks[0]
+    shape = in_colour.shape
+    layout = Layout(in_colour.dims, (len(table), *shape), (length, *shape), "uint8")
+    writer = replace(build.writer, array=ChunkedArray(build.folder / COLOUR_IMAGE, layout))
+    units = layout.row_chunks()
+    checksums: dict[Index, list[int]] = {}
+    work = batches(units, 8 * thread_count())
+    for part in map_tasks(f"check {COLOUR_STAGE}", _kept_checksums, work, writer):
+        checksums.update(part)
+
+    unfinished = [unit for unit in units if unit not in checksums]
+    if unfinished:
+        check_disk(build.folder, len(unfinished) * length * layout.row_bytes, "faces")
+        crops = in_colour.crops(table, digests, length)
+        write = partial(_write_colour_chunk, writer)
+        written = consume_blocks(COLOUR_STAGE, crops, write, unfinished)
+        checksums.update(zip(unfinished, written, strict=True))
+    return layout, [each for unit in units for each in checksums[unit]]
+
+
+def _kept_checksums(units: Sequence[Index], writer: ChunkWriter) -> dict[Index, list[int]]:
+    finished = filter(writer.is_finished, units)
+    return {unit: read_json(writer.entry(unit))["notes"] for unit in finished}
+
+
+def _write_colour_chunk(writer: ChunkWriter, unit: Index, crops: Array) -> list[int]:
+    checksums = crop_checksums(crops)
+    writer.write_one(unit, crops, checksums)
+    return checksums
 
 
 def _check_not_read_from(place: Location, source: Source) -> None:

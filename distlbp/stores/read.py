@@ -28,9 +28,11 @@ from distlbp.stores.chunks import (
 from distlbp.stores.coordinates import with_numpy_texts
 from distlbp.stores.rows import Origin, lazy_variable
 from distlbp.variables import BULK_NAMES as BULK_NAMES
-from distlbp.variables import METRICS
+from distlbp.variables import COLOUR_IMAGE, METRICS
 
 FORMAT_VERSION = 1
+#: Of colour faces alone, whose second large array a reader of version 1 would take for blank.
+COLOUR_FORMAT_VERSION = 2
 #: In the encoding of a user's `feature`: the rest of its dataset, without the samples.
 DESCRIPTION = "distlbp_description"
 #: In the encoding of a user's features: the length and dtype that their comparator expects.
@@ -44,11 +46,15 @@ def stored_kind(store: Location) -> str | None:
 
 @dataclass(frozen=True)
 class Store:
-    """An opened store: its small arrays, with text in Arrow, and the layout of its large one."""
+    """An opened store: its small arrays, with text in Arrow, and the layout of its large one.
+
+    Colour faces have a second large array, with `colour_layout`.
+    """
 
     location: Location
     small: xr.Dataset
     layout: Layout | None
+    colour_layout: Layout | None = None
 
     @classmethod
     def open(cls, path: PathLike, kind: str | None = None) -> "Store":
@@ -59,10 +65,10 @@ class Store:
         if not (location / CONTENTS).exists():
             raise damaged(location, "is unfinished")
         contents = read_json(location / CONTENTS)
-        if contents["format_version"] > FORMAT_VERSION:
+        if contents["format_version"] > COLOUR_FORMAT_VERSION:
             raise DistlbpError(
                 f"{location} has format version {contents['format_version']}, and this distlbp "
-                f"reads up to {FORMAT_VERSION}. Upgrade distlbp."
+                f"reads up to {COLOUR_FORMAT_VERSION}. Upgrade distlbp."
             )
         if kind not in (None, contents["kind"]):
             raise DistlbpError(f"Expected a {kind} store, but {location} holds {contents['kind']}.")
@@ -79,7 +85,9 @@ class Store:
         keys = list(contents["checksums"])
         objects = dict(zip(keys, location.for_each(read, keys), strict=True))
         small = decode_group(objects, contents["kind"], {})
-        return cls(location, small, contents["layout"] and Layout.from_json(contents["layout"]))
+        layout = contents["layout"] and Layout.from_json(contents["layout"])
+        colour = contents.get("colour_layout")
+        return cls(location, small, layout, colour and Layout.from_json(colour))
 
     @property
     def attrs(self) -> dict[Any, Any]:
@@ -98,12 +106,18 @@ class Store:
         """The whole store, with its large array lazy. Reading a damaged chunk raises an error."""
         dataset = self.small.copy()
         if self.layout is not None:
-            name = f"read-{fingerprint(self.location.url, self.fingerprint, str(self.layout))}"
-            origin = Origin.of(self.bulk, self.layout.dims, self.fingerprint)
-            origin = replace(origin, symmetric=bool(self.attrs.get("symmetric")))
-            dataset[self.bulk.location.name] = lazy_variable(origin, self.bulk.lazy(name))
+            dataset[self.bulk.location.name] = self._lazy_variable(self.bulk)
+        if self.colour_layout is not None:
+            colour = ChunkedArray(self.location / COLOUR_IMAGE, self.colour_layout)
+            dataset[COLOUR_IMAGE] = self._lazy_variable(colour)
         dataset.encoding["source"] = self.location.url
         return dataset
+
+    def _lazy_variable(self, array: ChunkedArray) -> xr.Variable:
+        name = f"read-{fingerprint(self.location.url, self.fingerprint, str(array.layout))}"
+        origin = Origin.of(array, array.layout.dims, self.fingerprint)
+        origin = replace(origin, symmetric=bool(self.attrs.get("symmetric")))
+        return lazy_variable(origin, array.lazy(name))
 
 
 def open_dataset(path: PathLike) -> xr.Dataset:

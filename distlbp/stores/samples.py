@@ -69,7 +69,11 @@ def as_dataset(given: PathOrDataset, kind: str) -> xr.Dataset:
     check_unchanged(location, given.attrs["fingerprint"])
     if kind == "scores":
         return given
-    untied = [n for n in (name, COLOUR_IMAGE) if n in given and recorded_origin(given[n]) is None]
+    untied = [
+        n
+        for n in (name, COLOUR_IMAGE)
+        if n in given.data_vars and recorded_origin(given[n]) is None
+    ]
     if untied:
         stored = Store.open(location, kind).to_dataset()
         for each in stored.data_vars.keys() & untied:

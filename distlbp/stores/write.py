@@ -35,6 +35,7 @@ from distlbp.stores.claims import CLAIM_PREFIX, Claim, LockToken, claiming
 from distlbp.stores.coordinates import is_arrow_string
 from distlbp.stores.read import (
     BULK_NAMES,
+    COLOUR_FORMAT_VERSION,
     CONTENTS,
     FORMAT_VERSION,
     PLAN,
@@ -157,11 +158,11 @@ class Build:
             write_json(plan, read_json(plan) | {"fingerprint": fingerprint})
         return replace(self, fingerprint=fingerprint)
 
-    def publish(self, small: xr.Dataset) -> Store:
+    def publish(self, small: xr.Dataset, colour_layout: Layout | None = None) -> Store:
         """Finish the store and put it in its predecessor's place."""
         self.claim.confirm()
         small = small.assign_attrs(fingerprint=self.fingerprint)
-        store = write_contents(self.folder, self.kind, small, self.layout)
+        store = write_contents(self.folder, self.kind, small, self.layout, colour_layout)
         self.scratch.location.remove()
         self.folder.remove_unfinished()
         if self.folder != self.destination:
@@ -388,6 +389,7 @@ def write_contents(
     kind: str,
     small: xr.Dataset,
     layout: Layout | None,
+    colour_layout: Layout | None = None,
 ) -> Store:
     """Write the small arrays and the Zarr metadata, which makes the store a finished one.
 
@@ -395,8 +397,9 @@ def write_contents(
     """
     from distlbp.stores.zarr_objects import decode_group, encode_group, plain_columns
 
-    small = small.assign_attrs(kind=kind, format_version=FORMAT_VERSION)
-    objects = encode_group(kind, small, layout)
+    version = FORMAT_VERSION if colour_layout is None else COLOUR_FORMAT_VERSION
+    small = small.assign_attrs(kind=kind, format_version=version)
+    objects = encode_group(kind, small, layout, colour_layout)
 
     def write(key: str) -> None:
         if not _has_content(location / key, objects[key]):
@@ -412,13 +415,15 @@ def write_contents(
         (location / name).remove()
     contents = {
         "kind": kind,
-        "format_version": FORMAT_VERSION,
+        "format_version": version,
         "layout": layout and asdict(layout),
         "checksums": {key: checksum(data) for key, data in objects.items()},
     }
+    if colour_layout is not None:
+        contents["colour_layout"] = asdict(colour_layout)
     write_json(location / CONTENTS, contents)
     texts = {name: each for name, each in plain_columns(small).items() if is_arrow_string(each)}
-    return Store(location, decode_group(objects, kind, texts), layout)
+    return Store(location, decode_group(objects, kind, texts), layout, colour_layout)
 
 
 def _has_content(location: Location, data: bytes) -> bool:

@@ -18,7 +18,7 @@ from zarr.storage import MemoryStore
 from distlbp.outputs import ROOT_METADATA
 from distlbp.stores.chunks import Layout, checksum
 from distlbp.stores.coordinates import decode_texts, encode_texts, is_arrow_string, with_numpy_texts
-from distlbp.variables import BULK_NAMES
+from distlbp.variables import BULK_NAMES, COLOUR_IMAGE
 
 _TEXT = "string"
 _TRAILER = 4
@@ -120,7 +120,9 @@ def decode_group(
             column = stored_column(members[name], objects.get(f"{name}/c/0"))
             if column is not None:
                 columns[name] = column
-    for name in (*columns, BULK_NAMES.get(kind)):
+    # In a store that is not of colour faces, a user's column may have that array's name.
+    colour = [COLOUR_IMAGE] if len(members.get(COLOUR_IMAGE, {}).get("shape", ())) > 1 else []
+    for name in (*columns, BULK_NAMES.get(kind), *colour):
         members.pop(name, None)
     others = [name for name in listed if name not in columns]
     if others:
@@ -131,7 +133,9 @@ def decode_group(
     return dataset.load().drop_encoding().assign_coords(dict(sorted(columns.items())))
 
 
-def encode_group(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[str, bytes]:
+def encode_group(
+    kind: str, small: xr.Dataset, layout: Layout | None, colour_layout: Layout | None = None
+) -> dict[str, bytes]:
     """The files, by name, of a group with these small arrays and the large one's metadata."""
     objects: dict[str, Any] = {}
     memory = MemoryStore(objects)
@@ -147,19 +151,25 @@ def encode_group(kind: str, small: xr.Dataset, layout: Layout | None) -> dict[st
     root = zarr.open_group(memory)
     root.create_group("record")
     if layout is not None:
-        root.create_array(
-            BULK_NAMES[kind],
-            shape=layout.shape,
-            chunks=layout.chunks,
-            dtype=layout.dtype,
-            fill_value=layout.fill_value,
-            serializer=BytesCodec(endian="little"),
-            compressors=[Crc32cCodec()],
-            dimension_names=layout.dims,
-        )
+        _declare_array(root, BULK_NAMES[kind], layout)
+    if colour_layout is not None:
+        _declare_array(root, COLOUR_IMAGE, colour_layout)
     files = {key: buffer.to_bytes() for key, buffer in objects.items()}
     files |= column_objects(columns)
     return files | {ROOT_METADATA: _consolidated(files, columns)}
+
+
+def _declare_array(root: zarr.Group, name: str, layout: Layout) -> None:
+    root.create_array(
+        name,
+        shape=layout.shape,
+        chunks=layout.chunks,
+        dtype=layout.dtype,
+        fill_value=layout.fill_value,
+        serializer=BytesCodec(endian="little"),
+        compressors=[Crc32cCodec()],
+        dimension_names=layout.dims,
+    )
 
 
 def _consolidated(files: dict[str, bytes], columns: Iterable[str]) -> bytes:
