@@ -30,11 +30,12 @@ from distlbp.images.pictures import (
     grey_pixels,
     read_pictures,
 )
+from distlbp.images.quality import measure_crops, with_resolution
 from distlbp.locations import PathLike
 from distlbp.runtime.tasks import consume_blocks
 from distlbp.stores.chunks import checksum
 from distlbp.stores.samples import source_places
-from distlbp.variables import COLOUR_CHECKSUM
+from distlbp.variables import COLOUR_CHECKSUM, HAS_MESH, PIXEL_QUALITY_COLUMNS
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -61,18 +62,18 @@ class CropSummary(NamedTuple):
     """The little that the driver needs to know of some crops."""
 
     thumbnails: Array
-    #: Their `perceptual_hash` and `crop_checksum`.
+    #: Their `perceptual_hash`, `crop_checksum` and `PIXEL_QUALITY_COLUMNS`.
     hashes: pa.Table
 
     @classmethod
     def of(cls, crops: Array) -> "CropSummary":
         crops = np.ascontiguousarray(crops)
         thumbnails = make_thumbnails(crops)
-        columns = {
+        columns: dict[str, Any] = {
             "perceptual_hash": perceptual_hashes(thumbnails),
             "crop_checksum": [checksum(crop) for crop in crops],
         }
-        return cls(thumbnails, pa.table(columns))
+        return cls(thumbnails, pa.table(columns | measure_crops(crops)))
 
     @classmethod
     def join(cls, parts: Sequence["CropSummary"]) -> "CropSummary":
@@ -148,7 +149,7 @@ class Cropper:
             # The sizes of the photos stay, and so do their failures.
             failure = given["failure"].where(given["failure"] != "", found["failure"])
             digest = found["digest"].where(failure == "", "")
-            return given.drop(columns=COLOUR_CHECKSUM, errors="ignore").assign(
+            return given.drop(columns=[COLOUR_CHECKSUM, HAS_MESH], errors="ignore").assign(
                 failure=failure, digest=digest, grey_deviation=found["grey_deviation"]
             )
         columns = {name: column.array for name, column in given.items() if name != "location"}
@@ -180,6 +181,8 @@ class Cropper:
     ) -> pd.DataFrame:
         """The result of `table` with its `IDENTITY_COLUMNS`, for which copies are searched."""
         table = with_hashes(table, summary)
+        if self.aligner.noise:  # The summary is of the crops before it is added.
+            table = table.drop(columns=PIXEL_QUALITY_COLUMNS)
         if not self.aligner.is_cropped:
             originals = find_originals(table, summary.thumbnails, read_crops)
             return table.assign(original=pd.array(originals, dtype="str"))
@@ -217,12 +220,10 @@ def crop_block(
 
 
 def with_hashes(table: pd.DataFrame, summary: CropSummary) -> pd.DataFrame:
-    """The table with the hashes of its crops. A failed row has no perceptual hash."""
+    """The table with its crops' hashes and quality. A failed row has no perceptual hash."""
     hashes = summary.hashes.combine_chunks().to_pandas()
-    return table.assign(
-        perceptual_hash=hashes["perceptual_hash"].where(table["failure"] == "", ""),
-        crop_checksum=hashes["crop_checksum"],
-    )
+    hashes["perceptual_hash"] = hashes["perceptual_hash"].where(table["failure"] == "", "")
+    return with_resolution(table.assign(**dict(hashes.items())))
 
 
 def has_identity(table: pd.DataFrame) -> bool:

@@ -31,7 +31,6 @@ from distlbp.formats.files import reading
 from distlbp.frontal import MEAN_MESH, MESH_POINTS, MIRRORED_MESH, has_mesh
 from distlbp.images.alignment import FEW_PHOTOS
 from distlbp.images.pictures import BLOCK_PICTURES
-from distlbp.images.quality import HAS_MESH
 from distlbp.kernels.warp import compose, similarity_transform, warp
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
@@ -46,7 +45,7 @@ from distlbp.stores.samples import (
     with_array,
 )
 from distlbp.stores.write import write_store
-from distlbp.variables import IMAGE
+from distlbp.variables import HAS_MESH, IMAGE
 
 if TYPE_CHECKING:
     import dask.array as da

@@ -22,18 +22,7 @@ from distlbp.stores.samples import (
     table_of,
     with_table,
 )
-from distlbp.variables import IMAGE
-
-#: What is measured in the pixels of a crop.
-PIXEL_QUALITY_COLUMNS = [
-    *("crop_brightness", "crop_contrast", "crop_levels", "crop_sharpness"),
-    *("crop_isotropy", "crop_noise", "crop_speckle", "crop_blockiness"),
-]
-#: The distance between the eyes, in pixels of the photo.
-RESOLUTION = "crop_resolution"
-#: Whether a face's mesh was trusted. Only faces that were given a mesh have it.
-HAS_MESH = "crop_has_mesh"
-QUALITY_COLUMNS = [*PIXEL_QUALITY_COLUMNS, RESOLUTION, HAS_MESH]
+from distlbp.variables import IMAGE, PIXEL_QUALITY_COLUMNS, RESOLUTION
 
 _BOX_EYE_DISTANCE = float(np.ptp(BOX_EYES[:, 0]))
 #: Gaussian noise gives Immerkær's mask a response with this many times its deviation.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.images.quality import HAS_MESH
+from distlbp.variables import HAS_MESH
 
 #: A table, or a mapping from the names of columns to arrays. A measure that is missing or NaN is
 #: unknown, and never lies outside a range.

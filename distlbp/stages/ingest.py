@@ -41,11 +41,12 @@ from distlbp.images.detection import Detector
 from distlbp.images.pictures import BLOCK_PICTURES, Pictures
 from distlbp.images.pictures import Source as Source
 from distlbp.images.pictures import hash_files as hash_files
+from distlbp.images.quality import has_quality, with_quality
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import batches, compute_blocks, consume_blocks, map_tasks, thread_count
 from distlbp.stores.chunks import ChunkedArray, Index, Layout, even_chunk, read_json
 from distlbp.stores.read import Store, is_store
-from distlbp.stores.rows import Origin, recorded_origin
+from distlbp.stores.rows import Origin, lazy_variable, recorded_origin
 from distlbp.stores.samples import (
     as_dataset,
     for_user,
@@ -59,7 +60,7 @@ from distlbp.stores.samples import (
     with_table,
 )
 from distlbp.stores.write import Build, ChunkWriter, building, check_disk, latest_plan
-from distlbp.variables import COLOUR_CHECKSUM, COLOUR_IMAGE, FINDING_COLUMNS, IMAGE
+from distlbp.variables import COLOUR_CHECKSUM, COLOUR_IMAGE, FINDING_COLUMNS, IMAGE, QUALITY_COLUMNS
 
 if TYPE_CHECKING:
     import dask.array as da
@@ -164,7 +165,7 @@ def ingested_faces(source: Source) -> xr.Dataset | None:
         return None
     table = table_of(faces)
     if has_identity(table):
-        return faces
+        return with_quality(faces)
     is_noisy = faces.attrs["noise"]["deviation"] > 0
     return with_table(faces, complete_identity(table, partial(_lazy_crops, origin), is_noisy))
 
@@ -318,13 +319,13 @@ def _ingest_lazily(source: Source, options: _Options, checks_failures: bool = Tr
     table = cropper.with_identity(table, summary, cropper.crop_reader(table, with_noise=False))
     digests = [digest for each in reports for digest in each.source_digests]
     faces = sample_dataset(table, kind="faces", **cropper.attrs)
-    faces = with_array(faces, IMAGE, _DIMS, crops, cropper.fingerprint(digests))
+    faces = with_quality(with_array(faces, IMAGE, _DIMS, crops, cropper.fingerprint(digests)))
     if in_colour is None:
         return faces
 
     rgb = in_colour.crops(table, digests, length)
     checksums = consume_blocks(COLOUR_STAGE, rgb, _block_checksums, np.ndindex(rgb.numblocks))
-    table = in_colour.with_checksums(table, chain.from_iterable(checksums))
+    table = in_colour.with_checksums(table_of(faces), chain.from_iterable(checksums))
     colour_fingerprint = fingerprint(cropper.fingerprint(digests), table[COLOUR_CHECKSUM])
     return with_array(
         with_table(faces, table), COLOUR_IMAGE, in_colour.dims, rgb, colour_fingerprint
@@ -365,6 +366,9 @@ def _ingest_into(path: PathLike, source: Source, options: _Options) -> Store:
         table = cropper.table(findings[unit] for unit in sorted(findings))
         _check_failures(table, cropper, options)
         table = _with_stored_identity(build, cropper, table, None if kept else [*reports.values()])
+        if not has_quality(table):  # The crops have noise, or an earlier version wrote them.
+            crops = lazy_variable(Origin.of(build.writer.array, _DIMS))
+            table = table_of(with_quality(sample_dataset(table).assign({IMAGE: crops})))
         if digests is None:
             digests = [digest for each in reports.values() for digest in each.source_digests]
         build = build.with_fingerprint(store_fingerprint(digests))
@@ -492,7 +496,8 @@ def _with_stored_identity(
     if earlier is not None:
         earlier_table = table_of(earlier.small)
         if has_identity(earlier_table):
-            return table.assign(**{n: earlier_table[n] for n in ("digest", *IDENTITY_COLUMNS)})
+            kept = earlier_table.filter(["digest", *IDENTITY_COLUMNS, *QUALITY_COLUMNS])
+            return table.assign(**{str(name): column for name, column in kept.items()})
 
     if cropper.aligner.noise:  # Noise would hide the copies.
         read_crops = cropper.crop_reader(table, with_noise=False)

@@ -197,7 +197,7 @@ def test_a_store_can_be_moved_but_a_newer_format_is_refused(tmp_path):
     np.testing.assert_array_equal(open_dataset(moved)["feature"], VALUES)
     np.testing.assert_array_equal(build(moved, VALUES + 1).to_dataset()["feature"], VALUES + 1)
     contents = Location.of(moved) / "record/contents"
-    write_json(contents, read_json(contents) | {"format_version": 2})
+    write_json(contents, read_json(contents) | {"format_version": 3})
     with pytest.raises(DistlbpError, match="Upgrade distlbp"):
         open_dataset(moved)
 
