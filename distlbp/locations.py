@@ -21,7 +21,7 @@ import fsspec
 from fsspec.core import url_to_fs
 from fsspec.implementations.zip import ZipFileSystem
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, TemporaryError
 from distlbp.urls import ARCHIVES, Url, linked_name
 from distlbp.urls import URL_START as URL_START
 
@@ -44,6 +44,19 @@ _BACKEND_LIBRARIES = (
 )
 #: A working server raises these about a name. Any other OSError means an outage.
 _NAME_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+#: Failures that may pass by themselves. Classes go by name, as their libraries may be missing.
+_PASSING_ERRORS = (
+    "ConnectionError",
+    "FSTimeoutError",
+    "HTTPClientError",
+    "NoValidConnectionsError",
+    "TimeoutError",
+    "error_temp",
+    "gaierror",
+)
+#: s3fs gives a server's errors as EBUSY and as Linux's EREMOTEIO, which is 121.
+_PASSING_ERRNOS = (errno.EBUSY, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, 121)
+_BUSY_STATUSES = (408, 429)
 _FILE_SERVERS = ("ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs")
 _PARALLEL_REQUESTS = 16
 _MAX_COUNTED_BYTES = 2**30
@@ -171,7 +184,8 @@ class Location:
         if isinstance(error, _NAME_ERRORS) and error.__cause__:
             cause = error.__cause__
         reason = str(cause).rstrip(".") or type(cause).__name__
-        return DistlbpError(
+        kind = TemporaryError if _may_pass(cause) else DistlbpError
+        return kind(
             f"Cannot reach {self}: {reason}. Check the address and the "
             "credentials, and run the same command again; finished work is kept."
         )
@@ -279,6 +293,23 @@ class Location:
                 raise self._unreachable(error) from error
             raise
 
+    def nearest_folder(self) -> "Location":
+        """On a disk, this folder or the closest one above it that exists. A URL is itself."""
+        if not self.is_local:
+            return self
+        return next(place for place in (self, *self.parents) if place.is_folder())
+
+    def check_writable(self) -> None:
+        """Refuse a local place where nothing can be created, without trying."""
+        if not self.is_local:
+            return
+        folder = self.nearest_folder()
+        in_the_way = [place for place in self.parents if folder in place.parents and place.exists()]
+        if in_the_way:
+            raise DistlbpError(f"Cannot write {self}: {in_the_way[0]} is a file.")
+        if not os.access(folder.url, os.W_OK | os.X_OK):
+            raise DistlbpError(f"Cannot write {self}: {folder} is read-only, or somebody else's.")
+
     def make_folder(self) -> None:
         """Create the folder and its missing parents, on a disk for their owner only."""
         if self.is_local and not os.path.isdir(self.url):
@@ -315,7 +346,8 @@ class Location:
             try:
                 yield filesystem
             except OSError as error:
-                raise DistlbpError(
+                kind = TemporaryError if not self.is_local and _may_pass(error) else DistlbpError
+                raise kind(
                     f"Cannot write {self}: {error.strerror or error}. "
                     "Mend that and run the same command again; finished work is kept."
                 ) from error
@@ -477,6 +509,16 @@ def _is_outage(error: BaseException) -> bool:
             return getattr(cause, "status", None) not in (404, 410)
         return isinstance(cause, OSError) and _is_outage(cause)
     return isinstance(error, OSError) or _library(error) in _BACKEND_LIBRARIES
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether a server is down or overloaded, as against refusing the user or the request."""
+    if _library(error) == "aiohttp":
+        status = getattr(error, "status", None)
+        return status is None or status in _BUSY_STATUSES or status >= 500
+    if any(kind.__name__ in _PASSING_ERRORS for kind in type(error).__mro__):
+        return True
+    return isinstance(error, OSError) and error.errno in _PASSING_ERRNOS
 
 
 def _library(error: BaseException) -> str:

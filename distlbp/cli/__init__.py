@@ -13,7 +13,11 @@ import typer
 from distlbp.cli import experiments, gallery, steps
 from distlbp.cli.console import printable
 from distlbp.cli.options import with_flags
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, TemporaryError
+
+_STATUS_OF_A_MISTAKE = 2
+#: EX_TEMPFAIL of sysexits.h.
+_STATUS_WORTH_RETRYING = 75
 
 app = typer.Typer(
     help="Face recognition with local binary patterns, from a folder of faces to exact rates.",
@@ -60,6 +64,13 @@ def _checked_stdout() -> Iterator[None]:
         yield
 
 
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, TemporaryError):
+        return _STATUS_WORTH_RETRYING
+    # A reader may put its file's name before the error of an outage.
+    return _exit_status(error.__cause__) if error.__cause__ else _STATUS_OF_A_MISTAKE
+
+
 def main() -> None:
     # Searching the libraries' objects for garbage, as they load and at exit, takes over a second.
     gc.set_threshold(50_000)
@@ -71,4 +82,4 @@ def main() -> None:
         sys.exit(1)
     except (DistlbpError, OSError) as error:
         print(f"Error: {printable(with_flags(str(error)))}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(_exit_status(error))

@@ -1,21 +1,26 @@
 """The terminal: tables on standard output, and progress on standard error as bars or lines."""
 
 import logging
-import math
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from distlbp.errors import without_passwords
-from distlbp.runtime.progress import Listener, Progress, listening, log
+from distlbp.runtime.progress import Listener, Progress, Step, StepTracker, listening, log
 
 if TYPE_CHECKING:
+    from distlbp.experiment.status import Status
     from distlbp.results import Results
 
+#: A step that lasts this long gets a line before its end.
+_SECONDS_UNTIL_SLOW = 5
+#: Further lines come at least so far apart, and at most so many to a doubling of the step's time.
 _SECONDS_BETWEEN_LINES = 10
+_LINES_PER_DOUBLING = 10
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -25,37 +30,98 @@ def printable(text: str) -> str:
 
 
 class _StderrHandler(logging.Handler):
+    """Prints each note once, such as that of a manifest which two stages read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._printed: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno <= logging.INFO and message in self._printed:
+            return
+        self._printed.add(message)
         # Looked up each time: while bars are shown, Rich stands in for the stream.
-        print(printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing_messages() -> Iterator[None]:
+    """Show the library's messages, unless an enclosing block does."""
+    with ExitStack() as stack:
+        if not any(isinstance(handler, _StderrHandler) for handler in log.handlers):
+            handler = _StderrHandler()
+            log.addHandler(handler)
+            stack.callback(log.removeHandler, handler)
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.INFO)
+        yield
 
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
     """Show the library's messages and progress: as bars on a terminal, and otherwise as lines."""
-    with ExitStack() as stack:
-        handler = _StderrHandler()
-        log.addHandler(handler)
-        stack.callback(log.removeHandler, handler)
-        stack.callback(log.setLevel, log.level)
-        log.setLevel(logging.INFO)
-        listener = _show_bars(stack) if sys.stderr.isatty() else _show_lines()
+    with showing_messages(), ExitStack() as stack:
+        listener = _show_bars(stack) if sys.stderr.isatty() else _show_lines(stack)
         stack.enter_context(listening(listener))
         yield
 
 
-def _show_lines() -> Listener:
-    last_shown: dict[str, float] = {}
+class _ProgressLines:
+    """Prints a line as a step ends, and some while it is slow. A quick repeat of it gets none."""
 
-    def show(event: Progress) -> None:
-        now = time.monotonic()
-        is_due = now - last_shown.get(event.stage, -math.inf) >= _SECONDS_BETWEEN_LINES
-        if is_due or event.done in (0, event.total):
-            last_shown[event.stage] = now
+    def __init__(self) -> None:
+        self._steps = StepTracker()
+        #: By title: the step and the count that its last line showed, and when.
+        self._shown: dict[str, tuple[Step, int, float]] = {}
+        self._lock = threading.Lock()
+        self.stopped = threading.Event()
+
+    def __call__(self, event: Progress) -> None:
+        step = self._steps.track(event)
+        is_quick_repeat = event.title in self._shown and not self._is_slow(step)
+        if step.is_finished and not is_quick_repeat:
+            self._show(step)
+
+    def show_slow_steps(self) -> None:
+        """Runs in a thread, since a step may report nothing for as long as one task takes."""
+        while not self.stopped.wait(1):
+            for step in filter(self._is_slow, self._steps.unfinished()):
+                if self._is_due(step):
+                    self._show(step)
+
+    def show_unfinished_steps(self) -> None:
+        for step in self._steps.unfinished():
+            self._show(step)
+
+    def _is_slow(self, step: Step) -> bool:
+        return time.monotonic() - step.started >= _SECONDS_UNTIL_SLOW
+
+    def _is_due(self, step: Step) -> bool:
+        shown_step, _, shown_at = self._shown.get(step.event.title, (None, 0, 0.0))
+        pause = max(_SECONDS_BETWEEN_LINES, (shown_at - step.started) / _LINES_PER_DOUBLING)
+        return shown_step is not step or time.monotonic() - shown_at >= pause
+
+    def _show(self, step: Step) -> None:
+        with self._lock:
+            event = step.event
+            if self._shown.get(event.title, ())[:2] == (step, event.done):
+                return
+            self._shown[event.title] = step, event.done, time.monotonic()
             line = f"{time.strftime('%H:%M:%S')} {event.title}: {event.done:,}/{event.total:,}"
-            print(line, file=sys.stderr, flush=True)
+            if 0 < step.resumed_at < event.total:
+                line += f" (from {step.resumed_at:,})"
+            if step.seconds_left:
+                line += f", {format_seconds(step.seconds_left)} left"
+            print(printable(line), file=sys.stderr, flush=True)
 
-    return show
+
+def _show_lines(stack: ExitStack) -> Listener:
+    lines = _ProgressLines()
+    stack.callback(lines.show_unfinished_steps)  # After a failure, they say where it happened.
+    stack.callback(lines.stopped.set)
+    threading.Thread(target=lines.show_slow_steps, daemon=True).start()
+    return lines
 
 
 def _show_bars(stack: ExitStack) -> Listener:
@@ -86,6 +152,21 @@ def _show_bars(stack: ExitStack) -> Listener:
     return show
 
 
+def format_seconds(seconds: float) -> str:
+    """A duration, as exactly as anybody plans with it.
+
+    >>> [format_seconds(seconds) for seconds in (0.26, 45, 150, 9000)]
+    ['0.3 s', '45 s', '2.5 min', '2.5 h']
+    """
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:,.1f} h"
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
     """The first `names` columns are text, and the others numbers."""
     from rich import box
@@ -111,3 +192,25 @@ def print_results(results: "Results", out: str | None = None) -> None:
     print(*map(printable, results.notes()), sep="\n")
     if out:
         print(f"Report: {printable(str(Location.of(out) / REPORT))}")
+
+
+def print_status(status: "Status") -> None:
+    """One line for each thing that is known."""
+    lines = {"State": status["state"], "Reason": status["reason"]}
+    if status["stage"]:
+        lines["Stage"] = f"{status['stage']}: {status['done']:,}/{status['total']:,}"
+    times = {"in all": status["seconds_left"], "in this stage": status["stage_seconds_left"]}
+    known = [f"about {format_seconds(left)} {scope}" for scope, left in times.items() if left]
+    lines["Time left"] = ", ".join(known)
+    lines["Machine"] = status["machine"]
+    lines["Job"] = status["job"]
+    cost = status["cost"]
+    if cost["attempts"]:
+        attempts = "1 attempt" if cost["attempts"] == 1 else f"{cost['attempts']:,} attempts"
+        lines["Cost"] = (
+            f"{format_seconds(cost['seconds'])} in {attempts}; "
+            f"{format_seconds(cost['core_seconds'])} of all cores together"
+        )
+    for title, text in lines.items():
+        if text:
+            print(printable(f"{title + ':':<11}{text}"))

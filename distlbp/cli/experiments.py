@@ -8,10 +8,16 @@ from typing import Annotated, Any, Literal
 import typer
 
 import distlbp
-from distlbp.cli.console import print_results, printable, showing_progress
+from distlbp.cli.console import (
+    print_results,
+    print_status,
+    printable,
+    showing_messages,
+    showing_progress,
+)
 from distlbp.cli.options import OPTIONS, argument, command, required
-from distlbp.cli.session import Cluster
-from distlbp.experiment.settings import RUN_OPTIONS, RunOptions, read_config
+from distlbp.cli.session import Cluster, check_command
+from distlbp.experiment.settings import RUN_OPTIONS, Option, RunOptions, read_config
 from distlbp.locations import Location
 
 Source = Annotated[
@@ -22,6 +28,9 @@ Folder = Annotated[str, argument("DIR", "The --out of a run.")]
 _DEMO_SUBJECTS = 160
 _DEMO_IMAGES = 10
 _LISTED_FINDINGS = 20
+_CHECK = Option(
+    "--check/--no-check", "Check the command first, as by default. Its inputs must exist.", bool
+)
 
 app = typer.Typer()
 
@@ -53,6 +62,7 @@ def run(
     **given: Any,
 ) -> None:
     """From faces to verification rates and a report."""
+    from distlbp.experiment.folder import check_run_folder
     from distlbp.experiment.run import execute_plan, plan_run
 
     values = read_config(config) if config else {}
@@ -62,10 +72,12 @@ def run(
         # Masks, settings and the like add to those of the file, and all else replaces its value.
         values[name] = values.get(name, {}) | value if isinstance(value, dict) else value
     options = RunOptions.of(values)
-    plan = plan_run(source, options)  # Mistakes show before a cluster starts.
     reads = [source, *map(str, (options.embeddings or {}).values())]
-    with cluster.session(reads, [out], plan.is_light):
-        results = execute_plan(plan, Location.of(out))
+    with showing_messages():
+        plan = plan_run(source, options)  # Mistakes show before a cluster starts.
+        check_run_folder(Location.of(out))
+        with cluster.session(reads, [out], plan.is_light, run_folder=out):
+            results = execute_plan(plan, Location.of(out))
     print_results(results, out)
 
 
@@ -88,16 +100,40 @@ def clean(folder: Folder, dry_run: bool = False) -> None:
         print("Nothing to delete.")
 
 
-@command(app)
+@command(app, {"check": _CHECK})
 def submit(
     arguments: Annotated[list[str], argument("-- COMMAND...", "What follows `distlbp`.")],
     file: Annotated[str, required("--cluster", "FILE", "Describes driver and workers.")],
+    check: bool = True,
 ) -> None:
-    """Queue a command as a SLURM job that survives logout."""
-    from distlbp import cluster
+    """Check a command, and queue it as a SLURM job that survives logout."""
+    from distlbp import cli, cluster
+    from distlbp.cluster.cluster_file import read_cluster_file
+    from distlbp.cluster.job_scripts import add_cluster_flag
+    from distlbp.experiment.status import record_submission
 
-    with showing_progress():
-        print(cluster.submit(arguments, file))
+    with showing_messages():
+        run_folder = None
+        if check:
+            completed = add_cluster_flag(arguments, read_cluster_file(file))
+            run_folder = check_command(typer.main.get_command(cli.app), completed)
+        job = cluster.submit(arguments, file)
+    print(job)
+    if run_folder:
+        record_submission(Location.of(run_folder), job)
+
+
+@command(app, "as_json")
+def status(folder: Folder, as_json: bool = False) -> None:
+    """Say whether a run is waiting, running, finished, failed or dead, and what it has cost."""
+    from distlbp.experiment.status import status
+
+    with showing_messages():
+        found = status(folder)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        print_status(found)
 
 
 @command(app, "pattern detect detector as_json")

@@ -1,6 +1,7 @@
 """Starting or joining a cluster, and checking the workers that it has and gains."""
 
 import atexit
+import json
 import logging
 import math
 import os
@@ -14,6 +15,8 @@ import dask
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed import Client, LocalCluster, Scheduler, Security
+from distributed.client import FutureCancelledError
+from distributed.comm import CommClosedError
 from distributed.scheduler import NoValidWorkerError, NoWorkerError
 from distributed.system import MEMORY_LIMIT
 
@@ -24,14 +27,15 @@ from distlbp.cluster.cluster_file import (
     read_cluster_file,
 )
 from distlbp.cluster.dask_internals import DrainConnections, admit_worker, hold_new_workers
-from distlbp.cluster.jobs import start_queued_cluster
+from distlbp.cluster.jobs import JobKeeper, start_queued_cluster
 from distlbp.cluster.signals import call_uninterrupted
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, TemporaryError, check_type
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log, report
 from distlbp.runtime.workers import (
     Requirements,
     check_cluster,
+    check_versions,
     describe_faults,
     find_faults,
     worker_descriptions,
@@ -94,6 +98,7 @@ class _OwningClient(Client):
         cleanup.callback(setattr, self, "_cleanup", None)
         close_at_exit = atexit.register(cleanup.close)
         cleanup.callback(atexit.unregister, close_at_exit)
+        self.subscribe_topic("all", _log_lost_worker)  # type: ignore[no-untyped-call]
 
     def close(self, timeout: Any = None) -> None:
         if self._cleanup:
@@ -105,16 +110,29 @@ class _OwningClient(Client):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
         if isinstance(error, NoWorkerError | NoValidWorkerError):
-            raise DistlbpError(
+            raise TemporaryError(
                 f"The workers were lost, and none came within {error.timeout:g} seconds. "
+                "Run the same command again; finished work is kept."
+            ) from error
+        is_cut_off = isinstance(error, FutureCancelledError) and "connection-lost" in error.reason
+        if is_cut_off or isinstance(error, CommClosedError):
+            raise TemporaryError(
+                "The connection to the scheduler was lost. "
                 "Run the same command again; finished work is kept."
             ) from error
 
 
+def _log_lost_worker(event: tuple[float, Any]) -> None:
+    """Takes the scheduler's events. Dask's own log, which is silenced, would tell of much else."""
+    _, message = event
+    if message.get("action") == "remove-worker" and not message["expected"]:
+        log.warning("Worker %s was lost. Its unfinished tasks go to others.", message["worker"])
+
+
 def connect(
+    scheduler: PathLike | Client | None = None,
     *,
     workers: int | None = None,
-    scheduler: str | None = None,
     cluster_file: PathLike | None = None,
     memory: str | None = None,
     wait: float | None = None,
@@ -131,10 +149,11 @@ def connect(
 
     Parameters
     ----------
+    scheduler
+        A running scheduler: its address, such as ``tls://head:8786``; its scheduler file, which is
+        waited for; or a Dask client of it, which stays open. It and its workers are checked.
     workers
         Local workers. By default one per usable core, as far as memory allows.
-    scheduler
-        The address of a running scheduler, such as ``tls://head:8786``.
     cluster_file
         A TOML or YAML description of worker jobs for SLURM, PBS, SGE or LSF.
     memory
@@ -150,19 +169,9 @@ def connect(
     ...     len(client.nthreads())
     2
     """
-    is_local = workers is not None or memory is not None
-    chosen = [is_local, scheduler is not None, cluster_file is not None]
-    if chosen.count(True) > 1:
-        raise DistlbpError(
-            "Choose one of local workers (`workers`, `memory`), a running scheduler (`scheduler`) "
-            "and a cluster file (`cluster_file`). The last two set their own workers and memory."
-        )
-    if scheduler is None and (tls_ca_file or tls_cert or tls_key):
-        raise DistlbpError("TLS files are for `scheduler`. Other clusters make their own.")
+    check_choice(scheduler, workers, cluster_file, memory, wait, tls_ca_file, tls_cert, tls_key)
     if wait is None:
         wait = _DEFAULT_WAIT if cluster_file is None else _DEFAULT_WAIT_IN_A_QUEUE
-    if not 0 < wait < math.inf:
-        raise DistlbpError(f"The wait for workers must be a positive number of seconds: {wait:g}.")
 
     stack = ExitStack()
     try:
@@ -171,8 +180,14 @@ def connect(
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL + 1)  # What matters arrives as an exception.
         if scheduler is not None:
-            client = _join_scheduler(stack, scheduler, wait, tls_ca_file, tls_cert, tls_key)
-            _wait_for_workers(client, 1, wait, f"Start some for the scheduler {scheduler}")
+            if isinstance(scheduler, Client):
+                address, security = _address_of_client(scheduler), scheduler.security
+            else:
+                address = _read_address(scheduler, wait)
+                address, security = _with_security(address, tls_ca_file, tls_cert, tls_key)
+            client = _join_scheduler(stack, address, security, wait)
+            _wait_for_workers(client, 1, wait, f"Start some for the scheduler {address}")
+            check_versions(client)
         else:
             stack.enter_context(dask.config.set(_DASK_SETTINGS))
             stack.enter_context(dask.config.set({"distributed.scheduler.no-workers-timeout": wait}))
@@ -186,15 +201,71 @@ def connect(
     return client
 
 
-def _join_scheduler(
-    stack: ExitStack,
-    address: str,
-    wait: float,
-    ca_file: PathLike | None,
-    cert: PathLike | None,
-    key: PathLike | None,
-) -> Client:
-    """Connect to `address`. TLS files that are not given come from Dask's configuration."""
+def check_choice(
+    scheduler: PathLike | Client | None = None,
+    workers: int | None = None,
+    cluster_file: PathLike | None = None,
+    memory: str | None = None,
+    wait: float | None = None,
+    tls_ca_file: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+) -> None:
+    """Refuse arguments of `connect` that are wrong on any machine."""
+    kinds = str | os.PathLike | Location | Client | None
+    check_type("scheduler", scheduler, kinds, "an address, a scheduler file or a Dask client")
+    is_local = workers is not None or memory is not None
+    chosen = [is_local, scheduler is not None, cluster_file is not None]
+    if chosen.count(True) > 1:
+        raise DistlbpError(
+            "Choose one of local workers (`workers`, `memory`), a running scheduler (`scheduler`) "
+            "and a cluster file (`cluster_file`). The last two set their own workers and memory."
+        )
+    if (scheduler is None or isinstance(scheduler, Client)) and (
+        tls_ca_file or tls_cert or tls_key
+    ):
+        raise DistlbpError(
+            "TLS files are for `scheduler`, as an address or a file. Other clusters have their own."
+        )
+    if wait is not None and not 0 < wait < math.inf:
+        raise DistlbpError(f"The wait for workers must be a positive number of seconds: {wait:g}.")
+
+
+def _address_of_client(client: Client) -> str:
+    if client.status != "running" or client.scheduler is None:
+        raise DistlbpError(f"The Dask client is {client.status}. Give one that is running.")
+    return str(client.scheduler.address)
+
+
+def _read_address(scheduler: PathLike, wait: float) -> str:
+    """An address as it is, or the one in a scheduler file. A new scheduler has yet to write it."""
+    if isinstance(scheduler, str):
+        is_path = "/" in scheduler and "://" not in scheduler
+        if not (is_path or scheduler.lower().endswith(".json") or os.path.isfile(scheduler)):
+            return scheduler
+    file = Location.of(scheduler)
+    give_up_at = time.monotonic() + wait
+    if not file.exists():
+        log.info("Waiting for the scheduler file %s.", file)
+    while not (file.exists() and file.size()):
+        if time.monotonic() > give_up_at:
+            raise TemporaryError(
+                f"No scheduler wrote {file} within {wait:g} seconds. Start one with that "
+                "--scheduler-file, or raise `wait`."
+            )
+        time.sleep(0.1)
+    try:
+        return str(json.loads(file.read())["address"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DistlbpError(
+            f"{file} is not a scheduler file, as `dask scheduler --scheduler-file` writes."
+        ) from error
+
+
+def _with_security(
+    address: str, ca_file: PathLike | None, cert: PathLike | None, key: PathLike | None
+) -> tuple[str, Security]:
+    """The address with its protocol, and credentials: those given, or else Dask's configured."""
     given = {"tls_ca_file": ca_file, "tls_client_cert": cert, "tls_client_key": key}
     files = {name: Location.of(path).url for name, path in given.items() if path is not None}
     for path in files.values():
@@ -210,11 +281,17 @@ def _join_scheduler(
             "key. Give `tls_ca_file`, `tls_cert` and `tls_key`, or set distributed.comm.tls in "
             "Dask's configuration."
         )
+    return address, security
+
+
+def _join_scheduler(stack: ExitStack, address: str, security: Any, wait: float) -> Client:
     try:
         timeout = min(wait, _MAX_SECONDS_TO_ANSWER)
         return _OwningClient(address, stack, security=security, timeout=timeout)
     except (OSError, RuntimeError, ValueError) as error:
-        raise DistlbpError(
+        # Dask tries a scheduler that is away until the time is up, but not one that refuses it.
+        kind = TemporaryError if "Timed out" in str(error) else DistlbpError
+        raise kind(
             f"Cannot join the scheduler {address}: {str(error).rstrip('.')}. Check that it runs, "
             "its address (such as tls://head:8786) and the TLS credentials."
         ) from error
@@ -312,7 +389,7 @@ def _connect_queued(stack: ExitStack, cluster_file: PathLike, wait: float) -> Cl
         wait,
         "See whether the queue is busy or the jobs ask for too much, and whether the nodes can "
         "reach this machine and the cluster file's shared_temp_directory",
-        lambda: keeper.fault,
+        keeper,
     )
     return client
 
@@ -322,11 +399,11 @@ def _wait_for_workers(
     expected: int,
     wait: float,
     advice: str,
-    get_fault: Callable[[], str | None] = lambda: None,
+    keeper: JobKeeper | None = None,
 ) -> None:
     """Return once work can begin. Workers that are still missing then join midway.
 
-    `advice` is for the error if none comes. `get_fault` may say why none ever will.
+    `advice` is for the error if none comes. The `keeper` of queued jobs may know why.
     """
     give_up_at = time.monotonic() + wait
     deadline = give_up_at
@@ -341,14 +418,16 @@ def _wait_for_workers(
                 deadline = min(give_up_at, time.monotonic() + _SECONDS_FOR_STRAGGLERS)
         if present == expected:
             return
-        fault = get_fault()
-        if fault:
-            raise DistlbpError(fault)
+        if keeper and keeper.fault:
+            raise keeper.fault
         if time.monotonic() > deadline:
             break
         time.sleep(0.1)
     if not present:
-        raise DistlbpError(f"No worker came within {wait:g} seconds. {advice}, or raise `wait`.")
+        reason = f" The queue's reason: {keeper.reasons}." if keeper and keeper.reasons else ""
+        raise TemporaryError(
+            f"No worker came within {wait:g} seconds.{reason} {advice}, or raise `wait`."
+        )
     report("waiting for workers", present, present)
     log.info("Starting with %d of %d workers; the others join as they come.", present, expected)
 

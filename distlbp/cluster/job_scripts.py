@@ -4,7 +4,6 @@ dask-jobqueue writes the workers' scripts, for SLURM, PBS, SGE and LSF. The driv
 on SLURM.
 """
 
-import getpass
 import math
 import os
 import re
@@ -21,6 +20,7 @@ from dask.utils import parse_bytes, parse_timedelta
 
 from distlbp.cluster.cluster_file import LOOPBACK_HTTP, ClusterFile, read_cluster_file
 from distlbp.cluster.dask_internals import import_jobqueue
+from distlbp.cluster.queue import find_refusal, refusal_kind
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
@@ -36,14 +36,6 @@ _DIRECTIVES = {
     "sge": ["-o /dev/null", "-S /bin/bash"],
     "lsf": ["-o /dev/null"],
 }
-_LIST_COMMANDS = {
-    "slurm": ["squeue", "--all", "--noheader", "--format=%i", "--user"],
-    "pbs": ["qstat", "-u"],
-    "sge": ["qstat", "-u"],
-    "lsf": ["bjobs", "-u"],
-}
-#: A job for another cluster or server is not in this one's list.
-_FOR_ANOTHER_CLUSTER = re.compile(r"^#SBATCH +(-M|--cluster)|^#PBS +-q +\S*@", re.MULTILINE)
 #: Keys of the workers' table that distlbp handles itself, and does not pass to dask-jobqueue.
 _OWN_KEYS = ("name", "log_directory", "shared_temp_directory", "scheduler_options")
 
@@ -124,30 +116,6 @@ def make_worker_job(
     return make_job('"$distlbp_driver"', name=name, **options)
 
 
-def find_ended_jobs(cluster: ClusterFile, jobs: list[Any]) -> list[Any]:
-    """Those of the submitted jobs that no longer wait or run; none if the queue does not say."""
-    try:
-        listing = subprocess.run(
-            [*_LIST_COMMANDS[str(cluster.system)], getpass.getuser()],
-            # These variables would hide jobs.
-            env={name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")},
-            capture_output=True,
-            text=True,
-            timeout=20,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    if listing.returncode and "No unfinished job" not in listing.stderr:  # LSF's empty list.
-        return []
-    # SGE keeps a job that could not start, in the state Eqw.
-    alive = re.findall(r"^ *(\d+)\b(?!.* Eqw )", listing.stdout, re.MULTILINE)
-    return [
-        job
-        for job in jobs
-        if job.job_id not in alive and not _FOR_ANOTHER_CLUSTER.search(job.job_header)
-    ]
-
-
 def _quote_keeping_variables(text: str) -> str:
     """Quote for the shell, leaving only variables such as $TMPDIR for the node to fill in."""
     parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", text)
@@ -188,18 +156,36 @@ def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
     inherited = {key: value for key, value in description.options.items() if key in _INHERITED_KEYS}
     driver = _DRIVER_DEFAULTS | inherited | description.driver
     logs = _make_log_folder(driver["log_directory"])
+    completed = add_cluster_flag(arguments, description)
+    sbatch = _sbatch_command(driver, logs)
+    script = _driver_script(driver, completed)
+    # A site may accept a job that it can never start, and leave it in the queue.
+    refusal = find_refusal(sbatch, script)
+    if refusal:
+        raise DistlbpError(f"The queue refused the driver's job: {refusal}")
+    if completed != list(arguments):
+        _check_worker_jobs(description)
     queued = subprocess.run(
-        _sbatch_command(driver, logs),
-        input=os.fsencode(_driver_script(driver, _add_cluster_flag(arguments, description))),
+        sbatch,
+        input=os.fsencode(script),
         capture_output=True,
         umask=0o077,  # SLURM creates the log with the submitter's mask.
     )
     if queued.returncode:
         reason = queued.stderr.decode(errors="replace").strip()
-        raise DistlbpError(f"The queue refused the driver's job: {reason}")
+        raise refusal_kind(reason)(f"The queue refused the driver's job: {reason}")
     job_id = queued.stdout.decode().split()[-1].partition(";")[0]  # It prints ID;CLUSTER.
     log.info("Log: %s", logs / f"distlbp-{job_id}.log")
     return job_id
+
+
+def _check_worker_jobs(description: ClusterFile) -> None:
+    """Refuse workers' jobs that could never start, now and not after the driver's own wait."""
+    unused = Path(os.devnull)
+    job = make_worker_job(description, "job1", ["tls://127.0.0.1:1"], unused, unused)
+    refusal = find_refusal(["sbatch"], job.job_script())
+    if refusal:
+        raise DistlbpError(f"The queue would refuse the workers' jobs: {refusal}")
 
 
 def _make_log_folder(path: str) -> Location:
@@ -218,13 +204,12 @@ def _make_log_folder(path: str) -> Location:
     return folder
 
 
-def _add_cluster_flag(arguments: Sequence[str], description: ClusterFile) -> list[str]:
+def add_cluster_flag(arguments: Sequence[str], description: ClusterFile) -> list[str]:
     """Add ``--cluster``, unless the file describes no workers or the arguments choose others."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = {argument.partition("=")[0] for argument in arguments[:end]}
     if description.system is None or options & _CLUSTER_FLAGS:
         return list(arguments)
-    job_class(description)  # Without dask-jobqueue, fail now and not after hours in the queue.
     return [*arguments[:end], "--cluster", description.location.url, *arguments[end:]]
 
 

@@ -30,11 +30,11 @@ from distlbp.cluster.dask_internals import CountDeathsOnce, DrainConnections
 from distlbp.cluster.job_scripts import (
     FIND_DRIVER,
     JOB_ENDED,
-    find_ended_jobs,
     job_class,
     make_worker_job,
     worker_option,
 )
+from distlbp.cluster.queue import QueuedJob, look_up_own_jobs, refusal_kind
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
@@ -84,7 +84,9 @@ class JobKeeper:
         make_job: Callable[[str, Path], Any],
     ) -> None:
         #: Why no worker will ever come, once that is clear.
-        self.fault: str | None = None
+        self.fault: DistlbpError | None = None
+        #: The queue's reasons for the jobs that wait, as last given.
+        self.reasons = ""
         self._cluster = cluster
         self._scheduler = scheduler
         self._logs = logs
@@ -135,25 +137,41 @@ class JobKeeper:
         return min(max(needed, self._cluster.minimum_jobs), self._cluster.maximum_jobs)
 
     async def _drop_lost_jobs(self) -> None:
-        ended = []
+        answers = {}
         awaited = [job.handle for job in self._jobs.values() if job.first_seen is None]
         if awaited and time.monotonic() > self._query_at:
-            ended = await asyncio.to_thread(find_ended_jobs, self._cluster, awaited)
+            answers = await asyncio.to_thread(look_up_own_jobs, str(self._cluster.system), awaited)
             self._query_at = time.monotonic() + _SECONDS_BETWEEN_QUERIES
+            self._log_reasons(answers)
         now = time.monotonic()
         connected = self._workers_by_job()
         for name, job in list(self._jobs.items()):
+            answer = answers.get(job.handle.job_id, QueuedJob("running"))
             if name in connected:
                 self._any_connected = True
                 job.first_seen = job.first_seen or now
                 job.last_seen = now
+            elif answer.can_never_start:
+                await self._cancel(name)
+                self._record_failure(
+                    f"Job {job.handle.job_id} can never start. The queue's reason: "
+                    f"{answer.reason}. Change what {self._cluster.location} asks for.",
+                    is_fatal=True,
+                )
             elif (
-                job.handle in ended
+                answer.state == "ended"
                 or now - job.last_seen > _SECONDS_UNTIL_LOST
                 or JOB_ENDED in job.log_tail()
             ):
                 await self._cancel(name)
                 self._record_lost_job(job)
+
+    def _log_reasons(self, answers: dict[str, QueuedJob]) -> None:
+        # SLURM's reason is None until it has looked at a job.
+        reasons = ", ".join(sorted({job.reason for job in answers.values()} - {"", "None"}))
+        if reasons and reasons != self.reasons:
+            log.info("Workers' jobs wait in the queue. Its reason: %s.", reasons)
+        self.reasons = reasons
 
     def _record_lost_job(self, job: _SubmittedJob) -> None:
         job_id = job.handle.job_id
@@ -186,7 +204,7 @@ class JobKeeper:
         if self._any_connected:
             log.warning("%s", message)
         elif is_fatal or self._failures >= _FAILURES_BEFORE_GIVING_UP * self._cluster.minimum_jobs:
-            self.fault = message
+            self.fault = refusal_kind(message)(message) if is_fatal else DistlbpError(message)
 
     async def _submit_up_to(self, wanted: int) -> None:
         while len(self._jobs) < wanted and time.monotonic() >= self._retry_at:

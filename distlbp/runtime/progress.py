@@ -46,6 +46,69 @@ class Progress:
 Listener = Callable[[Progress], None]
 
 
+@dataclass(eq=False)
+class Step:
+    """The course of one step's events. Times are those of `time.monotonic`.
+
+    Attributes
+    ----------
+    event : the latest
+    resumed_at : what was done already at the first event
+    """
+
+    event: Progress
+    resumed_at: int
+    started: float
+    updated: float
+
+    @property
+    def is_finished(self) -> bool:
+        return self.event.done >= self.event.total
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace so far; None until there is one."""
+        gained = self.event.done - self.resumed_at
+        if not gained:
+            return None
+        seconds_each = (self.updated - self.started) / gained
+        ends_at = self.updated + seconds_each * (self.event.total - self.event.done)
+        return max(0.0, ends_at - time.monotonic())
+
+
+class StepTracker:
+    """A listener that keeps the latest step of each title. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, Step] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, event: Progress) -> None:
+        self.track(event)
+
+    def track(self, event: Progress) -> Step:
+        """The step that this event begins or goes on with."""
+        now = time.monotonic()
+        with self._lock:
+            step = self._steps.pop(event.title, None)  # The latest goes last.
+            if step is None or event.done < step.event.done:
+                step = Step(event, event.done, now, now)
+            step.event = event
+            step.updated = now
+            self._steps[event.title] = step
+        return step
+
+    def unfinished(self) -> list[Step]:
+        with self._lock:
+            return [step for step in self._steps.values() if not step.is_finished]
+
+    def current(self) -> Step | None:
+        """Of the unfinished steps the one that began first, which may hold others; or the last."""
+        with self._lock:
+            last = next(reversed(self._steps.values()), None)
+        return min(self.unfinished(), key=lambda step: step.started, default=last)
+
+
 class _NotebookDisplay(logging.Handler):
     """Shows progress bars and notes in Jupyter, as one output for each cell, updated in place.
 

@@ -110,6 +110,11 @@ def check_cluster(client: "Client", requirements: Requirements) -> list[str]:
     return addresses
 
 
+def check_versions(client: "Client") -> None:
+    """Check that the scheduler and the workers have the driver's version of distlbp."""
+    _check_new_requirements(client, Requirements())
+
+
 def find_faults(
     client: "Client", addresses: Sequence[str], requirements: Requirements
 ) -> dict[str, str]:
@@ -269,7 +274,7 @@ def _find_storage_faults(
     with ExitStack() as cleanup:
         tokens = {}
         for location in requirements.writable:
-            token = _token_in(_nearest_folder(location))
+            token = _token_in(location.nearest_folder())
             token.write(token.name.encode())
             cleanup.callback(token.remove)
             tokens[location] = token
@@ -285,12 +290,6 @@ def _expected_paths(location: Location) -> list[_ExpectedPath]:
         return [(location, None), *last_entry]
     except (OSError, DistlbpError):
         return []
-
-
-def _nearest_folder(location: Location) -> Location:
-    while location.is_local and not location.is_folder():
-        location = location.parent
-    return location
 
 
 def _token_in(folder: Location) -> Location:

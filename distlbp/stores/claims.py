@@ -13,12 +13,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import IO, Any
 
 import psutil
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, TemporaryError
 from distlbp.fingerprints import fingerprint
 from distlbp.locations import Location
 from distlbp.outputs import check_outside_stores, is_store
@@ -29,6 +29,15 @@ CLAIM_PREFIX = ".claim-"
 HEARTBEAT_SECONDS = 5.0
 #: A claim from another machine that misses this many heartbeats was left by a dead run.
 _MISSED_HEARTBEATS = 6
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Names a process among those of all machines. `started` tells a reused process id."""
+
+    machine: list[str]
+    pid: int
+    started: float | None
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class LockToken:
     def confirm(self) -> None:
         """Raise an error if another run has taken over the output."""
         if not self.file.exists():
-            raise DistlbpError(f"Another run took over {self.output} while this one stood still.")
+            raise TemporaryError(f"Another run took over {self.output} while this one stood still.")
         _stop_on_a_lost_worker()
 
     def guard(self, location: Location) -> Location:
@@ -105,8 +114,7 @@ class Claim:
         self.token.confirm()
 
     def write(self) -> None:
-        owner = {"machine": _machine(), "pid": os.getpid(), "started": _start_time(os.getpid())}
-        renewal = {**owner, "attempt": job_attempt(), "heartbeat": time.time()}
+        renewal = {**asdict(this_process()), "attempt": job_attempt(), "heartbeat": time.time()}
         self.location.write(json.dumps(renewal).encode())
 
     def keep_alive(self) -> None:
@@ -147,7 +155,7 @@ def _displace(rival: Location, output: Location) -> None:
     """Remove another writer's claim or token, unless that writer is still running."""
     owner = _read_owner(rival)
     if owner is not None and _is_running(owner, rival):
-        raise DistlbpError(
+        raise TemporaryError(
             f"Process {owner['pid']} on {owner['machine'][0]} is writing {output}. "
             "Wait for it, stop it, or choose another output."
         )
@@ -155,20 +163,40 @@ def _displace(rival: Location, output: Location) -> None:
     rival.remove()
 
 
-def _is_running(owner: dict[str, Any], rival: Location) -> bool:
-    if was_requeued(owner.get("attempt", "")):
+def _is_running(claim: dict[str, Any], rival: Location) -> bool:
+    if was_requeued(claim.get("attempt", "")):
         return False
-    if owner["machine"] == _machine():
-        started = _start_time(owner["pid"])
-        # The start time tells a reused process id; it shifts when the clock is set.
-        if started is None or started == owner["started"]:
-            return started is not None
-    log.info("Checking whether the run on %s is still alive.", owner["machine"][0])
-    # Clocks differ between machines, so watch for a change instead of reading the time.
+    owner = Owner(claim["machine"], claim["pid"], claim["started"])
+    on_this_machine = is_running_here(owner)
+    return is_renewed(rival, owner) if on_this_machine is None else on_this_machine
+
+
+def this_process() -> Owner:
+    return Owner(machine=_machine(), pid=os.getpid(), started=_start_time(os.getpid()))
+
+
+def is_running_here(owner: Owner) -> bool | None:
+    """Whether the process runs on this machine, or None if this machine cannot tell."""
+    if owner.machine != _machine():
+        return None
+    started = _start_time(owner.pid)
+    if started is None:
+        return False
+    # Another start time means a reused process id, or a clock that has been set.
+    return True if started == owner.started else None
+
+
+def is_renewed(file: Location, owner: Owner) -> bool:
+    """Whether a process still rewrites its JSON file at each heartbeat.
+
+    Clocks differ between machines, so this watches for a change instead of reading the time.
+    """
+    log.info("Checking whether the run on %s is still alive.", owner.machine[0])
+    first = _read_owner(file)
     for _ in range(_MISSED_HEARTBEATS * 5):
         time.sleep(HEARTBEAT_SECONDS / 5)
-        latest = _read_owner(rival)
-        if latest != owner:
+        latest = _read_owner(file)
+        if latest is None or latest != first:
             return latest is not None
     return False
 
@@ -191,11 +219,16 @@ def has_ended(tag: str) -> bool:
     return process_tag().startswith(machine) and _start_time(int(pid)) is None
 
 
+def slurm_job() -> str | None:
+    """The id of the SLURM job that this process is in."""
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def job_attempt() -> str:
     """Names the SLURM job that this process is in, and counts its restarts. Blank outside one."""
-    if "SLURM_JOB_ID" not in os.environ:
+    if slurm_job() is None:
         return ""
-    job = fingerprint([os.environ.get("SLURM_CLUSTER_NAME", ""), os.environ["SLURM_JOB_ID"]])
+    job = fingerprint([os.environ.get("SLURM_CLUSTER_NAME", ""), slurm_job()])
     return f"{job[:12]}_{os.environ.get('SLURM_RESTART_COUNT', 0)}"
 
 

@@ -1,5 +1,6 @@
 """Joining a scheduler that others started, and checking its workers."""
 
+import json
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from servers import free_port, running, wait_until
 
 import distlbp
 from distlbp.cluster import check_workers, connect
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, TemporaryError
 from distlbp.locations import Location
 from distlbp.runtime.progress import Progress, listening
 from distlbp.runtime.tasks import map_tasks
@@ -60,10 +61,38 @@ def add_worker(cluster, tmp_path):
         yield add
 
 
+@pytest.mark.slow
+def test_a_client_or_a_scheduler_file_is_joined_with_the_checks(
+    cluster, add_worker, tmp_path, caplog
+):
+    file = tmp_path / "scheduler.json"
+    with pytest.raises(TemporaryError, match="No scheduler wrote"):
+        connect(file, wait=0.1)
+    file.write_text("{}")
+    with pytest.raises(DistlbpError, match="is not a scheduler file"):
+        connect(file)
+    file.write_text(json.dumps({"address": cluster.scheduler_address}))
+    add_worker("good")
+    with Client(cluster) as own:
+        for scheduler in (own, file, str(file)):
+            with connect(scheduler):
+                assert map_tasks("ask", os.getenv, ["WORKER"]) == ["good"]
+        with connect(own):
+            old = add_worker("old", installed="old")
+            own.wait_for_workers(2, timeout=60)
+            with pytest.raises(DistlbpError, match=r"Worker old .* has distlbp 0\.0\.1"):
+                connect(own)
+            old.kill()
+            wait_until(lambda: "was lost" in caplog.text)
+        assert own.submit(abs, -1).result() == 1
+    with pytest.raises(DistlbpError, match="client is closed"):
+        connect(own)
+
+
 def test_waiting_is_visible_and_limited(cluster):
     events = []
     with (
-        pytest.raises(DistlbpError, match=r"No worker came within 3 seconds"),
+        pytest.raises(TemporaryError, match=r"No worker came within 3 seconds"),
         listening(events.append),
         connect(scheduler=cluster.scheduler_address, wait=3),
     ):

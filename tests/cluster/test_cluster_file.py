@@ -8,7 +8,8 @@ from servers import needs_jobqueue
 
 from distlbp.cluster import connect, submit
 from distlbp.cluster.cluster_file import read_cluster_file
-from distlbp.cluster.job_scripts import JOB_ENDED, find_ended_jobs, make_worker_job
+from distlbp.cluster.job_scripts import JOB_ENDED, make_worker_job
+from distlbp.cluster.queue import look_up_own_jobs
 from distlbp.errors import DistlbpError
 
 JOB = 'cores = 4\nmemory = "8GB"\n'
@@ -139,12 +140,11 @@ def test_job_scripts_ask_for_the_resources_and_keep_text_as_text(
         ("lsf", "missing", "", []),
     ],
 )
-def test_the_queue_says_which_jobs_ended(
-    read, tmp_path, monkeypatch, system, command, answer, ended
-):
+def test_the_queue_says_which_jobs_ended(tmp_path, monkeypatch, system, command, answer, ended):
     (tmp_path / command).write_text(f"#!/bin/sh\n{answer}")
     (tmp_path / command).chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))
     headers = {"12": "", "13": "", "14": "#SBATCH -M other"}
     jobs = [SimpleNamespace(job_id=number, job_header=text) for number, text in headers.items()]
-    assert [job.job_id for job in find_ended_jobs(read(f"[{system}]\n{JOB}"), jobs)] == ended
+    answers = look_up_own_jobs(system, jobs)
+    assert [number for number, job in answers.items() if job.state == "ended"] == ended

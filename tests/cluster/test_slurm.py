@@ -13,7 +13,7 @@ import pytest
 from servers import listeners, needs_jobqueue, running, wait_until
 
 from distlbp.cluster import check_workers, connect, submit
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, TemporaryError
 from distlbp.locations import Location
 from distlbp.runtime.progress import Progress, listening
 from distlbp.runtime.tasks import map_tasks
@@ -66,7 +66,7 @@ def test_an_adaptive_cluster_grows_and_shrinks(slurm, tmp_path):
         ("queue = 'typo'", 120, "(?s)refused the job: .*invalid partition"),
         ("python = '/no/python'", 120, "(?s)ended before its workers connected.*/no/python"),
         ("shebang = '#!/bin/false'", 120, "ended before its workers connected. It wrote no log"),
-        (HELD, 8, "No worker came within 8 seconds"),
+        (HELD, 8, "No worker came within 8 seconds. The queue's reason: JobHeldUser"),
     ],
 )
 def test_workers_that_never_come_are_explained(slurm, tmp_path, lines, wait, message):
@@ -77,6 +77,19 @@ def test_workers_that_never_come_are_explained(slurm, tmp_path, lines, wait, mes
     assert not list((tmp_path / "shared").iterdir())
 
 
+def test_a_job_that_can_never_start_stops_the_command_and_is_not_submitted(slurm, tmp_path):
+    slurm.run("scontrol", "update", "PartitionName=test", "MaxTime=5")
+    file = slurm.cluster_file(tmp_path, "")
+    with pytest.raises(DistlbpError, match=r"can never start.*PartitionTimeLimit") as refusal:
+        connect(cluster_file=file)
+    assert not isinstance(refusal.value, TemporaryError)
+    with pytest.raises(DistlbpError, match=r"would refuse the workers' jobs.*time limit"):
+        submit(["demo"], file)
+    with pytest.raises(DistlbpError, match=r"refused the driver's job.*time limit"):
+        submit(["demo"], slurm.cluster_file(tmp_path, "[driver]\nwalltime = '01:00:00'"))
+    assert not slurm.jobs()
+
+
 def test_losing_every_worker_for_good_ends_the_run(slurm, tmp_path):
     def lose_workers_and_compute():
         slurm.run("scontrol", "update", "PartitionName=test", "State=DOWN")
@@ -84,7 +97,7 @@ def test_losing_every_worker_for_good_ends_the_run(slurm, tmp_path):
         map_tasks("sleep", time.sleep, [60])
 
     with (
-        pytest.raises(DistlbpError, match="workers were lost, and none came within 30 seconds"),
+        pytest.raises(TemporaryError, match="workers were lost, and none came within 30 seconds"),
         connect(cluster_file=slurm.cluster_file(tmp_path, ""), wait=30),
     ):
         lose_workers_and_compute()

@@ -77,11 +77,11 @@ def litter(out):
 
 
 def first_counts(log):
-    """By stage, as (done, total): where the progress lines of one run begin."""
-    lines = re.findall(r"(?m)^\d\d:\d\d:\d\d (.+): (\d+)/(\d+)$", log)
+    """By stage, as (done, total): where the work of one run began, by its progress lines."""
+    lines = re.findall(r"(?m)^\d\d:\d\d:\d\d (.+): \d+/(\d+)(?: \(from (\d+)\))?", log)
     return {
-        stage.replace(f" {METHOD}", ""): (int(done), int(total))
-        for stage, done, total in reversed(lines)
+        stage.replace(f" {METHOD}", ""): (int(resumed_at or 0), int(total))
+        for stage, total, resumed_at in reversed(lines)
     }
 
 

@@ -20,6 +20,7 @@ from faults.jobs import (
 )
 from servers import is_alive, listeners, wait_until
 
+from distlbp.experiment.status import status
 from distlbp.locations import Location
 from distlbp.runtime.workers import worker_descriptions
 from distlbp.stores.scratch import Scratch
@@ -35,7 +36,8 @@ def test_a_local_run_is_private_refuses_a_second_writer_and_outlives_its_workers
     addresses = listeners(*driver.family())
     assert len(addresses) >= 4
     assert {address.ip for address in addresses} == {"127.0.0.1"}
-    assert f"Process {driver.process.pid} on " in job.run("--workers", 1).expect(2)
+    assert f"Process {driver.process.pid} on " in job.run("--workers", 1).expect(75)
+    assert status(job.out)["state"] == "running"
 
     for stage, trap in traps.items():
         halted = trap.caught(driver)
@@ -50,7 +52,7 @@ def test_a_local_run_is_private_refuses_a_second_writer_and_outlives_its_workers
         assert halted in driver.family()[1:]
         halted.kill()
 
-    driver.expect(0)
+    assert driver.expect(0).count(" was lost.") == len(STAGES) + 1
     assert_same_outcome(job.out, reference)
     assert not litter(job.out)
     assert not list(job.temporary.iterdir())
@@ -75,11 +77,15 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
     for stage in STAGES:
         trap, driver = job.trap(*MIDWAY[stage]), job.run("--workers", 1)
         trap.caught(driver)
+        # A step that stands still gets a line.
+        halted = f"{stage} refine" if stage == "evaluate" else stage
+        wait_until(lambda driver=driver, halted=halted: halted in counts(driver))
         family = driver.family()
         driver.process.kill()
         wait_until(lambda family=family: not any(map(is_alive, family)))
         job.assert_inside(stage)
         assert litter(job.out)
+        assert status(job.out)["state"] == "dead"
         assert len(list(job.temporary.glob("distlbp-*"))) == 1
         shown = counts(driver)
         assert shown.items() <= expected.items()

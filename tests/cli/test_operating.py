@@ -1,0 +1,158 @@
+"""What the person who starts a job sees of it: the log, the exit status, `submit` and `status`."""
+
+import json
+import os
+import re
+
+import pytest
+from servers import free_port, wait_until
+
+from distlbp.cli import console
+from distlbp.errors import DistlbpError
+from distlbp.experiment.status import STATUS, recording, status
+from distlbp.locations import Location
+from distlbp.runtime.progress import report
+from distlbp.stores import claims
+
+
+@pytest.fixture
+def queue(tmp_path, monkeypatch):
+    """Stand-ins for SLURM's commands. `squeue` prints the file `jobs`, which `sbatch` writes."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    scripts = {
+        "sbatch": f'case "$*" in *--test-only*) exit;; esac\n'
+        f"echo '7|PENDING|Priority' > {folder}/jobs; echo 7",
+        "squeue": f"cat {folder}/jobs",
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}")
+        (folder / name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cluster.toml").write_text("[driver]\ncores = 2")
+    return folder / "jobs"
+
+
+SUBMIT = "submit", "--cluster", "cluster.toml"
+
+
+def test_a_run_says_once_what_it_read_and_gives_a_quick_step_one_line(
+    command, drawn, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(console, "_SECONDS_UNTIL_SLOW", 3600)
+    # A file in the way of the scores ends the run early.
+    (tmp_path / "lbp-chi2").mkdir()
+    (tmp_path / "lbp-chi2/scores.zarr").write_text("mine")
+    log = command("run", drawn, "--out", tmp_path, "--method", "lbp-chi2", status=2)
+    assert log.count("Read 72 ") == 1
+    titles = re.findall(r"(?m)^\d\d:\d\d:\d\d (.+): \d+/\d+$", log)
+    assert titles.count("ingest") == titles.count("encode lbp-chi2") == 1
+    assert log.index("Read 72 ") < log.index(" ingest: ")
+    assert "Read 72 " in command("run", drawn, "--out", tmp_path, "--where", "x == 1", status=2)
+
+
+def test_a_slow_or_unfinished_step_says_how_far_it_is(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_SECONDS_UNTIL_SLOW", 0)
+    with console.showing_progress():
+        report("train", 10, 60)
+        assert "train: 10/60 (from 10)" in wait_until(lambda: capsys.readouterr().err)
+        report("train", 20, 60)
+    assert re.search(r"train: 20/60 \(from 10\), .* left", capsys.readouterr().err)
+
+
+def test_what_may_pass_exits_with_75(command, faces, tmp_path):
+    run = "run", faces, "--out", tmp_path, "--method", "lbp-chi2"
+    with claims.claiming(Location.of(tmp_path / "results.json")):
+        assert "is writing" in command(*run, status=75)
+    for protocol in ("http", "ftp"):
+        away = f"{protocol}://127.0.0.1:{free_port()}/manifest.csv"
+        assert "Cannot reach" in command("audit", away, status=75)
+    (tmp_path / "broken.zip").write_text("no archive")
+    command("audit", f"zip://faces.csv::{tmp_path}/broken.zip", status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rnu"], "No such command"),
+        (["run", "SOURCE", "--out", "out", "--methd", "lbp-chi2"], "--methd"),
+        (["run", "SOURCE", "--out", "out", "--method", "lbp"], "no method 'lbp'"),
+        (["run", "missing.csv", "--out", "out"], "missing.csv"),
+        (["run", "SOURCE", "--out", "cluster.toml/out"], "cluster.toml is a file"),
+        (["run", "SOURCE", "--out", "out", "--wait", "0"], "positive number"),
+        (["gallery", "enroll", "gallery", "missing"], "no folder or file"),
+        (["report", "out", "--pfd"], "--pfd"),
+    ],
+)
+def test_submit_queues_no_mistake(command, queue, drawn, arguments, message):
+    arguments = [drawn if word == "SOURCE" else word for word in arguments]
+    assert message in command(*SUBMIT, "--", *arguments, status=2)
+    assert not queue.exists()
+    assert not os.path.exists("out")
+
+
+def test_submit_does_none_of_the_work_and_status_follows_the_job(command, queue, drawn):
+    assert command(*SUBMIT, "--no-check", "--", "run", "later.csv", "--out", "out") == "7\n"
+    command(*SUBMIT, "--", "ingest", drawn, "faces.zarr")
+    command(*SUBMIT, "--", "report", "out")
+    assert sorted(os.listdir()) == ["bin", "cluster.toml"]
+
+    command(*SUBMIT, "--", "run", drawn, "--out", "out")
+    assert os.listdir("out") == [STATUS]
+    assert re.search(r"waiting\n.*Priority", command("status", "out"))
+    queue.write_text("7|RUNNING|None")
+    assert status("out")["state"] == "running"
+    queue.write_text("")
+    found = json.loads(command("status", "out", "--json"))
+    assert (found["state"], found["job"], found["cost"]["attempts"]) == ("dead", "7", 0)
+
+
+def test_status_tells_each_end_and_adds_up_the_attempts(command, tmp_path, queue, monkeypatch):
+    assert "No run is recorded" in command("status", tmp_path, status=2)
+    out = Location.of(tmp_path / "out")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    queue.write_text("")
+    with pytest.raises(DistlbpError), recording(out):
+        raise DistlbpError("Cannot reach ftp://ann:secret@lab/faces.")
+    assert re.search(r"failed\n.*ann:\*\*\*@", command("status", out))
+    queue.write_text("7|PENDING|BeginTime")
+    assert status(out)["state"] == "waiting"
+
+    with recording(out) as attempt:
+        report("train", 0, 60)
+        report("train screen", 0, 2)
+        report("train", 20, 60)
+        attempt.save()
+        found = status(out)
+        assert (found["state"], found["stage"], found["done"]) == ("running", "train", 20)
+        assert found["stage_seconds_left"] is not None
+    found = status(out)
+    assert (found["state"], found["stage"], found["cost"]["attempts"]) == ("finished", None, 2)
+    records = [json.loads(file.read_text()) for file in (tmp_path / "out" / STATUS).iterdir()]
+    assert found["cost"]["seconds"] == round(sum(record["seconds"] for record in records), 2)
+
+
+@pytest.mark.parametrize("clock_error", [0, -300, 300])
+def test_a_run_on_another_machine_lives_while_its_record_is_renewed(
+    tmp_path, monkeypatch, clock_error
+):
+    monkeypatch.setattr(claims, "HEARTBEAT_SECONDS", 0.02)
+    out = Location.of(tmp_path)
+    with recording(out):
+        (file,) = (tmp_path / STATUS).glob("*.json")
+        record = json.loads(file.read_text())
+    record["owner"]["machine"] = ["far", ""]
+
+    def renew(*_):
+        record["seconds"] += 1
+        file.write_text(json.dumps(record))
+
+    record["updated"] += clock_error
+    renew()
+    with monkeypatch.context() as patch:
+        patch.setattr(claims.time, "sleep", renew)
+        assert status(out)["state"] == "running"
+    record["updated"] -= 1
+    renew()
+    assert (status(out)["state"], status(out)["machine"]) == ("dead", "far")
