@@ -7,7 +7,7 @@ override DATA := $(value DATA)
 override OUT := $(value OUT)
 export DATA OUT
 
-.PHONY: run test test-slow test-lowest test-hosts lint bench
+.PHONY: run test test-slow test-lowest test-hosts lint docs reference bench
 
 run: .venv/.base
 	@if [ -n "$$DATA" ]; then $(BIN)/distlbp run --out "$$OUT" -- "$$DATA"; else $(BIN)/distlbp demo; fi
@@ -34,6 +34,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+
+reference: .venv/.dev
+	$(BIN)/python docs/write_reference.py
 
 # An environment may pin OpenBLAS to an older core type, which would slow the peers.
 bench: .venv/.bench

@@ -9,6 +9,7 @@ from .errors import DistlbpError as DistlbpError
 from .experiment.folder import clean as clean
 from .experiment.run import run as run
 from .experiment.scores import evaluate as evaluate
+from .experiment.status import status as status
 from .gallery import Gallery as Gallery
 from .plugins import load_plugin as load_plugin
 from .report import write_report as write_report
