@@ -15,6 +15,7 @@ from .plugins import load_plugin as load_plugin
 from .report import write_report as write_report
 from .stages.audit import audit as audit
 from .stages.calibrate import calibrate as calibrate
+from .stages.crops import crops as crops
 from .stages.degrade import degrade as degrade
 from .stages.embeddings import import_embeddings as import_embeddings
 from .stages.encode import encode as encode
