@@ -109,7 +109,7 @@ class Cosine(Scoring):
 
 
 def _has_colour_part(method: "Method") -> bool:
-    return any(getattr(part, "colour", False) for part in method.parts.values())
+    return any(isinstance(part, Code) and part.colour for part in method.parts.values())
 
 
 class Method(Part):
@@ -123,6 +123,8 @@ class Method(Part):
     unfit_scorings: ClassVar[tuple[str, ...]] = ("stumps",)
     #: Whether an instance gets RGB faces. Unless a subclass sets it, it follows the method's code.
     colour: ClassVar[bool] = cast(bool, property(_has_colour_part))
+    #: False for a method that must see faces as they are, even with `frontalize`.
+    frontalizes: ClassVar[bool] = True
 
     preprocess: Preprocessing = "none"
     scoring: Scoring = Cosine()
@@ -186,6 +188,8 @@ class Method(Part):
 
     def rows(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         """The result of `extract`, checked to be one row of finite numbers for each face."""
+        if self.colour:
+            faces = faces.in_colour()
         rows = np.asarray(self.extract(learnt, faces))
         is_table = rows.ndim == 2 and len(rows) == len(faces) and rows.size > 0
         is_finite = rows.dtype.kind in "iu" or (rows.dtype.kind == "f" and np.isfinite(rows).all())
@@ -233,7 +237,7 @@ class Method(Part):
             cohort = self._encode_cohort(fitted, training)
             added = added.assign(cohort=(("cohort_face", "cohort_element"), cohort))
         if unnumbered_plugins(self):
-            images = spot_check.draw_images(training.images.shape[1:])
+            images = spot_check.draw_images(training.images.shape[1:3])
             results = self._spot_check_results(fitted, images)
             added = added.merge(spot_check.to_dataset(images, results))
         result = learnt.merge(added).assign_attrs(scoring_variables=list(added))

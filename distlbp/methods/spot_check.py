@@ -38,8 +38,13 @@ def draw_images(shape: tuple[int, ...]) -> Array:
 
 
 def as_faces(images: Array) -> FaceBlock:
-    """The images with mean landmarks. They are copied, since a plug-in may write into them."""
-    return FaceBlock(images.copy(), np.tile(MEAN_LANDMARKS, (len(images), 1, 1)))
+    """The images with mean landmarks, and with three different channels as their colour.
+
+    They are copied, since a plug-in may write into them.
+    """
+    landmarks = np.tile(MEAN_LANDMARKS, (len(images), 1, 1))
+    colour = np.stack([images, images[..., ::-1], 255 - images], axis=-1)
+    return FaceBlock(images.copy(), landmarks, colour=colour)
 
 
 def to_dataset(images: Array, results: Mapping[str, Array]) -> xr.Dataset:

@@ -48,8 +48,9 @@ class Training:
 
     Attributes
     ----------
-    images : uint8 (faces, height, width), any Dask array. It is rechunked to blocks of 256 whole
-        images, so that what is learnt does not depend on the chunks that it came in.
+    images : uint8 (faces, height, width), or RGB (faces, height, width, 3) for a method with
+        `colour`. Any Dask array is rechunked to blocks of 256 whole images, so that what is learnt
+        does not depend on the chunks that it came in.
     landmarks : float64 (faces, 5, 2), as in `FaceBlock`
     subjects : integers (faces,), numbered from 0 in order of first appearance
     seed : fixes every random choice

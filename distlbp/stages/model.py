@@ -292,5 +292,6 @@ def _encode(
             points = framed_alike(points, learnt["mesh_usual"].to_numpy())
         faces = frontalized(replace(faces, mesh=points))
     else:
-        faces = FaceBlock(faces.images, refiner.landmarks(faces) if refiner else faces.landmarks)
+        landmarks = refiner.landmarks(faces) if refiner else faces.landmarks
+        faces = replace(faces, landmarks=landmarks, mesh=None)
     return method.encode(learnt, faces)

@@ -40,7 +40,7 @@ from distlbp.stores.samples import (
     content_fingerprint,
     count_samples,
     landmarks_in_box,
-    lazy_rows,
+    lazy_crops,
     read_rows,
     select,
     select_where,
@@ -86,7 +86,7 @@ def train(
     """
     method = make_method(method, settings)
     check_seed(seed)
-    every_face = usable(as_faces(faces))
+    every_face = usable(as_faces(faces, colour=method.colour))
     dev = _of_split(every_face, "dev")
     if where is None and method.learns and "split" in every_face.coords:
         where = "split == 'train'"
@@ -95,7 +95,8 @@ def train(
         is_held_out = held_out(table_of(chosen)["subject"], CALIBRATION_ONE_IN, seed)
         dev = select(chosen, is_held_out)
         chosen = select(chosen, ~is_held_out)
-    weights = mesh_weights(mesh) if frontalize or mesh is not None else None
+    is_frontal = method.frontalizes and (frontalize or mesh is not None)
+    weights = mesh_weights(mesh) if is_frontal else None
     trained = train_model(chosen, model, method, seed, weights=weights)
     calibrate_by_default(trained, dev, _of_split(chosen, "train"))
     return trained.dataset
@@ -138,13 +139,15 @@ def train_model(
         elif like is not None and like.dataset.attrs["fingerprint"] == identity:
             learnt = like.learnt
         else:
-            images = lazy_rows(faces, "image", BLOCK_ROWS)
+            images = lazy_crops(faces, BLOCK_ROWS, colour=method.colour)
             training = Training(images, landmarks_in_box(faces), subjects, seed, build.scratch)
-            frontal_arrays = xr.Dataset()
-            if weights:
-                training, frontal_arrays = _frontalize(training, faces, framing, Mesher(weights))
-            learnt = _fit(method, training, "refiner_revision" in attrs, like)
-            learnt = learnt.assign(frontal_arrays)
+            alignment_arrays = xr.Dataset()
+            if weights and "mesh_revision" in attrs:
+                training, alignment_arrays = _frontalize(training, faces, framing, Mesher(weights))
+            shared = like.without_scoring() if like else None
+            if "refiner_revision" in attrs:
+                training, alignment_arrays = _refine_landmarks(training, faces, shared)
+            learnt = method.fit(training, shared).assign(alignment_arrays)
         learnt = learnt.assign(_provenance(table_of(faces)))
         return Model.of(build.publish(learnt.assign_attrs(attrs)))
 
@@ -164,7 +167,8 @@ class _ModelPlan(NamedTuple):
     fingerprint: str
 
 
-def _plan_model(faces: xr.Dataset, method: Method, seed: int, is_frontal: bool) -> _ModelPlan:
+def _plan_model(faces: xr.Dataset, method: Method, seed: int, has_mesh: bool) -> _ModelPlan:
+    is_frontal = has_mesh and method.frontalizes
     framing = _framing_sample(faces) if is_frontal else None
     if not method.learns:
         faces = select(faces, np.arange(0))
@@ -175,7 +179,7 @@ def _plan_model(faces: xr.Dataset, method: Method, seed: int, is_frontal: bool) 
         attrs["mesh_revision"] = MESH_REVISION
     elif attrs["alignment"] == "detected" and len(subjects) >= refiner.LEAST_FACES:
         attrs["refiner_revision"] = refiner.REVISION
-    inputs = [attrs, content_fingerprint(faces), subjects]
+    inputs = [attrs, content_fingerprint(faces, colour=method.colour), subjects]
     if framing is not None:
         inputs.append(content_fingerprint(framing))
     return _ModelPlan(faces, framing, subjects, attrs, fingerprint(*inputs))
@@ -220,7 +224,7 @@ def _frontalize(
     def meshes(name: str, of: xr.Dataset) -> Array:
         if "mesh" in of:
             return read_rows(of, "mesh")
-        return training.store(name, mesher.lazy(lazy_rows(of, "image", BLOCK_ROWS)))[:]
+        return training.store(name, mesher.lazy(lazy_crops(of, BLOCK_ROWS)))[:]
 
     arrays = xr.Dataset({"mesh_weights": ("mesh_byte", np.frombuffer(mesher.weights, np.uint8))})
     if framing is not None:
@@ -239,16 +243,16 @@ def _frontal_images(faces: FaceBlock) -> Array:
     return frontalized(faces).images
 
 
-def _fit(method: Method, training: Training, refines: bool, like: Model | None) -> xr.Dataset:
-    """What the method learns. With `refines`, it learns from landmarks that are refined first."""
-    shared = like.without_scoring() if like else None
-    if not refines:
-        return method.fit(training, shared)
-    refining = shared and refiner.Refiner.from_dataset(shared)
+def _refine_landmarks(
+    training: Training, faces: xr.Dataset, shared: xr.Dataset | None
+) -> tuple[Training, xr.Dataset]:
+    """The training faces with refined landmarks, and the refiner, which `shared` may have."""
+    grey = replace(training, images=lazy_crops(faces, BLOCK_ROWS))
+    refining = refiner.Refiner.from_dataset(shared) if shared else None
     if not refining:
-        sample = training.sample(refiner.MOST_FACES)
-        faces = FaceBlock(sample.compute("landmarks sample", sample.images), sample.landmarks)
+        sample = grey.sample(refiner.MOST_FACES)
+        block = FaceBlock(sample.compute("landmarks sample", sample.images), sample.landmarks)
         with threadpool_limits(1, "blas"):
-            refining = refiner.Refiner.fit(faces, training.seed)
-    landmarks = training.compute("landmarks", training.map_blocks(refining.landmarks))
-    return method.fit(replace(training, landmarks=landmarks), shared).assign(refining.to_dataset())
+            refining = refiner.Refiner.fit(block, training.seed)
+    landmarks = grey.compute("landmarks", grey.map_blocks(refining.landmarks))
+    return replace(training, landmarks=landmarks), refining.to_dataset()

@@ -54,7 +54,7 @@ def test_colour_comes_from_the_method_or_its_code():
         colour = True
 
     class ColourCode(Lbp):
-        colour: bool = True
+        colour = True
 
     grey = make_method("lbp-chi2")
     assert InColour().colour is True
