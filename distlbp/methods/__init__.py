@@ -13,6 +13,7 @@ from distlbp.methods.base import Cosine, Method, Scoring
 from distlbp.methods.boosted import LbpBoost, MblbpBoost, Stumps
 from distlbp.methods.grids import CbpLpp, Gabor, LbpChi2
 from distlbp.methods.highdim_lbp import HighdimLbp
+from distlbp.methods.onnx import Onnx
 from distlbp.methods.scorings import ChiSquareScoring, JointBayes, Lpp
 from distlbp.methods.training import Training
 from distlbp.parts import Exhibit, Part, validated
@@ -40,7 +41,7 @@ __all__ = [
 Class = TypeVar("Class", bound=type[Method] | type[Scoring])
 
 METHODS: Registry[Method] = Registry(
-    "method", MblbpBoost, LbpChi2, LbpBoost, CbpLpp, HighdimLbp, Gabor
+    "method", MblbpBoost, LbpChi2, LbpBoost, CbpLpp, HighdimLbp, Gabor, Onnx
 )
 SCORINGS: Registry[Scoring] = Registry("scoring", Stumps, JointBayes, Lpp, ChiSquareScoring, Cosine)
 #: For each field of a method that holds a part, the registry of such parts.

@@ -31,7 +31,7 @@ from distlbp.plugins import revision_of, source_fingerprints, unnumbered_plugins
 MOST_VECTOR_LENGTH = 2**18
 #: The limits of the cohort that a model carries for normalising scores.
 _LEAST_COHORT = 5
-_MOST_COHORT = 4096
+MOST_COHORT = 4096
 _MOST_COHORT_BYTES = 2**26
 
 Scale = Side
@@ -67,7 +67,7 @@ def cohort_rows(subjects: Array, row_bytes: int = 1) -> Array:
             f"should have hundreds; got {len(firsts)}."
         )
     fitting = max(_LEAST_COHORT, _MOST_COHORT_BYTES // row_bytes)
-    kept = min(len(firsts), _MOST_COHORT, fitting)
+    kept = min(len(firsts), MOST_COHORT, fitting)
     chosen: Array = firsts[np.arange(kept) * len(firsts) // kept]
     return chosen
 
@@ -159,6 +159,10 @@ class Method(Part):
     def training_set(self, training: Training) -> Training:
         """The faces to learn from. A method may add to the training faces here."""
         return training
+
+    def training_size(self, faces: int) -> int:
+        """How many images `learn` sees, given so many faces: those, and any jittered copies."""
+        return faces
 
     def row_weights(self, learnt: xr.Dataset) -> Array:
         """The weight of each element of a row, or one weight for all."""

@@ -157,6 +157,9 @@ class Boosted(CodeMethod):
         """How many of the commonest codes get a bin of their own."""
         return BINS - 1
 
+    def training_size(self, faces: int) -> int:
+        return faces * max(1, min(self.views, _VIEW_BUDGET // faces))
+
     def learn(self, training: Training) -> xr.Dataset:
         subjects = training.subjects
         check_subjects(subjects, self.name, "use lbp-chi2, which needs no training")
@@ -165,7 +168,7 @@ class Boosted(CodeMethod):
                 f"{self.name}: no window with sides {self.sides} fits a coded image of size "
                 f"{self.size}. Use a larger size, or smaller sides or scales."
             )
-        copies = max(1, min(self.views, _VIEW_BUDGET // len(subjects)))
+        copies = self.training_size(len(subjects)) // len(subjects)
         settings = dict(self) | self.effort(len(subjects) * copies)
         cut_views = partial(self._cut_views, copies, training.seed)
         views = training.store("views", training.map_blocks(cut_views))

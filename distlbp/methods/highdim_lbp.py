@@ -3,6 +3,7 @@
 Histograms at several scales make 166,144 numbers a face, and PCA of each patch a few thousand.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
@@ -68,10 +69,10 @@ PATCHES = {
     "jawline": (0, 0, 0, 1, 0, -28, -4),
 }
 #: A patch has this many cells down and across, each with its own histogram.
-_CELLS = 4
+CELLS = 4
 _KEPT_CODES = 63
 #: The few components of a patch are learnt from a sample of at most this many faces.
-_PATCH_SAMPLE = 4096
+PATCH_SAMPLE = 4096
 #: A small training set is repeated until it has this many faces, or this many of each.
 _ENOUGH_FACES = 2000
 _MOST_COPIES = 8
@@ -80,7 +81,7 @@ _PATCH_DIMS = {
     "weights": ("scale", "patch", "patch_input", "patch_output"),
     "steps": ("scale", "patch", "patch_output"),
 }
-CellSide = Annotated[int, Field(ge=2, le=min(VIEW) // _CELLS)]
+CellSide = Annotated[int, Field(ge=2, le=min(VIEW) // CELLS)]
 
 
 class HighdimLbp(CodeMethod):
@@ -117,13 +118,18 @@ class HighdimLbp(CodeMethod):
     def view_size(self) -> tuple[int, int]:
         return VIEW
 
+    def training_size(self, faces: int) -> int:
+        if not self.jitter:
+            return faces
+        return faces * min(math.ceil(_ENOUGH_FACES / faces), _MOST_COPIES)
+
     def training_set(self, training: Training) -> Training:
         """Complete the landmarks, and add any jittered copies.
 
         A few hundred faces span too little of the descriptors' space to tell new people apart.
         """
         count = len(training.subjects)
-        copies = min(-(-_ENOUGH_FACES // count), _MOST_COPIES) if self.jitter else 1
+        copies = self.training_size(count) // count
         repeated = training.take(np.tile(np.arange(count), copies))
         landmarks = self._complete(repeated.landmarks)
         rng = np.random.default_rng(training.seed)
@@ -131,7 +137,7 @@ class HighdimLbp(CodeMethod):
         return replace(repeated, landmarks=landmarks)
 
     def learn(self, training: Training) -> xr.Dataset:
-        sample = training.sample(_PATCH_SAMPLE)
+        sample = training.sample(PATCH_SAMPLE)
         labels = self.learn_labels(sample, self.view, _KEPT_CODES)
 
         def fit_patches() -> dict[str, Array]:
@@ -201,7 +207,7 @@ class HighdimLbp(CodeMethod):
 
         def root_histograms(side: int, patch: int) -> Array:
             centre = centres[side][:, [patch]]
-            counts = patch_histograms(codes[side], centre, _CELLS, self.cell_sides[scale], table)
+            counts = patch_histograms(codes[side], centre, CELLS, self.cell_sides[scale], table)
             roots: Array = np.sqrt(counts.reshape(len(counts), -1), dtype=np.float32)
             return roots
 
