@@ -10,9 +10,10 @@ import xarray as xr
 from distlbp.arrays import Array
 from distlbp.faces import BOX_EYES, MARGIN, box_landmarks, crop_face
 from distlbp.images.hashes import match_hashes
+from distlbp.images.quality_range import BLANK_CONTRAST, QualityRange
 from distlbp.runtime.tasks import compute_blocks, map_rows
 from distlbp.stores.samples import failures, lazy_rows, select, source_landmarks, table_of
-from distlbp.variables import IMAGE
+from distlbp.variables import HAS_MESH, IMAGE
 
 #: What each finding's entries are, as in "3 blank images".
 FINDINGS = {
@@ -24,6 +25,7 @@ FINDINGS = {
     "several_faces": "photos with several faces of comparable size",
     "odd_sizes": "faces of an odd size or shape",
     "blank": "blank images",
+    "poor": "faces of poor quality",
     "odd_landmarks": "faces with implausible landmarks",
     "not_frontalized": "faces that could not be frontalised",
     "shared_subjects": "subjects in both training and test",
@@ -32,7 +34,6 @@ FINDINGS = {
 #: A face is odd if its size, or its ratio of height to width, is this far from the median.
 _SIZE_FACTOR = 2.5
 _SHAPE_FACTOR = 1.4
-_BLANK_DEVIATION = 1.0
 _MOST_TILT_DEGREES = 45
 _UNCROPPED = "no face fills the frame of the average photo; pass --detect"
 
@@ -57,7 +58,7 @@ def audit_faces(faces: xr.Dataset) -> dict[str, list[dict[str, Any]]]:
     table = every[every["failure"] == ""]
     is_training = (table["split"] == "train") if "split" in table else np.zeros(len(table), bool)
     duplicates, conflicts = _repeats(table)
-    is_blank = table["grey_deviation"] < _BLANK_DEVIATION
+    is_blank = table["grey_deviation"] < BLANK_CONTRAST
     return {
         "unreadable": [_entry([each["path"]], each["reason"]) for each in failures(every)],
         "duplicates": duplicates,
@@ -67,6 +68,7 @@ def audit_faces(faces: xr.Dataset) -> dict[str, list[dict[str, Any]]]:
         "several_faces": _several_faces(table),
         "odd_sizes": _odd_sizes(table) if len(table) else [],
         "blank": _flagged(table, {"nearly one grey level": is_blank}),
+        "poor": _poor(table[~is_blank], faces.attrs["alignment"]),
         "odd_landmarks": _odd_landmarks(table),
         **overlap(table[is_training], table[~is_training]),
     }
@@ -156,6 +158,15 @@ def _several_faces(table: pd.DataFrame) -> list[dict[str, Any]]:
     # Only detection adds the column.
     rivals = pd.to_numeric(table.reindex(columns=["rival_faces"])["rival_faces"], errors="coerce")
     return _flagged(table, {"another face may be meant; give a box": rivals > 0})
+
+
+def _poor(table: pd.DataFrame, alignment: str) -> list[dict[str, Any]]:
+    """The faces outside the range of ordinary photos. An untrusted mesh has its own finding."""
+    reasons = QualityRange.ordinary(alignment).reasons(
+        table.drop(columns=HAS_MESH, errors="ignore")
+    )
+    faces = zip(table["path"], reasons, strict=True)
+    return [_entry([path], reason) for path, reason in faces if reason]
 
 
 def _odd_sizes(table: pd.DataFrame) -> list[dict[str, Any]]:

@@ -60,7 +60,7 @@ def measure_crops(crops: Array) -> dict[str, Array]:
         "crop_brightness": mean,
         "crop_contrast": np.sqrt(variance),
         "crop_levels": pixels**2 / np.square(sums.histogram).sum(axis=1),
-        "crop_sharpness": sharpness.mean(axis=1),
+        "crop_sharpness": sharpness.min(axis=1),
         "crop_isotropy": sharpness.min(axis=1) / np.maximum(sharpness.max(axis=1), 1e-9),
         "crop_noise": noise,
         "crop_speckle": speckle,

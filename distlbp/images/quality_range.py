@@ -4,7 +4,7 @@ Strangers look alike to any method if both photos are poor in the same way. So a
 measured on some faces says nothing about a face outside their range.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -34,8 +34,8 @@ _MEASURES = {
     "crop_brightness": _Measure(1, 1.6),
     "crop_contrast": _Measure(0.5, 1.7),
     "crop_levels": _Measure(0, 2),
-    "crop_sharpness": _Measure(0.01, 1.25),
-    "crop_isotropy": _Measure(0.01, 1.22),
+    "crop_sharpness": _Measure(0.01, 1.2),
+    "crop_isotropy": _Measure(0.01, 1.15),
     "crop_noise": _Measure(0.1, 1.5),
     "crop_speckle": _Measure(0.01, 1.22),
     "crop_blockiness": _Measure(0.005, 2),
@@ -57,14 +57,16 @@ _LIMITS = (
     _Limit("crop_brightness", True, "too dark", 40),
     _Limit("crop_brightness", False, "too bright", 220),
     _Limit("crop_contrast", True, "too low in contrast", 12),
-    _Limit("crop_sharpness", True, "too blurred or too small", 0.205),
+    _Limit("crop_sharpness", True, "too blurred or too small", 0.195),
     _Limit("crop_blockiness", False, "too flat, as if compressed or overexposed", 0.09),
-    _Limit("crop_noise", False, "too noisy", 1.45),
+    _Limit("crop_noise", False, "too noisy", 1.15),
     _Limit("crop_speckle", False, "too speckled or blocky", 2.2),
     _Limit("crop_isotropy", True, "too streaked, as by motion", 0.62),
     _Limit("crop_levels", True, "too poor in grey levels", 30),
-    _Limit("crop_sharpness", False, "too harsh or grainy", 0.62),
+    _Limit("crop_sharpness", False, "too harsh or grainy", 0.55),
 )
+#: Aligning smooths a photo's grain, so an ordinary plain crop may have more.
+_PLAIN_NOISE = 1.45
 _LIMIT_COLUMNS = [list(_MEASURES).index(limit.column) for limit in _LIMITS]
 _IS_LOWER = np.array([limit.is_lower for limit in _LIMITS])
 _NO_MESH = "too dark, turned too far or cropped too tightly for the mesh"
@@ -99,30 +101,38 @@ class QualityRange:
         limits = {name: [0.0, 256.0] for name in _MEASURES}
         for limit in _LIMITS:
             limits[limit.column][0 if limit.is_lower else 1] = limit.ordinary
+        if alignment == "none":
+            limits["crop_noise"][1] = _PLAIN_NOISE
         return cls(limits, {}, needs_mesh=alignment != "none")
+
+    @classmethod
+    def around(cls, columns: Columns, needs_mesh: bool) -> "QualityRange":
+        """The range of the bulk of some measured faces: a tolerance beyond their quartiles."""
+        logs = np.log(_values(columns) + _OFFSETS)
+        lower, median, upper = np.nanquantile(logs, [0.25, 0.5, 0.75], axis=0)
+        lowest = _from_logs(lower - _LOG_TOLERANCES)
+        highest = _from_logs(upper + _LOG_TOLERANCES)
+        limits = {name: [lowest[name], highest[name]] for name in _MEASURES}
+        return cls(limits, _from_logs(median), needs_mesh)
 
     @classmethod
     def of(cls, columns: Columns, alignment: str = "eyes") -> "QualityRange":
         """The range of ordinary photos, widened to take in the bulk of these faces.
 
-        The bulk reaches a tolerance beyond the quartiles, so a few poor faces widen nothing.
+        A few poor faces widen nothing, and neither do faces that are mostly unmeasured.
         """
         ordinary = cls.ordinary(alignment)
-        values = _values(columns)
-        is_measured = ~np.isnan(values).any(axis=1)
-        if 2 * is_measured.sum() <= len(values):
+        is_measured = ~np.isnan(_values(columns)).any(axis=1)
+        if 2 * is_measured.sum() <= len(is_measured):
             return ordinary
-        logs = np.log(values[is_measured] + _OFFSETS)
-        lower, median, upper = np.quantile(logs, [0.25, 0.5, 0.75], axis=0)
-        lowest = _from_logs(lower - _LOG_TOLERANCES)
-        highest = _from_logs(upper + _LOG_TOLERANCES)
+        has_mesh = _column(columns, HAS_MESH, len(is_measured))
+        needs_mesh = ordinary.needs_mesh if np.isnan(has_mesh).all() else np.nanmean(has_mesh) > 0.5
+        bulk = cls.around(columns, bool(needs_mesh))
         limits = {
-            name: [min(low, lowest[name]), max(high, highest[name])]
+            name: [min(low, bulk.limits[name][0]), max(high, bulk.limits[name][1])]
             for name, (low, high) in ordinary.limits.items()
         }
-        has_mesh = _column(columns, HAS_MESH, len(values))
-        needs_mesh = ordinary.needs_mesh if np.isnan(has_mesh).all() else np.nanmean(has_mesh) > 0.5
-        return cls(limits, _from_logs(median), bool(needs_mesh))
+        return replace(bulk, limits=limits)
 
     def contains(self, columns: Columns) -> Array:
         """For each face, whether it lies within the range."""

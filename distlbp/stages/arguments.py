@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from PIL import Image
 
 from distlbp.errors import DistlbpError
 from distlbp.images.alignment import alignment_of
@@ -19,13 +20,17 @@ _NONE = type(None)
 _PATH = (str, os.PathLike, Location)
 _SOURCE = (*_PATH, pd.DataFrame, xr.Dataset, xr.DataArray)
 _IMAGES = "a path, a table of paths, or a Dataset of faces or features"
+_PHOTO = (
+    (*_PATH, bytes, bytearray, memoryview, Image.Image, np.ndarray, list, tuple),
+    "the path or the bytes of a photo, a PIL image, pixels or a row of features",
+)
 _FLAG = (Integral, np.bool_, _NONE), "True or False"
 
 #: For each argument, its types and how a message describes them.
 _EXPECTED: dict[str, tuple[tuple[type, ...], str]] = {
     "path": (_PATH, "a path or a URL"),
-    "first": (_PATH, "the path of a photo"),
-    "second": (_PATH, "the path of a photo"),
+    "first": _PHOTO,
+    "second": _PHOTO,
     "model": ((*_PATH, xr.Dataset, Model), "a model's path, or the Dataset that `train` returned"),
     "faces": (_SOURCE, "a path, a table of paths, or a Dataset of faces"),
     "source": (_SOURCE, _IMAGES),

@@ -3,9 +3,12 @@
 The calibration is a record inside the model's store, and changes neither the model nor its scores.
 """
 
+import itertools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +20,15 @@ from distlbp.errors import DistlbpError
 from distlbp.evaluation import Calibration, evaluate_matrix
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
-from distlbp.locations import Location
+from distlbp.images.mesh import with_meshes_in_memory
+from distlbp.images.quality_range import Columns, QualityRange
+from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
 from distlbp.stages.arguments import check_types
+from distlbp.stages.conditions import UNDAMAGED, UNKNOWN, Conditions
 from distlbp.stages.encode import encode_faces
 from distlbp.stages.ingest import Source, as_faces
-from distlbp.stages.model import Model
+from distlbp.stages.model import FusedModel, Model
 from distlbp.stores.chunks import intact_json, read_json, write_json
 from distlbp.stores.samples import (
     PathOrDataset,
@@ -48,6 +54,14 @@ _RECORD = "record/calibration"
 _MOST_FEATURE_BYTES, _MOST_FACES_PER_SUBJECT = 2**28, 20
 #: A model that learns nothing is calibrated unasked, so on a sample that takes only a moment.
 _DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT = 400, 10
+#: So many faces, two of each subject, are degraded in every way. With too few, none is.
+_MOST_DEGRADED = 64
+_FEWEST_DEGRADED = 16
+#: An unasked calibration degrades one training face in so many, at a few percent of a run's time.
+_DEFAULT_DEGRADED_ONE_IN = 400
+#: The highest FAR at which `verify` decides by default.
+LOOSEST_FAR = 0.1
+_DEV_SOURCE = "that were held out from the model's own training set"
 
 
 @dataclass(frozen=True)
@@ -56,23 +70,71 @@ class ModelCalibration:
 
     Attributes
     ----------
-    scale : the likelihood ratios and thresholds
+    scale : the likelihood ratios and thresholds of photos like those that it was learnt on
     people : how many people it was learnt on; fewer than their number if a few have most images
+    quality : the range of those photos, or of ordinary ones if it is not recorded
+    conditions : how the scores of poorer photos differ, if degraded copies were scored too
+    photos : which photos those were, in words; None if that is not recorded
     """
 
     scale: Calibration
     people: int
+    quality: QualityRange
+    conditions: Conditions | None = None
+    photos: str | None = None
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "ModelCalibration":
+    def from_record(cls, record: dict[str, Any], alignment: str) -> "ModelCalibration":
         scale = Calibration(**record["calibration"])
-        if "people" in record:
-            return cls(scale, record["people"])
-        # A record may lack the count. Its pairs then give (sum of k)² / (sum of k²) over the
-        # subjects' numbers k of images, which is never more than the perplexity.
-        genuine_pairs = scale.genuine * scale.impostor_pairs / scale.impostor
-        images = _set_size(genuine_pairs + scale.impostor_pairs)
-        return cls(scale, round(images**2 / (images + 2 * genuine_pairs)))
+        people = record["people"] if "people" in record else _least_people(scale)
+        if "quality" not in record:
+            return cls(scale, people, QualityRange.ordinary(alignment))
+        conditions = record["conditions"] and Conditions.from_record(record["conditions"])
+        return cls(scale, people, QualityRange(**record["quality"]), conditions, record["photos"])
+
+    def to_record(self) -> dict[str, Any]:
+        record = asdict(self)
+        record["calibration"] = record.pop("scale")
+        return record
+
+    def reasons(self, faces: Columns) -> list[str]:
+        """For each face, how it is unlike all that the calibration met, or else ""."""
+        return (self.conditions or self.quality).reasons(faces)
+
+    def thresholds(self, first: Columns, second: Columns, far: float) -> Array:
+        """(first, second): each pair's threshold at this FAR, or NaN where none can be backed.
+
+        A face that lies between two conditions gets the higher of their thresholds.
+        """
+        rows = self._place(first)
+        columns = self._place(second)
+        thresholds = np.full((len(rows), len(columns)), np.nan)
+        undamaged = self.scale.threshold_at(far)
+        if undamaged is None or self.people < people_needed(far):
+            return thresholds
+        table = (
+            self.conditions.thresholds(undamaged) if self.conditions else np.array([[undamaged]])
+        )
+        highest = table[rows].max(axis=1)[:, columns].max(axis=2)
+        is_known = np.outer(rows[:, 0] != UNKNOWN, columns[:, 0] != UNKNOWN)
+        return np.where(is_known, highest, thresholds)
+
+    def likelihood_ratio(self, score: float, pair: Columns) -> tuple[float, bool]:
+        """As the scale's, for two faces. Of their conditions' ratios it is the nearest to 1."""
+        first, second = self._place(pair)
+        if self.conditions is None:
+            return self.scale.likelihood_ratio(score)
+        ratios = [
+            self.conditions.scale(self.scale, row, column).likelihood_ratio(score)
+            for row, column in itertools.product(first, second)
+        ]
+        return min(ratios, key=lambda found: abs(math.log(found[0])))
+
+    def _place(self, faces: Columns) -> Array:
+        if self.conditions:
+            return self.conditions.place(faces)
+        places = np.where(self.quality.contains(faces), UNDAMAGED, UNKNOWN)
+        return np.column_stack([places, places])
 
 
 def calibrate(
@@ -80,10 +142,13 @@ def calibrate(
     faces: Source,
     *,
     where: str | None = None,
+    detect: bool = False,
+    detector: PathLike | None = None,
     assume_aligned: bool = False,
 ) -> dict[str, Any]:
     """Teach a model what its scores mean, so that `verify` gives a likelihood ratio and decides.
 
+    Degraded copies of some of the faces are scored too, which give poor photos their thresholds.
     The model's scores, and the features and galleries made with it, stay as they are.
 
     Parameters
@@ -93,6 +158,7 @@ def calibrate(
         subject or picture the model was trained on are left out.
     where : a rule that selects the faces; by default those of the split ``dev``, or else ``train``,
         or without a `split` column all
+    detect, detector : find the faces in photos, as for `verify`
     assume_aligned : accept faces that were aligned otherwise than the model's
 
     Returns
@@ -108,19 +174,26 @@ def calibrate(
     >>> calibrate(model, faces, where="session > -1")["genuine"]
     36
     """
-    check_types(model=model, faces=faces, where=where, assume_aligned=assume_aligned)
+    check_types(model=model, faces=faces, where=where)
+    check_types(detect=detect, detector=detector, assume_aligned=assume_aligned)
     model = Model.open(model)
-    chosen = unseen_faces([model], faces, where, assume_aligned)
-    found = calibrate_on(model, chosen, is_chosen=True)
+    chosen = unseen_faces([model], faces, where, assume_aligned, detect, detector)
+    found = calibrate_on(model, chosen, _describe_source(faces, where), is_chosen=True)
     return found.scale.summary() | {"thresholds": found.scale.thresholds, "people": found.people}
 
 
 def unseen_faces(
-    models: list[Model], faces: Source, where: str | None, assume_aligned: bool
+    models: list[Model],
+    faces: Source,
+    where: str | None,
+    assume_aligned: bool,
+    detect: bool = False,
+    detector: PathLike | None = None,
 ) -> xr.Dataset:
     """The faces that a user offers, without those that any of the models was trained on."""
-    detect = not assume_aligned and models[0].alignment == "detected"
-    chosen = usable(as_faces(faces, detect=detect))
+    detects = bool(detect) or (not assume_aligned and models[0].alignment == "detected")
+    colour = any(model.colour for model in models)
+    chosen = usable(as_faces(faces, detect=detects, detector=detector, colour=colour))
     if where is None and "split" in chosen.coords:
         has_dev = (table_of(chosen)["split"] == "dev").any()
         where = "split == 'dev'" if has_dev else "split == 'train'"
@@ -150,22 +223,34 @@ def calibrate_by_default(model: Model, dev: xr.Dataset, training: xr.Dataset) ->
     If neither will do, an earlier calibration is deleted, unless the user chose its faces.
     """
     faces = select(dev, is_unseen(model, table_of(dev))) if count_samples(dev) else dev
+    source = _DEV_SOURCE
+    most_degraded = _MOST_DEGRADED
     has_too_few = mated_subjects(table_of(faces)) < FEWEST_SUBJECTS
     if has_too_few and count_samples(training) and not model.has_learnt:
         subjects = table_of(training)["subject"]
         named = np.flatnonzero(subjects != "")
         sample = spread_sample(subjects.iloc[named], _DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT)
         faces = select(training, named[sample])
+        source = "from the model's own training set"
+        most_degraded = min(_MOST_DEGRADED, len(subjects) // _DEFAULT_DEGRADED_ONE_IN)
     if mated_subjects(table_of(faces)) >= FEWEST_SUBJECTS:
-        calibrate_on(model, faces)
+        calibrate_on(model, faces, source, most_degraded=most_degraded)
     elif not _intact_record(model).get("is_chosen"):
         _record_location(model).remove()
 
 
-def calibrate_on(model: Model, faces: xr.Dataset, is_chosen: bool = False) -> ModelCalibration:
+def calibrate_on(
+    model: Model,
+    faces: xr.Dataset,
+    source: str = _DEV_SOURCE,
+    *,
+    is_chosen: bool = False,
+    most_degraded: int = _MOST_DEGRADED,
+) -> ModelCalibration:
     """Calibrate the model on all pairs of these faces, or of as many as fit in memory.
 
-    `is_chosen` says that the user chose them, so that no automatic calibration replaces this one.
+    `source` ends the phrase "photos of 40 people". `is_chosen` says that the user chose them, so
+    that no automatic calibration replaces this one.
     """
     subjects = table_of(faces)["subject"]
 
@@ -174,15 +259,31 @@ def calibrate_on(model: Model, faces: xr.Dataset, is_chosen: bool = False) -> Mo
         sample = faces.drop_vars("template", errors="ignore")  # `verify` compares single images.
         if len(subjects) > most:
             sample = select(sample, spread_sample(subjects, most, _MOST_FACES_PER_SUBJECT))
-        return _learn(load(encode_faces(model, sample), "feature"))
+        features = load(encode_faces(model, with_model_meshes(model, sample)), "feature")
+        return _learn(model, features, source, sample, most_degraded)
 
-    stamp = fingerprint(content_fingerprint(faces), subjects, *model.source_fingerprints)
+    content = content_fingerprint(faces, colour=model.colour)
+    stamp = fingerprint(content, subjects, source, most_degraded, *model.source_fingerprints)
     return _reuse_or_learn(model, stamp, learn, is_chosen)
 
 
-def calibrate_on_features(model: Model, features: xr.Dataset, stamp: str) -> Calibration:
-    """Calibrate the model on its own features of dev faces, whose fingerprint is `stamp`."""
-    return _reuse_or_learn(model, stamp, lambda: _learn(features), is_chosen=False).scale
+def calibrate_on_features(
+    model: Model, features: xr.Dataset, stamp: str, faces: xr.Dataset | None = None
+) -> Calibration:
+    """Calibrate the model on its own features of dev faces, whose fingerprint is `stamp`.
+
+    Given those `faces`, the calibration meets degraded copies of them too.
+    """
+    learn = partial(_learn, model, features, _DEV_SOURCE, faces, _MOST_DEGRADED)
+    return _reuse_or_learn(model, stamp, learn, is_chosen=False).scale
+
+
+def with_model_meshes(model: Model, faces: xr.Dataset) -> xr.Dataset:
+    """The faces with the meshes that a frontal model would place, so that their trust is known."""
+    while isinstance(model, FusedModel) and model.is_frontal:
+        model = next(member for member in model.members if member.is_frontal)
+    mesher = model.mesher
+    return faces if mesher is None or "mesh" in faces else with_meshes_in_memory(faces, mesher)
 
 
 def calibration_of(features: xr.Dataset) -> Calibration:
@@ -201,7 +302,9 @@ def stored_calibration(model: Model) -> ModelCalibration | None:
     if model.location is None or not _record_location(model).exists():
         return None
     record = read_json(_record_location(model))
-    return ModelCalibration.from_record(record) if record["model"] == model.identity else None
+    if record["model"] != model.identity:
+        return None
+    return ModelCalibration.from_record(record, model.alignment)
 
 
 def people_needed(far: float) -> int:
@@ -262,12 +365,53 @@ def _set_size(pairs: float) -> float:
     return (1 + math.sqrt(1 + 8 * pairs)) / 2
 
 
-def _learn(features: xr.Dataset) -> ModelCalibration:
-    subjects = table_of(features)["subject"]
-    shares = subjects[subjects != ""].value_counts(normalize=True).to_numpy()
+def _least_people(scale: Calibration) -> int:
+    """For a record that lacks the count: (sum of k)² / (sum of k²), if subjects have k images.
+
+    That is never more than their perplexity.
+    """
+    genuine_pairs = scale.genuine * scale.impostor_pairs / scale.impostor
+    images = _set_size(genuine_pairs + scale.impostor_pairs)
+    return round(images**2 / (images + 2 * genuine_pairs))
+
+
+def _describe_source(faces: Source, where: str | None) -> str:
+    """Where a user's faces came from. A model gets passed on, so it keeps no whole path."""
+    source = "that were given to calibrate"
+    if isinstance(faces, str | os.PathLike | Location):
+        location = Location.of(faces)
+        source = f"in {location.name}"
+        if location.is_local:
+            source = f"in {location.parent.name}/{location.name}"
+    return source if where is None else f"{source} with {where}"
+
+
+def _learn(
+    model: Model, features: xr.Dataset, source: str, faces: xr.Dataset | None, most_degraded: int
+) -> ModelCalibration:
+    table = table_of(features)
+    shares = table["subject"][table["subject"] != ""].value_counts(normalize=True).to_numpy()
     # The perplexity of the subjects, which is their number if all have equally many images.
     people = round(math.exp(-shares @ np.log(shares)))
-    return ModelCalibration(calibration_of(features), people)
+    scale = calibration_of(features)
+    quality = QualityRange.of(table, model.alignment)
+    conditions = None
+    if faces is not None and quality.medians and people >= people_needed(LOOSEST_FAR):
+        conditions = _learn_conditions(model, faces, quality, most_degraded)
+    photos = f"{len(table):,} photos of {len(shares):,} people {source}"
+    return ModelCalibration(scale, people, quality, conditions, photos)
+
+
+def _learn_conditions(
+    model: Model, faces: xr.Dataset, quality: QualityRange, most: int
+) -> Conditions | None:
+    """From a sample of the faces, or None if it would be too small."""
+    table = table_of(faces)
+    rows = np.flatnonzero((table["subject"] != "") & ~table["original"].duplicated())
+    rows = rows[spread_sample(table["subject"].iloc[rows], most, most_each=2)]
+    if len(rows) < _FEWEST_DEGRADED or mated_subjects(table.iloc[rows]) < FEWEST_SUBJECTS:
+        return None
+    return Conditions.learn(model, select(faces, rows), quality)
 
 
 def _reuse_or_learn(
@@ -278,17 +422,11 @@ def _reuse_or_learn(
     The model keeps it, unless the user chose the faces of the one that it has and not of this one.
     """
     record = _intact_record(model)
-    is_stored = record.get("stamp") == stamp and "people" in record
-    calibration = ModelCalibration.from_record(record) if is_stored else learn()
+    is_stored = record.get("stamp") == stamp and "quality" in record
+    calibration = ModelCalibration.from_record(record, model.alignment) if is_stored else learn()
     if is_chosen or not (is_stored or record.get("is_chosen")):
-        record = {
-            "model": model.identity,
-            "stamp": stamp,
-            "is_chosen": is_chosen,
-            "people": calibration.people,
-            "calibration": asdict(calibration.scale),
-        }
-        write_json(_record_location(model), record)
+        record = {"model": model.identity, "stamp": stamp, "is_chosen": is_chosen}
+        write_json(_record_location(model), record | calibration.to_record())
     return calibration
 
 

@@ -1,5 +1,6 @@
 """Degrade: the same faces, as if their photos had been poor."""
 
+from collections.abc import Sequence
 from functools import partial
 from numbers import Integral
 
@@ -14,8 +15,8 @@ from distlbp.images.quality import photo_scales
 from distlbp.runtime.tasks import map_rows
 from distlbp.stages.ingest import Source, as_faces
 from distlbp.stores.chunks import even_chunk
-from distlbp.stores.samples import count_samples, for_user, lazy_rows, table_of
-from distlbp.variables import IMAGE
+from distlbp.stores.samples import count_samples, for_user, has_colour, lazy_rows, table_of
+from distlbp.variables import COLOUR_IMAGE, HAS_MESH, IMAGE, RESOLUTION
 
 
 def degrade(
@@ -36,7 +37,8 @@ def degrade(
 
     Parameters
     ----------
-    faces : faces from `ingest`, lazy or stored, or anything that `ingest` takes
+    faces : faces from `ingest`, lazy or stored, or anything that `ingest` takes. Faces that were
+        ingested in colour keep it.
     blur : a Gaussian's deviation, in pixels of the face box
     noise : the deviation of Gaussian noise in the photo, in grey levels
     dark : a factor of brightness, from 0 to 1
@@ -68,37 +70,45 @@ def degrade(
     return for_user(degrade_faces(as_faces(faces), damage, seed))
 
 
-def degrade_faces(faces: xr.Dataset, damage: Damage | None, seed: int = 0) -> xr.Dataset:
-    """Lazy degraded copies of ingested faces. Without `damage`, each gets a random one.
+def degrade_faces(faces: xr.Dataset, damage: Damage, seed: int = 0) -> xr.Dataset:
+    """Lazy degraded copies of ingested faces.
 
     The copies have no mesh, so a frontal model places one on the degraded pixels.
     """
-    table = table_of(faces)
-    block_rows = even_chunk(count_samples(faces), BLOCK_PICTURES)
-    crops = lazy_rows(faces, IMAGE, block_rows)
-    degraded = map_rows(
-        "degrade",
-        partial(_degrade_block, damage, seed),
-        np.empty((0, *crops.shape[1:]), np.uint8),
-        crops,
-        lazy_column(table["digest"].to_numpy(object), block_rows),
-        lazy_column(photo_scales(table, faces.attrs["alignment"]), block_rows),
-    )
-    changed = faces.drop_vars(["mesh", "mesh_weights"], errors="ignore")
-    changed = changed.assign({IMAGE: (faces[IMAGE].dims, degraded)})
-    changed.encoding = {}
+    changed = with_degraded_pixels(faces, [damage] * count_samples(faces), seed)
+    resolutions = faces[RESOLUTION].to_numpy() / damage.get("small", 1)
+    changed.coords[RESOLUTION] = "sample", resolutions.round(1)
     failed = {key: value for key, value in faces.attrs.items() if key == "sample_failed"}
     # Ingest gives changed crops their new digests and measures, and keeps their identity.
-    return as_faces(changed).assign_attrs(failed)
+    return as_faces(changed, colour=has_colour(faces)).assign_attrs(failed)
 
 
-def _degrade_block(
-    damage: Damage | None, seed: int, crops: Array, digests: Array, scales: Array
-) -> Array:
+def with_degraded_pixels(faces: xr.Dataset, damages: Sequence[Damage], seed: int) -> xr.Dataset:
+    """The faces without a mesh, each with its own damage. They keep the old pixels' metadata."""
+    table = table_of(faces)
+    block_rows = even_chunk(len(table), BLOCK_PICTURES)
+    columns = [
+        np.array(damages, object),
+        table["digest"].to_numpy(object),
+        photo_scales(table, faces.attrs["alignment"]),
+    ]
+    lazy_columns = [lazy_column(column, block_rows) for column in columns]
+    changed = faces.drop_vars(["mesh", "mesh_weights", HAS_MESH], errors="ignore")
+    changed.encoding = {}
+    for name in (IMAGE, COLOUR_IMAGE) if has_colour(faces) else (IMAGE,):
+        crops = lazy_rows(faces, name, block_rows)
+        example = np.empty((0, *crops.shape[1:]), np.uint8)
+        degraded = map_rows("degrade", partial(_degrade_block, seed), example, crops, *lazy_columns)
+        changed[name] = faces[name].dims, degraded
+    return changed
+
+
+def _degrade_block(seed: int, crops: Array, damages: Array, digests: Array, scales: Array) -> Array:
     """A face without a digest has failed, and stays blank."""
-    rows = np.flatnonzero(digests != "")
     degraded = np.zeros_like(crops)
-    degraded[rows] = degrade_crops(
-        crops[rows], digests[rows], damage, scales=scales[rows], seed=seed
-    )
+    for row in np.flatnonzero(digests != ""):
+        one = slice(row, row + 1)
+        degraded[one] = degrade_crops(
+            crops[one], digests[one], damages[row], scales=scales[one], seed=seed
+        )
     return degraded
