@@ -6,7 +6,7 @@ absent, and a rate is None where it cannot be computed.
 
 from collections.abc import Mapping
 from html import escape
-from typing import Annotated, Any, NotRequired, Required, TypeAlias
+from typing import Annotated, Any, NotRequired, Required, TypeAlias, cast
 
 import pandas as pd
 from pydantic import Field
@@ -16,6 +16,8 @@ Rate: TypeAlias = float | None
 
 #: The paper's false accept rate, and those to fall back on with too few impostors.
 HEADLINE_FARS = ("0.001", "0.01", "0.1")
+#: The keys of a contender's figures that a `DegradedMask` has too.
+ACCURACY_KEYS = ("accuracy", "accuracy_deviation", "accuracy_interval")
 _RATE_TITLES = {"accuracy": "Accuracy", "rank_1": "Rank 1", "eer": "EER"}
 _FNIR_TITLE = "FNIR@1%"
 _ATTACK_TITLE = "IAPAR"
@@ -89,6 +91,14 @@ class Mask(Rates, Decisions, total=False):
     histogram: dict[str, list[Any]] | None
 
 
+class DegradedMask(Mask, total=False):
+    """The mask ``all`` with degraded probes, and the accuracy if the protocol has one."""
+
+    accuracy: Rate
+    accuracy_deviation: Rate
+    accuracy_interval: list[float] | None
+
+
 class SuspectLists(TypedDict, total=False):
     """Images that are probably under the wrong subject, and subjects that are probably one."""
 
@@ -144,6 +154,7 @@ class Outcome(Figures, total=False):
     method: str
     parameters: dict[str, Any]
     sweep: SweepPoint
+    degraded: dict[str, DegradedMask]
     models: list[str]
     model_paths: list[str]
     folders: list[str]
@@ -173,6 +184,7 @@ class Run(TypedDict, total=False):
     seeds: list[int]
     cost: dict[str, float]
     faces: str
+    degraded_meshes: list[str]
     threads: int
     versions: dict[str, str]
 
@@ -375,6 +387,31 @@ def rate_and_deviation(method: Figures, mask: str, name: str) -> tuple[Rate, Rat
     figures = method["masks"][mask]
     rates = figures.get("identification", {}) if name == "rank_1" else figures
     return pick(rates, name), pick(figures.get("deviations", {}), name)
+
+
+def interval_of(method: Figures, mask: str, name: str) -> list[float] | None:
+    """The 95% interval of one of `rate_names` under a mask, if it has one."""
+    if name == "accuracy":
+        return method.get("accuracy_interval") if mask == "all" else None
+    interval: list[float] | None = pick(method["masks"][mask].get("intervals", {}), name)
+    return interval
+
+
+def split_degradation(name: str) -> tuple[str, float]:
+    """The kind and the level that a key of `degraded` names.
+
+    >>> split_degradation("blur=2")
+    ('blur', 2.0)
+    """
+    kind, level = name.split("=")
+    return kind, float(level)
+
+
+def degraded_figures(method: Outcome, name: str) -> Figures:
+    """An entry of `degraded` in the form of a contender's figures, with the one mask ``all``."""
+    mask: Mapping[str, Any] = method["degraded"][name]
+    accuracy = {key: mask[key] for key in ACCURACY_KEYS if key in mask}
+    return cast(Figures, {"masks": {"all": mask}, **accuracy})
 
 
 def headline(

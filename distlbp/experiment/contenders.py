@@ -25,7 +25,7 @@ from distlbp.plugins import load_plugin, plain_name
 from distlbp.stages.calibrate import is_unseen
 from distlbp.stages.embeddings import Embeddings
 from distlbp.stages.encode import encode_faces
-from distlbp.stages.model import Model
+from distlbp.stages.model import FusedModel, Model
 from distlbp.stages.normalize import normalize_features
 from distlbp.stages.templates import has_pooled_rows
 from distlbp.stages.train import train_model
@@ -60,6 +60,16 @@ class Contender(ABC):
     def learns(self) -> bool:
         """Whether its features depend on the run's training faces and seed."""
         return False
+
+    @property
+    def encodes_images(self) -> bool:
+        """Whether all its features are computed from the images, so that `degrade` affects them."""
+        return self.needs_images
+
+    @property
+    def mesh_weights(self) -> bytes | None:
+        """The weights of the face mesh, if it brings a model that frontalises faces."""
+        return None
 
     @property
     @abstractmethod
@@ -156,6 +166,11 @@ class ModelContender(Contender):
     @property
     def pools_features(self) -> bool:
         return has_pooled_rows(self.model.comparator, "features")
+
+    @property
+    def mesh_weights(self) -> bytes | None:
+        models = self.model.members if isinstance(self.model, FusedModel) else [self.model]
+        return next((model.mesher.weights for model in models if model.mesher), None)
 
     def check_test_faces(self, faces: xr.Dataset, options: RunOptions) -> None:
         if not options.assume_aligned:
@@ -281,6 +296,10 @@ class FusionContender(Contender):
         return True
 
     @property
+    def encodes_images(self) -> bool:
+        return all(member.encodes_images for member in self.members)
+
+    @property
     def pools_features(self) -> bool:
         return False
 
@@ -340,6 +359,11 @@ def make_contenders(
     contenders += imported
     contenders += [_make_fusion(label, text, contenders) for label, text in fusions.items()]
     _refuse_repeated_labels([each.label for each in contenders])
+    if options.degrade and not any(each.encodes_images for each in contenders):
+        raise DistlbpError(
+            "`degrade` changes images, and no contender reads any. Give the images, and a method "
+            "or a model."
+        )
     return contenders
 
 

@@ -22,6 +22,7 @@ from distlbp.experiment.averages import (
 )
 from distlbp.experiment.jobs import Job
 from distlbp.formats.score_files import ScoredPairs
+from distlbp.results import ACCURACY_KEYS
 from distlbp.stages.evaluate import evaluate_listed
 
 #: Of more contenders than this, each is compared with the first alone.
@@ -64,6 +65,27 @@ def summarise_folds(jobs: Sequence[Job]) -> SeedFigures:
         figures |= accuracy_of_folds([rank for rank in ranks if rank is not None])
         figures["seconds_per_probe"] = jobs[-1].seconds_per_probe
     return SeedFigures(figures, evaluations, subjects)
+
+
+def summarise_jobs(by_seed: dict[int, list[Job]]) -> dict[int, SeedFigures]:
+    """A contender's figures under each seed. Jobs that seeds share are summarised once."""
+    shared: dict[Job, SeedFigures] = {}
+    for jobs in by_seed.values():
+        if jobs[0] not in shared:
+            shared[jobs[0]] = summarise_folds(jobs)
+    return {seed: shared[jobs[0]] for seed, jobs in by_seed.items()}
+
+
+def summarise_degraded(by_seed: dict[int, list[Job]]) -> dict[str, Any]:
+    """A contender's entry `degraded`: for each degradation, the mask ``all`` and any accuracy."""
+    first = next(iter(by_seed.values()))[0]
+    degraded = {}
+    for name in first.degraded:
+        jobs = {seed: [job.degraded[name] for job in clean] for seed, clean in by_seed.items()}
+        figures = summarise_seeds(summarise_jobs(jobs))
+        accuracy = {key: figures[key] for key in ACCURACY_KEYS if key in figures}
+        degraded[name] = figures["masks"]["all"] | accuracy
+    return degraded
 
 
 def summarise_seeds(by_seed: dict[int, SeedFigures]) -> dict[str, Any]:

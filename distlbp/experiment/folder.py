@@ -255,6 +255,7 @@ def _stores_of_run(out: Location, results: dict[str, Any]) -> Iterator[Location]
     words = shlex.split(results["run"]["command"])
     if "--frontalize" in words or "--mesh" in words:
         yield out / MESH
+    yield from (out / path for path in results["run"].get("degraded_meshes", ()))
     if results["run"].get("faces") == f"{_out_of_command(words)}/{FACES}":
         yield out / FACES
 

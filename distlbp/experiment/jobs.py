@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from distlbp.evaluation import (
     evaluate_matrix,
     names_a_file,
 )
+from distlbp.evaluation.labels import sample_codes
 from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Trial
 from distlbp.experiment.protocols import Fold
@@ -39,6 +40,7 @@ from distlbp.stages.calibrate import (
     mated_subjects,
     spread_sample,
 )
+from distlbp.stages.encode import encode_faces
 from distlbp.stages.evaluate import score_matrix, scored_pairs
 from distlbp.stages.fusion import MOST_EACH, MOST_FACES, Weights, fused_features, fused_model
 from distlbp.stages.match import REVISION, SIDES, match_features, match_pairs
@@ -46,7 +48,7 @@ from distlbp.stages.model import Model
 from distlbp.stages.templates import Templates, has_pooled_rows, pool_templates
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.rows import values_fingerprint
-from distlbp.stores.runs import CHECKPOINTS, DEV, FEATURES, MODEL, SCORES
+from distlbp.stores.runs import CHECKPOINTS, DEGRADED, DEV, FEATURES, MODEL, SCORES
 from distlbp.stores.samples import count_samples, landmarks_in_box, read_rows, select, table_of
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.write import retire
@@ -58,6 +60,9 @@ _FUSION_ONE_IN = 3
 #: The training faces on which two models' scales are compared: in all, and of one subject.
 _SCALE_FACES = 300
 _SCALE_FACES_EACH = 8
+
+#: Gives the features of the samples that some rows of the protocol's table form.
+_SampleSelector: TypeAlias = Callable[[Array], xr.Dataset]
 
 
 @dataclass(eq=False)
@@ -74,6 +79,8 @@ class Job:
     evaluation : the result, if the fold scores a matrix
     scored_pairs : the scores, if the fold lists pairs. All folds' are evaluated together.
     searches : the results of the fold's searches
+    degraded : for each degradation, a job that only matches and counts, with degraded probes
+    is_degraded : whether it is such a job itself
     """
 
     contender: Contender
@@ -89,6 +96,8 @@ class Job:
     evaluation: Evaluation = field(init=False)
     scored_pairs: ScoredPairs = field(init=False)
     searches: list[Evaluation] = field(default_factory=list)
+    degraded: dict[str, "Job"] = field(default_factory=dict, init=False)
+    is_degraded: bool = False
     # What `score` leaves for `evaluate`.
     _scores: xr.Dataset | None = None
     _to_search: list[tuple[xr.Dataset, xr.Dataset]] = field(default_factory=list)
@@ -96,17 +105,30 @@ class Job:
 
     def inner_folders(self) -> list[Location]:
         """The folders within `folder` that hold stores too."""
+        return [*self._held_out_folders(), *self.degraded_folders()]
+
+    def degraded_folders(self) -> list[Location]:
+        """For each degradation, the folder of the probes' features and scores."""
+        if not self.contender.encodes_images:
+            return []
+        return [self.folder / DEGRADED / name for name in self.trial.options.degradations]
+
+    def _held_out_folders(self) -> list[Location]:
         return [self.folder / DEV] if len(self.fold.dev) else []
 
     def stores(self) -> list[Location]:
         """Every place where the job may write or replace a store."""
-        folders = [self.folder, *self.inner_folders()]
-        names = self.contender.written_stores
-        return [self.folder / SCORES, *(folder / name for folder in folders for name in names)]
+        stores = [self.folder / SCORES]
+        for folder in (self.folder, *self._held_out_folders()):
+            stores += [folder / name for name in self.contender.written_stores]
+        for folder in self.degraded_folders():
+            stores += [folder / FEATURES, folder / SCORES]
+        return stores
 
     @property
     def request(self) -> Request:
-        return replace(self.trial.request(self.fold), calibration=self.calibration)
+        request = self.trial.request(self.fold)
+        return replace(request, calibration=self.calibration, suspects=not self.is_degraded)
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -124,22 +146,15 @@ class Job:
             with self.timed("encode"):
                 features = self.encode(model, fold.tested, self.folder)
                 samples_of = self._sample_selector(features, fold.tested)
-            query = samples_of(fold.query)
-            is_one_set = np.array_equal(fold.query, fold.target)
-            target = query if is_one_set else samples_of(fold.target)
-            self.fingerprints += [_fingerprint_features(query), _fingerprint_features(target)]
-            if fold.pairs is None:
-                self._match_all(query, target)
-            else:
-                self._match_pairs(query, target, fold.pairs)
-            for probes, gallery in fold.searches:
-                search = samples_of(probes), samples_of(gallery)
-                self.fingerprints += map(_fingerprint_features, search)
-                self._to_search.append(search)
+            self._match(samples_of, samples_of)
             self._calibrate(model)
             if model and protocol.searches_training and fold is protocol.folds[-1]:
                 probe_faces = select(self.trial.faces, fold.query)
-                self.seconds_per_probe = _time_one_probe(model, probe_faces, target)
+                gallery = samples_of(fold.target)
+                self.seconds_per_probe = _time_one_probe(model, probe_faces, gallery)
+        if self.contender.encodes_images:
+            for name in self.trial.degraded:
+                self.degraded[name] = self._score_degraded(name, model, samples_of)
         if model:
             path = self.contender.model_path(self.folder / MODEL)
             self.model_record = path.url, model.dataset.attrs["fingerprint"]
@@ -158,7 +173,53 @@ class Job:
             model, self.trial.faces, rows, self.fold.train, folder / FEATURES, is_transient
         )
 
-    def _sample_selector(self, features: xr.Dataset, rows: Array) -> Callable[[Array], xr.Dataset]:
+    def encode_degraded(self, model: Model | None, name: str) -> xr.Dataset:
+        """The stored features of the fold's probes under one degradation."""
+        assert model is not None
+        faces = self.trial.degraded[name].select(self.fold.probes, self.trial.protocol.table)
+        return encode_faces(model, faces, self.folder / DEGRADED / name / FEATURES)
+
+    def _score_degraded(self, name: str, model: Model | None, clean: _SampleSelector) -> "Job":
+        """Match the degraded probes against the clean targets, in a job of their own."""
+        job = Job(
+            self.contender,
+            self.trial.without_breakdowns(),
+            self._fold_without_listed_copies(),
+            self.folder / DEGRADED / name,
+            f"{self.title}, {name}" if self.title else name,
+            is_degraded=True,
+        )
+        with as_part(job.title), self.timed("degrade"):
+            features = self.encode_degraded(model, name)
+            job._match(self._sample_selector(features, self.fold.probes), clean)
+        return job
+
+    def _fold_without_listed_copies(self) -> Fold:
+        """A list may pair a picture with itself. A matrix ignores such cells in any case."""
+        pairs = self.fold.pairs
+        if pairs is None:
+            return self.fold
+        query_pictures, target_pictures = sample_codes(*self.trial.sample_tables(self.fold))
+        are_distinct = query_pictures[pairs["query"]] != target_pictures[pairs["target"]]
+        return self.fold if are_distinct.all() else replace(self.fold, pairs=pairs[are_distinct])
+
+    def _match(self, probes_of: _SampleSelector, targets_of: _SampleSelector) -> None:
+        """Score the fold's matrix or pairs, and keep the two sides of each search for later."""
+        fold = self.fold
+        query = probes_of(fold.query)
+        is_same = fold.is_one_set and targets_of is probes_of
+        target = query if is_same else targets_of(fold.target)
+        self.fingerprints += [_fingerprint_features(query), _fingerprint_features(target)]
+        if fold.pairs is None:
+            self._match_all(query, target)
+        else:
+            self._match_pairs(query, target, fold.pairs)
+        for probes, gallery in fold.searches:
+            search = probes_of(probes), targets_of(gallery)
+            self.fingerprints += map(_fingerprint_features, search)
+            self._to_search.append(search)
+
+    def _sample_selector(self, features: xr.Dataset, rows: Array) -> _SampleSelector:
         """A function from some of these rows to their samples' features.
 
         If a template has a row of its own, it is pooled here, once for all selections.
@@ -228,8 +289,11 @@ class Job:
             request = self.request
             if self._scores is not None:
                 key = fingerprint(self.fingerprints)
+                matrix = score_matrix(self._scores)
+                if self.fold.is_one_set:  # Degraded copies of the targets are no probes to rank.
+                    matrix = replace(matrix, identification=False)
                 self.evaluation = evaluate_matrix(
-                    score_matrix(self._scores),
+                    matrix,
                     self.trial.masks,
                     replace(request, gallery_sizes=False) if self.fold.searches else request,
                     stage=f"evaluate {self._scores.attrs['method']}",
@@ -244,6 +308,10 @@ class Job:
                 matrix = score_matrix(match_features(probes, gallery))
                 stage = f"search {probes.attrs['method']}"
                 self.searches.append(evaluate_matrix(matrix, rules, request, stage=stage))
+        for job in self.degraded.values():
+            job.calibration = self.calibration
+            with self.timed("degrade"):
+                job.evaluate()
         self._scores = None
         self._to_calibrate_on = None
         self._to_search.clear()
@@ -263,9 +331,9 @@ class FusionJob(Job):
         labels = [job.contender.label for job in self.members]
         return dict(zip(labels, self._weights.shares, strict=True))
 
-    def inner_folders(self) -> list[Location]:
+    def _held_out_folders(self) -> list[Location]:
         if len(self.fold.dev):
-            return super().inner_folders()
+            return super()._held_out_folders()
         folders = []
         for number, job in enumerate(self.members):
             folders.append(self._member_folder(number))
@@ -288,6 +356,13 @@ class FusionJob(Job):
     def encode(self, model: Model | None, rows: Array, folder: Location) -> xr.Dataset:
         members = self._encode_members(rows, is_dev=folder != self.folder)
         return fused_features(members, self._weights, folder / FEATURES)
+
+    def encode_degraded(self, model: Model | None, name: str) -> xr.Dataset:
+        members = [
+            job.encode_degraded(member_model, name)
+            for job, member_model in zip(self.members, self._member_models, strict=True)
+        ]
+        return fused_features(members, self._weights, self.folder / DEGRADED / name / FEATURES)
 
     def _member_folder(self, number: int) -> Location:
         return self.folder / f"member-{number + 1}"

@@ -5,7 +5,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, sorted_distinct
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import Request, check_groups, check_mask_forms, check_masks, names_a_file
 from distlbp.experiment.contenders import (
@@ -22,6 +22,7 @@ from distlbp.experiment.contenders import (
     EmbeddingsContender,
     make_contenders,
 )
+from distlbp.experiment.degraded import DegradedProbes
 from distlbp.experiment.folder import StoreRecord
 from distlbp.experiment.protocols import (
     Findings,
@@ -124,6 +125,7 @@ class Trial:
         The coordinate `row` is each one's position in the source.
     skipped : the `path` and `reason` of each image that could not be used
     excluded : the paths that the user left out
+    degraded : the copies of the probes, for each of the options' `degradations`
     """
 
     options: RunOptions
@@ -133,6 +135,7 @@ class Trial:
     skipped: list[dict[str, Any]]
     findings: Findings
     excluded: list[str]
+    degraded: dict[str, DegradedProbes] = field(default_factory=dict)
 
     @property
     def masks(self) -> dict[str, str]:
@@ -152,6 +155,13 @@ class Trial:
             gallery_sizes=options.gallery_sizes,
             failures=fold.failures,
         )
+
+    def without_breakdowns(self) -> "Trial":
+        """The same trial with the mask ``all`` alone, and no groups, discards or gallery sizes."""
+        dropped = {"masks": None, "by": (), "quality": (), "gallery_sizes": False, "degrade": None}
+        options = self.options.model_copy(update=dropped)
+        protocol = replace(self.protocol, masks={})
+        return replace(self, options=options, protocol=protocol, degraded={})
 
     def pooling(self, contender: Contender) -> PoolingName:
         default = self.protocol.pooling if contender.pools_features else "scores"
@@ -367,7 +377,37 @@ def prepare_trials(inputs: Inputs, validated: list[Trial], record: StoreRecord) 
     ]
     if counts:
         log.info("The audit found %s. The report lists them.", "; ".join(counts))
-    return trials
+    return with_degraded_probes(trials, inputs.contenders, record)
+
+
+def with_degraded_probes(
+    trials: list[Trial], contenders: list[Contender], record: StoreRecord | None = None
+) -> list[Trial]:
+    """The trials with the copies of their probes that `degrade` asks for.
+
+    With a `record`, the copies' meshes are stored in its folder, for all the frontal models.
+    Without one nothing is written, and each model places its own.
+    """
+    faces = trials[0].faces
+    options = trials[0].options
+    if not options.degrade:
+        return trials
+    folds = [fold for trial in trials for fold in trial.protocol.folds]
+    rows = sorted_distinct(np.concatenate([fold.probes for fold in folds]))
+    weights = _mesh_weights(faces, contenders)
+    degraded = {}
+    for name in options.degradations:
+        degraded[name] = DegradedProbes.of(faces, rows, name, options.seed[0])
+        if record and weights:
+            degraded[name] = degraded[name].with_meshes(name, weights, record)
+    return [replace(trial, degraded=degraded) for trial in trials]
+
+
+def _mesh_weights(faces: xr.Dataset, contenders: list[Contender]) -> bytes | None:
+    """The weights of the face mesh, if the run or any of its given models frontalises."""
+    if "mesh_weights" in faces:
+        return faces["mesh_weights"].to_numpy().tobytes()
+    return next(filter(None, (each.mesh_weights for each in contenders)), None)
 
 
 def _ingest_and_audit(inputs: Inputs, record: StoreRecord) -> list[Trial]:
@@ -507,6 +547,12 @@ def _make_trials(
     notes += [*audit_notes, *inputs.notes]
     if options.exclude:
         notes.append(f"Images left out as asked: {len(excluded):,}.")
+    undegraded = [each.label for each in inputs.contenders if not each.encodes_images]
+    if options.degrade and undegraded:
+        notes.append(
+            f"There are no figures with degraded probes for {some_of(undegraded)}, as embeddings "
+            "are not computed from the images here."
+        )
     if len(seeds) > 1:
         notes.append(
             f"The figures are means over the seeds {some_of(seeds, 20)}. "

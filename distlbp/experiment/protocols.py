@@ -64,6 +64,17 @@ class Fold:
         """Every row that is scored, in ascending order."""
         return sorted_distinct(np.concatenate([self.query, self.target, *chain(*self.searches)]))
 
+    @cached_property
+    def probes(self) -> Array:
+        """Every row that is a query, or that is searched for, in ascending order."""
+        searched = [probes for probes, _ in self.searches]
+        return sorted_distinct(np.concatenate([self.query, *searched]))
+
+    @property
+    def is_one_set(self) -> bool:
+        """Whether the queries and the targets are the same faces."""
+        return np.array_equal(self.query, self.target)
+
     @property
     def has_threshold_pairs(self) -> bool:
         return self.pairs is not None and "is_test" in self.pairs

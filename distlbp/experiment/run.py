@@ -12,9 +12,9 @@ from distlbp.evaluation import names_a_file
 from distlbp.evaluation.passes import REVISION, file_digest
 from distlbp.experiment.contenders import Contender, FusionContender
 from distlbp.experiment.figures import (
-    SeedFigures,
     compare_contenders,
-    summarise_folds,
+    summarise_degraded,
+    summarise_jobs,
     summarise_seeds,
 )
 from distlbp.experiment.folder import (
@@ -43,7 +43,7 @@ from distlbp.runtime.tasks import thread_count
 from distlbp.stages.ingest import Source
 from distlbp.stages.match import SCORE_BYTES
 from distlbp.stores.read import is_store
-from distlbp.stores.runs import CHECKPOINTS, SCORES, fold_folders
+from distlbp.stores.runs import CHECKPOINTS, SCORES, degraded_mesh, fold_folders
 from distlbp.stores.samples import stored_at
 from distlbp.stores.write import check_disk
 
@@ -137,9 +137,15 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
             }
             if plan.inputs.images is not None:
                 results["run"]["faces"] = str(stored_at(first.faces))
+            meshed = [name for name, probes in first.degraded.items() if "mesh" in probes.faces]
+            if meshed:
+                results["run"]["degraded_meshes"] = [
+                    relative_path(degraded_mesh(out, name), out) for name in meshed
+                ]
             saved = publish(results, out, options.show_faces, inputs)
         for job in jobs:
-            (job.folder / CHECKPOINTS).remove()
+            for folder in (job.folder, *job.degraded_folders()):
+                (folder / CHECKPOINTS).remove()
         mention_superseded(record, saved)
     return Results(saved)
 
@@ -197,10 +203,13 @@ def _check_disk_space(jobs: list[Job], out: Location) -> None:
     """Refuse now, not after training. `match` checks again, counting what it has written."""
     scores = 0
     for job in jobs:
-        stores_matrix = job.trial.options.store_scores and job.fold.pairs is None
-        if stores_matrix and not is_store(job.folder / SCORES):
+        if not job.trial.options.store_scores or job.fold.pairs is not None:
+            continue
+        folders = [job.folder, *job.degraded_folders()]
+        missing = [folder for folder in folders if not is_store(folder / SCORES)]
+        if missing:
             query, target = job.trial.sample_tables(job.fold)
-            scores += len(query) * len(target)
+            scores += len(missing) * len(query) * len(target)
     check_disk(out, scores * SCORE_BYTES, "scores")
 
 
@@ -244,6 +253,7 @@ def _fingerprint_inputs(command: str, trials: list[Trial], jobs: list[Job]) -> s
         [file_digest(BeeMatrix.open(file)) for file in mask_files],
         [[t.describe(), t.protocol.fingerprint, t.skipped, t.findings] for t in trials],
         [[job.model_record, job.fingerprints, job.contender.description] for job in jobs],
+        [each.fingerprints for job in jobs for each in job.degraded.values()],
         [[job.fold.searches, repr(job.fold.failures)] for job in jobs],
     )
 
@@ -254,14 +264,13 @@ def _collect_results(
     methods = {}
     summaries = {}
     for contender, by_seed in work.items():
-        shared: dict[Job, SeedFigures] = {}
-        for jobs in by_seed.values():
-            if jobs[0] not in shared:
-                shared[jobs[0]] = summarise_folds(jobs)
-        seeds = {seed: shared[jobs[0]] for seed, jobs in by_seed.items()}
+        seeds = summarise_jobs(by_seed)
         summaries[contender.label] = list(seeds.values())
         outputs = _describe_outputs(distinct_jobs(by_seed), out)
         methods[contender.label] = summarise_seeds(seeds) | contender.description | outputs
+        degraded = summarise_degraded(by_seed)
+        if degraded:
+            methods[contender.label]["degraded"] = degraded
     return {
         "methods": methods,
         "comparisons": compare_contenders(summaries),

@@ -76,6 +76,32 @@ def _sweep_values(value: Any) -> list[Any]:
     return _as_list(value)
 
 
+def _degradation_levels(given: Any) -> dict[str, list[float]] | None:
+    """The levels of each kind of damage, from a dictionary or from texts such as ``blur=1;2``."""
+    from distlbp.degradation import checked_damage
+
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        entries = list(given.items())
+    else:
+        entries = [str(text).partition("=")[::2] for text in _as_list(given)]
+    by_kind: dict[str, list[float]] = {}
+    for name, values in entries:
+        kind = _lower_case(name)
+        try:
+            levels = [float(level) for level in _sweep_values(values)]
+        except (TypeError, ValueError):
+            levels = []
+        if not levels:
+            raise DistlbpError(
+                f"`degrade` takes a kind and its levels, as in 'blur=1;2;3'; got {name!r} with "
+                f"the levels {values!r}."
+            )
+        by_kind.setdefault(kind, []).extend(checked_damage({kind: each})[kind] for each in levels)
+    return by_kind
+
+
 def _joined_by_plus(value: Any) -> Any:
     return "+".join(map(str, value)) if isinstance(value, list | tuple) else value
 
@@ -186,6 +212,17 @@ class RunOptions(BaseModel):
         bool, Option("--gallery-sizes", "Give FNIR against the gallery's size.", bool)
     ] = False
 
+    degrade: Annotated[
+        dict[str, list[float]] | None,
+        BeforeValidator(_degradation_levels),
+        Option(
+            "--degrade 'KIND=A;B;C'",
+            "Also test with the probes alone degraded to each level. KIND is blur, noise, dark, "
+            "small, jpeg or cover.",
+            list[str],
+        ),
+    ] = None
+
     # The protocol.
     exclude: Annotated[
         tuple[Text, ...],
@@ -249,7 +286,7 @@ class RunOptions(BaseModel):
         int, Field(ge=1), Option("--template-size N", "Test on templates of N images each.", int)
     ] = 1
     noise: Annotated[
-        float, Option("--noise SIGMA", "Add Gaussian noise, in grey levels.", float)
+        float, Option("--noise SIGMA", "Add Gaussian noise to every face, in grey levels.", float)
     ] = 0.0
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", "List unusable images, and go on.", bool)
@@ -301,6 +338,13 @@ class RunOptions(BaseModel):
     def protocol_name(self) -> str:
         return self.protocol or ("split" if self.pairs is None else "pairs")
 
+    @property
+    def degradations(self) -> list[str]:
+        """Each kind and level of `degrade`, named as in the results, such as ``blur=2``."""
+        by_kind = self.degrade or {}
+        names = [f"{kind}={level:.12g}" for kind in by_kind for level in by_kind[kind]]
+        return list(dict.fromkeys(names))
+
     def command(self, source: PathLike | None, out: PathLike) -> str:
         """The command line that repeats this run from any working directory."""
         source_word = "SOURCE" if source is None else str(Location.of(source))
@@ -342,6 +386,8 @@ def _command_words(name: str, value: Any) -> list[str]:
         return [on if value else off]
     if name == "sweeps":
         texts = [f"{key}={';'.join(map(as_text, values))}" for key, values in value.items()]
+    elif name == "degrade":
+        texts = [f"{kind}={';'.join(f'{each:.12g}' for each in value[kind])}" for kind in value]
     elif isinstance(value, Mapping):
         texts = [f"{key}={as_text(each)}" for key, each in value.items()]
     else:

@@ -24,6 +24,13 @@ FOLD_STORES = (MODEL, IMPORTED, FEATURES, SCORES)
 CHECKPOINTS = ".evaluation"
 #: The folder, within a fold's, of the features of its dev faces.
 DEV = "dev"
+#: The folder, within a fold's, with a folder of features and scores for each degradation.
+DEGRADED = "degraded"
+
+
+def degraded_mesh(out: Location, degradation: str) -> Location:
+    """The store of the meshes of the probes under a degradation, such as ``blur=2``."""
+    return out / "degraded.meshes" / degradation / MESH
 
 
 def fold_folders(out: Location, method: str, folds: int) -> list[Location]:
