@@ -6,6 +6,9 @@ from typing import Any
 
 _PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/\"]*@")
 
+_ASSIGNMENT = re.compile(r"((?:\([^()]*\)|\[[^\[\]]*\]|[^=])*+)=(.*)", re.DOTALL)
+_LONGEST_LABEL = 64
+
 
 class DistlbpError(Exception):
     """A fault in the input or the surroundings. The message names the cause and what to do."""
@@ -50,8 +53,28 @@ def check_seed(seed: int) -> None:
         raise DistlbpError(f"A seed is a whole number from 0 to {2**32 - 1}; got {seed}.")
 
 
+def split_assignment(text: str) -> tuple[str, str] | None:
+    """The two sides of ``NAME=VALUE``, or None. An equals sign in brackets belongs to the name.
+
+    >>> split_assignment("LBP (r=2) = a=b")
+    ('LBP (r=2)', 'a=b')
+    """
+    found = _ASSIGNMENT.fullmatch(text)
+    return (found[1].strip(), found[2].strip()) if found else None
+
+
+def check_contender_label(label: str) -> None:
+    """Refuse a label that a table cannot show, or that the command line could not name."""
+    is_one_line = label.isprintable() and label == label.strip()
+    if not (is_one_line and 0 < len(label) <= _LONGEST_LABEL) or split_assignment(label):
+        raise DistlbpError(
+            f"A label is one line of up to {_LONGEST_LABEL} characters, with no space at either "
+            f"end, and with = only in brackets, as in 'LBP (r=2)'; got {label!r}."
+        )
+
+
 def check_label(label: str) -> None:
-    """Refuse a method's label that cannot be the name of its folder in a run."""
+    """Refuse a name for a plug-in's part that cannot be the name of its folder in a run."""
     if not re.fullmatch(r"[^\W_][\w+-]{0,63}", label) or label.lower() == "previous":
         raise DistlbpError(
             f"A name has up to 64 letters, digits, - and _, and is not `previous`; got {label!r}."

@@ -4,8 +4,9 @@ docs/metrics.md and docs/experiments.md say what each key means. A key that is n
 absent, and a rate is None where it cannot be computed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from html import escape
+from itertools import zip_longest
 from typing import Annotated, Any, NotRequired, Required, TypeAlias, cast
 
 import pandas as pd
@@ -24,6 +25,10 @@ _ATTACK_TITLE = "IAPAR"
 #: Chance gives an EER of 50%. This far above it, the scores or the labels are probably reversed.
 _REVERSED_EER = 0.6
 _NAMES_SHOWN = 3
+#: The columns of the table that say what a row is of.
+_NAME_TITLES = ("Method", "Mask")
+#: A table that is wider than so many characters is shown in parts.
+_SHOWN_WIDTH = 120
 
 
 class Rates(TypedDict):
@@ -141,6 +146,15 @@ class Comparison(TypedDict):
     masks: dict[str, dict[str, Any]]
 
 
+class Verdict(TypedDict):
+    """A contender's `rate` minus the baseline's: ``better``, ``worse`` or ``not told apart``."""
+
+    rate: str
+    difference: float
+    interval: list[float]
+    verdict: str
+
+
 class SweepPoint(TypedDict):
     """The contender that a sweep varies, and the values of one variant's parameters."""
 
@@ -155,6 +169,7 @@ class Outcome(Figures, total=False):
     parameters: dict[str, Any]
     sweep: SweepPoint
     degraded: dict[str, DegradedMask]
+    against_baseline: dict[str, Verdict]
     models: list[str]
     model_paths: list[str]
     folders: list[str]
@@ -194,6 +209,7 @@ class Record(TypedDict):
 
     methods: Annotated[dict[str, Outcome], Field(min_length=1)]
     comparisons: list[dict[str, Any]]
+    baseline: NotRequired[str]
     protocol: ProtocolRecord
     skipped: list[dict[str, str]]
     failures_to_enrol: NotRequired[int]
@@ -225,17 +241,83 @@ class Results(dict[str, Any]):
         return methods
 
     def table(self) -> list[list[str]]:
-        """A header, and a row for each contender and mask, without the columns that none has."""
+        """A header, and a row for each contender and each of its masks and degradations.
+
+        A rate's interval is on a second line of its cell. Columns that no row has are left out.
+        """
         try:
-            rows = [
-                _table_row(label, method, mask)
-                for label, method in self.methods.items()
-                for mask in method["masks"]
-            ]
-            header = [title for title in rows[0] if any(row[title] for row in rows)]
+            rows = [row for label in self.methods for row in self._table_rows(label)]
+            titles = max(rows, key=len, default={})
+            header = [title for title in titles if any(row.get(title) for row in rows)]
         except (KeyError, IndexError):  # The user has taken something out.
             return []
-        return [header, *([row[title] or "-" for title in header] for row in rows)]
+        if not rows:
+            return []
+        return [header, *([row.get(title) or "-" for title in header] for row in rows)]
+
+    def _table_rows(self, label: str) -> Iterator[dict[str, str]]:
+        method = self.methods[label]
+        repeats = _repeats(method)
+        verdicts = method.get("against_baseline", {})
+        for mask in method["masks"]:
+            verdict = verdicts[mask]["verdict"] if mask in verdicts else ""
+            if label == self.get("baseline"):
+                verdict = "baseline"
+            cells = _table_cells(method, mask, repeats)
+            yield {"Method": label, "Mask": mask, **cells, "Verdict": verdict}
+        for name in method.get("degraded", ()):
+            cells = _table_cells(degraded_figures(method, name), "all", repeats)
+            yield {"Method": label, "Mask": name, **cells}
+
+    def table_parts(self, width: int = _SHOWN_WIDTH) -> list[list[list[str]]]:
+        """The `table`, split by columns to fit `width`. Each part begins with the rows' names."""
+        table = self.table()
+        if not table:
+            return []
+        # A terminal's table has three characters between two columns.
+        widths = [each + 3 for each in _column_widths(table)]
+        names = [column for column, title in enumerate(table[0]) if title in _NAME_TITLES]
+        parts = [list(names)]
+        for column in range(len(names), len(widths)):
+            fits = sum(widths[each] for each in (*parts[-1], column)) <= width
+            if not fits and parts[-1] != names:
+                parts.append(list(names))
+            parts[-1].append(column)
+        return [[[row[column] for column in part] for row in table] for part in parts]
+
+    def to_dataframe(self, *, degraded: bool = False) -> pd.DataFrame:
+        """The figures as numbers, with one row for each contender and mask.
+
+        Rates are shares from 0 to 1, and NaN where they cannot be computed. A rate such as `eer`
+        or `vr_at_far_0.001` has its 95% interval in `eer_low` and `eer_high`, and its standard
+        deviation over folds or seeds in `eer_deviation`. A column that no row has is left out.
+
+        Parameters
+        ----------
+        degraded : give one row for each contender and degradation instead, with its `kind` and
+            `level` in place of `mask`
+
+        Examples
+        --------
+        >>> mask = {"genuine": 9, "impostor": 90, "eer": 0.25, "vr_at_far": {"0.1": 0.5}}
+        >>> Results(masks={"all": mask}).to_dataframe()
+          method mask  genuine  impostor   eer  vr_at_far_0.1
+        0         all        9        90  0.25            0.5
+        """
+        rows = []
+        for label, method in self.methods.items():
+            sweep = sweep_of(label, method)["values"]
+            names = {"method": label, **{f"sweep_{key}": sweep[key] for key in sweep}}
+            if degraded:
+                for name in method.get("degraded", ()):
+                    kind, level = split_degradation(name)
+                    numbers = _numbers(degraded_figures(method, name), "all")
+                    rows.append({**names, "kind": kind, "level": level, **numbers})
+            else:
+                for mask in method["masks"]:
+                    numbers = _numbers(method, mask) | _verdict_columns(method, mask)
+                    rows.append({**names, "mask": mask, **numbers})
+        return pd.DataFrame(rows).dropna(axis="columns", how="all")
 
     def notes(self) -> list[str]:
         """The sentences that belong under the table."""
@@ -253,12 +335,35 @@ class Results(dict[str, Any]):
         repeats = [_repeats(method) for method in self.methods.values() if _repeats(method)]
         if repeats and any(" ± " in cell for cell in cells):
             notes.append(f"± gives the standard deviation over the {repeats[0]}.")
-        if repeats and any(cell.endswith("]") for cell in cells):
-            notes.append("Brackets hold 95% intervals, from resampling subjects.")
+        if any("\n[" in cell for cell in cells):
+            notes.append("Brackets hold 95% intervals, for other subjects of the same kind.")
+        if any("degraded" in method for method in self.methods.values()):
+            notes.append("In a row of the form KIND=LEVEL, the probes alone are degraded.")
+        notes += self.verdicts()
         notes += self.caveats()
         if self.get("skipped"):
             notes.append(f"Images left out because they cannot be used: {len(self['skipped']):,}.")
         return notes + self._failure_notes() + self._suspect_notes()
+
+    def verdicts(self) -> list[str]:
+        """For each contender, a sentence on how it compares with the baseline on all pairs."""
+        sentences = []
+        baseline = self.get("baseline")
+        for label, method in self.methods.items():
+            if baseline in (None, label):
+                continue
+            found = method.get("against_baseline", {}).get("all")
+            if found is None:
+                sentences.append(f"Too few subjects are tested to compare {label} with {baseline}.")
+                continue
+            verdict = found["verdict"]
+            relation = f"{verdict} than" if verdict in ("better", "worse") else f"{verdict} from"
+            low, high = found["interval"]
+            sentences.append(
+                f"{label} is {relation} {baseline}: {rate_title(found['rate'])} differs by "
+                f"{100 * found['difference']:+.2f} points [{100 * low:+.2f}, {100 * high:+.2f}]."
+            )
+        return sentences
 
     def warnings(self) -> list[str]:
         """What says that the figures of a contender cannot be taken at face value."""
@@ -331,24 +436,21 @@ class Results(dict[str, Any]):
         return notes
 
     def __repr__(self) -> str:
-        table = self.table()
-        if not table:
+        parts = self.table_parts()
+        if not parts:
             return super().__repr__()
-        widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(
-                cell.ljust(width) if title in ("Method", "Mask") else cell.rjust(width)
-                for cell, width, title in zip(row, widths, table[0], strict=True)
-            )
-            for row in table
-        ]
-        return "\n".join([*lines, *self.notes()])
+        return "\n".join(["\n\n".join(map(_table_text, parts)), *self.notes()])
 
     def _repr_html_(self) -> str | None:
-        table = self.table()
-        if not table:
+        parts = self.table_parts()
+        if not parts:
             return None
-        shown = pd.DataFrame(table[1:], columns=table[0]).to_html(index=False, border=0)
+        shown = ""
+        for header, *rows in parts:
+            cells = [[escape(cell).replace("\n", "<br>") for cell in row] for row in rows]
+            shown += pd.DataFrame(cells, columns=header).to_html(
+                index=False, border=0, escape=False
+            )
         notes = "<br>".join(map(escape, self.notes()))
         # The classes keep MathJax from typesetting a name such as $x$.
         return f'<div class="tex2jax_ignore mathjax_ignore">{shown}<small>{notes}</small></div>'
@@ -359,7 +461,8 @@ class Results(dict[str, Any]):
 
 def rate_names(method: Figures) -> list[str]:
     """The names of a contender's rates. That of a verification rate is its false accept rate."""
-    return [*_RATE_TITLES, *next(iter(method["masks"].values()))["vr_at_far"]]
+    fars = [far for mask in method["masks"].values() for far in mask["vr_at_far"]]
+    return [*_RATE_TITLES, *dict.fromkeys(fars)]
 
 
 def rate_title(name: str) -> str:
@@ -371,7 +474,12 @@ def point_name(name: str) -> str:
     """An operating point in words."""
     if name == "threshold":
         return "the given score"
-    return "the EER" if name == "eer" else f"FAR {100 * float(name):g}%"
+    if name == "eer":
+        return "the EER"
+    far = float(name)
+    if far < 1e-6:  # As a percentage it would have too many zeros to count.
+        return f"FAR {far:.0e}".replace("e-0", "e-")
+    return f"FAR {100 * far:g}%"
 
 
 def pick(by_rate: Mapping[str, Any], name: str) -> Any:
@@ -454,32 +562,102 @@ def _repeats(method: Figures) -> str | None:
     return "folds" if "folds" in method and "accuracy" not in method else None
 
 
-def _table_row(label: str, method: Figures, mask: str) -> dict[str, str]:
+def _numbers(method: Figures, mask: str) -> dict[str, Any]:
+    """One row of `Results.to_dataframe`, by column; None where there is no figure."""
+    figures = method["masks"][mask]
+    row: dict[str, Any] = {"genuine": figures["genuine"], "impostor": figures["impostor"]}
+
+    def add(column: str, rate: Rate, deviation: Rate, interval: list[float] | None = None) -> None:
+        row[column] = rate
+        row[f"{column}_low"], row[f"{column}_high"] = interval or (None, None)
+        row[f"{column}_deviation"] = deviation
+
+    for name in rate_names(method):
+        add(
+            _column_name(name),
+            *rate_and_deviation(method, mask, name),
+            interval_of(method, mask, name),
+        )
+    searches: Mapping[str, Any] = figures.get("identification", {})
+    for fpir in searches.get("fnir_at_fpir", ()):
+        add(f"fnir_at_fpir_{fpir}", *missed_and_deviation(figures, fpir))
+    fixed = {
+        "threshold": figures.get("at_threshold"),
+        "dev_threshold": (figures.get("at_dev_threshold") or {}).get("eer"),
+    }
+    for where, errors in fixed.items():
+        if errors:
+            for name in ("far", "frr", "hter"):
+                deviation = errors.get("deviations", {}).get(name)
+                interval = errors.get("intervals", {}).get(name)
+                add(f"{name}_at_{where}", errors[name], deviation, interval)
+    attacks: Mapping[str, Any] = figures.get("attacks", {})
+    return row | {
+        "gfrr": ((figures.get("generalised") or {}).get("eer") or {}).get("gfrr"),
+        "attacks": attacks.get("count"),
+        "iapar": attacks.get("accepted"),
+        "cllr": figures.get("cllr"),
+        "min_cllr": figures.get("min_cllr"),
+        "seconds_per_probe": method.get("seconds_per_probe") if mask == "all" else None,
+    }
+
+
+def _column_name(rate: str) -> str:
+    return rate if rate in _RATE_TITLES else f"vr_at_far_{rate}"
+
+
+def _verdict_columns(method: Outcome, mask: str) -> dict[str, Any]:
+    """The columns of `Results.to_dataframe` that compare a contender with the baseline."""
+    found = method.get("against_baseline", {}).get(mask)
+    if found is None:
+        return {}
+    low, high = found["interval"]
+    return {
+        "compared_on": _column_name(found["rate"]),
+        "difference": found["difference"],
+        "difference_low": low,
+        "difference_high": high,
+        "verdict": found["verdict"],
+    }
+
+
+def _column_widths(table: list[list[str]]) -> list[int]:
+    columns = zip(*table, strict=True)
+    return [max(len(line) for cell in column for line in cell.split("\n")) for column in columns]
+
+
+def _table_text(table: list[list[str]]) -> str:
+    """A table in aligned columns. A cell may have several lines."""
+    widths = _column_widths(table)
+    lines = []
+    for row in table:
+        for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue=""):
+            cells = [
+                text.ljust(width) if title in _NAME_TITLES else text.rjust(width)
+                for text, width, title in zip(line, widths, table[0], strict=True)
+            ]
+            lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def _table_cells(method: Figures, mask: str, repeats: str | None) -> dict[str, str]:
     """The cells of one contender under one mask, by heading; blank where it has no figure."""
     figures = method["masks"][mask]
-    row = {
-        "Method": label,
-        "Mask": mask,
-        "Genuine": f"{figures['genuine']:,}",
-        "Impostor": f"{figures['impostor']:,}",
-    }
+    row = {"Genuine": f"{figures['genuine']:,}", "Impostor": f"{figures['impostor']:,}"}
 
     def cell(rate: Rate, deviation: Rate, interval: list[float] | None = None) -> str:
         text = _percent(rate)
-        if rate is None or not _repeats(method):
+        if rate is None:
             return text
-        if _percent(deviation) not in ("", "0.00"):
+        if repeats and _percent(deviation) not in ("", "0.00"):
             text += f" ± {_percent(deviation)}"
         if interval:
-            text += f" [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]"
+            text += f"\n[{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]"
         return text
 
     for name in rate_names(method):
         title = rate_title(name).replace(" at FAR ", "@")
-        interval = pick(figures.get("intervals", {}), name)
-        if name == "accuracy":
-            interval = method.get("accuracy_interval")
-        row[title] = cell(*rate_and_deviation(method, mask, name), interval)
+        row[title] = cell(*rate_and_deviation(method, mask, name), interval_of(method, mask, name))
     if row["Accuracy"]:  # Under kfold it is the same figure.
         row["Rank 1"] = ""
     row[_FNIR_TITLE] = cell(*missed_and_deviation(figures, "0.01"))

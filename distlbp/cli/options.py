@@ -3,20 +3,32 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import wraps
 from typing import Annotated, Any, Literal, get_origin
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 import distlbp
 from distlbp.cli.session import Cluster
-from distlbp.errors import DistlbpError
-from distlbp.experiment.settings import RUN_OPTIONS, Option
+from distlbp.errors import DistlbpError, split_assignment
+from distlbp.experiment.settings import RUN_OPTIONS, Heading, Option
 
 Command = Callable[..., None]
 
 #: Those of `run`, and those that only other commands have. They take one seed, not several.
-OPTIONS = RUN_OPTIONS | {
+OPTIONS = {name: replace(each, heading=Heading.COMMON) for name, each in RUN_OPTIONS.items()} | {
+    "colour": Option("--colour", "Also keep the faces in colour, for neural models.", bool),
+    "size": Option("--size PIXELS", "The side of each crop; by default 112.", int),
+    "among": Option("--among RULE", "Search only the entries whose metadata fits this rule."),
+    "threshold": Option("--threshold SCORE", "The least score that counts as a match.", float),
+    "details": Option("--details", "With --json: add the threshold, model and version.", bool),
+    "paths": Option("--path PATH", "An image to erase, by its path or its location.", list[str]),
+    "missing_ok": Option("--missing-ok", "Pass over names and paths that are not enrolled.", bool),
+    "timeout": Option(
+        "--timeout SECONDS", "The longest wait for another writer; by default 60.", float
+    ),
     "method": Option("--method NAME", "By default mblbp-boost."),
     "seed": Option("--seed N", "Fixes every random choice; by default 0.", int),
     "config": Option("--config FILE", "A TOML experiment; options override it."),
@@ -44,7 +56,9 @@ OPTIONS = RUN_OPTIONS | {
         Literal["bee", "csv", "4col", "5col"],
     ),
     "name": Option("--name NAME", "The model. Imports of one name can be compared."),
-    "metric": Option("--metric NAME", "cosine (the default), euclidean or inner-product."),
+    "metric": Option(
+        "--metric NAME", "cosine (the default), euclidean, inner-product or a plug-in's comparator."
+    ),
     "largest_norm": Option("--largest-norm X", "Refuse rows that are longer than this.", float),
     "model": Option("--model MODEL", "A new gallery's model."),
     "subject": Option("--subject ID", "Who is in the images, if SOURCE does not say."),
@@ -107,7 +121,9 @@ def command(
         takes_cluster = "cluster" in signature.parameters
         declared = dict(options)
         if takes_cluster:
-            declared |= {"plugins": OPTIONS["plugins"], **CLUSTER_OPTIONS}
+            declared.setdefault("plugins", OPTIONS["plugins"])
+            for key, option in CLUSTER_OPTIONS.items():
+                declared[key] = replace(option, heading=Heading.CLUSTER)
 
         @wraps(function)
         def call(**arguments: Any) -> None:
@@ -133,15 +149,36 @@ def command(
         parameters += [_typer_parameter(key, option) for key, option in declared.items()]
         vars(call)["__signature__"] = signature.replace(parameters=parameters)
         call.__annotations__ = {each.name: each.annotation for each in parameters}
-        app.command(name)(call)
+        app.command(name, cls=_CommandWithHeadings)(call)
 
     return add
+
+
+class _CommandWithHeadings(TyperCommand):
+    """Lists its options under their headings, which Typer does only in help with Rich's frames."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": []}
+        sections |= {heading.value: [] for heading in Heading}
+        for parameter in self.get_params(ctx):
+            record = parameter.get_help_record(ctx)
+            title = "Arguments"
+            if isinstance(parameter, TyperOption):
+                title = parameter.rich_help_panel or Heading.COMMON.value
+            if record is not None:
+                sections[title].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
 
 def _typer_parameter(name: str, option: Option) -> inspect.Parameter:
     kind = list[str] if option.kind is dict else option.kind
     text = f"{option.help} Repeatable." if get_origin(kind) is list else option.help
-    info = typer.Option(option.flag, metavar=option.usage.partition(" ")[2] or None, help=text)
+    metavar = option.usage.partition(" ")[2] or None
+    heading = option.heading.value
+    info = typer.Option(option.flag, metavar=metavar, help=text, rich_help_panel=heading)
     hint = Annotated[kind | None, info]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
 
@@ -149,9 +186,10 @@ def _typer_parameter(name: str, option: Option) -> inspect.Parameter:
 def _named_values(flag: str, given: list[str]) -> dict[str, str]:
     values: dict[str, str] = {}
     for text in given:
-        name, equals, value = (part.strip() for part in text.partition("="))
+        name, value = split_assignment(text) or ("", "")
         # `a == b` and `a != b` are rules without a name.
-        if not (name and equals) or value.startswith("=") or name.endswith(("!", "<", ">")):
+        is_rule = value.startswith("=") or (flag == "--mask" and name.endswith(("!", "<", ">")))
+        if not name or is_rule:
             raise DistlbpError(f"{flag} takes NAME=VALUE; got {text!r}.")
         if values.setdefault(name, value) != value:
             raise DistlbpError(f"{flag} gives {name} twice.")

@@ -5,6 +5,7 @@ of a mean therefore narrows only as far as the people differ; see `mean_interval
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 from math import sqrt
 from operator import itemgetter
@@ -111,7 +112,7 @@ def mean_of_seeds(seeds: list[Figures], overlap: float = 1.0) -> Figures:
         mean["accuracy_error"] = _mean([seed["accuracy_error"] for seed in seeds])
         mean["fold_accuracies"] = [each for seed in seeds for each in seed["fold_accuracies"]]
     if "accuracy_interval" in seeds[0]:
-        intervals = [seed["accuracy_interval"] for seed in seeds]
+        intervals = [seed.get("accuracy_interval") for seed in seeds]
         mean["accuracy_interval"] = mean_interval(accuracies, intervals, overlap)
     if "seconds_per_probe" in seeds[0]:
         mean["seconds_per_probe"] = _mean([seed["seconds_per_probe"] for seed in seeds])
@@ -121,21 +122,23 @@ def mean_of_seeds(seeds: list[Figures], overlap: float = 1.0) -> Figures:
 def mean_of_comparisons(comparisons: list[Any], overlap: float) -> Any:
     """The mean paired differences of two contenders, from those of each fold or seed."""
 
-    def mean_difference(differences: Sequence[Any]) -> dict[str, Any] | None:
-        if None in differences:
-            return None
-        values = [each["difference"] for each in differences]
-        intervals = [each["interval"] for each in differences]
-        return {
-            "difference": fmean(values),
-            "interval": mean_interval(values, intervals, overlap, -1),
-        }
-
+    combine = partial(mean_difference, overlap=overlap)
     masks = {}
     for name in comparisons[0]["masks"]:
         parts = [each["masks"][name] for each in comparisons]
-        masks[name] = _for_each_rate(mean_difference, parts)
+        masks[name] = _for_each_rate(combine, parts)
+        if all("rank_1" in part for part in parts):
+            masks[name]["rank_1"] = combine([part["rank_1"] for part in parts])
     return {"masks": masks}
+
+
+def mean_difference(differences: Sequence[Any], overlap: float) -> dict[str, Any] | None:
+    """The mean of paired differences, with its interval; None if any of them is missing."""
+    if None in differences:
+        return None
+    values = [each["difference"] for each in differences]
+    intervals = [each["interval"] for each in differences]
+    return {"difference": fmean(values), "interval": mean_interval(values, intervals, overlap, -1)}
 
 
 def add_mean_decisions(whole: Any, parts: Sequence[Any], overlap: float) -> None:
@@ -173,7 +176,7 @@ def _mean_nested(values: list[Any], overlap: float) -> Any:
     mean = {
         key: _mean_nested([each[key] for each in values], overlap)
         for key in values[0]
-        if key not in _NOT_AVERAGED
+        if key not in _NOT_AVERAGED and all(key in each for each in values)
     }
     if "hter" not in mean:
         return mean
@@ -207,6 +210,10 @@ def _mean_mask(
         mean["intervals"] = _for_each_rate(
             lambda rates, ends: mean_interval(rates, ends, overlap), masks, intervals
         )
+        if searches and all("rank_1" in each for each in intervals):
+            ranks = [search["rank_1"] for search in searches]
+            ends = [each["rank_1"] for each in intervals]
+            mean["intervals"]["rank_1"] = mean_interval(ranks, ends, overlap)
     mean["deviations"]["rank_1"] = _deviation([search["rank_1"] for search in searches])
     if searches:
         mean["identification"] = mean_of_searches(searches, combine_counts, prefix)
@@ -251,12 +258,13 @@ def _for_each_rate(combine: Callable[..., Any], *groups: Sequence[Any]) -> dict[
     """Combine the parts' entries for the EER and for each FAR.
 
     Rates, intervals and differences all have the keys `eer` and `vr_at_far`. `combine` gets one
-    list of entries from each group of parts.
+    list of entries from each group of parts. A FAR that only some parts have is left out.
     """
     eer = combine(*([part["eer"] for part in parts] for parts in groups))
     vr_at_far = {
         far: combine(*([part["vr_at_far"][far] for part in parts] for parts in groups))
         for far in groups[0][0]["vr_at_far"]
+        if all(far in part["vr_at_far"] for parts in groups for part in parts)
     }
     return {"eer": eer, "vr_at_far": vr_at_far}
 

@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, check_label, some_of
+from distlbp.errors import DistlbpError, check_contender_label, some_of
 from distlbp.experiment.settings import RunOptions, as_text
 from distlbp.fingerprints import fingerprint
 from distlbp.kernels.comparator import Normalization
@@ -209,7 +209,7 @@ class EmbeddingsContender(Contender):
 
     @property
     def pools_features(self) -> bool:
-        return self.normalize is None
+        return self.normalize is None and has_pooled_rows(self.embeddings.comparator, "features")
 
     def check_test_faces(self, faces: xr.Dataset, options: RunOptions) -> None:
         if "image" in faces:  # Otherwise there is no training to wait for, and importing checks.
@@ -336,17 +336,13 @@ def make_contenders(
     if not labels:
         raise DistlbpError("Name at least one method.")
     for label in [*labels, *fusions]:
-        check_label(label)
+        check_contender_label(label)
     _refuse_repeated_labels([*labels, *fusions])
 
     settings = dict(options.settings or {})
-    imported = []
-    for label, path in embeddings.items():
-        kind = settings.pop(f"{label}.normalize", settings.get("normalize", "none"))
-        normalization = _normalization(label, kind)
-        imported.append(EmbeddingsContender(label, Embeddings.of(path, label), normalization))
-    if imported and not methods:
-        settings.pop("normalize", None)
+    imported = [_make_embeddings(label, rows, settings) for label, rows in embeddings.items()]
+    if imported:
+        settings = _settings_of_methods(settings, list(embeddings), has_methods=bool(methods))
     own_settings = settings_by_label(method_labels, settings)
     own_sweeps = settings_by_label(method_labels, options.sweeps or {})
 
@@ -397,8 +393,48 @@ def _refuse_repeated_labels(labels: list[str]) -> None:
             raise DistlbpError(f"Two contenders are labelled {label}. Give each its own label.")
 
 
+def find_contender(label: str, contenders: list[Contender], argument: str) -> Contender:
+    """The contender with this label, in any letter case. `argument` is the option that names it."""
+    for each in contenders:
+        if plain_name(each.label) == plain_name(label):
+            return each
+    labels = some_of((each.label for each in contenders), 30)
+    raise DistlbpError(f"`{argument}` is {label!r}, but the contenders are {labels}.")
+
+
+def _make_embeddings(label: str, rows: Any, settings: dict[str, Any]) -> EmbeddingsContender:
+    """From a file or an array, and those of the run's settings that embeddings take."""
+    named = {
+        key: value for key, value in settings.items() if _owner(key) in ("", plain_name(label))
+    }
+    own = settings_by_label([label], named)[label]
+    embeddings = Embeddings.of(rows, label, plain_name(own.get("metric", "cosine")))
+    return EmbeddingsContender(label, embeddings, _normalization(label, own.get("normalize")))
+
+
+def _settings_of_methods(
+    settings: dict[str, Any], embedding_labels: list[str], has_methods: bool
+) -> dict[str, Any]:
+    """The settings without those for embeddings. A bare `normalize` is for the methods too."""
+    owners = set(map(plain_name, embedding_labels))
+    kept = {}
+    for key, value in settings.items():
+        parameter = plain_name(key.rpartition(".")[2])
+        if _owner(key) in owners:
+            if parameter not in ("metric", "normalize"):
+                raise DistlbpError(f"{key} is set, but embeddings take only metric and normalize.")
+        elif _owner(key) or (parameter != "metric" and (has_methods or parameter != "normalize")):
+            kept[key] = value
+    return kept
+
+
+def _owner(key: str) -> str:
+    """The label in ``LABEL.KEY``, as labels are compared; empty for a bare key."""
+    return plain_name(key.rpartition(".")[0])
+
+
 def _normalization(label: str, given: object) -> Normalization | None:
-    kind: Any = plain_name(str(given))
+    kind: Any = plain_name(given)
     choices = ("auto", "none", *get_args(Normalization))
     if kind not in choices:
         raise DistlbpError(f"{label}.normalize must be one of {', '.join(choices)}; got {kind!r}.")

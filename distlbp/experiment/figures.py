@@ -10,10 +10,12 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.evaluation import Evaluation, best_threshold, compare
+from distlbp.evaluation.intervals import FEWEST_SUBJECTS, Estimate, Resampling
 from distlbp.experiment.averages import (
     accuracy_of_folds,
     add_mean_decisions,
     interval_of_accuracy,
+    mean_difference,
     mean_of_comparisons,
     mean_of_folds,
     mean_of_searches,
@@ -22,10 +24,10 @@ from distlbp.experiment.averages import (
 )
 from distlbp.experiment.jobs import Job
 from distlbp.formats.score_files import ScoredPairs
-from distlbp.results import ACCURACY_KEYS
+from distlbp.results import ACCURACY_KEYS, HEADLINE_FARS, pick
 from distlbp.stages.evaluate import evaluate_listed
 
-#: Of more contenders than this, each is compared with the first alone.
+#: Of more contenders than this and without a baseline, each is compared with the first alone.
 _MOST_COMPARED = 12
 
 
@@ -37,11 +39,13 @@ class SeedFigures:
     ----------
     evaluations : one for each fold, or one for all the folds of a list of pairs
     subjects : the subjects that each of `evaluations` tested
+    accuracy : with its replicates, if the protocol has one and intervals are asked for
     """
 
     figures: dict[str, Any]
     evaluations: list[Evaluation]
     subjects: list[set[str]]
+    accuracy: Estimate | None = None
 
 
 def summarise_folds(jobs: Sequence[Job]) -> SeedFigures:
@@ -60,11 +64,49 @@ def summarise_folds(jobs: Sequence[Job]) -> SeedFigures:
         "folds": folds,
     }
     add_mean_decisions(figures, folds, overlap)
-    if protocol.searches_training:
-        ranks = [fold["masks"]["all"]["identification"]["rank_1"] for fold in folds]
-        figures |= accuracy_of_folds([rank for rank in ranks if rank is not None])
-        figures["seconds_per_probe"] = jobs[-1].seconds_per_probe
-    return SeedFigures(figures, evaluations, subjects)
+    if not protocol.searches_training:
+        return SeedFigures(figures, evaluations, subjects)
+    ranks = [fold["masks"]["all"]["identification"]["rank_1"] for fold in folds]
+    figures |= accuracy_of_folds([rank for rank in ranks if rank is not None])
+    figures["seconds_per_probe"] = jobs[-1].seconds_per_probe
+    request = jobs[0].request
+    accuracy = None
+    if request.intervals:
+        accuracy = _resample_accuracy([_search_outcomes(job) for job in jobs], request.seed)
+        figures["accuracy_interval"] = accuracy.interval() if accuracy else None
+        # The same figure. Each fold has other probes, of which a mean of intervals knows nothing.
+        figures["masks"]["all"]["intervals"]["rank_1"] = figures["accuracy_interval"]
+    return SeedFigures(figures, evaluations, subjects, accuracy)
+
+
+def _search_outcomes(job: Job) -> pd.DataFrame:
+    """For each probe that has a mate, its `subject`, and `is_correct` if that is at rank 1."""
+    found = job.evaluation.masks["all"].identification
+    assert found is not None
+    probes, gallery = job.trial.sample_tables(job.fold)
+    mated = probes.loc[probes["subject"].isin(gallery["subject"]), ["subject"]]
+    return mated.assign(is_correct=found.ranks == 1)
+
+
+def _resample_accuracy(folds: list[pd.DataFrame], seed: int) -> Estimate | None:
+    """The mean accuracy of some folds, with replicates from resampling the subjects of all.
+
+    Each fold is a table of decisions, with the probe's `subject` and `is_correct`. The result is
+    None if there are too few subjects.
+    """
+    folds = [fold for fold in folds if len(fold)]
+    if not folds:
+        return None
+    decisions = pd.concat(folds, ignore_index=True)
+    if decisions["subject"].nunique() < FEWEST_SUBJECTS:
+        return None
+    # Each fold weighs the same, whatever its size.
+    sizes = np.array([len(fold) for fold in folds])
+    weights = np.repeat(sizes.mean() / sizes, sizes)
+    resampling = Resampling.of(decisions, decisions, seed)
+    lots = resampling.lots.query
+    hits = np.bincount(lots, np.where(decisions["is_correct"], weights, 0))
+    return resampling.frr(hits, np.bincount(lots, weights))
 
 
 def summarise_jobs(by_seed: dict[int, list[Job]]) -> dict[int, SeedFigures]:
@@ -97,28 +139,81 @@ def summarise_seeds(by_seed: dict[int, SeedFigures]) -> dict[str, Any]:
     return dict(mean_of_seeds(seeds, _overlap_of_seeds(summaries)))
 
 
-def compare_contenders(contenders: dict[str, list[SeedFigures]]) -> list[dict[str, Any]]:
-    """The paired differences of each two contenders that have intervals, over folds and seeds."""
+def compare_contenders(
+    contenders: dict[str, list[SeedFigures]], baseline: str | None = None
+) -> list[dict[str, Any]]:
+    """The paired differences of the contenders that have intervals, over folds and seeds.
+
+    Each is compared with the `baseline`, or without one, with every other.
+    """
     labels = [
         label
         for label, seeds in contenders.items()
         if all(evaluation.resampling for seed in seeds for evaluation in seed.evaluations)
     ]
-    if len(labels) > _MOST_COMPARED:
+    if baseline in labels:
+        pairs = [(label, baseline) for label in labels if label != baseline]
+    elif len(labels) > _MOST_COMPARED:
         pairs = [(labels[0], other) for other in labels[1:]]
     else:
         pairs = list(combinations(labels, 2))
-    comparisons = []
-    for first, second in pairs:
-        by_seed = []
-        for ours, theirs in zip(contenders[first], contenders[second], strict=True):
-            by_fold = [
-                compare(a, b) for a, b in zip(ours.evaluations, theirs.evaluations, strict=True)
-            ]
-            by_seed.append(mean_of_comparisons(by_fold, subject_overlap(ours.subjects)))
-        mean = mean_of_comparisons(by_seed, _overlap_of_seeds(contenders[first]))
-        comparisons.append({"methods": [first, second], **mean})
-    return comparisons
+    return [
+        {"methods": [first, second], **_compare_two(contenders[first], contenders[second])}
+        for first, second in pairs
+    ]
+
+
+def _compare_two(first: list[SeedFigures], second: list[SeedFigures]) -> dict[str, Any]:
+    """Each rate of the first contender minus that of the second, with a verdict."""
+    by_seed = []
+    accuracies = []
+    for ours, theirs in zip(first, second, strict=True):
+        by_fold = [compare(a, b) for a, b in zip(ours.evaluations, theirs.evaluations, strict=True)]
+        by_seed.append(mean_of_comparisons(by_fold, subject_overlap(ours.subjects)))
+        if ours.accuracy and theirs.accuracy:
+            accuracies.append(ours.accuracy.minus(theirs.accuracy))
+    overlap = _overlap_of_seeds(first)
+    comparison: dict[str, Any] = mean_of_comparisons(by_seed, overlap)
+    for differences in comparison["masks"].values():
+        _add_verdict(differences["eer"], higher_is_better=False)
+        for difference in (differences.get("rank_1"), *differences["vr_at_far"].values()):
+            _add_verdict(difference)
+    if len(accuracies) == len(first):
+        comparison["accuracy"] = mean_difference(accuracies, overlap)
+        _add_verdict(comparison["accuracy"])
+        if "rank_1" in comparison["masks"]["all"]:  # Under kfold it is the same figure.
+            comparison["masks"]["all"]["rank_1"] = comparison["accuracy"]
+    return comparison
+
+
+def _add_verdict(difference: dict[str, Any] | None, higher_is_better: bool = True) -> None:
+    """Two contenders are told apart if the interval of their difference excludes 0."""
+    if difference is None:
+        return
+    low, high = difference["interval"]
+    if low <= 0 <= high:
+        difference["verdict"] = "not told apart"
+    else:
+        is_higher = low > 0
+        difference["verdict"] = "better" if is_higher == higher_is_better else "worse"
+
+
+def headline_differences(comparison: dict[str, Any], far: str | None) -> dict[str, Any]:
+    """For each mask, the one difference that decides between two contenders, with its `rate`.
+
+    That is the first that exists of the rate at `far`, the accuracy, the usual VRs and the EER.
+    """
+    names = ["accuracy", *HEADLINE_FARS, "eer"]
+    if far is not None:
+        names.insert(0, far)
+    headlines = {}
+    for mask, differences in comparison["masks"].items():
+        if mask == "all":
+            differences = differences | {"accuracy": comparison.get("accuracy")}
+        name = next((name for name in names if pick(differences, name)), None)
+        if name is not None:
+            headlines[mask] = {"rate": name, **pick(differences, name)}
+    return headlines
 
 
 def _overlap_of_seeds(seeds: Sequence[SeedFigures]) -> float:
@@ -151,25 +246,31 @@ def _summarise_pairs(jobs: Sequence[Job]) -> SeedFigures:
     masks = first.trial.masks
     request = replace(first.request, gallery_sizes=False)
     figures: dict[str, Any] = {}
+    accuracy = None
     with first.timed("evaluate"):
         tests = [_test_pairs(job) for job in jobs]
         parts = list(tests)
         shares_scale = len(jobs) == 1 or not first.contender.learns
         if first.fold.has_threshold_pairs:
-            accuracies = []
+            are_correct = []
             for number, test in enumerate(tests):
                 if shares_scale and len(jobs) > 1:
                     scores, genuine = _scores_of_other_folds(tests, number)
                 else:
                     scores, genuine = _threshold_scores(jobs[number])
                 threshold = best_threshold(scores, genuine)
-                accuracies.append(float(np.mean((test.scores >= threshold) == test.genuine)))
+                are_correct.append((test.scores >= threshold) == test.genuine)
                 if not shares_scale:
                     standardised = (test.scores - threshold) / (scores.std() or 1)
                     parts[number] = replace(test, scores=standardised)
+            accuracies = [float(is_correct.mean()) for is_correct in are_correct]
             figures = accuracy_of_folds(accuracies) | {"standardised_scores": not shares_scale}
             if request.intervals:
+                outcomes = [_pair_outcomes(*each) for each in zip(tests, are_correct, strict=True)]
+                accuracy = _resample_accuracy(outcomes, request.seed)
                 figures["accuracy_interval"] = interval_of_accuracy(accuracies)
+                if len(jobs) == 1 and accuracy:
+                    figures["accuracy_interval"] = accuracy.interval()
         joined = _join_pairs(parts)
         # Errors at fixed thresholds are counted by fold, if each has its own scale or dev faces.
         decides_by_fold = len(jobs) > 1 and (not shares_scale or request.calibration is not None)
@@ -182,7 +283,15 @@ def _summarise_pairs(jobs: Sequence[Job]) -> SeedFigures:
         if decides_by_fold and request.fixed_thresholds:
             folds = [_count_decisions(job, test) for job, test in zip(jobs, tests, strict=True)]
             add_mean_decisions(figures, folds, subject_overlap([_subjects(t) for t in tests]))
-    return SeedFigures(figures, [evaluation], [_subjects(joined)])
+    return SeedFigures(figures, [evaluation], [_subjects(joined)], accuracy)
+
+
+def _pair_outcomes(pairs: ScoredPairs, is_correct: Array) -> pd.DataFrame:
+    """For each pair, the `subject` of its query, and whether its decision `is_correct`."""
+    assert pairs.query is not None
+    assert pairs.rows is not None
+    subjects = pairs.query["subject"].array[pairs.rows[0]]
+    return pd.DataFrame({"subject": subjects, "is_correct": is_correct})
 
 
 def _count_decisions(job: Job, test: ScoredPairs) -> Any:

@@ -20,6 +20,7 @@ from distlbp.experiment.contenders import (
     DEFAULT_METHODS,
     Contender,
     EmbeddingsContender,
+    find_contender,
     make_contenders,
 )
 from distlbp.experiment.degraded import DegradedProbes
@@ -109,6 +110,12 @@ class Inputs:
     has_images: bool = True
     notes: tuple[str, ...] = ()
     features: xr.Dataset | None = None
+
+    @property
+    def baseline(self) -> str | None:
+        """The label of the contender with which all others are compared, if one is named."""
+        name = self.options.baseline
+        return None if name is None else find_contender(name, self.contenders, "baseline").label
 
     @property
     def learners(self) -> list[str]:
@@ -221,7 +228,7 @@ def read_inputs(source: Source, options: RunOptions) -> Inputs:
     elif kind == "faces" and path:
         table = table_of(as_dataset(path, "faces"))
         contenders = make_contenders(options)
-        _check_embedding_counts(contenders, len(table))
+        _check_embeddings(contenders, table)
         return Inputs(options, contenders, lists, table, source)
 
     if isinstance(lists, Distribution | TemplateLists):
@@ -238,7 +245,7 @@ def read_inputs(source: Source, options: RunOptions) -> Inputs:
     if isinstance(lists, TemplateLists):  # They have no training faces.
         defaults = () if options.embeddings else ("lbp-chi2",)
     contenders = make_contenders(options, defaults)
-    _check_embedding_counts(contenders, len(table))
+    _check_embeddings(contenders, table)
     needs_images = _needs_images(contenders, options) or "location" not in table
     listed = table.drop(columns="location", errors="ignore")
     if isinstance(lists, TemplateLists) and not needs_images:
@@ -264,7 +271,7 @@ def _inputs_from_features(source: Any, options: RunOptions, lists: Lists | None)
             "options for images do not apply. Give the faces instead."
         )
     table = table_of(features)
-    _check_embedding_counts(contenders, len(table))
+    _check_embeddings(contenders, table)
     failed = failed_samples(features)
     if len(failed):
         table = table.assign(failure="")
@@ -273,10 +280,12 @@ def _inputs_from_features(source: Any, options: RunOptions, lists: Lists | None)
     return Inputs(options, contenders, lists, table, None, has_images=False, features=features)
 
 
-def _check_embedding_counts(contenders: list[Contender], images: int) -> None:
+def _check_embeddings(contenders: list[Contender], table: pd.DataFrame) -> None:
+    """Embeddings need a row for each listed image, in the same order."""
     for each in contenders:
         if isinstance(each, EmbeddingsContender):
-            each.embeddings.check_count(images)
+            each.embeddings.check_count(len(table))
+            each.embeddings.check_order(table)
 
 
 def _read_lists(source: Location | None, options: RunOptions) -> Lists | None:
@@ -327,6 +336,8 @@ def validate_before_ingest(inputs: Inputs) -> list[Trial]:
     column that only ingest finds.
     """
     options = inputs.options
+    if inputs.baseline is not None and len(inputs.contenders) == 1:
+        raise DistlbpError(f"`baseline` needs another contender to compare {inputs.baseline} with.")
     if inputs.images is None:
         findings = set(options.exclude) & set(FINDINGS)
         if findings:

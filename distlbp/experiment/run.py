@@ -13,6 +13,7 @@ from distlbp.evaluation.passes import REVISION, file_digest
 from distlbp.experiment.contenders import Contender, FusionContender
 from distlbp.experiment.figures import (
     compare_contenders,
+    headline_differences,
     summarise_degraded,
     summarise_jobs,
     summarise_seeds,
@@ -127,7 +128,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
         saved = unchanged_results(out, inputs)
         if saved is None:
             run_concurrently([job.evaluate for job in jobs], _jobs_at_once(jobs))
-            results = _collect_results(work, first, out)
+            results = _collect_results(work, first, plan.inputs.baseline, out)
             seconds["total"] = round(time.perf_counter() - start, 2)
             results["run"] = {
                 "command": command,
@@ -174,9 +175,9 @@ def _jobs_of_trial(
     earlier: dict[Contender, JobsBySeed],
 ) -> list[Job]:
     folds = trial.protocol.folds
-    path = f"{contender.label}/seed-{trial.seed}" if names_seed else contender.label
+    folders = fold_folders(out, contender.label, len(folds), trial.seed if names_seed else None)
     jobs: list[Job] = []
-    for number, folder in enumerate(fold_folders(out, path, len(folds))):
+    for number, folder in enumerate(folders):
         # A stage's progress names the method already.
         titles = []
         if contender.needs_images and contender.label != contender.description["method"]:
@@ -259,7 +260,7 @@ def _fingerprint_inputs(command: str, trials: list[Trial], jobs: list[Job]) -> s
 
 
 def _collect_results(
-    work: dict[Contender, JobsBySeed], first: Trial, out: Location
+    work: dict[Contender, JobsBySeed], first: Trial, baseline: str | None, out: Location
 ) -> dict[str, Any]:
     methods = {}
     summaries = {}
@@ -271,14 +272,21 @@ def _collect_results(
         degraded = summarise_degraded(by_seed)
         if degraded:
             methods[contender.label]["degraded"] = degraded
-    return {
+    comparisons = compare_contenders(summaries, baseline)
+    results = {
         "methods": methods,
-        "comparisons": compare_contenders(summaries),
+        "comparisons": comparisons,
         "protocol": first.describe(),
         "skipped": first.skipped,
         "failures_to_enrol": len(first.skipped),
         "audit": first.findings,
     }
+    if baseline is None:
+        return results
+    for comparison in comparisons:
+        label = comparison["methods"][0]
+        methods[label]["against_baseline"] = headline_differences(comparison, first.options.far)
+    return results | {"baseline": baseline}
 
 
 def _describe_outputs(jobs: list[Job], out: Location) -> dict[str, Any]:

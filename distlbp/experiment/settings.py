@@ -9,6 +9,7 @@ import shlex
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
@@ -34,6 +35,18 @@ ProtocolName = Literal[
 PoolingName = Literal["scores", "features"]
 
 
+class Heading(Enum):
+    """The sections of a command's ``--help``, in their order."""
+
+    COMMON = "Options"
+    CONTENDERS = "More contenders"
+    PROTOCOL = "What is trained and tested"
+    FIGURES = "More figures"
+    FACES = "Reading the faces"
+    OUTPUTS = "Outputs"
+    CLUSTER = "Workers"
+
+
 @dataclass(frozen=True)
 class Option:
     """How the command line spells and explains an argument.
@@ -44,11 +57,13 @@ class Option:
     help : one sentence, for ``--help`` and for docstrings
     kind : what the text is parsed as. A list is repeatable, and a `dict` is a repeatable
         NAME=VALUE.
+    heading : the section of ``--help`` that lists it
     """
 
     usage: str
     help: str
     kind: Any = str
+    heading: Heading = Heading.COMMON
 
     @property
     def flag(self) -> str:
@@ -114,6 +129,15 @@ def _to_location(value: Any) -> Location:
     return path
 
 
+def _array_or_location(value: Any) -> Any:
+    if hasattr(value, "ndim"):
+        return value
+    path = path_of(value)
+    if path is None:
+        raise DistlbpError(f"`embeddings` takes paths or arrays; got {type(value).__name__}.")
+    return path
+
+
 def _path_to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -131,6 +155,7 @@ def _operating_point(value: Any) -> str | None:
 Several = BeforeValidator(_one_or_several)
 Text = Annotated[str, BeforeValidator(_path_to_text)]
 Path = Annotated[Location, PlainValidator(_to_location)]
+ArrayOrPath = Annotated[Any, PlainValidator(_array_or_location)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 SweepValues = Annotated[list[Any], BeforeValidator(_sweep_values), Field(min_length=1)]
 FusedLabels = Annotated[str, BeforeValidator(_joined_by_plus)]
@@ -149,28 +174,49 @@ class RunOptions(BaseModel):
     plugins: Annotated[
         tuple[Text, ...],
         Several,
-        Option("--plugin FILE_OR_MODULE", "Python that registers parts.", list[str]),
+        Option(
+            "--plugin FILE_OR_MODULE",
+            "Python that registers parts.",
+            list[str],
+            heading=Heading.CONTENDERS,
+        ),
     ] = ()
     methods: Annotated[
         tuple[str, ...] | None,
         Several,
         Option(
             "--method [LABEL=]METHOD",
-            "mblbp-boost, lbp-chi2 (the two by default), highdim-lbp, cbp-lpp, lbp-boost or gabor.",
+            "mblbp-boost, lbp-chi2 (the two by default), highdim-lbp, cbp-lpp, lbp-boost, gabor "
+            "or onnx.",
             list[str],
         ),
     ] = None
     models: Annotated[
         dict[str, Path] | None,
-        Option("--model LABEL=MODEL", "Test a model that was trained elsewhere.", dict),
+        Option(
+            "--model LABEL=MODEL",
+            "Test a model that was trained elsewhere.",
+            dict,
+            heading=Heading.CONTENDERS,
+        ),
     ] = None
     embeddings: Annotated[
-        dict[str, Path] | None,
-        Option("--embeddings LABEL=FILE", "Evaluate another model's rows, one per image.", dict),
+        dict[str, ArrayOrPath] | None,
+        Option(
+            "--embeddings LABEL=FILE",
+            "Evaluate another model's rows, one per image.",
+            dict,
+            heading=Heading.CONTENDERS,
+        ),
     ] = None
     fuse: Annotated[
         dict[str, FusedLabels] | None,
-        Option("--fuse LABEL=A+B", "Also test a weighted sum of these contenders.", dict),
+        Option(
+            "--fuse LABEL=A+B",
+            "Also test a weighted sum of these contenders.",
+            dict,
+            heading=Heading.CONTENDERS,
+        ),
     ] = None
     settings: Annotated[
         dict[str, Any] | None,
@@ -178,7 +224,16 @@ class RunOptions(BaseModel):
     ] = None
     sweeps: Annotated[
         dict[str, SweepValues] | None,
-        Option("--sweep 'LABEL.KEY=A;B;C'", "Run every combination of these values.", dict),
+        Option(
+            "--sweep 'LABEL.KEY=A;B;C'",
+            "Run every combination of these values.",
+            dict,
+            heading=Heading.CONTENDERS,
+        ),
+    ] = None
+    baseline: Annotated[
+        str | None,
+        Option("--baseline LABEL", "Say whether each contender is better or worse than this one."),
     ] = None
 
     # The figures.
@@ -189,27 +244,58 @@ class RunOptions(BaseModel):
     by: Annotated[
         tuple[str, ...],
         Several,
-        Option("--by COLUMN", "Count errors for each group; A,B adds both together.", list[str]),
+        Option(
+            "--by COLUMN",
+            "Count errors for each group; A,B adds both together.",
+            list[str],
+            heading=Heading.FIGURES,
+        ),
     ] = ()
     far: Annotated[
         str | None,
         BeforeValidator(_operating_point),
-        Option("--far RATE", "The false accept rate to decide at; by default 0.001."),
+        Option(
+            "--far RATE",
+            "The false accept rate to decide at; by default 0.001.",
+            heading=Heading.FIGURES,
+        ),
     ] = None
     threshold: Annotated[
         Annotated[float, Field(allow_inf_nan=False)] | None,
-        Option("--threshold SCORE", "Also count the errors at this score.", float),
+        Option(
+            "--threshold SCORE",
+            "Also count the errors at this score.",
+            float,
+            heading=Heading.FIGURES,
+        ),
     ] = None
     calibrate: Annotated[
-        bool, Option("--calibrate", "Without dev faces, hold out training subjects.", bool)
+        bool,
+        Option(
+            "--calibrate",
+            "Without dev faces, hold out training subjects.",
+            bool,
+            heading=Heading.FIGURES,
+        ),
     ] = False
     quality: Annotated[
         tuple[str, ...],
         Several,
-        Option("--quality COLUMN", "Error against discard; -COLUMN if low is good.", list[str]),
+        Option(
+            "--quality COLUMN",
+            "Error against discard; -COLUMN if low is good.",
+            list[str],
+            heading=Heading.FIGURES,
+        ),
     ] = ()
     gallery_sizes: Annotated[
-        bool, Option("--gallery-sizes", "Give FNIR against the gallery's size.", bool)
+        bool,
+        Option(
+            "--gallery-sizes",
+            "Give FNIR against the gallery's size.",
+            bool,
+            heading=Heading.FIGURES,
+        ),
     ] = False
 
     degrade: Annotated[
@@ -220,6 +306,7 @@ class RunOptions(BaseModel):
             "Also test with the probes alone degraded to each level. KIND is blur, noise, dark, "
             "small, jpeg or cover.",
             list[str],
+            heading=Heading.FIGURES,
         ),
     ] = None
 
@@ -231,6 +318,7 @@ class RunOptions(BaseModel):
             "--exclude WHAT",
             "Leave out an image, a .txt list of them, or an audit finding.",
             list[str],
+            heading=Heading.PROTOCOL,
         ),
     ] = ()
     seed: Annotated[
@@ -244,11 +332,19 @@ class RunOptions(BaseModel):
     protocol: Annotated[
         ProtocolName | None,
         BeforeValidator(_lower_case),
-        Option("--protocol NAME", f"{', '.join(get_args(ProtocolName))}; by default split."),
+        Option(
+            "--protocol NAME",
+            f"{', '.join(get_args(ProtocolName))}; by default split.",
+            heading=Heading.PROTOCOL,
+        ),
     ] = None
     pairs: Annotated[
         Path | None,
-        Option("--pairs FILE_OR_FOLDER", "Score these pairs of images or templates alone."),
+        Option(
+            "--pairs FILE_OR_FOLDER",
+            "Score these pairs of images or templates alone.",
+            heading=Heading.PROTOCOL,
+        ),
     ] = None
     pooling: Annotated[
         PoolingName | None,
@@ -256,52 +352,109 @@ class RunOptions(BaseModel):
             "--pooling KIND",
             "What a template averages: scores (default) or features (default for IJB).",
             PoolingName,
+            heading=Heading.PROTOCOL,
         ),
     ] = None
-    folds: Annotated[int, Field(ge=2), Option("--folds K", "For kfold; by default 10.", int)] = 10
+    folds: Annotated[
+        int,
+        Field(ge=2),
+        Option("--folds K", "For kfold; by default 10.", int, heading=Heading.PROTOCOL),
+    ] = 10
 
     # The faces.
     pattern: Annotated[
-        str | None, Option("--pattern PATTERN", "A folder's layout: '{subject}/{session}/*'.")
+        str | None,
+        Option(
+            "--pattern PATTERN",
+            "A folder's layout: '{subject}/{session}/*'.",
+            heading=Heading.FACES,
+        ),
     ] = None
     detect: Annotated[
         bool, Option("--detect", "Find the face and its landmarks in each photo.", bool)
     ] = False
     detector: Annotated[
-        Path | None, Option("--detector FILE", "Detect with these YuNet weights, not the hub's.")
+        Path | None,
+        Option(
+            "--detector FILE",
+            "Detect with these YuNet weights, not the hub's.",
+            heading=Heading.FACES,
+        ),
     ] = None
     frontalize: Annotated[
         bool, Option("--frontalize", "Turn each face to the front, by a face mesh.", bool)
     ] = False
     mesh: Annotated[
-        Path | None, Option("--mesh FILE", "Frontalise with this copy of the mesh's weights.")
+        Path | None,
+        Option(
+            "--mesh FILE", "Frontalise with this copy of the mesh's weights.", heading=Heading.FACES
+        ),
     ] = None
     where: Annotated[
-        str | None, Option("--where RULE", "Use only these faces: \"split == 'test'\".")
+        str | None,
+        Option(
+            "--where RULE", "Use only these faces: \"split == 'test'\".", heading=Heading.PROTOCOL
+        ),
     ] = None
     min_images: Annotated[
-        int, Option("--min-images N", "Leave out subjects with fewer images.", int)
+        int,
+        Option(
+            "--min-images N", "Leave out subjects with fewer images.", int, heading=Heading.PROTOCOL
+        ),
     ] = 1
     template_size: Annotated[
-        int, Field(ge=1), Option("--template-size N", "Test on templates of N images each.", int)
+        int,
+        Field(ge=1),
+        Option(
+            "--template-size N",
+            "Test on templates of N images each.",
+            int,
+            heading=Heading.PROTOCOL,
+        ),
     ] = 1
     noise: Annotated[
-        float, Option("--noise SIGMA", "Add Gaussian noise to every face, in grey levels.", float)
+        float,
+        Option(
+            "--noise SIGMA",
+            "Add Gaussian noise to every face, in grey levels.",
+            float,
+            heading=Heading.FACES,
+        ),
     ] = 0.0
     skip_unreadable: Annotated[
-        bool, Option("--skip-unreadable", "List unusable images, and go on.", bool)
+        bool,
+        Option(
+            "--skip-unreadable", "List unusable images, and go on.", bool, heading=Heading.FACES
+        ),
     ] = False
     allow_overlap: Annotated[
-        bool, Option("--allow-overlap", "Accept test subjects seen in training.", bool)
+        bool,
+        Option(
+            "--allow-overlap",
+            "Accept test subjects seen in training.",
+            bool,
+            heading=Heading.PROTOCOL,
+        ),
     ] = False
     assume_aligned: Annotated[
-        bool, Option("--assume-aligned", "Accept faces aligned unlike the model's.", bool)
+        bool,
+        Option(
+            "--assume-aligned",
+            "Accept faces aligned unlike the model's.",
+            bool,
+            heading=Heading.FACES,
+        ),
     ] = False
 
     # The outputs.
     store_scores: Annotated[
         bool,
-        Option("--store-scores/--no-store-scores", "Keep the scores, as by default.", bool),
+        Option(
+            "--store-scores/--no-store-scores",
+            "Keep the scores, as by default.",
+            bool,
+            heading=Heading.OUTPUTS,
+        ),
     ] = True
     intervals: Annotated[
         bool,
@@ -309,10 +462,17 @@ class RunOptions(BaseModel):
             "--intervals/--no-intervals",
             "Give confidence intervals; a run has them by default, and compares its contenders.",
             bool,
+            heading=Heading.OUTPUTS,
         ),
     ] = True
     show_faces: Annotated[
-        bool, Option("--show-faces", "Put pictures of the worst errors into the report.", bool)
+        bool,
+        Option(
+            "--show-faces",
+            "Put pictures of the worst errors into the report.",
+            bool,
+            heading=Heading.OUTPUTS,
+        ),
     ] = False
 
     @classmethod
@@ -331,6 +491,8 @@ class RunOptions(BaseModel):
                 f"The protocol {name} lists its own images, so `where` and "
                 "`min_images` do not apply. Select cells with `masks`."
             )
+        if self.baseline is not None and not self.intervals:
+            raise DistlbpError("`baseline` is judged by confidence intervals, so leave those on.")
         if self.template_size > 1 and name != "split":
             raise DistlbpError("`template_size` goes with the protocol split.")
 
@@ -386,6 +548,8 @@ def _command_words(name: str, value: Any) -> list[str]:
         return [on if value else off]
     if name == "sweeps":
         texts = [f"{key}={';'.join(map(as_text, values))}" for key, values in value.items()]
+    elif name == "embeddings":  # An array has no name on the command line, as a source has none.
+        texts = [f"{label}={path_of(rows) or 'ARRAY'}" for label, rows in value.items()]
     elif name == "degrade":
         texts = [f"{kind}={';'.join(f'{each:.12g}' for each in value[kind])}" for kind in value]
     elif isinstance(value, Mapping):
@@ -419,6 +583,12 @@ def read_config(path: PathLike) -> dict[str, Any]:
         place = Location.of(value) if is_absolute else location.parent / value
         return value if only_if_exists and not place.exists() else str(place)
 
+    def resolve_weights(value: Any) -> Any:
+        """A network's file, or those of a sweep. A plug-in's `weights` may be anything else."""
+        if isinstance(value, list):
+            return [resolve_weights(each) for each in value]
+        return resolve(value, only_if_exists=True)
+
     for key, value in config.items():
         if key in ("pairs", "detector", "mesh"):
             config[key] = resolve(value)
@@ -433,7 +603,10 @@ def read_config(path: PathLike) -> dict[str, Any]:
             may_be_rule = key == "masks"
             config[key] = {name: resolve(each, may_be_rule) for name, each in value.items()}
         elif key in ("settings", "sweeps") and isinstance(value, dict):
-            config[key] = _flatten(value)
+            config[key] = {
+                name: resolve_weights(each) if name.rpartition(".")[2] == "weights" else each
+                for name, each in _flatten(value).items()
+            }
     # The command line may yet add the pairs that a protocol needs.
     RunOptions.of(config | {"protocol": None}, f"{location}: ")
     return config

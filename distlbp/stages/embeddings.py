@@ -1,6 +1,5 @@
 """Other models' embeddings as features, for the same matching, evaluation and search."""
 
-import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +10,12 @@ import pyarrow as pa
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, some_of
+from distlbp.errors import DistlbpError, check_contender_label, some_of
 from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.formats.archives import is_archive
 from distlbp.formats.sources import read_frame, read_source
 from distlbp.formats.vectors import read_vectors
+from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.tasks import consume_blocks, task_name
@@ -44,8 +44,6 @@ REVISION = 2
 _DIMS = ("sample", "element")
 #: So many values stay in the processor's cache while they are checked and hashed.
 _VALUES_AT_ONCE = 2**18
-# A name becomes a folder of a run.
-_NAME = re.compile(r"[^\W_][\w+-]{0,63}")
 
 
 def import_embeddings(
@@ -67,8 +65,8 @@ def import_embeddings(
         subject. None if the file carries its labels or paths, or the array has them as coordinates.
     features : where to write the store. Without it the features are lazy, and nothing is written.
     name : the model's name. Only imports with one name can be compared with each other.
-    metric : ``cosine``, ``euclidean`` (scored as minus half the squared distance) or
-        ``inner-product``
+    metric : ``cosine``, ``euclidean`` (scored as minus half the squared distance),
+        ``inner-product`` or the name of a function in `distlbp.comparators`
     largest_norm : refuse rows that are longer than this
 
     Returns
@@ -148,20 +146,19 @@ class Embeddings:
         return cls(source, name, metric, largest_norm)
 
     def __post_init__(self) -> None:
-        if self.name and (not _NAME.fullmatch(self.name) or _is_reserved(self.name)):
-            raise DistlbpError(
-                "Embeddings need a name of letters, digits, - and _ that is not one of distlbp's "
-                f"own; got {self.name!r}."
-            )
-        if self.metric not in METRICS:
-            raise DistlbpError(
-                f"There is no metric {self.metric!r}. Choose from {some_of(METRICS)}."
-            )
+        if self.name:
+            check_contender_label(self.name)
+            _check_not_a_method(self.name)
+        _comparator_of(self.metric)
         if self.largest_norm is not None and not 0 < self.largest_norm < np.inf:
             raise DistlbpError(f"The largest norm must be above 0; got {self.largest_norm}.")
 
     def __str__(self) -> str:
         return str(self.source) if isinstance(self.source, Location) else "The array"
+
+    @property
+    def comparator(self) -> Comparator:
+        return _comparator_of(self.metric)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -179,6 +176,20 @@ class Embeddings:
                 f"The array has {len(self.source):,} rows, but {images:,} images are listed. It "
                 "needs one row for each, in the manifest's order."
             )
+
+    def check_order(self, table: pd.DataFrame) -> None:
+        """Refuse an array whose coordinates list the images of `table` in another order."""
+        if isinstance(self.source, Location):
+            return
+        labels = _coordinates_table(self.source)
+        for name in labels.columns.intersection(["path", "subject"]):
+            given = labels[name].astype(str).tolist()
+            listed = table[name].tolist()
+            if given != listed and sorted(given) == sorted(listed):
+                raise DistlbpError(
+                    f"The coordinate {name} of {self.name} shows that its rows are not in the "
+                    "order of the source. Sort them alike."
+                )
 
     def check_rows(self, rows: Array, table: pd.DataFrame) -> None:
         """Refuse rows that cannot be compared, or that the file gives to other images."""
@@ -232,7 +243,7 @@ class Embeddings:
             origin=origin,
             given_dtype=self._given_array().dtype.name,
         )
-        return with_comparator(dataset, RealRows(METRICS.index(self.metric)))
+        return with_comparator(dataset, self.comparator)
 
     def _inspect(self, origin: Origin, paths: "pd.Series[str]", with_digests: bool) -> list[str]:
         """Check every row on the workers, and return their digests if asked."""
@@ -251,10 +262,31 @@ class Embeddings:
         return [digest for _, digests in found for digest in digests]
 
 
-def _is_reserved(name: str) -> bool:
+def _check_not_a_method(name: str) -> None:
+    """Results would pass for that method's. The name onnx says only how a network was run."""
     from distlbp.methods import METHODS
 
-    return name.lower() in (*METHODS.built_in, "previous")
+    if name.lower() in set(METHODS.built_in) - {"onnx"}:
+        raise DistlbpError(
+            f"Embeddings need a name that is not one of distlbp's own; got {name!r}."
+        )
+
+
+def _comparator_of(metric: str) -> Comparator:
+    """The comparator of a built-in metric, or of a function that a plug-in has registered."""
+    if metric in METRICS:
+        return RealRows(METRICS.index(metric))
+    choices = f"Choose from {', '.join(METRICS)}"
+    if metric in COMPARATORS.built_in:
+        raise DistlbpError(f"{metric} needs a model. {choices}.")
+    try:
+        kind = COMPARATORS[metric]
+    except DistlbpError as error:
+        raise DistlbpError(
+            f"There is no metric {metric!r}. {choices}, or name the plug-in that adds it with "
+            "`plugins`."
+        ) from error
+    return kind()
 
 
 def _working_dtype(dtype: Any) -> type:
@@ -386,9 +418,7 @@ def _default_metric(array: xr.DataArray) -> str:
 
 def _array_features(array: xr.DataArray, metric: str) -> xr.Dataset:
     """A user's array as lazy features, which are scored in full precision."""
-    if metric not in METRICS and metric in COMPARATORS.built_in:
-        raise DistlbpError(f"{metric} needs a model. Choose from {', '.join(METRICS)}.")
-    comparator = RealRows(METRICS.index(metric)) if metric in METRICS else COMPARATORS[metric]()
+    comparator = _comparator_of(metric)
     array = _as_rows(array)
     dataset = sample_dataset(
         _coordinates_table(array),
