@@ -18,7 +18,7 @@ Features = Annotated[str, argument("FEATURES", "The features store to write.")]
 app = typer.Typer()
 
 
-@command(app, "pattern detect detector skip_unreadable noise seed")
+@command(app, "pattern detect detector skip_unreadable colour noise seed")
 def ingest(
     cluster: Cluster,
     source: Annotated[str, argument("SOURCE", "A folder of faces, a manifest or a Zarr stack.")],
@@ -30,6 +30,21 @@ def ingest(
         stored = distlbp.ingest(source, faces, **options)
     failed = int((stored["failure"].to_numpy() != "").sum())
     _print_stored(stored, f"{stored.sizes['sample'] - failed:,} faces", failed)
+
+
+@command(app, "size where")
+def crops(
+    cluster: Cluster,
+    faces: Faces,
+    folder: Annotated[str, argument("FOLDER", "A new folder for the images and their manifest.")],
+    **options: Any,
+) -> None:
+    """Write faces as image files, aligned to the ArcFace template, for a model run elsewhere."""
+    from distlbp.stages.crops import write_crops
+
+    with cluster.session([faces], [folder]):
+        manifest = write_crops(faces, folder, **options)
+    print(printable(str(manifest)))
 
 
 @command(app, "method settings where seed frontalize mesh calibrate")

@@ -62,6 +62,10 @@ class Contender(ABC):
         return False
 
     @property
+    def needs_colour(self) -> bool:
+        return False
+
+    @property
     def encodes_images(self) -> bool:
         """Whether all its features are computed from the images, so that `degrade` affects them."""
         return self.needs_images
@@ -122,6 +126,9 @@ class MethodContender(Contender):
     sweep: dict[str, Any] = field(default_factory=dict)
     written_stores = (MODEL, FEATURES)
 
+    def __post_init__(self) -> None:
+        _ = self.method.spec  # Refuses a method that lacks a parameter, before images are read.
+
     @property
     def description(self) -> dict[str, Any]:
         described = {"method": self.method.name, "parameters": self.method.parameters}
@@ -130,6 +137,10 @@ class MethodContender(Contender):
     @property
     def learns(self) -> bool:
         return self.method.learns
+
+    @property
+    def needs_colour(self) -> bool:
+        return self.method.colour
 
     @property
     def pools_features(self) -> bool:
@@ -166,6 +177,10 @@ class ModelContender(Contender):
     @property
     def pools_features(self) -> bool:
         return has_pooled_rows(self.model.comparator, "features")
+
+    @property
+    def needs_colour(self) -> bool:
+        return self.model.colour
 
     @property
     def mesh_weights(self) -> bytes | None:

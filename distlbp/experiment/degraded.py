@@ -13,6 +13,10 @@ from distlbp.runtime.progress import as_part
 from distlbp.stages.degrade import degrade_faces
 from distlbp.stores.runs import degraded_mesh
 from distlbp.stores.samples import select, table_of, with_table
+from distlbp.variables import HASH_COLUMNS, QUALITY_COLUMNS
+
+#: A copy has its own values of these. It keeps all others, and with `original` its identity.
+_COLUMNS_OF_PIXELS = ["digest", *HASH_COLUMNS, *QUALITY_COLUMNS]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,5 @@ class DegradedProbes:
     def select(self, rows: Array, table: pd.DataFrame) -> xr.Dataset:
         """The copies of some rows of a protocol's `table`, with its splits and templates."""
         faces = select(self.faces, self.rows.searchsorted(rows))
-        # The digest stands for the pixels. The identity is `original`, which the copy keeps.
-        digests = table_of(faces)["digest"].array
-        return with_table(faces, table.iloc[rows].reset_index(drop=True).assign(digest=digests))
+        of_pixels = table_of(faces).filter(_COLUMNS_OF_PIXELS)
+        return with_table(faces, table.iloc[rows].reset_index(drop=True).assign(**of_pixels))

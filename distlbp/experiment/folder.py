@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
@@ -111,14 +111,19 @@ class StoreRecord:
         is_recorded = relative_path(store, self.out) in self.fingerprints
         return is_recorded or not self._has_checkpoints(store)
 
-    def reserve(self, stores: Iterable[Location]) -> None:
-        """Record the stores that the run is about to write. Refuses to replace a user's."""
+    def check_replaceable(self, stores: Iterable[Location]) -> None:
+        """Refuse any of these places that holds a user's own store."""
         for store in stores:
             if self.is_users_store(store):
                 raise DistlbpError(
                     f"{store} was not written by a run, so it is left alone. "
                     "Move it, or choose another `out`."
                 )
+
+    def reserve(self, stores: Sequence[Location]) -> None:
+        """Record the stores that the run is about to write. Refuses to replace a user's."""
+        self.check_replaceable(stores)
+        for store in stores:
             self.fingerprints[relative_path(store, self.out)] = None
         self.save()
 

@@ -25,7 +25,6 @@ from distlbp.evaluation.labels import sample_codes
 from distlbp.experiment.contenders import Contender
 from distlbp.experiment.preparation import Trial
 from distlbp.experiment.protocols import Fold
-from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.score_files import ScoredPairs
 from distlbp.locations import Location
@@ -49,7 +48,7 @@ from distlbp.stages.templates import Templates, has_pooled_rows, pool_templates
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.rows import values_fingerprint
 from distlbp.stores.runs import CHECKPOINTS, DEGRADED, DEV, FEATURES, MODEL, SCORES
-from distlbp.stores.samples import count_samples, landmarks_in_box, read_rows, select, table_of
+from distlbp.stores.samples import count_samples, face_block, read_rows, select, table_of
 from distlbp.stores.scratch import Scratch
 from distlbp.stores.write import retire
 
@@ -452,9 +451,11 @@ def _time_one_probe(model: Model, probes: xr.Dataset, gallery: xr.Dataset) -> fl
     prepared = model.comparator.prepare(rows)
     few = select(probes, np.arange(count_samples(probes))[:_TIMED_PROBES])
     times = []
-    for image, landmarks in zip(read_rows(few, "image"), landmarks_in_box(few), strict=True):
+    # Placing a mesh is part of a probe's time.
+    faces = face_block(few.drop_vars("mesh", errors="ignore"), colour=model.colour)
+    for row in range(count_samples(few)):
         start = time.thread_time()
-        encoded = model.encode(FaceBlock(image[None], landmarks[None]))
+        encoded = model.encode(faces[row : row + 1])
         middle = time.thread_time()
         model.comparator.compare(encoded, prepared).argmax()
         times.append((middle - start, time.thread_time() - middle))

@@ -61,13 +61,21 @@ from distlbp.stores.samples import (
     describe,
     failed_samples,
     failures,
+    has_colour,
+    require_colour,
     sample_dataset,
     select,
     stored_at,
     table_of,
     with_table,
 )
-from distlbp.variables import FACE_COUNT_COLUMNS, FINDING_COLUMNS, INSPECTION_COLUMNS, SEEN_COLUMNS
+from distlbp.variables import (
+    FACE_COUNT_COLUMNS,
+    FINDING_COLUMNS,
+    INSPECTION_COLUMNS,
+    QUALITY_COLUMNS,
+    SEEN_COLUMNS,
+)
 
 _DATA_SETS: dict[str, Callable[[Location], Lists]] = {
     "frgc-1": partial(read_frgc, experiment=1),
@@ -79,8 +87,15 @@ _DATA_SETS: dict[str, Callable[[Location], Lists]] = {
     "ijb-c": partial(read_ijb, name="ijbc"),
 }
 _IMAGE_OPTIONS = ("detect", "detector", "frontalize", "mesh", "noise", "show_faces")
-INGEST_OPTIONS = ("pattern", "detect", "detector", "skip_unreadable", "noise")
-_COLUMNS_FROM_INGEST = {*FINDING_COLUMNS, *FACE_COUNT_COLUMNS, *LANDMARKS, *BOX, "original"}
+_INGEST_OPTIONS = ("pattern", "detect", "detector", "skip_unreadable", "noise")
+_COLUMNS_FROM_INGEST = {
+    *FINDING_COLUMNS,
+    *QUALITY_COLUMNS,
+    *FACE_COUNT_COLUMNS,
+    *LANDMARKS,
+    *BOX,
+    "original",
+}
 #: So many of a manifest's images are looked for, to tell whether it comes with any.
 _PROBED_IMAGES = 32
 #: Excluding these findings keeps the first image of each, since the others only repeat it.
@@ -116,6 +131,10 @@ class Inputs:
         """The label of the contender with which all others are compared, if one is named."""
         name = self.options.baseline
         return None if name is None else find_contender(name, self.contenders, "baseline").label
+
+    @property
+    def needs_colour(self) -> bool:
+        return any(each.needs_colour for each in self.contenders)
 
     @property
     def learners(self) -> list[str]:
@@ -226,8 +245,11 @@ def read_inputs(source: Source, options: RunOptions) -> Inputs:
             notes.append("The images are those that the list of pairs holds.")
         source = path = lists.source
     elif kind == "faces" and path:
-        table = table_of(as_dataset(path, "faces"))
+        faces = as_dataset(path, "faces")
+        table = table_of(faces)
         contenders = make_contenders(options)
+        if any(each.needs_colour for each in contenders):
+            require_colour(faces)
         _check_embeddings(contenders, table)
         return Inputs(options, contenders, lists, table, source)
 
@@ -460,8 +482,7 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
         # A user may have ingested this very source there. That store is used, and stays theirs.
         if not (record.is_users_store(place) and is_ingest_of(place, inputs)):
             record.reserve([place])
-        given = {name: getattr(options, name) for name in INGEST_OPTIONS}
-        return ingest_store(inputs.images, place, seed=options.seed[0], **given).to_dataset()
+        return ingest_store(inputs.images, place, **ingest_options(inputs)).to_dataset()
     if options.noise or options.pattern:
         raise DistlbpError(
             f"{describe(faces)} is ingested already. Give `noise` and `pattern` to ingest."
@@ -470,7 +491,15 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
         raise DistlbpError(
             f"{describe(faces)} was ingested without `detect`. Give the photos instead."
         )
+    if inputs.needs_colour:
+        require_colour(faces)
     return faces
+
+
+def ingest_options(inputs: Inputs) -> dict[str, Any]:
+    """The keywords with which the run calls `ingest`."""
+    given = {name: getattr(inputs.options, name) for name in _INGEST_OPTIONS}
+    return given | {"seed": inputs.options.seed[0], "colour": inputs.needs_colour}
 
 
 def is_ingest_of(store: Location, inputs: Inputs) -> bool:
@@ -482,6 +511,7 @@ def is_ingest_of(store: Location, inputs: Inputs) -> bool:
     return bool(
         table_of(faces)["path"].tolist() == inputs.listed["path"].tolist()
         and faces.attrs["noise"]["deviation"] == options.noise
+        and has_colour(faces) == inputs.needs_colour
         and (faces.attrs["alignment"] == "detected") == bool(options.detect or options.detector)
     )
 

@@ -35,6 +35,7 @@ from distlbp.experiment.preparation import (
     validate_before_ingest,
 )
 from distlbp.experiment.settings import RunOptions, path_of, require_path, with_run_options
+from distlbp.experiment.status import recording
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
 from distlbp.locations import Location, PathLike
@@ -111,14 +112,15 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
     """Do the work of a run. All jobs are scored before any is evaluated."""
     start = time.perf_counter() - plan.seconds
     options = plan.inputs.options
-    with claimed_folder(out, for_run=True):
+    with claimed_folder(out, for_run=True), recording(out) as attempt:
         record = StoreRecord(out)
         trials = prepare_trials(plan.inputs, plan.trials, record)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
         work = make_jobs(plan.inputs.contenders, trials, out)
         jobs = [job for by_seed in work.values() for job in distinct_jobs(by_seed)]
         _check_disk_space(jobs, out)
-        record.reserve(store for job in jobs for store in job.stores())
+        record.reserve([store for job in jobs for store in job.stores()])
+        attempt.jobs = jobs
         _score_all(jobs)
         record.record_fingerprints()
 
@@ -127,7 +129,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
         inputs = _fingerprint_inputs(command, trials, jobs)
         saved = unchanged_results(out, inputs)
         if saved is None:
-            run_concurrently([job.evaluate for job in jobs], _jobs_at_once(jobs))
+            run_concurrently([job.evaluate for job in jobs], jobs_at_once(jobs, thread_count()))
             results = _collect_results(work, first, plan.inputs.baseline, out)
             seconds["total"] = round(time.perf_counter() - start, 2)
             results["run"] = {
@@ -135,6 +137,7 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
                 "seed": first.seed,
                 "seeds": [trial.seed for trial in trials],
                 "seconds": seconds,
+                "cost": attempt.cost(),
             }
             if plan.inputs.images is not None:
                 results["run"]["faces"] = str(stored_at(first.faces))
@@ -234,13 +237,13 @@ def _score_all(jobs: list[Job]) -> None:
     # Training sets this limit too, and one thread would lift it while another relies on it.
     with threadpool_limits(1, "blas"):
         calls = [partial(score_in_turn, sequence) for sequence in sequences.values()]
-        run_concurrently(calls, _jobs_at_once(jobs))
+        run_concurrently(calls, jobs_at_once(jobs, thread_count()))
         for job in fusions:  # One at a time, as two may share a member's stores.
             job.score()
 
 
-def _jobs_at_once(jobs: list[Job]) -> int:
-    threads = thread_count()
+def jobs_at_once(jobs: list[Job], threads: int) -> int:
+    """How many of the jobs run side by side on so many worker threads."""
     fitting = threads * _FACES_PER_THREAD // len(jobs[0].trial.protocol.table)
     return min(fitting, threads, _MOST_JOBS_AT_ONCE)
 

@@ -81,7 +81,7 @@ def test_seeds_that_change_nothing_are_computed_once(faces, tmp_path):
     ("options", "message"),
     [
         ({"methods": ["a=gabor", "A=lbp-chi2"]}, "Two contenders are labelled a"),
-        ({"methods": ["../a=gabor"]}, "A name has"),
+        ({"methods": ["a=b=gabor"]}, "only in brackets"),
         ({"methods": ["a=gabor"], "settings": {"gabor.step": 4}}, "methods to train are a"),
         ({"methods": "gabor", "sweeps": {"step": "4;4"}}, "Two contenders"),
         ({"methods": "gabor", "sweeps": {"step": "4;0"}}, "gabor.step must be"),

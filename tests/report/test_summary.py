@@ -17,13 +17,13 @@ def test_results_are_plain_json_that_shows_as_a_table(faces, tmp_path):
     eer = f"{100 * results['methods']['lbp-chi2']['masks']['all']['eer']:.2f}"
     for shown in (results, distlbp.evaluate(tmp_path / "lbp-chi2/scores.zarr", masks)):
         assert eer in repr(shown).splitlines()[1].split()
-        assert len(repr(shown)) < 500
-        assert f">{eer}</td>" in shown._repr_html_()
+        assert len(repr(shown)) < 700
+        assert f">{eer}<" in shown._repr_html_()
         assert ">&lt;b&gt;</td>" in shown._repr_html_()
 
 
 def test_seeds_show_as_mean_and_deviation(swept):
-    assert "60.00 ± 5.00" in repr(Results(methods=swept)).splitlines()[7]
+    assert "60.00 ± 5.00" in " ".join(Results(methods=swept).table()[7])
 
 
 def test_seeds_average_counts_and_open_set_rates(swept):

@@ -78,7 +78,7 @@ def test_bad_arrays_are_refused(change, message, vectors, file, drawn, tmp_path)
 
 def test_bad_options_are_refused(file, drawn, tmp_path):
     for options, message in (
-        ({"name": "../up"}, "need a name"),
+        ({"name": "two\nlines"}, "one line"),
         ({"name": "lbp-chi2"}, "need a name"),
         ({"metric": "l1"}, "no metric"),
         ({"metric": "euclidean", "largest_norm": 1}, "above `largest_norm`"),
