@@ -60,7 +60,7 @@ def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
     _print_stored(stored, f"{method.name} model")
 
 
-@command(app, "where assume_aligned")
+@command(app, "where detect detector assume_aligned")
 def calibrate(cluster: Cluster, model: Model, faces: Faces, **options: Any) -> None:
     """Teach a model what its scores mean, on people it was not trained on."""
     with cluster.session([model, faces]):

@@ -259,6 +259,7 @@ class Job:
         fold = self.fold
         protocol = self.trial.protocol
         own_model = model if MODEL in self.contender.written_stores else None
+        is_for_use = len(protocol.folds) == 1  # Of several folds' models, none is.
         with self.timed("calibrate"):
             if len(fold.dev):
                 features = self.encode(model, fold.dev, self.folder / DEV)
@@ -266,13 +267,15 @@ class Job:
                 dev_fingerprint = fingerprint(_fingerprint_features(dev), table_of(dev))
                 self.fingerprints.append(dev_fingerprint)
                 if own_model and "template" not in protocol.table:
-                    self.calibration = calibrate_on_features(own_model, dev, dev_fingerprint)
+                    # A model for later use must also meet degraded copies of the dev faces.
+                    dev_faces = select(faces, fold.dev) if is_for_use else None
+                    self.calibration = calibrate_on_features(
+                        own_model, dev, dev_fingerprint, dev_faces
+                    )
                     return
                 self._to_calibrate_on = dev
             if own_model:
-                # Of several folds' models none is for later use, so they get no faces. Without
-                # faces, this only removes the calibration of an earlier run.
-                is_for_use = len(protocol.folds) == 1
+                # Without faces, this only removes the calibration of an earlier run.
                 dev_rows = fold.dev if is_for_use else fold.dev[:0]
                 may_use_training = is_for_use and not protocol.shares_subjects
                 training_rows = fold.train if may_use_training else fold.train[:0]
