@@ -106,6 +106,7 @@ def measure(bench):
         select_where(bench.faces, f"split == '{split}'") for split in ("train", "test")
     )
     path, settings = bench.folder / "equal.zarr", bench.size({}, TOY)
+    settings = settings | {"normalize": "none"}  # Both sides are plain sums of stumps.
 
     def train(stumps):
         shutil.rmtree(path, ignore_errors=True)

@@ -236,8 +236,10 @@ def with_statistics(rows: Array, cohort: Array, inner: Comparator, kind: Normali
     The two are float32. In rows of integers they are kept as their eight bytes.
     """
     scores = inner.compare(rows, inner.prepare(cohort))
-    if kind == "adaptive-s":  # Sorted, so that their sum has one order on every CPU.
-        scores = np.sort(scores, axis=1)[:, -NEAREST_IN_COHORT:]
+    if kind == "adaptive-s":
+        nearest = min(NEAREST_IN_COHORT, len(cohort))
+        best = np.partition(scores, -nearest, axis=1)[:, -nearest:]
+        scores = np.sort(best, axis=1)  # So that their sum has one order on every CPU.
     scores = np.array(scores, np.float64, order="C")
     deviations = scores.std(axis=1).astype(np.float32)
     statistics = np.c_[scores.mean(axis=1), np.where(deviations > 0, deviations, 1)].astype("<f4")

@@ -26,6 +26,7 @@ from distlbp.methods import spot_check
 from distlbp.methods.training import Training
 from distlbp.parts import Part, Side
 from distlbp.plugins import revision_of, source_fingerprints, unnumbered_plugins
+from distlbp.stores.chunks import ChunkedArray
 
 #: Vectors are rounded to integers of norm 4,096. Up to this length a typical element is still 7.
 MOST_VECTOR_LENGTH = 2**18
@@ -55,19 +56,24 @@ def load_once(key: Hashable, load: Callable[[], Loaded]) -> Loaded:
         return result
 
 
-def cohort_rows(subjects: Array, row_bytes: int = 1) -> Array:
+def cohort_rows(subjects: Array, row_bytes: int = 1, most: int = MOST_COHORT) -> Array:
     """The positions of a cohort's images: the first of each subject.
 
     Of more subjects than a model should carry, with `row_bytes` for each, an even spread is taken.
     """
-    firsts = np.sort(np.unique(subjects, return_index=True)[1])
-    if len(firsts) < _LEAST_COHORT:
+    chosen = _first_of_subjects(subjects, row_bytes, most)
+    if len(chosen) < _LEAST_COHORT:
         raise DistlbpError(
             f"Normalising needs a cohort of at least {_LEAST_COHORT} training subjects, and "
-            f"should have hundreds; got {len(firsts)}."
+            f"should have hundreds; got {len(chosen)}."
         )
+    return chosen
+
+
+def _first_of_subjects(subjects: Array, row_bytes: int, most: int) -> Array:
+    firsts = np.sort(np.unique(subjects, return_index=True)[1])
     fitting = max(_LEAST_COHORT, _MOST_COHORT_BYTES // row_bytes)
-    kept = min(len(firsts), MOST_COHORT, fitting)
+    kept = min(len(firsts), most, fitting)
     chosen: Array = firsts[np.arange(kept) * len(firsts) // kept]
     return chosen
 
@@ -79,9 +85,15 @@ class Scoring(Part):
     learns: ClassVar[bool] = False
     #: From this many training subjects on, ``normalize=auto`` is adaptive S-norm.
     normalizes_from: ClassVar[float] = np.inf
+    #: The most training subjects in the cohort.
+    most_cohort: ClassVar[int] = MOST_COHORT
 
     def check(self, method: "Method", subjects: Array) -> None:
         """Refuse training subjects from which nothing could be learnt, before any work."""
+
+    def degraded_copies(self, faces: int) -> int:
+        """How many of so many training faces get a degraded copy, for `fit` and for the cohort."""
+        return 0
 
     def fit(self, method: "Method", learnt: xr.Dataset, training: Training) -> xr.Dataset:
         """Return the variables that the scoring adds to what the method has learnt."""
@@ -213,6 +225,15 @@ class Method(Part):
             )
         return self.vectors(learnt, rows)
 
+    def degraded_rows(self, learnt: xr.Dataset, training: Training) -> tuple[Array, ChunkedArray]:
+        """The positions of some training faces, and the rows of a degraded copy of each.
+
+        The rows are extracted once, however often they are asked for.
+        """
+        positions = training.sample_rows(self.scoring.degraded_copies(len(training.subjects)))
+        copies = training.take(positions).degraded()
+        return positions, training.store("degrade", copies.map_blocks(partial(self.rows, learnt)))
+
     # What the stages call.
 
     @property
@@ -239,6 +260,11 @@ class Method(Part):
         fitted = learnt.merge(added)
         if needs_cohort:
             cohort = self._encode_cohort(fitted, training)
+            # Only adaptive S-norm picks, for each face, the part of the cohort that is like it.
+            is_adaptive = self.normalization == "adaptive-s"
+            if is_adaptive and self.scoring.degraded_copies(len(faces.subjects)):
+                degraded = self._encode_degraded_cohort(fitted, faces, cohort[0].nbytes)
+                cohort = np.vstack([cohort, degraded])
             added = added.assign(cohort=(("cohort_face", "cohort_element"), cohort))
         if unnumbered_plugins(self):
             images = spot_check.draw_images(training.images.shape[1:3])
@@ -283,6 +309,11 @@ class Method(Part):
         """Whether the two differ at most in their scoring and its normalisation."""
         own = {"scoring": self.scoring, "normalize": self.normalize}
         return self == other.model_copy(update=own)
+
+    @property
+    def normalizes_from(self) -> float:
+        """From this many training subjects on, ``normalize=auto`` is adaptive S-norm."""
+        return self.scoring.normalizes_from
 
     @property
     def normalization(self) -> Normalization:
@@ -330,14 +361,24 @@ class Method(Part):
 
     def _needs_cohort(self, subjects: Array) -> bool:
         if self.normalize == "auto":
-            return len(np.unique(subjects)) >= self.scoring.normalizes_from
+            return len(np.unique(subjects)) >= self.normalizes_from
         return self.normalize != "none"
 
     def _encode_cohort(self, learnt: xr.Dataset, training: Training) -> Array:
         encode = partial(self.encode, learnt)
         row_bytes = encode(FaceBlock.blank()).nbytes
-        members = training.take(cohort_rows(training.subjects, row_bytes))
+        members = training.take(cohort_rows(training.subjects, row_bytes, self.scoring.most_cohort))
         return members.compute("cohort", members.map_blocks(encode))
+
+    def _encode_degraded_cohort(
+        self, learnt: xr.Dataset, training: Training, row_bytes: int
+    ) -> Array:
+        positions, rows = self.degraded_rows(learnt, training)
+        members = _first_of_subjects(
+            training.subjects[positions], row_bytes, self.scoring.most_cohort
+        )
+        encode = partial(self.scoring.encode, self, learnt)
+        return training.compute("degraded cohort", training.map_rows(encode, rows, members))
 
     def _spot_check_results(self, learnt: xr.Dataset, images: Array) -> dict[str, Array]:
         """The faces' rows, and their scores with each other. `learnt` has no cohort."""

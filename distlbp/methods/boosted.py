@@ -79,7 +79,7 @@ _EFFORTS = {
     "round_pairs": _Effort(60_000, 0.5, 12_000, 60_000),
     "impostor_pairs": _Effort(2_000_000, 1, 200_000, 2_000_000),
 }
-#: Gentle AdaBoost as published: whole steps, one set of pairs, and the images as they are.
+#: Gentle AdaBoost as published: whole steps, one set of pairs, and images and scores as they are.
 _AS_PUBLISHED = {
     "landmarks": False,
     "mirror": False,
@@ -89,6 +89,7 @@ _AS_PUBLISHED = {
     "genuine_pairs": 20_000,
     "impostor_pairs": 60_000,
     "round_pairs": 0,
+    "normalize": "none",
 }
 Few = Annotated[int, Field(ge=1, le=1024)]
 Pairs = Annotated[int, Field(ge=1, le=50_000_000)]
@@ -100,6 +101,12 @@ class Stumps(Scoring):
     """A boosted method's own score: the sum of its stumps' answers."""
 
     name = "stumps"
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {}}  # Only the cohort changed.
+    most_cohort = 512  # Six times as many gained under a point on held-out subjects, at some cost.
+
+    def degraded_copies(self, faces: int) -> int:
+        return min(faces, 2 * self.most_cohort)  # Only one copy of each subject joins the cohort.
 
     def comparator(self, method: Method, learnt: xr.Dataset) -> Comparator:
         assert isinstance(method, Boosted)
@@ -298,6 +305,11 @@ class MblbpBoost(Boosted):
     @property
     def kept_codes(self) -> int:
         return self.codes
+
+    @property
+    def normalizes_from(self) -> float:
+        """Its stumps are cheap enough to score a cohort for each face, unlike `lbp-boost`'s."""
+        return 500 if isinstance(self.scoring, Stumps) else super().normalizes_from
 
     def extract(self, learnt: xr.Dataset, faces: FaceBlock) -> Array:
         """uint16 (faces, stumps): the count in each stump's bin of its window."""

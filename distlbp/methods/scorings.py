@@ -15,6 +15,7 @@ from distlbp.learning.joint_bayes import joint_axes, joint_gain, joint_rows
 from distlbp.learning.lpp import check_supervision, fit_lpp
 from distlbp.learning.pca import Pca, fit_pca, fixed_signs
 from distlbp.learning.projection import Projection
+from distlbp.learning.restoration import Restoration
 from distlbp.learning.row_blocks import ReadableRows
 from distlbp.learning.subject_statistics import check_subjects, subject_covariances
 from distlbp.methods.base import Method, Scoring
@@ -24,6 +25,9 @@ from distlbp.methods.training import ON_DASK, Training
 _LEAST_DEFAULT_COMPONENTS = 16
 #: The dimensions that Fu and Wei (2009) keep.
 _PAPER_COMPONENTS = 298
+#: Fewer training faces give too few degraded copies to tell how damage moves a face.
+_LEAST_FACES_TO_RESTORE = 1000
+_MOST_FACES_TO_RESTORE = 8192
 
 
 class ChiSquareScoring(Scoring):
@@ -83,9 +87,15 @@ class Lpp(Scoring):
 
 
 class JointBayes(Scoring):
-    """PCA, then the log likelihood ratio of one subject to two, as in `learning.joint_bayes`."""
+    """PCA, then the log likelihood ratio of one subject to two, as in `learning.joint_bayes`.
+
+    With `restore`, it learns from degraded copies of the training faces what poor photos do to a
+    face's coordinates, and undoes that as in `learning.restoration`.
+    """
 
     name = "joint-bayes"
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"restore": False}}
     learns = True
     normalizes_from = 500  # With a smaller cohort it did harm on held-out subjects.
 
@@ -93,9 +103,15 @@ class JointBayes(Scoring):
     ridge: Annotated[float, Field(ge=0.001, le=100)] = 0.15
     between_scale: Annotated[float, Field(ge=0.01, le=100)] = 0.4
     prior_subjects: Annotated[int, Field(ge=0, le=1000)] = 8
+    restore: bool = True
 
     def check(self, method: Method, subjects: Array) -> None:
         check_subjects(subjects, method.name, "use lbp-chi2, which needs no training")
+
+    def degraded_copies(self, faces: int) -> int:
+        if not self.restore or faces < _LEAST_FACES_TO_RESTORE:
+            return 0
+        return min(faces, _MOST_FACES_TO_RESTORE)
 
     def fit(self, method: Method, learnt: xr.Dataset, training: Training) -> xr.Dataset:
         pca, reduced = _principal_components(method, learnt, training, self.components)
@@ -105,10 +121,22 @@ class JointBayes(Scoring):
         prior = variances.mean() * self.prior_subjects / (training.subjects.max() + 1)
         variances = self.between_scale * (variances + prior)
         joint = Projection.from_matrix(pca.mean + pca.axes @ covariances.mean, pca.axes @ axes)
-        return joint.to_dataset("joint").assign(between_variance=("joint_output", variances))
+        added = joint.to_dataset("joint").assign(between_variance=("joint_output", variances))
+        if not self.degraded_copies(len(training.subjects)):
+            return added
+
+        positions, rows = method.degraded_rows(learnt, training)
+        clean = (reduced[positions] - covariances.mean) @ axes
+        project = partial(_coordinates, method, learnt, joint)
+        degraded = training.compute("restore", training.map_rows(project, rows))
+        restoration = Restoration.fit(clean, degraded, training.seed)
+        return added.merge(restoration.to_dataset()) if restoration else added
 
     def encode(self, method: Method, learnt: xr.Dataset, rows: Array) -> Array:
-        coordinates = Projection.from_dataset(learnt, "joint")(method.vector_rows(learnt, rows))
+        coordinates = _coordinates(method, learnt, Projection.from_dataset(learnt, "joint"), rows)
+        restoration = Restoration.from_dataset(learnt)
+        if restoration:
+            coordinates = restoration(coordinates)
         return joint_rows(coordinates, learnt["between_variance"].to_numpy())
 
     def comparator(self, method: Method, learnt: xr.Dataset) -> InnerProduct:
@@ -116,6 +144,16 @@ class JointBayes(Scoring):
 
     def describe(self, model: xr.Dataset) -> Iterator[str]:
         yield f"The joint Bayesian score has {model.sizes['joint_output']:,} dimensions."
+        restoration = Restoration.from_dataset(model)
+        if restoration:
+            yield (
+                f"From degraded copies of its training faces, it learnt to correct for "
+                f"{len(restoration.filters)} kind(s) of poor photo."
+            )
+
+
+def _coordinates(method: Method, learnt: xr.Dataset, projection: Projection, rows: Array) -> Array:
+    return projection(method.vector_rows(learnt, rows))
 
 
 def _face_vectors(method: Method, learnt: xr.Dataset, faces: FaceBlock) -> Array:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from distlbp.arrays import Array
+from distlbp.degradation import degrade_crop, random_damage
 from distlbp.faces import FaceBlock
 from distlbp.learning.row_blocks import BLOCK_ROWS, TaskRunner, add_all, row_blocks
 from distlbp.runtime.progress import as_stage
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     import dask.array as da
 
 Result = TypeVar("Result")
+
+#: A degraded copy comes from a photo with at least this many pixels to one of the face box.
+_COARSEST_PHOTO = 0.65
 
 
 class DaskRunner(TaskRunner):
@@ -80,9 +84,17 @@ class Training:
         lazy = [da.from_array(each, chunks, task_name("landmarks")) for each in points]
         return map_rows("faces", partial(_call_on_faces, function), example, self.images, *lazy)
 
-    def map_rows(self, function: Callable[[Array], Array], rows: ChunkedArray) -> "da.Array":
-        """A lazy array with the row that `function` gives for each row that `store` wrote."""
-        return map_rows("rows", function, function(rows[:1]), rows.lazy(task_name("read")))
+    def map_rows(
+        self, function: Callable[[Array], Array], rows: ChunkedArray, chosen: Array | None = None
+    ) -> "da.Array":
+        """A lazy array with the row that `function` gives for each row that `store` wrote.
+
+        With `chosen`, only the rows at those positions are taken.
+        """
+        lazy = rows.lazy(task_name("read"))
+        if chosen is not None:
+            lazy = lazy[chosen]
+        return map_rows("rows", function, function(rows[:1]), lazy)
 
     def compute(self, name: str, lazy: "da.Array") -> Array:
         """Compute lazy rows and bring them to this process. Progress is shown under `name`."""
@@ -113,13 +125,35 @@ class Training:
 
     def sample(self, most: int) -> "Training":
         """At most this many faces, drawn by the seed, in their order."""
+        return self.take(self.sample_rows(most))
+
+    def sample_rows(self, most: int) -> Array:
+        """The positions of the faces that `sample` gives."""
         order = np.random.default_rng(self.seed).permutation(len(self.subjects))
-        return self.take(np.sort(order[:most]))
+        return np.sort(order[:most])
+
+    def degraded(self) -> "Training":
+        """A copy of each face with random damage, which follows from the seed and its position."""
+        import dask.array as da
+
+        positions = da.arange(len(self.subjects), chunks=BLOCK_ROWS)
+        example = np.empty((0, *self.images.shape[1:]), np.uint8)
+        images = map_rows("degrade", partial(_degrade, self.seed), example, self.images, positions)
+        return replace(self, images=images)
 
 
 def in_parts(function: Callable[[FaceBlock], Array], faces: FaceBlock) -> Array:
     """`function` of 256 faces at a time, since its working arrays may far exceed its rows."""
     return np.concatenate([function(faces[block]) for block in row_blocks(len(faces))])
+
+
+def _degrade(seed: int, images: Array, positions: Array) -> Array:
+    degraded = np.empty_like(images)
+    for row, position in enumerate(positions):
+        rng = np.random.default_rng([seed, position])
+        photo_scale = rng.uniform(_COARSEST_PHOTO, 1)
+        degraded[row] = degrade_crop(images[row], random_damage(rng), rng, photo_scale)
+    return degraded
 
 
 def _call_on_faces(function: Callable[[FaceBlock], Array], *arrays: Array) -> Array:
