@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from math import isinf, prod
@@ -44,7 +44,7 @@ _COLUMNS_OF_IMAGES_ONLY = [*INSPECTION_COLUMNS, *HASH_COLUMNS, *SEEN_COLUMNS]
 
 @dataclass(frozen=True, eq=False)
 class Contender(ABC):
-    """A row of the results. The label also names the folder of its stores."""
+    """One of the things that a run compares. Its label names its row in the results."""
 
     label: str
     needs_images: ClassVar[bool] = True
@@ -356,8 +356,9 @@ def make_contenders(
 
     settings = dict(options.settings or {})
     imported = [_make_embeddings(label, rows, settings) for label, rows in embeddings.items()]
-    if imported:
-        settings = _settings_of_methods(settings, list(embeddings), has_methods=bool(methods))
+    settings = {key: settings[key] for key in settings if not _is_setting_of(key, embeddings)}
+    if imported and not methods:
+        settings.pop("normalize", None)
     own_settings = settings_by_label(method_labels, settings)
     own_sweeps = settings_by_label(method_labels, options.sweeps or {})
 
@@ -418,38 +419,26 @@ def find_contender(label: str, contenders: list[Contender], argument: str) -> Co
 
 
 def _make_embeddings(label: str, rows: Any, settings: dict[str, Any]) -> EmbeddingsContender:
-    """From a file or an array, and those of the run's settings that embeddings take."""
-    named = {
-        key: value for key, value in settings.items() if _owner(key) in ("", plain_name(label))
-    }
+    """From a file or an array. Of the run's settings, its own apply, and a bare `normalize`."""
+    named = {key: value for key, value in settings.items() if _is_setting_of(key, [label])}
     own = settings_by_label([label], named)[label]
+    unknown = sorted(own.keys() - {"metric", "normalize"})
+    if unknown:
+        raise DistlbpError(
+            f"{label}.{unknown[0]} is set, but embeddings take only metric and normalize."
+        )
     embeddings = Embeddings.of(rows, label, plain_name(own.get("metric", "cosine")))
-    return EmbeddingsContender(label, embeddings, _normalization(label, own.get("normalize")))
+    kind = own.get("normalize", settings.get("normalize", "none"))
+    return EmbeddingsContender(label, embeddings, _normalization(label, kind))
 
 
-def _settings_of_methods(
-    settings: dict[str, Any], embedding_labels: list[str], has_methods: bool
-) -> dict[str, Any]:
-    """The settings without those for embeddings. A bare `normalize` is for the methods too."""
-    owners = set(map(plain_name, embedding_labels))
-    kept = {}
-    for key, value in settings.items():
-        parameter = plain_name(key.rpartition(".")[2])
-        if _owner(key) in owners:
-            if parameter not in ("metric", "normalize"):
-                raise DistlbpError(f"{key} is set, but embeddings take only metric and normalize.")
-        elif _owner(key) or (parameter != "metric" and (has_methods or parameter != "normalize")):
-            kept[key] = value
-    return kept
-
-
-def _owner(key: str) -> str:
-    """The label in ``LABEL.KEY``, as labels are compared; empty for a bare key."""
-    return plain_name(key.rpartition(".")[0])
+def _is_setting_of(key: str, labels: Iterable[str]) -> bool:
+    """Whether a key is ``LABEL.KEY`` for one of these labels."""
+    return plain_name(key.rpartition(".")[0]) in map(plain_name, labels)
 
 
 def _normalization(label: str, given: object) -> Normalization | None:
-    kind: Any = plain_name(given)
+    kind: Any = plain_name(str(given))
     choices = ("auto", "none", *get_args(Normalization))
     if kind not in choices:
         raise DistlbpError(f"{label}.normalize must be one of {', '.join(choices)}; got {kind!r}.")

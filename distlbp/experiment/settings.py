@@ -176,7 +176,7 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--plugin FILE_OR_MODULE",
-            "Python that registers parts.",
+            "Python that registers your own codes, methods or comparators.",
             list[str],
             heading=Heading.CONTENDERS,
         ),
@@ -204,7 +204,7 @@ class RunOptions(BaseModel):
         dict[str, ArrayOrPath] | None,
         Option(
             "--embeddings LABEL=FILE",
-            "Evaluate another model's rows, one per image.",
+            "Test another program's embeddings, with one row for each image.",
             dict,
             heading=Heading.CONTENDERS,
         ),
@@ -213,7 +213,7 @@ class RunOptions(BaseModel):
         dict[str, FusedLabels] | None,
         Option(
             "--fuse LABEL=A+B",
-            "Also test a weighted sum of these contenders.",
+            "Also test a weighted sum of these contenders' scores.",
             dict,
             heading=Heading.CONTENDERS,
         ),
@@ -239,7 +239,11 @@ class RunOptions(BaseModel):
     # The figures.
     masks: Annotated[
         dict[str, Text] | None,
-        Option("--mask NAME=RULE_OR_FILE", "Also count the cells of this mask.", dict),
+        Option(
+            "--mask NAME=RULE_OR_FILE",
+            "Also give the rates of the pairs that a rule or a BEE mask file selects.",
+            dict,
+        ),
     ] = None
     by: Annotated[
         tuple[str, ...],
@@ -273,7 +277,7 @@ class RunOptions(BaseModel):
         bool,
         Option(
             "--calibrate",
-            "Without dev faces, hold out training subjects.",
+            "Set thresholds on held-out training subjects, if there are no dev faces.",
             bool,
             heading=Heading.FIGURES,
         ),
@@ -283,7 +287,8 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--quality COLUMN",
-            "Error against discard; -COLUMN if low is good.",
+            "Give the errors as the worst faces by this column are discarded; -COLUMN if low is "
+            "good.",
             list[str],
             heading=Heading.FIGURES,
         ),

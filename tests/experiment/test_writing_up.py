@@ -111,7 +111,7 @@ def test_embeddings_in_memory_take_any_metric(tmp_path):
         TABLE,
         tmp_path,
         embeddings={"l1": rows, "l2": xr.DataArray(rows)},
-        settings={"L1.metric": "cityblock-of-rows", "metric": "euclidean"},
+        settings={"L1.metric": "cityblock-of-rows", "l2.metric": "euclidean"},
         intervals=False,
     )
     differences = rows[:, None] - rows
