@@ -41,6 +41,7 @@ def test_probes_alone_are_degraded_and_never_meet_themselves(faces, tmp_path):
     assert [each.name for each in (tmp_path / "lbp-chi2" / "degraded").iterdir()] == ["noise=40"]
 
 
+@pytest.mark.slow
 def test_a_listed_pair_of_one_picture_is_left_out_when_degraded(drawn, faces, tmp_path):
     paths = pd.read_csv(drawn)["path"].to_numpy().reshape(12, 6)
     lines = ["first,second,same,fold"]

@@ -43,7 +43,7 @@ def pair_list(folder, folds):
     ("protocol", "rate"),
     [
         ("split", "0.001"),
-        ("pairs", "accuracy"),
+        pytest.param("pairs", "accuracy", marks=pytest.mark.slow),
         pytest.param("one fold", "accuracy", marks=pytest.mark.slow),
         pytest.param("kfold", "accuracy", marks=pytest.mark.slow),
     ],
@@ -72,6 +72,7 @@ def test_each_contender_gets_a_verdict_against_the_baseline(protocol, rate, tmp_
     assert distlbp.clean(out, dry_run=True) == []
 
 
+@pytest.mark.slow
 def test_the_command_line_names_any_label(command, faces, tmp_path):
     labels = ["LBP (r=1)", "../v1.2, 50% <i>"]
     printed = command(
