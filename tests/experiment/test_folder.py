@@ -8,10 +8,13 @@ import pytest
 
 import distlbp
 from distlbp import DistlbpError
+from distlbp.experiment.status import STATUS
 
 
 def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """All but the records of attempts, to which a refused run adds one."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and STATUS not in path.parts]
+    return {path: path.read_bytes() for path in paths}
 
 
 def run(source, out, label="a", **options):

@@ -14,6 +14,7 @@ import distlbp
 from distlbp import DistlbpError
 from distlbp.experiment.contenders import make_contenders
 from distlbp.experiment.settings import RunOptions, read_config
+from distlbp.experiment.status import STATUS
 from distlbp.stores.samples import INSPECTION_COLUMNS
 
 CHI2 = {"methods": ["lbp-chi2"]}
@@ -190,14 +191,14 @@ def test_skipped_images_are_listed_in_the_results(drawn, tmp_path):
 def test_slips_are_refused_before_any_training(options, message, faces, tmp_path):
     with pytest.raises(DistlbpError, match=message):
         distlbp.run(faces, tmp_path, **options)
-    assert not list(tmp_path.iterdir())
+    assert {each.name for each in tmp_path.iterdir()} <= {STATUS}
 
 
 def test_a_run_too_large_for_the_disk_is_refused_before_any_training(faces, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(9000))
     with pytest.raises(DistlbpError, match=r"need 10.37 kB.* 9.00 kB free.*`store_scores`"):
         distlbp.run(faces, tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert {each.name for each in tmp_path.iterdir()} <= {STATUS}
 
 
 def test_someone_elses_results_are_left_alone(faces, tmp_path):
