@@ -36,9 +36,15 @@ ARCFACE_TEMPLATE = np.array(
     ]
 )
 TEMPLATE_SIDE = 112
-#: The height and width at which a face that came cropped is stored in colour. Pictures up to this
-#: size, which is that of the usual networks' inputs, are kept without loss.
-PLAIN_COLOUR_SIDE = 160
+#: A colour crop holds a network's input of this side, so that no usual network gets a face that was
+#: enlarged twice.
+COLOUR_SIDE = 160
+#: The x and y at which that square begins in the colour crop of an aligned face. A frontal face
+#: then lies as in its grey crop.
+_COLOUR_CORNER = (8, 10)
+_COLOUR_TEMPLATE = ARCFACE_TEMPLATE * COLOUR_SIDE / TEMPLATE_SIDE + _COLOUR_CORNER
+#: In a profile, the mouth lies many eye distances away. Any further out is a wrong number.
+_FURTHEST_LANDMARK = 512
 _IDENTITY = np.eye(2, 3)
 
 Preprocessing = Literal["none", "equalize", "tan-triggs"]
@@ -72,7 +78,7 @@ def crop_shape(aligned: bool) -> tuple[int, int]:
 
 def colour_crop_shape(aligned: bool) -> tuple[int, int, int]:
     """The height, width and channels of a stored colour crop."""
-    height, width = crop_shape(aligned) if aligned else (PLAIN_COLOUR_SIDE, PLAIN_COLOUR_SIDE)
+    height, width = crop_shape(aligned) if aligned else (COLOUR_SIDE, COLOUR_SIDE)
     return height, width, 3
 
 
@@ -90,7 +96,7 @@ def as_rgb(images: Array) -> Array:
 
 
 def crop_face(image: Array, eyes: Array | None, box: Array | None = None) -> Array:
-    """Align a grey or RGB image by its eyes (2, 2), or else stretch it or its `box` to fit."""
+    """Align an image by its eyes (2, 2), or else stretch it or its `box` to fit."""
     if eyes is None:
         return stretch(image, FACE_BOX, box)
     return _warp_one(image, _from_crop(eyes), crop_shape(aligned=True))
@@ -104,10 +110,24 @@ def stretch(image: Array, shape: tuple[int, int], box: Array | None = None) -> A
     return _warp_one(image, to_source, shape)
 
 
-def _stretch_all(pictures: Sequence[Array], shape: tuple[int, int]) -> Array:
+def _template_box(shape: tuple[int, int]) -> Array | None:
+    """The part of a colour crop's square that is the template at this shape; None for all of it."""
+    if shape == (COLOUR_SIDE, COLOUR_SIDE):
+        return None
+    step = COLOUR_SIDE / shape[0]
+    width = shape[1] * step
+    # The template is scaled about the first pixel's centre, and a box counts from its corner.
+    corner = (1 - step) / 2
+    return np.array([corner + (COLOUR_SIDE - width) / 2, corner, width, COLOUR_SIDE])
+
+
+def _stretch_all(
+    pictures: Sequence[Array], shape: tuple[int, int], box: Array | None = None
+) -> Array:
     stretched = np.empty((len(pictures), *shape, 3), np.uint8)
     for row, picture in enumerate(pictures):
-        stretched[row] = stretch(picture, shape)
+        fits = box is None and picture.shape[:2] == shape
+        stretched[row] = picture if fits else stretch(picture, shape, box)
     return stretched
 
 
@@ -116,14 +136,31 @@ def _warp_one(image: Array, to_source: Array, shape: tuple[int, int]) -> Array:
     return warped
 
 
+def aligned_colour_crop(image: Array, landmarks: Array) -> Array:
+    """What is stored in colour of a face with landmarks (5, 2): the ArcFace template and a margin.
+
+    The grey crop would not do for a network, since the eyes of a turned face lie close together,
+    and aligning by them alone cuts off the chin.
+    """
+    to_source = similarity_transform(BOX_EYES, landmarks[:2])
+    from_colour = invert(_box_to_colour(box_landmarks(landmarks[None])))[0]
+    return _warp_one(image, compose(to_source, from_colour), crop_shape(aligned=True))
+
+
+def _box_to_colour(landmarks: Array) -> Array:
+    """Transforms (faces, 2, 3) from the face box, in which the landmarks are, to colour crops."""
+    points = _filled(landmarks).clip(-_FURTHEST_LANDMARK, _FURTHEST_LANDMARK)
+    return similarity_transform(points, _COLOUR_TEMPLATE)
+
+
 def plain_colour_crop(image: Array, box: Array | None) -> Array:
     """The square that is stored of a face without landmarks.
 
     A whole picture that fits is enlarged by repeating rows and columns, so that `resize_nearest`
     can give it back exactly. `kept_shapes` says to what size.
     """
-    square = (PLAIN_COLOUR_SIDE, PLAIN_COLOUR_SIDE)
-    if box is None and max(image.shape[:2]) <= PLAIN_COLOUR_SIDE:
+    square = (COLOUR_SIDE, COLOUR_SIDE)
+    if box is None and max(image.shape[:2]) <= COLOUR_SIDE:
         return resize_nearest(image, square)
     return stretch(image, square, box)
 
@@ -131,8 +168,8 @@ def plain_colour_crop(image: Array, box: Array | None) -> Array:
 def kept_shapes(source_shapes: Array, boxes: Array) -> Array:
     """(faces, 2): the height and width of the picture that each `plain_colour_crop` holds."""
     has_box = ~np.isnan(boxes).any(axis=1)
-    fits = (source_shapes > 0).all(axis=1) & (source_shapes <= PLAIN_COLOUR_SIDE).all(axis=1)
-    return np.where((fits & ~has_box)[:, None], source_shapes, PLAIN_COLOUR_SIDE)
+    fits = (source_shapes > 0).all(axis=1) & (source_shapes <= COLOUR_SIDE).all(axis=1)
+    return np.where((fits & ~has_box)[:, None], source_shapes, COLOUR_SIDE)
 
 
 def resize_nearest(image: Array, shape: Sequence[int]) -> Array:
@@ -191,11 +228,15 @@ def unknown_landmarks(faces: int) -> Array:
 
 def complete_landmarks(landmarks: Array) -> Array:
     """Landmarks (faces, 5, 2) within the crop, left before right; unknown ones at their means."""
+    inside: Array = np.clip(_filled(landmarks), -MARGIN, np.array(FACE_BOX[::-1]) + MARGIN)
+    return inside
+
+
+def _filled(landmarks: Array) -> Array:
     filled = np.where(np.isnan(landmarks), MEAN_LANDMARKS, landmarks)
     swapped = filled[:, 3, 0] > filled[:, 4, 0]
     filled[swapped, 3:] = filled[swapped, :2:-1]
-    inside: Array = np.clip(filled, -MARGIN, np.array(FACE_BOX[::-1]) + MARGIN)
-    return inside
+    return filled
 
 
 @dataclass(frozen=True)
@@ -211,7 +252,8 @@ class FaceBlock:
     mesh : float32 array (faces, points, 2) if the faces are frontalised: where each point of the
         mesh lay in the box before, which tells how the head was turned. NaN if it was not trusted.
     colour : the same crops in RGB, while `images` are grey. `in_colour` puts them in their place.
-    pictures : of faces that came cropped, each one's RGB picture at its own size, up to 160 × 160
+    pictures : what `crops` resizes, if the faces have colour: each face on the ArcFace template, or
+        the picture at its own size if it came cropped. They are RGB, and at most 160 × 160.
     """
 
     images: Array
@@ -238,7 +280,12 @@ class FaceBlock:
     def with_colour(self, crops: Array, shapes: Array) -> "FaceBlock":
         """The faces with their stored colour crops, and the `kept_shapes` of those."""
         if self.margin:
-            return replace(self, colour=crops)
+            from_grey = np.array([[1, 0, -MARGIN], [0, 1, -MARGIN]], float)
+            to_colour = compose(_box_to_colour(self.landmarks), from_grey)
+            colour = by_channel(lambda grey: warp(grey, to_colour, crop_shape(aligned=True)), crops)
+            left, top = _COLOUR_CORNER
+            squares = crops[:, top : top + COLOUR_SIDE, left : left + COLOUR_SIDE]
+            return replace(self, colour=colour, pictures=list(squares))
         pictures = [resize_nearest(crop, shape) for crop, shape in zip(crops, shapes, strict=True)]
         return replace(self, colour=_stretch_all(pictures, FACE_BOX), pictures=pictures)
 
@@ -277,11 +324,15 @@ class FaceBlock:
         centred across. Faces that came cropped are taken as aligned already, and only resized.
         """
         height, width = np.broadcast_to(size, 2).tolist()
-        if self.margin:
-            scale = height / TEMPLATE_SIDE
-            template = ARCFACE_TEMPLATE * scale + [(width - height) / 2, 0]
-            to_template = similarity_transform(complete_landmarks(self.landmarks), template)
-            return self.warped(invert(to_template), (height, width), preprocess)
-        if self.pictures is None or self.images.ndim == 3:
-            return self.view((height, width), preprocess)
-        return by_channel(PREPROCESSORS[preprocess], _stretch_all(self.pictures, (height, width)))
+        shape = (height, width)
+        if self.pictures is not None and self.images.ndim == 4:
+            box = _template_box(shape) if self.margin else None
+            resized = _stretch_all(self.pictures, shape, box)
+            if preprocess == "none":
+                return resized
+            return by_channel(PREPROCESSORS[preprocess], resized)
+        if not self.margin:
+            return self.view(shape, preprocess)
+        template = ARCFACE_TEMPLATE * height / TEMPLATE_SIDE + [(width - height) / 2, 0]
+        to_template = similarity_transform(complete_landmarks(self.landmarks), template)
+        return self.warped(invert(to_template), shape, preprocess)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, crop_face, crop_shape, plain_colour_crop
+from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, crop_face, crop_shape
 from distlbp.fingerprints import digest
 from distlbp.formats.images import UnreadableImageError
 from distlbp.images.detection import NO_FACE, Detector, Face
@@ -93,12 +93,6 @@ class Aligner:
         if self.alignment == "none":
             return crop_face(image, None, _box_of(place))
         return crop_face(image, place[:4].reshape(2, 2))
-
-    def cut_colour(self, image: Array, place: Array) -> Array:
-        """As `cut`, for the crop that colour faces keep. A grey image gives a grey crop."""
-        if self.alignment == "none":
-            return plain_colour_crop(image, _box_of(place))
-        return self.cut(image, place)
 
     def add_noise(self, crops: Array, digests: Sequence[str]) -> Array:
         """Each picture's digest seeds its noise, so that it does not depend on order or chunks."""

@@ -1,7 +1,7 @@
 """The colour crops of some pictures, cut in a pass of their own once the grey ones are known.
 
 A grey crop is resampled from the photo's luma, which a JPEG holds as it is. The luma of a colour
-crop would differ from that in its last bit, so colour faces keep both.
+crop would differ from that, so colour faces keep both. `distlbp.faces` defines their frames.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,15 @@ import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.faces import as_rgb, colour_crop_shape, grey_levels
+from distlbp.faces import (
+    BOX_COLUMNS,
+    LANDMARK_COLUMNS,
+    aligned_colour_crop,
+    as_rgb,
+    colour_crop_shape,
+    grey_levels,
+    plain_colour_crop,
+)
 from distlbp.fingerprints import fingerprint
 from distlbp.images.alignment import Aligner
 from distlbp.images.crops import Cropper
@@ -22,7 +30,6 @@ from distlbp.images.pictures import Picture, colour_pixels, lazy_column
 from distlbp.runtime.tasks import map_rows
 from distlbp.stores.chunks import checksum
 from distlbp.stores.rows import origin_of, values_fingerprint
-from distlbp.stores.samples import source_places
 from distlbp.variables import COLOUR_CHECKSUM, COLOUR_IMAGE, IMAGE
 
 if TYPE_CHECKING:
@@ -62,7 +69,8 @@ class ColourCropper:
 
     def fingerprint(self, source_digests: list[str]) -> str:
         """Covers all that both the grey and the colour crops are made from."""
-        return fingerprint(self.grey.fingerprint(source_digests), "colour", self._earlier_values)
+        geometry = source_geometry(self.grey.pictures.table)
+        return fingerprint(self.grey.fingerprint(source_digests), geometry, self._earlier_values)
 
     def crops(self, table: pd.DataFrame, source_digests: list[str], block_rows: int) -> "da.Array":
         """The lazy crops, with any noise. `table` is the result of `Cropper.table`."""
@@ -76,7 +84,7 @@ class ColourCropper:
         pictures = self.grey.pictures
         rows = np.arange(len(table))
         length = min(block_rows, pictures.most_in_a_block)
-        columns = source_places(table), digests, np.array(source_digests, object)
+        columns = source_geometry(table), digests, np.array(source_digests, object)
         cut = partial(cut_in_colour, aligner)
         crops = pictures.map_blocks(STAGE, cut, example, rows, length, *columns)
         regrouped: da.Array = crops.rechunk({0: block_rows})
@@ -116,23 +124,35 @@ class ColourCropper:
         return None if self._earlier is None else values_fingerprint(self._earlier)
 
 
+def source_geometry(table: pd.DataFrame) -> Array:
+    """float64 (faces, 14): the `LANDMARK_COLUMNS` and then the `BOX_COLUMNS`; NaN where unknown."""
+    return table.reindex(columns=[*LANDMARK_COLUMNS, *BOX_COLUMNS]).to_numpy(float)
+
+
 def cut_in_colour(
     aligner: Aligner,
     pictures: Iterable[Picture],
-    places: Array,
+    geometry: Array,
     digests: Iterable[str],
     source_digests: Iterable[str],
 ) -> Array:
-    """uint8 (pictures, height, width, 3), from the places and the digests of the first pass.
+    """uint8 (pictures, height, width, 3), from the first pass's `source_geometry` and digests.
 
     A picture without a digest has failed, and stays blank.
     """
     digests = list(digests)
-    crops = np.zeros((len(places), *colour_crop_shape(aligner.alignment != "none")), np.uint8)
+    is_aligned = aligner.alignment != "none"
+    crops = np.zeros((len(geometry), *colour_crop_shape(is_aligned)), np.uint8)
     for row, (picture, source_digest) in enumerate(zip(pictures, source_digests, strict=True)):
-        if digests[row]:
-            crop = aligner.cut_colour(colour_pixels(picture, source_digest), places[row])
-            crops[row] = as_rgb(crop[None])[0]
+        if not digests[row]:
+            continue
+        image = colour_pixels(picture, source_digest)
+        landmarks, box = np.split(geometry[row], [len(LANDMARK_COLUMNS)])
+        if is_aligned:
+            crop = aligned_colour_crop(image, landmarks.reshape(-1, 2))
+        else:
+            crop = plain_colour_crop(image, None if np.isnan(box).any() else box)
+        crops[row] = as_rgb(crop[None])[0]
     return aligner.add_noise(crops, digests)
 
 

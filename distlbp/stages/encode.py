@@ -1,5 +1,6 @@
 """Encode: turn each face into a row of features with a trained model."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -120,7 +121,11 @@ def _layout(model: Model, faces: xr.Dataset, chunk_rows: int | None) -> Layout:
     count = count_samples(faces)
     blank = np.zeros((1, *faces["image"].shape[1:]), np.uint8)
     example = model.encode(FaceBlock(blank, unknown_landmarks(1)))
-    if chunk_rows is None:
+    if chunk_rows is None and model.colour:
+        # Networks take seconds for a chunk, so every thread gets the same number of chunks.
+        rounds = math.ceil(count / (thread_count() * _FACES_PER_CHUNK))
+        chunk_rows = math.ceil(count / (thread_count() * rounds))
+    elif chunk_rows is None:
         # Enough chunks to keep every worker busy, each as long as some whole chunks of faces,
         # so that few of those are read twice.
         face_chunks = count // (_TASKS_PER_THREAD * thread_count() * _FACES_PER_CHUNK)

@@ -26,7 +26,7 @@ from distlbp.images.alignment import (
 )
 from distlbp.images.alignment import every_face as every_face
 from distlbp.images.colour import STAGE as COLOUR_STAGE
-from distlbp.images.colour import ColourCropper, crop_checksums, cut_in_colour
+from distlbp.images.colour import ColourCropper, crop_checksums, cut_in_colour, source_geometry
 from distlbp.images.crops import (
     IDENTITY_COLUMNS,
     CroppedBlock,
@@ -128,6 +128,14 @@ def ingest_store(source: Source, faces: PathLike, **options: Any) -> Store:
     return _ingest_into(faces, source, _Options(**options))
 
 
+def ingest_fingerprint(source: Source, **options: Any) -> str:
+    """The fingerprint of the store that `ingest_store` would write. It hashes every picture."""
+    checked = _Options(**options)
+    cropper = _cropper(source, checked)
+    digests = cropper.pictures.digests()
+    return (ColourCropper(cropper) if checked.colour else cropper).fingerprint(digests)
+
+
 def as_faces(source: Source, **options: Any) -> xr.Dataset:
     """The faces of any source, failed ones included. The options are those of `ingest`.
 
@@ -209,7 +217,7 @@ def load_faces(
         digests = [digest for block in blocks for digest in block.source_digests]
         if are_few:
             files = pictures.table["location"]
-            rgb = cut_in_colour(aligner, files, source_places(table), table["digest"], digests)
+            rgb = cut_in_colour(aligner, files, source_geometry(table), table["digest"], digests)
         else:
             lazy = in_colour.crops(table, digests, length)
             rgb = np.concatenate(compute_blocks(COLOUR_STAGE, lazy))

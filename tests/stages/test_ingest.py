@@ -141,6 +141,7 @@ def test_the_audit_finds_what_was_planted(drawn, tmp_path):
         "odd_sizes": [["20.bmp"]],
         "blank": [["14.bmp"]],
         "odd_landmarks": [[paths[25]]],
+        "poor": [["20.bmp"]],
         "shared_subjects": [[paths[31]]],
         "shared_images": [["7.bmp"]],
     }
