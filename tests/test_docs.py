@@ -13,6 +13,7 @@ import joblib
 import numpy as np
 import pytest
 from helpers import QUICK_RUN, read_manifest, save_manifest
+from networks import save_network
 from sklearn.datasets import fetch_olivetti_faces
 
 import distlbp
@@ -20,7 +21,12 @@ from distlbp.datasets import draw_face
 from distlbp.methods import METHODS, make_method
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/guides/*.md")),
+]
+REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 #: The released commits, newest first.
 RELEASES = ["2750d3f", "44940fa"]
@@ -37,7 +43,11 @@ def parse_examples(text):
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [*PAGES, *REFERENCE], ids=page_id)
 def test_links_lead_to_files_and_headings(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -49,7 +59,8 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_every_parameter_is_documented():
-    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    pages = (ROOT / "docs/methods.md", ROOT / "docs/neural.md")
+    page = "".join(each.read_text(encoding="utf-8") for each in pages)
     for method in map(make_method, METHODS.built_in):
         assert [
             name for name in [*method.parameters, *method.parts] if f"`{name}`" not in page
@@ -93,6 +104,7 @@ def examples_folder(drawn, tmp_path_factory):
         shutil.copy(row.path, session)
     for shot, name in enumerate(["ann.jpg", "a.jpg", "b.jpg"]):
         shutil.copy(images / f"s0010/0{shot}.png", folder / name)
+    save_network(folder / "net.onnx", ("batch", 3, 112, 112))
     embeddings = np.random.default_rng(0).normal(size=(len(table), 32))
     np.save(folder / "arcface.npy", embeddings)
     for name, rows in (("gallery", slice(0, None, 2)), ("probes", slice(1, None, 2))):
@@ -117,7 +129,7 @@ def examples_folder(drawn, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=page_id)
 def test_examples_run(page, examples_folder, tmp_path):
     run_examples(examples(page), shutil.copytree(examples_folder, tmp_path / "examples"))
 

@@ -117,7 +117,7 @@ def test_a_class_scores_as_its_nearest_image(images):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS.built_in)
+@pytest.mark.parametrize("method", [name for name in METHODS.built_in if name != "onnx"])
 def test_every_method_recognises_its_gallery(images, method):
     settings = {"stumps": 24} if "stumps" in make_method(method).parameters else {}
     assert FaceClassifier(method, settings).fit(images, NAMES).score(images, NAMES) == 1

@@ -59,7 +59,8 @@ def test_model_and_scores_are_the_same_for_threads_and_workers(tmp_path):
     # Training works on blocks of 256 faces.
     table = read_manifest(Path(distlbp.write_drawn_faces(tmp_path, subjects=48, images=6).url))
     source = table.assign(split=np.where(table.index < 264, "train", "test"))
-    expected = {name: pipeline(source, tmp_path / "a", name) for name in METHODS.built_in}
+    methods = [name for name in METHODS.built_in if name != "onnx"]  # It needs a network.
+    expected = {name: pipeline(source, tmp_path / "a", name) for name in methods}
     with distlbp.connect(workers=2):
         for method, (model, scores) in expected.items():
             found = pipeline(source, tmp_path / "b", method, 20)
