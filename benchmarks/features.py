@@ -181,7 +181,8 @@ def of_codes(d):
 
 
 def of_methods(d):
-    for method in d.bench.size(METHODS.built_in, ["lbp-chi2"]):
+    methods = [name for name in METHODS.built_in if name != "onnx"]  # See neural.py for that.
+    for method in d.bench.size(methods, ["lbp-chi2"]):
         yield from _of_method(d, method)
 
 
