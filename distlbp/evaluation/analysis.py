@@ -10,7 +10,7 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.evaluation.calibration import llr_costs
-from distlbp.evaluation.curve import FARS, Curve, error_rates, finite
+from distlbp.evaluation.curve import FARS, USUAL_FARS, Curve, error_rates, finite
 from distlbp.evaluation.groups import Groups, GroupTally, Quality, describe_groups, make_groups
 from distlbp.evaluation.identification import Identification
 from distlbp.evaluation.intervals import (
@@ -37,7 +37,7 @@ from distlbp.results import (
 
 #: Unless another is asked for, the shared operating point is the first of these that exists.
 _SHARED_POINTS = ("0.001", "0.01", "0.1", "eer")
-_FIGURES = ("eer", *FARS)
+_FIGURES = ("eer", *USUAL_FARS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +87,9 @@ class MaskResult:
             missing = " and no ".join(kind for kind, total in totals.items() if not total)
             return dict.fromkeys(_FIGURES, f"The mask keeps no {missing} scores.")
         reasons = {
-            name: f"FAR {name} needs at least {one_in:,} distinct impostor pairs; "
+            name: f"FAR {name} needs at least {FARS[name]:,} distinct impostor pairs; "
             f"there are {curve.impostor_pairs:,}."
-            for name, one_in in FARS.items()
+            for name in USUAL_FARS
             if name not in curve.points
         }
         if self.estimates == {}:
@@ -209,18 +209,18 @@ class Analysis:
             parts = Partition(np.zeros(shape[0], np.int32), np.zeros(shape[1], np.int32), 1)
         return cls(request, query, target, resampling, parts, groups, qualities)
 
-    def tallies(self, curve: Curve) -> dict[str, Tally | GroupTally]:
-        """The counts at thresholds that `result` needs, once the curve is known."""
+    def fixed_tallies(self) -> dict[str, Tally]:
+        """The counts that `result` needs at the thresholds that were set beforehand."""
+        if self.parts and self.request.fixed_thresholds:
+            return {"fixed": Tally(list(self.request.fixed_thresholds.values()), self.parts)}
+        return {}
+
+    def group_tallies(self, curve: Curve) -> dict[str, GroupTally]:
+        """The counts that `result` needs at the shared operating point, once the curve is known."""
         if not curve.points:
             return {}
-        tallies: dict[str, Tally | GroupTally] = {}
-        if self.resampling:
-            tallies["subjects"] = self.resampling.tally(curve)
-        if self.parts and self.request.fixed_thresholds:
-            tallies["fixed"] = Tally(list(self.request.fixed_thresholds.values()), self.parts)
         _, threshold = self._shared_point(curve)
-        for name, groups in self.groups.items():
-            tallies[f"by {name}"] = groups.tally(threshold)
+        tallies = {f"by {name}": groups.tally(threshold) for name, groups in self.groups.items()}
         for name, quality in self.qualities.items():
             tallies[f"quality {name}"] = quality.tally(threshold)
         return tallies
@@ -232,7 +232,6 @@ class Analysis:
         counts: dict[str, Any],
         worst_cells: list[list[Cell]],
         *,
-        cost_curve: Curve | None = None,
         identification: Identification | None = None,
         gallery_sizes: dict[str, Any] | None = None,
     ) -> MaskResult:
@@ -240,17 +239,19 @@ class Analysis:
 
         Parameters
         ----------
-        counts : the result of each of `tallies`
-        cost_curve : a finer curve, for Cllr
+        counts : the results of `fixed_tallies` and `group_tallies`, and under ``subjects`` the
+            counts that `Resampling.estimates` takes
         """
         estimates: dict[str, Estimate] | None = {} if self.request.intervals else None
         details = Decisions(operating_point=None, worst=None)
         if curve.points:
             if self.resampling:
-                estimates = self.resampling.estimates(curve, np.asarray(counts["subjects"]))
+                estimates = self.resampling.estimates(curve, counts["subjects"])
+                if estimates and identification and len(identification.ranks):
+                    estimates["rank_1"] = _estimate_rank_1(identification, self.resampling)
             details = self._decisions(curve, counts, worst_cells, has_intervals=bool(estimates))
-            if cost_curve:
-                costs = llr_costs(cost_curve, self.request.calibration)
+            if self.request.wants_costs:
+                costs = llr_costs(curve, self.request.calibration)
                 details["cllr"], details["min_cllr"] = costs
         elif self.groups:
             details["groups"] = {name: [] for name in self.groups}
@@ -297,7 +298,9 @@ class Analysis:
         if request.threshold is not None:
             details["at_threshold"] = at_fixed["threshold"]
         if request.calibration:
-            details["at_dev_threshold"] = {name: at_fixed.get(name) for name in _FIGURES}
+            details["at_dev_threshold"] = {
+                name: at_fixed.get(name) for name in ("eer", *_far_keys(at_fixed))
+            }
         if request.failures:
             generalised: dict[str, dict[str, float] | None] = dict.fromkeys(_FIGURES)
             for name in curve.points:
@@ -347,6 +350,22 @@ class Analysis:
         return Attacks(count=len(scores), accepted=float(np.mean(scores >= np.float64(threshold))))
 
 
+def _estimate_rank_1(identification: Identification, resampling: Resampling) -> Estimate:
+    """Rank 1 is a rate of genuine trials, as the FRR is, with one trial for each enrolled probe."""
+    subjects = identification.mated_subjects
+    hits = resampling.by_lot(subjects, identification.ranks == 1)
+    return resampling.frr(hits, resampling.by_lot(subjects, np.ones(len(subjects))))
+
+
+def _far_keys(values: Mapping[str, Any]) -> list[str]:
+    """The usual FARs, and the lower ones that have a value."""
+    return [name for name in FARS if name in USUAL_FARS or name in values]
+
+
 def _by_figure(values: Mapping[str, Any]) -> dict[str, Any]:
     """The layout that figures, thresholds, intervals and differences share."""
-    return {"eer": values.get("eer"), "vr_at_far": {name: values.get(name) for name in FARS}}
+    at_fars = {name: values.get(name) for name in _far_keys(values)}
+    laid_out = {"eer": values.get("eer"), "vr_at_far": at_fars}
+    if "rank_1" in values:
+        laid_out["rank_1"] = values["rank_1"]
+    return laid_out

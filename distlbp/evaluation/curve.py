@@ -10,7 +10,9 @@ import numpy as np
 from distlbp.arrays import Array
 
 #: The false accept rates that are reported, by their key in the results, as "one in".
-FARS = {"0.1": 10, "0.01": 100, "0.001": 10**3, "0.0001": 10**4, "1e-05": 10**5, "1e-06": 10**6}
+FARS = {str(float(f"1e-{digits}")): 10**digits for digits in range(1, 13)}
+#: The results always have these keys. They have the others where enough pairs back them.
+USUAL_FARS = tuple(FARS)[:6]
 
 _ROC_POINTS = 400
 _HISTOGRAM_BINS = 128

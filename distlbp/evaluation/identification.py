@@ -1,15 +1,16 @@
 """Ranks, open-set rates and the effect of a gallery's size. Each row of a matrix is a probe."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from distlbp.arrays import Array, sorted_distinct
+from distlbp.arrays import Array
 from distlbp.evaluation.collectors import Block, Collector, Scale
 from distlbp.evaluation.curve import finite, just_above
 from distlbp.evaluation.labels import Subjects
-from distlbp.kernels.counting import NAN_KEY, NO_KEY, best_by_class, best_by_row_class, list_rivals
+from distlbp.kernels.counting import NAN_KEY, NO_KEY, best_by_class, best_by_row_class, keep_rivals
 from distlbp.results import Searches
 
 MOST_RANKS = 100
@@ -30,55 +31,82 @@ class BestScores(Collector):
         return np.full((2, self.probes), NO_KEY, np.int32)
 
     def add(self, state: Array, block: Block) -> None:
-        state[:, block.rows] = np.maximum(state[:, block.rows], block.extremes[:2])
+        state[:, block.rows] = np.maximum(state[:, block.rows], block.best_keys)
 
     @staticmethod
     def merge(results: list[Array]) -> Array:
         return np.asarray(np.maximum.reduce(results))
 
 
-@dataclass(frozen=True, eq=False)
-class Rivals(Collector):
-    """Collects the subjects that outrank each probe's mate, whose key is in `mates`.
-
-    They are sorted int64, ``probe << 32 | subject``. A second array, bool (probes,), marks the
-    probes whose mate is beyond the last rank. Their rivals are not kept.
-    """
+@dataclass
+class _RivalSearch:
+    """A task's state: the best mates so far, and the rivals in this band of rows and in others."""
 
     mates: Array
+    band: slice
+    subjects: Array
+    keys: Array
+    earlier: list[list[Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Rivals(Collector):
+    """Collects the subjects that outrank each probe's mate: its best `MOST_RANKS` at most.
+
+    The result is int64 ``probe << 32 | subject``, the best key of each, and each probe's best
+    genuine key. A task may not meet the best mate, so merging drops further subjects.
+    """
+
     subjects: Subjects
 
-    def start(self) -> list[Array]:
-        return [np.empty(0, np.int64), np.zeros(len(self.mates), bool)]
+    @cached_property
+    def _is_enrolled(self) -> Array:
+        return np.isin(self.subjects.query, self.subjects.target)
 
-    def add(self, state: list[Array], block: Block) -> None:
-        mate = self.mates[block.rows]
-        is_unranked = state[1]
-        open_rows = (mate != NO_KEY) & ~is_unranked[block.rows]
-        rivals = np.full((len(mate), MOST_RANKS), -1, np.int32)
-        list_rivals(
-            block.bits,
-            block.labels,
-            np.where(open_rows, mate, NAN_KEY),
-            self.subjects.target[block.columns],
-            np.full(self.subjects.count, -1, np.int32),
-            rivals,
-        )
-        rows, places = np.nonzero(rivals >= 0)
-        pairs = (rows + block.rows.start) << 32 | rivals[rows, places]
-        state[:] = self.merge([state, [pairs, is_unranked]])
+    def start(self) -> _RivalSearch:
+        mates = np.full(len(self.subjects.query), NO_KEY, np.int32)
+        none = np.empty((0, MOST_RANKS), np.int32)
+        return _RivalSearch(mates, slice(0, 0), none, none, [])
+
+    def add(self, state: _RivalSearch, block: Block) -> None:
+        if block.rows != state.band:
+            self._close_band(state)
+            state.band = block.rows
+            state.subjects = np.full((len(block.bits), MOST_RANKS), -1, np.int32)
+            state.keys = np.full_like(state.subjects, NO_KEY)
+        mates = state.mates[block.rows]
+        np.maximum(mates, block.best_keys[1], out=mates)
+        floors = np.where(self._is_enrolled[block.rows], mates, NAN_KEY)
+        subjects = self.subjects.target[block.columns].copy()
+        keep_rivals(block.bits, block.labels, floors, subjects, state.subjects, state.keys)
+
+    @staticmethod
+    def _close_band(state: _RivalSearch) -> None:
+        is_rival = (state.subjects >= 0) & (state.keys >= state.mates[state.band, None])
+        probes = np.nonzero(is_rival)[0] + state.band.start
+        pairs = probes << 32 | state.subjects[is_rival]
+        state.earlier.append([pairs, state.keys[is_rival]])
+
+    def finish(self, state: _RivalSearch) -> list[Array]:
+        self._close_band(state)
+        pairs, keys = (np.concatenate(parts) for parts in zip(*state.earlier, strict=True))
+        return [pairs, keys, state.mates]
 
     @staticmethod
     def merge(results: list[list[Array]]) -> list[Array]:
-        listed, marked = zip(*results, strict=True)
-        pairs = sorted_distinct(np.concatenate(listed))
-        is_unranked = np.any(marked, axis=0)
+        all_pairs, all_keys, all_mates = zip(*results, strict=True)
+        mates = np.maximum.reduce(all_mates)
+        pairs = np.concatenate(all_pairs)
+        keys = np.concatenate(all_keys)
+        outranks = keys >= mates[pairs >> 32]
+        pairs, places = np.unique(pairs[outranks], return_inverse=True)
+        best = np.full(len(pairs), NO_KEY, np.int32)
+        np.maximum.at(best, places, keys[outranks])
         probes = pairs >> 32
-        # The probes are sorted, so one that recurs this far on has MOST_RANKS rivals.
-        earlier = probes[: 1 - MOST_RANKS]
-        later = probes[MOST_RANKS - 1 :]
-        is_unranked[later[earlier == later]] = True
-        return [pairs[~is_unranked[probes]], is_unranked]
+        order = np.argsort((probes << 32) - best, kind="stable")
+        # The probes are sorted, so each one's rivals keep their places, now with the best first.
+        is_among_best = np.arange(len(pairs)) - probes.searchsorted(probes) < MOST_RANKS
+        return [pairs[order[is_among_best]], best[order[is_among_best]], mates]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +117,8 @@ class Identification:
     ----------
     ranks
         int64 (enrolled,): each mate's rank, or ``MOST_RANKS + 1`` beyond the last.
+    mated_subjects
+        int32 (enrolled,): the code of each of those probes' subjects.
     found
         Ascending: the scores of the mates at rank 1.
     strangers
@@ -96,6 +126,7 @@ class Identification:
     """
 
     ranks: Array
+    mated_subjects: Array
     found: Array
     strangers: Array
     gallery_subjects: int
@@ -106,12 +137,12 @@ class Identification:
     ) -> "Identification":
         """From the results of `BestScores` and `Rivals`."""
         impostor, genuine = best
-        pairs, is_unranked = rivals
+        pairs, _, _ = Rivals.merge([rivals])
         enrolled = genuine != NO_KEY
-        rival_counts = np.bincount(pairs >> 32, minlength=len(genuine))
-        ranks = 1 + np.where(is_unranked, MOST_RANKS, rival_counts)
+        ranks = 1 + np.bincount(pairs >> 32, minlength=len(genuine))
         return cls(
             ranks[enrolled],
+            subjects.query[enrolled],
             np.sort(scale.scores(genuine[enrolled & (ranks == 1)])),
             np.sort(scale.scores(impostor[~enrolled & (impostor != NO_KEY)])),
             len(np.unique(subjects.target)),

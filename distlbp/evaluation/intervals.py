@@ -213,8 +213,11 @@ class Resampling:
         return Tally(thresholds, self.lots)
 
     def estimates(self, curve: Curve, counts: Array) -> dict[str, Estimate]:
-        """An estimate for each of the curve's points; none if too few subjects take part."""
-        impostor, genuine = counts.sum(axis=0).astype(np.float64)
+        """An estimate for each of the curve's points; none if too few subjects take part.
+
+        `counts` is the result of `tally`, summed over both sides.
+        """
+        impostor, genuine = counts.astype(np.float64)
         if min(np.count_nonzero(genuine[0]), np.count_nonzero(impostor[0])) < FEWEST_SUBJECTS:
             return {}
         subjects = _effective_subjects(genuine[0])

@@ -1,20 +1,14 @@
-"""Which cells of a matrix are genuine, compare an image with itself, or repeat a pair."""
+"""Which cells of a matrix are genuine, and which compare an image with itself."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array, sorted_distinct
+from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, some_of
-from distlbp.evaluation.collectors import Block, Collector
-from distlbp.evaluation.curve import FARS
-from distlbp.kernels.counting import IMPOSTOR, ignore_cells, label_by_subject
+from distlbp.kernels.counting import ignore_cells, label_by_subject
 from distlbp.variables import ONE_OF_SEVERAL
-
-#: More distinct impostor pairs than these support no further figure.
-_ENOUGH_PAIRS = max(FARS.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +44,16 @@ class Subjects:
     def of_both(self) -> Array:
         """The codes of the queries, and then those of the targets."""
         return np.concatenate([self.query, self.target])
+
+    def draw_genuine_cells(self, count: int, random: np.random.Generator) -> list[tuple[int, int]]:
+        """The rows and columns of cells with one subject, each as likely as any other."""
+        mates = np.bincount(self.target, minlength=self.count)[self.query]
+        if not mates.any():
+            return []
+        rows = random.choice(len(mates), count, p=mates / mates.sum()).tolist()
+        return [
+            (row, random.choice(np.flatnonzero(self.target == self.query[row]))) for row in rows
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,87 +184,3 @@ def _group_photos(table: pd.DataFrame) -> set[str]:
         " ".join(digests[has_any]).split(), " ".join(originals[has_any]).split(), strict=False
     )
     return {digest for digest, original in images if original.startswith(ONE_OF_SEVERAL)}
-
-
-@dataclass(frozen=True, eq=False)
-class PairCodes:
-    """Which cells compare the same two samples: those with the same two codes, in either order.
-
-    Attributes
-    ----------
-    first, second
-        Integers from 0 to 2**31, which broadcast to the matrix.
-    most_repeats
-        No pair has more cells than this.
-    """
-
-    first: Array
-    second: Array
-    most_repeats: int
-
-    @classmethod
-    def of_samples(cls, rows: Array, columns: Array) -> "PairCodes":
-        """From a code for each row and each column."""
-        orders = 2 if np.isin(rows, columns).any() else 1
-        copies = int(np.bincount(rows).max()) * int(np.bincount(columns).max())
-        return cls(rows[:, None], columns[None], orders * copies)
-
-    @classmethod
-    def of_cells(cls, numbers: Array) -> "PairCodes":
-        """From a number for each cell's pair."""
-        return cls(numbers, numbers, int(np.bincount(numbers.ravel()).max()))
-
-    def need_counting(self, impostors: int) -> bool:
-        """Whether so many impostor scores may be of too few distinct pairs for some figure."""
-        return self.most_repeats > 1 and impostors < _ENOUGH_PAIRS * self.most_repeats
-
-
-@dataclass(frozen=True, eq=False)
-class DistinctImpostors(Collector):
-    """Collects the ascending numbers of the impostor pairs, until there are enough."""
-
-    pairs: PairCodes
-
-    def start(self) -> list[Array]:
-        return [np.empty(0, np.int64)]
-
-    def add(self, state: list[Array], block: Block) -> None:
-        first, second = np.broadcast_arrays(self.pairs.first, self.pairs.second)
-        first = first[block.rows, block.columns]
-        second = second[block.rows, block.columns]
-        height = max(1, _ENOUGH_PAIRS // first.shape[1])
-        for top in range(0, len(first), height):
-            if len(state[0]) >= _ENOUGH_PAIRS:
-                return
-            band = slice(top, top + height)
-            is_impostor = block.labels[band] == IMPOSTOR
-            if is_impostor.any():
-                numbers = _pair_numbers(first[band][is_impostor], second[band][is_impostor])
-                state[:] = self.merge([state, [numbers]])
-
-    @staticmethod
-    def merge(results: list[list[Array]]) -> list[Array]:
-        numbers = np.concatenate([result[0] for result in results])
-        return [sorted_distinct(numbers)[:_ENOUGH_PAIRS]]
-
-
-def count_distinct_impostors(
-    query_codes: Array, target_codes: Array, rows: Sequence[Array], genuine: Array
-) -> int:
-    """How many different impostor pairs a list has, or at least enough, given each row's code."""
-    numbers = np.empty(0, np.int64)
-    for start in range(0, len(genuine), _ENOUGH_PAIRS):
-        part = slice(start, start + _ENOUGH_PAIRS)
-        is_impostor = ~genuine[part]
-        first = query_codes[rows[0][part][is_impostor]]
-        second = target_codes[rows[1][part][is_impostor]]
-        numbers = sorted_distinct(np.concatenate([numbers, _pair_numbers(first, second)]))
-        if len(numbers) >= _ENOUGH_PAIRS:
-            break
-    return len(numbers)
-
-
-def _pair_numbers(first: Array, second: Array) -> Array:
-    """An int64 for each two codes, whichever comes first."""
-    lower = np.minimum(first, second).astype(np.int64)
-    return np.asarray((lower << 32) | np.maximum(first, second))

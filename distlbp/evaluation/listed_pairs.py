@@ -12,26 +12,21 @@ from pandas import DataFrame
 from distlbp.arrays import Array, sorted_distinct
 from distlbp.errors import DistlbpError, check_type
 from distlbp.evaluation.analysis import Analysis, Evaluation
-from distlbp.evaluation.collectors import (
-    BINS_FOR_COSTS,
-    BINS_FOR_PLOTS,
-    Block,
-    CoarseBins,
-    FineBins,
-    Scale,
-)
+from distlbp.evaluation.collectors import Block, Scale
+from distlbp.evaluation.counts import MaskCounts, Plan
 from distlbp.evaluation.curve import Curve, just_above
-from distlbp.evaluation.labels import count_distinct_impostors, sample_codes
+from distlbp.evaluation.distinct_pairs import count_distinct_listed
+from distlbp.evaluation.labels import sample_codes
 from distlbp.evaluation.masks import ALL, check_mask_names
 from distlbp.evaluation.request import Request
 from distlbp.evaluation.scales import rank_scores
 from distlbp.evaluation.suspects import find_listed_suspects
 from distlbp.evaluation.worst import worst_pairs
 from distlbp.kernels.buffers import frozen
-from distlbp.kernels.counting import IMPOSTOR
+from distlbp.kernels.counting import IMPOSTOR, NAN_KEY
 from distlbp.results import SuspectLists
 
-#: More float32 scores than this are counted in two passes, as those of a matrix are.
+#: More float32 scores than this are counted in bins, as those of a matrix are.
 _MOST_SORTED_FLOAT32 = 1 << 18
 #: So are more float64 scores than this, by rank: a bin for each would take 100 bytes.
 _MOST_SORTED_FLOAT64 = 1 << 22
@@ -102,17 +97,18 @@ def evaluate_pairs(
         if pairs is not None:
             distinct = len(sorted_distinct(pairs[kept][~kept_genuine]))
         elif codes:
-            distinct = count_distinct_impostors(*codes, kept_rows, kept_genuine)
+            distinct = count_distinct_listed(*codes, kept_rows, kept_genuine)
         curve = replace(_count_curve(kept_scores, kept_genuine), distinct=distinct)
-        counts = {
-            key: tally.count_pairs(kept_scores, kept_genuine, *kept_rows)
-            for key, tally in analysis.tallies(curve).items()
-        }
-        cost_curve = None
-        if request.wants_costs:
-            cost_curve = _count_curve(kept_scores, kept_genuine, BINS_FOR_COSTS)
+        pair_columns = (kept_scores, kept_genuine, *kept_rows)
+        counts: dict[str, Any] = {}
+        if curve.points:
+            tallies = {**analysis.fixed_tallies(), **analysis.group_tallies(curve)}
+            counts = {key: tally.count_pairs(*pair_columns) for key, tally in tallies.items()}
+            if analysis.resampling:
+                by_side = analysis.resampling.tally(curve).count_pairs(*pair_columns)
+                counts["subjects"] = by_side.sum(axis=0)
         worst = worst_pairs(kept_scores, kept_genuine, kept_rows, kept if index_by_pair else None)
-        results[name] = analysis.result(name, curve, counts, worst, cost_curve=cost_curve)
+        results[name] = analysis.result(name, curve, counts, worst)
 
     suspects = SuspectLists()
     if request.suspects and query is not None and target is not None:
@@ -120,7 +116,7 @@ def evaluate_pairs(
     return analysis.evaluation(results, suspects)
 
 
-def _count_curve(scores: Array, genuine: Array, along_curve: int = BINS_FOR_PLOTS) -> Curve:
+def _count_curve(scores: Array, genuine: Array) -> Curve:
     is_float32 = scores.dtype == np.float32
     if len(scores) <= (_MOST_SORTED_FLOAT32 if is_float32 else _MOST_SORTED_FLOAT64):
         return Curve.of_scores(scores, genuine)
@@ -130,9 +126,15 @@ def _count_curve(scores: Array, genuine: Array, along_curve: int = BINS_FOR_PLOT
     bits = frozen(scores.view(np.int32)[None], np.int32)
     labels = genuine[None] + np.uint8(IMPOSTOR)  # GENUINE follows IMPOSTOR.
     block = Block(ALL, slice(0, 1), slice(0, len(scores)), bits, labels, mirrored=False)
-    coarse = CoarseBins().collect(block)
-    bins = FineBins.refining(coarse, along_curve)
-    return bins.curve(bins.collect(block), coarse, scale)
+
+    def count(plan: Plan) -> MaskCounts:
+        results = {name: each.collect(block) for name, each in plan.collectors().items()}
+        return MaskCounts(plan, results, scale)
+
+    # The first plan lists no impostors. It only shows what the second must collect.
+    counts = count(Plan(lowest_impostor=NAN_KEY))
+    plan = counts.better_plan()
+    return (count(plan) if plan else counts).curve()
 
 
 def best_threshold(scores: ArrayLike, genuine: ArrayLike) -> float:

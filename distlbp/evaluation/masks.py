@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
-from pandas import DataFrame
+from pandas import DataFrame, factorize
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_type
 from distlbp.evaluation.labels import CellLabels
 from distlbp.formats import bee
+from distlbp.formats.columns import metadata_name
 from distlbp.formats.rules import BoundRule, Rule
 from distlbp.kernels.counting import GENUINE, IMPOSTOR
 
@@ -24,6 +25,10 @@ _RULE = re.compile(r".*[=<>\s(].*|(query|target)\.\w+", re.DOTALL)
 _MASK_SUFFIXES = (".mtx", ".mask")
 _CELLS_CHECKED_EARLY = 1 << 26
 _CELLS_PER_BAND = 1 << 22
+#: Every column that a rule names is among these matches.
+_WORD = re.compile(r"(?=`([^`]+)`)|(\w+)")
+#: A rule is tested for symmetry if it tells no more kinds of samples apart than these.
+_MOST_KINDS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +41,14 @@ class Masks:
         The labels of the mask ``all``. None if the subjects are unknown, so that files give them.
     named
         The other masks.
+    one_way_cells
+        For some masks of a set against itself: how many cells they keep without the mirror image,
+        whatever their labels. A mask with none is symmetric.
     """
 
     cells: CellLabels | None
     named: dict[str, BoundRule | bee.BeeMatrix]
+    one_way_cells: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -50,13 +59,22 @@ class Masks:
         target: DataFrame | None,
     ) -> "Masks":
         named: dict[str, BoundRule | bee.BeeMatrix] = {}
-        for name, text in mask_texts(masks).items():
+        texts = mask_texts(masks)
+        for name, text in texts.items():
             try:
                 named[name] = _open_mask(text, shape, query, target)
             except DistlbpError as error:
                 raise DistlbpError(f"Mask '{name}': {error}") from error
         if query is not None and target is not None:
-            return cls(CellLabels.of(query, target), named)
+            one_way_cells = {}
+            if query is target or query.equals(target):
+                one_way_cells[ALL] = 0
+                for name, mask in named.items():
+                    if isinstance(mask, BoundRule):
+                        count = _count_one_way_cells(mask, texts[name], query)
+                        if count is not None:
+                            one_way_cells[name] = count
+            return cls(CellLabels.of(query, target), named, one_way_cells)
         if not named:
             raise DistlbpError(
                 "These scores come without subjects, so nothing says which of them are genuine. "
@@ -67,6 +85,19 @@ class Masks:
     @property
     def names(self) -> list[str]:
         return [ALL, *self.named]
+
+    @property
+    def symmetric(self) -> set[str]:
+        """The masks that are known to label each cell as its mirror image."""
+        return {name for name, count in self.one_way_cells.items() if not count}
+
+    @property
+    def same_subject_cells(self) -> int:
+        """How many cells have one subject on both sides; 0 if the subjects are unknown."""
+        if not self.cells:
+            return 0
+        subjects = self.cells.subjects
+        return int(np.bincount(subjects.target, minlength=subjects.count)[subjects.query].sum())
 
     def labels(self, rows: slice, columns: slice, names: Collection[str]) -> dict[str, Array]:
         """These masks' labels for a tile: uint8 (rows, columns), as the counting kernels take."""
@@ -117,6 +148,25 @@ class Masks:
             f"{cell[1]:,} (counted from 0) {said}, but {against}. Give masks that were made for "
             "these queries and targets, in this order."
         )
+
+
+def _count_one_way_cells(rule: BoundRule, text: str, table: DataFrame) -> int | None:
+    """The cells that a rule keeps without their mirror image; None if that is costly to tell.
+
+    Samples that agree in the rule's columns are alike to it, so it is tried on one of each kind.
+    """
+    words = {quoted or plain for quoted, plain in _WORD.findall(text)}
+    names = words | {metadata_name(word) for word in words}
+    kinds = np.zeros(len(table), np.int64)
+    for column in names.intersection(table.columns):
+        codes, values = factorize(table[column], use_na_sentinel=False)
+        kinds, _ = factorize(kinds * len(values) + codes)
+    _, examples, sizes = np.unique(kinds, return_index=True, return_counts=True)
+    count = len(examples)
+    if count > _MOST_KINDS:
+        return None
+    is_kept = rule.pairs(examples.repeat(count), np.tile(examples, count)).reshape(count, count)
+    return int(sizes @ (is_kept & ~is_kept.T) @ sizes)
 
 
 def check_masks(masks: Mapping[str, str], query: DataFrame, target: DataFrame) -> None:

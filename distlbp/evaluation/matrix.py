@@ -1,4 +1,4 @@
-"""Evaluate a score matrix in two streaming passes, or three with intervals or groups."""
+"""Evaluate a score matrix in one streaming pass, and a second where that leaves a doubt."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -11,32 +11,36 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_type
 from distlbp.evaluation.analysis import Analysis, Evaluation, MaskResult
-from distlbp.evaluation.collectors import (
-    BINS_FOR_COSTS,
-    CoarseBins,
-    Collected,
-    Collectors,
-    Counts,
-    FineBins,
-    Scale,
+from distlbp.evaluation.collectors import Collected, Collector, Collectors, Scale
+from distlbp.evaluation.counts import (
+    LISTED_IMPOSTORS,
+    MOST_SPLIT_BINS,
+    MaskCounts,
+    Plan,
+    SampleCounts,
 )
 from distlbp.evaluation.curve import Curve
+from distlbp.evaluation.distinct_pairs import PairCodes, count_distinct_cells
 from distlbp.evaluation.identification import BestScores, GallerySizes, Identification, Rivals
-from distlbp.evaluation.labels import DistinctImpostors, PairCodes, Subjects, sample_codes
+from distlbp.evaluation.intervals import Tally
+from distlbp.evaluation.labels import Subjects, sample_codes
 from distlbp.evaluation.masks import ALL, Masks
 from distlbp.evaluation.passes import CELLS_PER_TASK, Checkpoints, Passes
 from distlbp.evaluation.request import Request
 from distlbp.evaluation.scales import choose_scale, refine_scale
-from distlbp.evaluation.suspects import EvidenceCells, NearestScores, find_suspects
+from distlbp.evaluation.suspects import find_suspects, impostors_to_list, matrix_evidence
 from distlbp.evaluation.tiles import ScoreMatrix, Tiles
-from distlbp.evaluation.worst import WorstCells
-from distlbp.kernels.counting import NO_KEY
+from distlbp.evaluation.worst import Cell
+from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY
 from distlbp.results import SuspectLists
 from distlbp.runtime.tasks import memory_per_task
 
-#: A mask's counters and labels take up to a third of this in every task.
-_MEMORY_PER_MASK = 128 << 20
+#: A mask's counters and labels take up to half of this in every task.
+_MEMORY_PER_MASK = 192 << 20
 _MOST_MASKS_AT_ONCE = 8
+#: The masks of one pass share so many listed genuine cells, of 12 bytes each, and split bins.
+_LISTED_GENUINES_IN_ALL = 1 << 23
+_SPLIT_BINS_IN_ALL = 4 * MOST_SPLIT_BINS
 
 
 def evaluate_matrix(
@@ -144,12 +148,12 @@ class _MaskBatch:
 
     def _deciding_scores(self) -> Array:
         """The lowest scores of the keys that decide a figure, and may yet stand for several."""
-        found, collectors = self._count_and_refine(with_details=False)
+        counts, found = self._count(self._side_collectors())
         scores = []
         for mask in self.masks:
-            curve = self._curve(mask, "fine", found, collectors)
+            curve = counts[mask].curve()
             scores += [curve.lowest[point.deciding_bin] for point in curve.points.values()]
-            for cells in WorstCells.cells(found[mask, "worst"], self.scale):
+            for cells in self._worst_cells(counts[mask]):
                 scores += [cell.score for cell in cells]
             if self.wants_ranks:
                 impostor, genuine = found[mask, "best"]
@@ -158,90 +162,134 @@ class _MaskBatch:
 
     def _evaluate_exactly(self) -> tuple[dict[str, MaskResult], SuspectLists]:
         analysis = self.analysis
-        found, collectors = self._count_and_refine(with_details=True)
-        curves = {mask: self._curve(mask, "fine", found, collectors) for mask in self.masks}
-        tallies: Collectors = {
-            (mask, name): tally.with_scale(self.scale)
-            for mask in self.masks
-            for name, tally in analysis.tallies(curves[mask]).items()
-        }
-        tallied = self.passes.run("tally", tallies) if tallies else {}
+        collectors = self._side_collectors()
+        counts, found = self._count(collectors)
+        curves = {mask: self._curve(mask, counts[mask]) for mask in self.masks}
+        found |= self._tally(counts, curves)
 
         results = {}
         for mask in self.masks:
-            counts = {name: tally for (owner, name), tally in tallied.items() if owner == mask}
+            own = {name: result for (owner, name), result in found.items() if owner == mask}
+            identification = None
+            if self.subjects and self.wants_ranks:
+                identification = Identification.of(
+                    own["best"], own["rivals"], self.subjects, self.scale
+                )
             sizes = collectors.get((mask, "sizes"))
-            has_costs = (mask, "costs") in found
             results[mask] = analysis.result(
                 mask,
                 curves[mask],
-                counts,
-                WorstCells.cells(found[mask, "worst"], self.scale),
-                cost_curve=self._curve(mask, "costs", found, collectors) if has_costs else None,
-                identification=self._identification(mask, found),
+                own,
+                self._worst_cells(counts[mask]),
+                identification=identification,
                 gallery_sizes=(
-                    sizes.describe(found[mask, "sizes"])
-                    if isinstance(sizes, GallerySizes)
-                    else None
+                    sizes.describe(own["sizes"]) if isinstance(sizes, GallerySizes) else None
                 ),
             )
 
-        cells = collectors.get((ALL, "evidence"))
-        if not isinstance(cells, EvidenceCells):
+        if not self._wants_suspects:
             return results, SuspectLists()
         assert self.subjects is not None
         assert analysis.query is not None
         assert analysis.target is not None
-        evidence = cells.evidence(found[ALL, "evidence"], self.scale)
+        listed = (counts[ALL].impostors, counts[ALL].genuines)
+        evidence = matrix_evidence(*listed, curves[ALL], self.subjects, self.scale)
         tables = (analysis.query, analysis.target)
         return results, find_suspects(evidence, curves[ALL], self.subjects, *tables)
 
-    def _count_and_refine(self, with_details: bool) -> tuple[Collected, Collectors]:
-        """The results of the first two passes, and the collectors of the second.
+    @property
+    def _wants_suspects(self) -> bool:
+        return bool(self.subjects and self.analysis.request.suspects and ALL in self.masks)
 
-        Ranks, costs, gallery sizes and the evidence of wrong labels come only `with_details`.
-        """
+    def _side_collectors(self) -> Collectors:
+        """Those that need no plan: for ranks, gallery sizes and fixed thresholds."""
         request = self.analysis.request
-        subjects = self.subjects
-        counting: Collectors = {(mask, "coarse"): CoarseBins() for mask in self.masks}
-        if subjects and self.wants_ranks:
-            counting |= {(mask, "best"): BestScores(len(subjects.query)) for mask in self.masks}
-        if subjects and with_details and request.suspects and ALL in self.masks:
-            counting[ALL, "nearest"] = NearestScores(len(subjects.query))
-        found = self.passes.run("count", counting)
+        by_name: dict[str, Collector] = {
+            name: tally.with_scale(self.scale)
+            for name, tally in self.analysis.fixed_tallies().items()
+        }
+        if self.subjects and self.wants_ranks:
+            by_name["best"] = BestScores(len(self.subjects.query))
+            by_name["rivals"] = Rivals(self.subjects)
+        if self.subjects and request.gallery_sizes:
+            by_name["sizes"] = GallerySizes.of(self.subjects, request.seed)
+        return {(mask, name): each for mask in self.masks for name, each in by_name.items()}
 
-        refining: Collectors = {}
-        for mask in self.masks:
-            coarse = Counts(*found[mask, "coarse"])
-            refining[mask, "fine"] = FineBins.refining(coarse)
-            refining[mask, "worst"] = WorstCells()
-            impostors = int(coarse.counts[0].sum())
-            if self.pairs and self.pairs.need_counting(impostors):
-                refining[mask, "pairs"] = DistinctImpostors(self.pairs)
-            if with_details and request.wants_costs:
-                refining[mask, "costs"] = FineBins.refining(coarse, BINS_FOR_COSTS)
-            if with_details and subjects and self.wants_ranks:
-                refining[mask, "rivals"] = Rivals(found[mask, "best"][1], subjects)
-        if subjects and with_details and request.gallery_sizes:
-            sizes = GallerySizes.of(subjects, request.seed)
-            refining |= {(mask, "sizes"): sizes for mask in self.masks}
-        if subjects and (ALL, "nearest") in found:
-            refining[ALL, "evidence"] = EvidenceCells.of_most_doubtful(
-                found[ALL, "nearest"], subjects, self.scale, self.passes.tiles.symmetric
+    def _count(self, others: Collectors) -> tuple[dict[str, MaskCounts], Collected]:
+        """Counts that give each mask's curve, and the results of the `others`."""
+        counts, found = self._run_plans("count", self._guess_plans(), others)
+        plans = {mask: counts[mask].better_plan() for mask in self.masks}
+        missed = {mask: plan for mask, plan in plans.items() if plan}
+        if missed:
+            for mask, recounted in self._run_plans("refine", missed, {})[0].items():
+                recounted.check_same_scores(counts[mask])
+                counts[mask] = recounted
+        return counts, found
+
+    def _run_plans(
+        self, name: str, plans: dict[str, Plan], others: Collectors
+    ) -> tuple[dict[str, MaskCounts], Collected]:
+        lots = self.analysis.resampling.lots if self.analysis.resampling else None
+        planned = {mask: plan.collectors(lots) for mask, plan in plans.items()}
+        collectors = {(mask, part): each for mask in plans for part, each in planned[mask].items()}
+        found = self.passes.run(name, collectors | others, [vars(plan) for plan in plans.values()])
+        counts = {}
+        for mask, plan in plans.items():
+            results = {part: found.pop((mask, part)) for part in planned[mask]}
+            counts[mask] = MaskCounts(plan, results, self.scale)
+        return counts, found
+
+    def _guess_plans(self) -> dict[str, Plan]:
+        """A plan for each mask. Of a small matrix every cell is listed, so it needs no sample."""
+        rows, columns = self.passes.tiles.shape
+        plan = Plan(LISTED_IMPOSTORS, _LISTED_GENUINES_IN_ALL // len(self.masks))
+        plans = dict.fromkeys(self.masks, plan)
+        if self._wants_suspects:
+            impostors = max(LISTED_IMPOSTORS, impostors_to_list(rows))
+            plans[ALL] = Plan(impostors, _LISTED_GENUINES_IN_ALL)
+        if rows * columns <= LISTED_IMPOSTORS:
+            return plans
+        samples = self.passes.sample({(mask, "sample"): SampleCounts() for mask in [ALL, *plans]})
+        most_split = min(MOST_SPLIT_BINS, _SPLIT_BINS_IN_ALL // len(plans))
+        return {
+            mask: plan.guided_by(
+                samples[mask, "sample"], samples[ALL, "sample"], rows * columns, most_split
             )
-        return found | self.passes.run("refine", refining), refining
+            for mask, plan in plans.items()
+        }
 
-    def _curve(self, mask: str, name: str, found: Collected, collectors: Collectors) -> Curve:
-        """The curve that the fine bins of this name have counted."""
-        bins = collectors[mask, name]
-        assert isinstance(bins, FineBins)
-        curve = bins.curve(Counts(*found[mask, name]), Counts(*found[mask, "coarse"]), self.scale)
-        if (mask, "pairs") in found:
-            return replace(curve, distinct=len(found[mask, "pairs"][0]))
-        return curve
+    def _curve(self, mask: str, counts: MaskCounts) -> Curve:
+        if self.pairs is None:
+            return counts.curve()
+        grid = self.passes.tiles.grid
+        edges = (grid.row_edges, grid.column_edges)
+        total = counts.impostor_total
+        return counts.curve(count_distinct_cells(self.pairs, self.passes.masks, mask, edges, total))
 
-    def _identification(self, mask: str, found: Collected) -> Identification | None:
-        if not (self.wants_ranks and self.subjects):
-            return None
-        best = found[mask, "best"]
-        return Identification.of(best, found[mask, "rivals"], self.subjects, self.scale)
+    def _worst_cells(self, counts: MaskCounts) -> list[list[Cell]]:
+        impostors = counts.impostors.describe(IMPOSTOR, self.scale)
+        return [impostors, counts.genuines.describe(GENUINE, self.scale)]
+
+    def _tally(self, counts: dict[str, MaskCounts], curves: dict[str, Curve]) -> Collected:
+        """The errors by subject and by group. Groups take a further pass; subjects seldom do."""
+        resampling = self.analysis.resampling
+        found: Collected = {}
+        collectors: Collectors = {}
+        for mask, curve in curves.items():
+            for name, tally in self.analysis.group_tallies(curve).items():
+                collectors[mask, name] = tally.with_scale(self.scale)
+            if resampling and curve.points:
+                found[mask, "subjects"] = counts[mask].tally(curve, resampling.lots)
+                if found[mask, "subjects"] is None:
+                    thresholds = self.scale.scores(counts[mask].tally_keys(curve).ravel())
+                    by_lot = Tally(thresholds.tolist(), resampling.lots)
+                    collectors[mask, "subjects"] = by_lot.with_scale(self.scale)
+        tallied = self.passes.run("tally", collectors) if collectors else {}
+        for mask, curve in curves.items():
+            if (mask, "subjects") in tallied:
+                # Both kinds were counted at the keys of both, and each needs its own.
+                impostor, genuine = np.sum(tallied[mask, "subjects"], axis=0)
+                points = len(curve.points)
+                own_levels = [impostor[: 1 + points], np.delete(genuine, np.s_[1 : 1 + points], 0)]
+                tallied[mask, "subjects"] = np.array(own_levels)
+        return found | tallied

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +13,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.evaluation.collectors import Block, Collected, Collectors, Scale
-from distlbp.evaluation.masks import ALL, Masks
+from distlbp.evaluation.masks import Masks
 from distlbp.evaluation.tiles import Grid, ScoreMatrix, Tile, Tiles
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
@@ -22,10 +23,15 @@ from distlbp.runtime.tasks import MOST_TASKS, Blocks, batches, reduce_blocks, th
 from distlbp.stores.scratch import Scratch
 
 #: Raise this when a collector's result changes its meaning.
-REVISION = 5
-#: Setting up and packing a task's counters costs as much as counting a few million cells.
-CELLS_PER_TASK = 1 << 27
+REVISION = 6
+#: Setting up, packing and merging a task's counters costs as much as counting ten million cells.
+CELLS_PER_TASK = 1 << 28
 _FEWEST_CELLS_PER_TASK = 1 << 22
+#: A sample has about this share of the tiles, within these limits, and half as many again that
+#: are chosen for their genuine cells.
+_SAMPLED_SHARE = 1 / 40
+_FEWEST_SAMPLED = 4
+_MOST_SAMPLED = 48
 
 
 @dataclass(frozen=True)
@@ -123,27 +129,58 @@ class Passes:
     checkpoints: Checkpoints | None
     cells_per_task: int
 
-    def run(self, name: str, collectors: Collectors) -> Collected:
+    def run(self, name: str, collectors: Collectors, plan: Any = None) -> Collected:
         """Read each tile once, or the upper triangle of a symmetric matrix.
 
-        What the pass of this `name` has saved in an earlier run is not counted again.
+        What the pass of this `name` has saved in an earlier run is not counted again. `plan` is
+        all else that its collectors depend on, in any form that has a fingerprint.
         """
+        indices = self.tiles.indices()
+        return self._run_tiles(name, collectors, plan, indices)
+
+    def sample(self, collectors: Collectors) -> Collected:
+        """As `run`, for a seeded sample of the tiles.
+
+        Where subjects are sorted, few tiles have genuine cells, so some of those are added.
+        """
+        random = np.random.default_rng(0)
+        indices = self.tiles.indices()
+        count = int(np.clip(len(indices) * _SAMPLED_SHARE, _FEWEST_SAMPLED, _MOST_SAMPLED))
+        chosen = {indices[k] for k in random.permutation(len(indices))[:count]}
+        if self.masks.cells:
+            grid = self.tiles.grid
+            for row, column in self.masks.cells.subjects.draw_genuine_cells(count // 2, random):
+                down = bisect_right(grid.row_edges, row) - 1
+                across = bisect_right(grid.column_edges, column) - 1
+                is_mirrored = self.tiles.symmetric and down > across
+                chosen.add((across, down) if is_mirrored else (down, across))
+        return self._run_tiles("sample", collectors, None, sorted(chosen))
+
+    def _run_tiles(
+        self, name: str, collectors: Collectors, plan: Any, indices: list[tuple[int, int]]
+    ) -> Collected:
         if self.checkpoints is None:
-            return self._collect(name, collectors, None)
+            return self._collect(name, collectors, indices, None)
         sample = self.scale.values if self.scale.is_sample else None
-        whole = self.checkpoints.within(f"{name}-{fingerprint(list(collectors), sample)[:16]}")
+        settings = fingerprint(list(collectors), sample, plan)[:16]
+        whole = self.checkpoints.within(f"{name}-{settings}")
         results = whole.load(collectors)
         if not results:
             # A whole pass holds for any tiling, but its parts are runs of tiles.
             tiling = fingerprint(vars(self.tiles.grid), self.tiles.symmetric)[:16]
-            results = self._collect(name, collectors, whole.within(tiling))
+            results = self._collect(name, collectors, indices, whole.within(tiling))
             whole.save(results)
             whole.remove_parts()
         return results
 
-    def _collect(self, name: str, collectors: Collectors, parts: Checkpoints | None) -> Collected:
+    def _collect(
+        self,
+        name: str,
+        collectors: Collectors,
+        indices: list[tuple[int, int]],
+        parts: Checkpoints | None,
+    ) -> Collected:
         merge = partial(_merge, {key: collector.merge for key, collector in collectors.items()})
-        indices = self.tiles.indices()
         results, gaps = _load_parts(parts, collectors, merge, len(indices))
         runs = self._split_into_tasks(gaps)
         if runs:
@@ -243,8 +280,8 @@ class _Task:
         bits = frozen(self.scale.bits(scores), np.int32)
         masks = {mask for mask, _ in self.collectors}
         has_mirror = self.symmetric and rows != columns
-        # Only `all` is known to be symmetric; the other masks see the mirror image itself.
-        doubled = {ALL} if has_mirror and self.may_mirror and self.masks.cells else set()
+        # The masks that are not known to be symmetric see the mirror image itself.
+        doubled = self.masks.symmetric if has_mirror and self.may_mirror else set()
         for mask, labels in self._labels(rows, columns, masks):
             yield Block(mask, rows, columns, bits, labels, mirrored=mask in doubled)
         mirror_labels = self._labels(columns, rows, masks - doubled) if has_mirror else []

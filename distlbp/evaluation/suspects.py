@@ -6,18 +6,18 @@ off quantiles, which the wrong labels themselves hardly move.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from distlbp.arrays import Array
-from distlbp.evaluation.collectors import Block, Collector, Scale
+from distlbp.evaluation.collectors import Scale
 from distlbp.evaluation.curve import Curve
 from distlbp.evaluation.labels import Subjects
-from distlbp.kernels.counting import IGNORED, NO_KEY, keys_of, nearest_neighbours
+from distlbp.evaluation.worst import ListedCells
+from distlbp.kernels.counting import NO_KEY
 from distlbp.results import SuspectLists
 
 #: A sample is compared with at most so many images of a subject.
@@ -25,6 +25,9 @@ _MOST_IMAGES = 16
 #: So many samples are examined, or `_EXAMINED_SHARE` of them if that is more.
 _EXAMINED = 8192
 _EXAMINED_SHARE = 0.04
+#: Of a matrix, so many of the highest impostor scores are examined.
+_LISTED_PER_QUERY = 32
+_MOST_LISTED_CELLS = 1 << 22
 #: Of a list, about so many of the highest impostor scores are examined.
 _MOST_LISTED = 1 << 15
 _PAIRS_AT_ONCE = 1 << 16
@@ -55,126 +58,71 @@ class Evidence(NamedTuple):
     scores: Array
 
 
-@dataclass(frozen=True)
-class NearestScores(Collector):
-    """Collects each query's best impostor and best genuine score.
+def impostors_to_list(queries: int) -> int:
+    """How many of a matrix's highest impostor cells `matrix_evidence` should get."""
+    return min(_LISTED_PER_QUERY * queries, _MOST_LISTED_CELLS)
 
-    The result is the rows that have any cell, and for those int64 (2, rows): the best impostor,
-    as ``key << 32 | 2**31 - 1 - column``, and the best genuine key.
+
+def matrix_evidence(
+    impostors: ListedCells, genuines: ListedCells, curve: Curve, subjects: Subjects, scale: Scale
+) -> Evidence:
+    """The evidence about the most doubtful queries, from the worst cells of a matrix.
+
+    A score that is not listed is known only to be better than those that are. A genuine one then
+    counts as the last listed, and an impostor's as midway between that and the usual impostor.
     """
+    query_count = len(subjects.query)
+    sizes = np.bincount(subjects.target, minlength=subjects.count)
+    unlisted_genuine = unlisted_impostor = np.nan
+    if len(genuines.keys) < curve.genuine_total:
+        unlisted_genuine = float(scale.scores(genuines.keys.max()))
+    if len(impostors.keys) < curve.impostor_total:
+        last_listed = float(scale.scores(impostors.keys.min()))
+        (median,) = _quantiles(curve, curve.impostor, 0.5)
+        unlisted_impostor = last_listed / 2 + min(last_listed, median) / 2
 
-    queries: int
+    # Each query's best impostor, and the first column of equals, as one number.
+    nearest = np.full(query_count, _NO_IMPOSTOR)
+    packed = impostors.keys.astype(np.int64) << 32 | (_LAST_COLUMN - impostors.columns)
+    np.maximum.at(nearest, impostors.rows, packed)
+    best_genuine = np.full(query_count, NO_KEY, np.int32)
+    np.maximum.at(best_genuine, genuines.rows, genuines.keys)
+    genuine = np.where(best_genuine == NO_KEY, np.nan, scale.scores(best_genuine).astype(float))
+    if not np.isnan(unlisted_genuine):
+        # One of a subject's images may be the query itself.
+        listed = np.bincount(genuines.rows, minlength=query_count)
+        genuine[listed < sizes[subjects.query] - 1] = unlisted_genuine
+    known = genuine[np.isfinite(genuine)]
+    genuine[np.isnan(genuine)] = np.median(known) if len(known) else 0
 
-    def start(self) -> Array:
-        return np.full((2, self.queries), [[_NO_IMPOSTOR], [NO_KEY]], np.int64)
+    rows = np.flatnonzero(nearest != _NO_IMPOSTOR)
+    with np.errstate(invalid="ignore"):
+        margins = genuine[rows] - scale.scores(nearest[rows] >> 32)
+    examined = max(_EXAMINED, int(_EXAMINED_SHARE * query_count))
+    rows = np.sort(rows[np.argsort(margins, kind="stable")[:examined]])
+    rivals = subjects.target[_LAST_COLUMN - (nearest[rows] & _LAST_COLUMN)]
+    is_compared = pd.Series(subjects.target).groupby(subjects.target).cumcount() < _MOST_IMAGES
+    compared_subjects = np.where(is_compared, subjects.target, -1)
 
-    def add(self, state: Array, block: Block) -> None:
-        height, width = block.bits.shape
-        by_row = np.full((3, height), NO_KEY, np.int32)
-        by_column = np.full((3, width if block.mirrored else 0), NO_KEY, np.int32)
-        nearest_neighbours(block.bits, block.labels, by_row, by_column)
-        self._update(state[:, block.rows], by_row, block.columns.start)
-        if block.mirrored:
-            self._update(state[:, block.columns], by_column, block.rows.start)
+    def scores_with(wanted: Array, cells: ListedCells, unlisted: float, itself: int) -> Evidence:
+        """Of each examined query with the first images of its `wanted` subject."""
+        subject_of = np.full(query_count, -2, np.int32)
+        subject_of[rows] = wanted
+        cells = cells.select(subject_of[cells.rows] == compared_subjects[cells.columns])
+        cells = cells.select(np.lexsort((cells.columns, cells.rows)))
+        samples = cells.rows.astype(np.int64)
+        scores = scale.scores(cells.keys).astype(np.float64)
+        if not np.isnan(unlisted):
+            listed = np.bincount(samples, minlength=query_count)[rows]
+            missing = np.minimum(sizes[wanted], _MOST_IMAGES) - itself - listed
+            added = rows.repeat(np.maximum(missing, 0))
+            samples = np.append(samples, added)
+            scores = np.append(scores, np.full(len(added), unlisted))
+        return Evidence(samples, subject_of[samples], scores)
 
-    @staticmethod
-    def _update(best: Array, found: Array, first_column: int) -> None:
-        impostor, column, genuine = found.astype(np.int64)
-        packed = (impostor << 32) | (_LAST_COLUMN - first_column - column)
-        packed[impostor == NO_KEY] = _NO_IMPOSTOR
-        np.maximum(best, [packed, genuine], out=best)
-
-    def finish(self, state: Array) -> list[Array]:
-        rows = np.flatnonzero((state[0] != _NO_IMPOSTOR) | (state[1] != NO_KEY))
-        return [rows.astype(np.int32), state[:, rows]]
-
-    @staticmethod
-    def merge(results: list[list[Array]]) -> list[Array]:
-        whole = NearestScores(1 + max(int(rows.max(initial=0)) for rows, _ in results))
-        state = whole.start()
-        for rows, best in results:
-            state[:, rows] = np.maximum(state[:, rows], best)
-        return whole.finish(state)
-
-
-@dataclass(frozen=True, eq=False)
-class EvidenceCells(Collector):
-    """Collects the keys of the cells of query ``samples[k]`` with the images of ``subjects[k]``.
-
-    The result is the positions of the counted cells among all of those, and their keys.
-    """
-
-    samples: Array
-    subjects: Array
-    target_subjects: Array
-    symmetric: bool
-
-    @classmethod
-    def of_most_doubtful(
-        cls, nearest_scores: list[Array], subjects: Subjects, scale: Scale, symmetric: bool
-    ) -> "EvidenceCells":
-        """For the samples whose best impostor does best against their best genuine score."""
-        rows, best = nearest_scores
-        has_impostor = best[0] != _NO_IMPOSTOR
-        rows = rows[has_impostor]
-        packed, genuine_keys = best[:, has_impostor]
-        impostor = scale.scores(packed >> 32).astype(np.float64)
-        genuine = scale.scores(genuine_keys).astype(np.float64)
-        genuine[genuine_keys == NO_KEY] = np.nan
-        known = genuine[np.isfinite(genuine)]
-        genuine[np.isnan(genuine)] = np.median(known) if len(known) else 0
-        with np.errstate(invalid="ignore"):
-            margins = genuine - impostor
-        examined = max(_EXAMINED, int(_EXAMINED_SHARE * len(rows)))
-        chosen = np.argsort(margins, kind="stable")[:examined]
-        rivals = subjects.target[_LAST_COLUMN - (packed[chosen] & _LAST_COLUMN)]
-        own_and_rival = np.concatenate([subjects.query[rows[chosen]], rivals])
-        return cls(np.tile(rows[chosen], 2), own_and_rival, subjects.target, symmetric)
-
-    @cached_property
-    def _cells(self) -> tuple[Array, Array, Array]:
-        """Each cell's `k`, and its int32 row and column, by ascending row.
-
-        In a symmetric matrix they are in the upper triangle.
-        """
-        by_subject = np.argsort(self.target_subjects, kind="stable").astype(np.int32)
-        sizes = np.bincount(self.target_subjects, minlength=1 + self.subjects.max(initial=0))
-        starts = (sizes.cumsum() - sizes)[self.subjects]
-        which, image = np.nonzero(np.arange(_MOST_IMAGES) < sizes[self.subjects, None])
-        cells = np.array([self.samples[which], by_subject[starts[which] + image]])
-        rows, columns = np.sort(cells, axis=0) if self.symmetric else cells
-        by_row = np.argsort(rows, kind="stable")
-        return which[by_row], rows[by_row], columns[by_row]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Each worker lists the cells for itself, since they are many times as large."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def start(self) -> list[list[Array]]:
-        return [[np.empty(0, np.int32), np.empty(0, np.int32)]]
-
-    def add(self, state: list[list[Array]], block: Block) -> None:
-        _, rows, columns = self._cells
-        start, stop = rows.searchsorted(np.array([block.rows.start, block.rows.stop], np.int32))
-        columns = columns[start:stop] - block.columns.start
-        inside = np.flatnonzero((columns >= 0) & (columns < block.bits.shape[1]))
-        cells = (rows[start + inside] - block.rows.start, columns[inside])
-        is_counted = block.labels[cells] != IGNORED
-        keys = keys_of(block.bits[cells][is_counted].view(np.float32))
-        state.append([(start + inside[is_counted]).astype(np.int32), keys])
-
-    def finish(self, state: list[list[Array]]) -> list[Array]:
-        return self.merge(state)
-
-    @staticmethod
-    def merge(results: list[list[Array]]) -> list[Array]:
-        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
-
-    def evidence(self, result: list[Array], scale: Scale) -> Evidence:
-        positions, keys = result
-        order = np.argsort(positions)
-        which = self._cells[0][positions[order]]
-        return Evidence(self.samples[which], self.subjects[which], scale.scores(keys[order]))
+    own = scores_with(subjects.query[rows], genuines, unlisted_genuine, itself=1)
+    other = scores_with(rivals, impostors, unlisted_impostor, itself=0)
+    return Evidence(*(np.concatenate(parts) for parts in zip(own, other, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pandas import DataFrame
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.evaluation.labels import PairCodes
+from distlbp.evaluation.distinct_pairs import PairCodes
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
 from distlbp.runtime.tasks import Blocks, batches, reduce_blocks, shared_value, task_name

@@ -1,6 +1,7 @@
 """The highest impostor scores and the lowest genuine scores."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from pandas import DataFrame
 from distlbp.arrays import Array
 from distlbp.evaluation.collectors import Block, Collector, Scale
 from distlbp.evaluation.curve import finite
-from distlbp.kernels.counting import GENUINE, IMPOSTOR, NO_KEY, keys_of
+from distlbp.kernels.counting import IMPOSTOR, NAN_KEY, NO_KEY, keys_of, list_cells
 
 LISTED = 20
 #: Half of the cells may be the mirror images of the others.
@@ -27,52 +28,97 @@ class Cell(NamedTuple):
     position: int | None = None
 
 
-class WorstCells(Collector):
-    """Collects, for impostors and then genuines, int64 (cells, 3): merit, row and column.
+class ListedCells(NamedTuple):
+    """Some cells of a matrix, in no order: int32 (cells,)."""
 
-    The merit is the key, negated for impostors, so that sorting puts the worst first.
+    keys: Array
+    rows: Array
+    columns: Array
+
+    def select(self, chosen: Array) -> "ListedCells":
+        return ListedCells(self.keys[chosen], self.rows[chosen], self.columns[chosen])
+
+    def worst(self, label: int, count: int) -> "ListedCells":
+        """The highest impostors or the lowest genuines. Of equal ones, the first are kept."""
+        if len(self.keys) <= count:
+            return self
+        merits = _merits(self.keys, label)
+        last = np.partition(merits, count - 1)[count - 1]
+        is_kept = merits < last
+        tied = np.flatnonzero(merits == last)
+        positions = self.rows[tied].astype(np.int64) << 32 | self.columns[tied]
+        room = count - np.count_nonzero(is_kept)
+        is_kept[tied[np.argpartition(positions, room - 1)[:room]]] = True
+        return self.select(is_kept)
+
+    def describe(self, label: int, scale: Scale) -> list[Cell]:
+        """The very worst cells, in order."""
+        keys, rows, columns = self.worst(label, _KEPT)
+        order = np.lexsort((columns, rows, _merits(keys, label)))
+        columns_of_cells = (scale.scores(keys[order]), rows[order], columns[order])
+        return [
+            Cell(*cell) for cell in zip(*(each.tolist() for each in columns_of_cells), strict=True)
+        ]
+
+
+def _merits(keys: Array, label: int) -> Array:
+    """Values that are lowest for the worst cells."""
+    return -keys if label == IMPOSTOR else keys
+
+
+@dataclass
+class _Listing:
+    parts: list[list[Array]]
+    highest_merit: int
+
+
+@dataclass(frozen=True)
+class WorstCells(Collector):
+    """Collects the worst `count` cells with a label, as `ListedCells`.
+
+    A cell is passed over if its key, negated for an impostor, is above `highest_merit`.
     """
 
-    def start(self) -> list[Array]:
-        return [np.empty((0, 3), np.int64)] * 2
+    label: int
+    count: int
+    highest_merit: int = NAN_KEY
 
-    def add(self, state: list[Array], block: Block) -> None:
-        sides = (IMPOSTOR, -1, block.extremes[0]), (GENUINE, 1, block.extremes[2])
-        for side, (label, sign, extremes) in enumerate(sides):
-            merit_of_row = -extremes.astype(np.int64)
-            bound = state[side][-1, 0] if len(state[side]) == _KEPT else -NO_KEY - 1
-            # The worst cells lie in the rows with the worst extremes.
-            rows = _lowest_positions(merit_of_row, merit_of_row <= bound)
-            if len(rows) == _KEPT:
-                bound = merit_of_row[rows].max()
-            rows.sort()
-            merit = sign * keys_of(block.bits[rows].view(np.float32)).ravel()
-            chosen = _lowest_positions(
-                merit, (block.labels[rows].ravel() == label) & (merit <= bound)
-            )
-            row, column = np.divmod(chosen, block.bits.shape[1])
-            cells = [merit[chosen], rows[row] + block.rows.start, column + block.columns.start]
-            state[side] = _keep_worst([state[side], np.column_stack(cells)])
+    def start(self) -> _Listing:
+        return _Listing([[np.empty(0, np.int32)] * 3], self.highest_merit)
 
-    @staticmethod
-    def merge(results: list[list[Array]]) -> list[Array]:
-        return [_keep_worst(list(side)) for side in zip(*results, strict=True)]
+    def add(self, state: _Listing, block: Block) -> None:
+        if self.label == IMPOSTOR:
+            wanted_keys = (-state.highest_merit, NAN_KEY)
+        else:
+            wanted_keys = (NO_KEY, state.highest_merit)
+        positions = np.empty(block.bits.size, np.int64)
+        positions = positions[
+            : list_cells(block.bits, block.labels, self.label, *wanted_keys, positions)
+        ]
+        keys = keys_of(block.bits.take(positions).view(np.float32))
+        rows, columns = np.divmod(positions, block.bits.shape[1])
+        rows = (rows + block.rows.start).astype(np.int32)
+        columns = (columns + block.columns.start).astype(np.int32)
+        state.parts.append([keys, rows, columns])
+        if block.mirrored:
+            state.parts.append([keys, columns, rows])
+        if sum(len(part[0]) for part in state.parts) > 2 * self.count:
+            kept = self.finish(state)
+            state.parts = [kept]
+            state.highest_merit = int(_merits(kept[0], self.label).max())
 
-    @staticmethod
-    def cells(result: list[Array], scale: Scale) -> list[list[Cell]]:
-        """The worst impostor cells and the worst genuine cells, the worst first."""
-        sides = []
-        for sign, side in zip((-1, 1), result, strict=True):
-            scores = scale.scores(sign * side[:, 0]).tolist()
-            places = side[:, 1:].tolist()
-            sides.append([Cell(score, *at) for score, at in zip(scores, places, strict=True)])
-        return sides
+    def finish(self, state: _Listing) -> list[Array]:
+        return self.merge(state.parts)
+
+    def merge(self, results: list[list[Array]]) -> list[Array]:
+        cells = ListedCells(*(np.concatenate(parts) for parts in zip(*results, strict=True)))
+        return list(cells.worst(self.label, self.count))
 
 
 def worst_pairs(
     scores: Array, genuine: Array, rows: Sequence[Array], kept: Array | slice | None = None
 ) -> list[list[Cell]]:
-    """As `WorstCells.cells`, for a list of pairs with the rows of their queries and targets.
+    """The worst impostors and genuines of a list, given the rows of its queries and targets.
 
     If `kept` says how they were selected from a longer list, the cells get their positions in it.
     """
@@ -128,8 +174,3 @@ def _lowest_positions(values: Array, eligible: Array) -> Array:
         eligible = eligible & (values <= np.partition(some, _KEPT)[_KEPT])
     positions = np.flatnonzero(eligible)
     return positions[np.argsort(values[positions], kind="stable")[:_KEPT]]
-
-
-def _keep_worst(parts: list[Array]) -> Array:
-    cells = np.concatenate(parts)
-    return cells[np.lexsort(cells.T[::-1])[:_KEPT]]

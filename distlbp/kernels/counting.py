@@ -15,6 +15,7 @@ import numpy as np
 
 from distlbp.arrays import Array
 from distlbp.kernels.jit import inline, kernel
+from distlbp.kernels.simd import all_lanes, convert, item, load, put, splat
 
 IGNORED, IMPOSTOR, GENUINE = range(3)
 
@@ -23,11 +24,15 @@ NO_KEY = -(2**31)
 NAN_KEY = 2**31 - 1
 INFINITE_KEY = 0x7F800000
 
-#: A coarse bin holds the keys that differ only in this many low bits.
-LOW_BITS = 16
-COARSE_BINS = 1 << (32 - LOW_BITS)
-#: Neighbouring cells use separate counters, or each would wait for the last one's store.
-LANES = 4
+#: A bin holds the keys that differ only in this many low bits.
+LOW_BITS = 14
+BIN_WIDTH = 1 << LOW_BITS
+BINS = 1 << (32 - LOW_BITS)
+
+#: So many cells of a row are counted at once, so that their scratch arrays stay in the L1 cache.
+_RUN_CELLS = 1024
+#: Where few cells are wanted, a vectorised test first rules out so many at a time.
+_TESTED_CELLS = 64
 
 
 def keys_of(scores: Array) -> Array:
@@ -74,72 +79,139 @@ def ignore_cells(rows: Array, starts: Array, stops: Array, columns: Array, label
 
 
 @kernel
-def count_coarse(bits: Array, labels: Array, weight: int, counts: Array) -> int:
-    """Histogram the keys: add `weight` per cell to int64 `counts`, (label, bin, lane) flattened.
-
-    Returns the bitwise or of the keys, which shows the low bits that no score uses.
-    """
-    rows, columns = bits.shape
-    places = np.empty(columns, np.uint32)
-    used = np.uint32(0)
-    for row in range(rows):
-        row_bits = bits[row]
-        row_labels = labels[row]
-        for column in range(columns):
-            key = _unsigned_key(row_bits[column])
-            used = np.uint32(used | key)
-            coarse = np.uint32(row_labels[column] * COARSE_BINS + np.uint32(key >> LOW_BITS))
-            places[column] = coarse * LANES + (column & (LANES - 1))
-        for column in range(columns):
-            counts[places[column]] += weight
-    return int(used)
-
-
-@kernel
-def count_fine(
-    bits: Array, labels: Array, weight: int, bases: Array, shifts: Array, counts: Array
+def count_bins(
+    bits: Array,
+    labels: Array,
+    weight: int,
+    row_lots: Array,
+    column_lots: Array,
+    split: Array,
+    levels: Array,
+    by_bin: Array,
+    by_key: Array,
+    by_level: Array,
 ) -> None:
-    """Add `weight` per cell to `counts`: int64, (label, fine bin) flattened.
+    """Add `weight` for each cell to three int64 histograms.
 
-    With ``u = key - NO_KEY`` in coarse bin ``c``, the fine bin is ``bases[c] + (u >> shifts[c])``
-    modulo 2**32. `bases` is uint32 and `shifts` uint8.
+    Parameters
+    ----------
+    row_lots, column_lots : int32; both empty if `by_level` has no lots
+    split : int64, ascending: the bins in which each key is counted
+    levels : uint16 (`BINS`,): for each bin, how many split bins lie at or below it
+    by_bin : (label, `BINS`), where a key's bin is ``(key - NO_KEY) >> LOW_BITS``. Only the counts
+        of impostor and genuine cells mean anything.
+    by_key : (impostor or genuine, split bins × `BIN_WIDTH`)
+    by_level : (impostor or genuine, 1 + split bins, lots). A cell counts for its row's lot and for
+        its column's. Level 0 of the impostors gets them all, whatever their own level.
     """
     rows, columns = bits.shape
-    per_label = np.uint32(len(counts) // 3)
-    keys = np.empty(columns, np.uint32)
-    starts = np.empty(columns, np.uint32)
+    lots = by_level.shape[2]
+    # The genuine bins follow those of the impostors, so one comparison picks from both.
+    first_picked = np.uint32(IMPOSTOR * BINS + (split[0] if len(split) else BINS))
+    places = np.empty(_RUN_CELLS, np.uint32)
+    picked = np.empty(_RUN_CELLS + 1, np.uint32)
+    column_impostors = np.zeros(len(column_lots), np.int32)
     for row in range(rows):
-        row_bits = bits[row]
-        row_labels = labels[row]
-        for column in range(columns):
-            keys[column] = _unsigned_key(row_bits[column])
-            starts[column] = row_labels[column] * per_label
-        for column in range(columns):
-            key = keys[column]
-            coarse = np.uint32(key >> LOW_BITS)
-            counts[np.uint32(starts[column] + bases[coarse] + (key >> shifts[coarse]))] += weight
+        for first in range(0, columns, _RUN_CELLS):
+            length = min(_RUN_CELLS, columns - first)
+            origin = row * columns + first
+            for k in range(length):
+                label = item(labels, origin + k)
+                bin_number = np.uint32(_unsigned_key(item(bits, origin + k)) >> LOW_BITS)
+                place = np.uint32(label * BINS + bin_number)
+                # Ignored cells take turns among a few counters, so that none waits for another.
+                put(places, k, np.uint32(k & 15) if label == IGNORED else place)
+
+            # A branch here would often be mispredicted, so every cell is written and few are kept.
+            found = 0
+            for k in range(length):
+                place = item(places, k)
+                put(by_bin, place, item(by_bin, place) + weight)
+                put(picked, found, k)
+                found += place >= first_picked
+
+            for position in range(found):
+                k = item(picked, position)
+                place = item(places, k)
+                kind = place // BINS - IMPOSTOR
+                bin_number = place % BINS
+                level = item(levels, bin_number)
+                if level and item(split, level - 1) == bin_number:
+                    low_bits = _unsigned_key(item(bits, origin + k)) % BIN_WIDTH
+                    at = (kind * len(split) + level - 1) * BIN_WIDTH + low_bits
+                    put(by_key, at, item(by_key, at) + weight)
+                if lots:
+                    start = (kind * by_level.shape[1] + level) * lots
+                    at = start + item(row_lots, row)
+                    put(by_level, at, item(by_level, at) + weight)
+                    at = start + item(column_lots, first + k)
+                    put(by_level, at, item(by_level, at) + weight)
+
+        if lots:
+            row_impostors = np.int32(0)
+            for column in range(columns):
+                is_impostor = np.int32(item(labels, row * columns + column) == IMPOSTOR)
+                put(column_impostors, column, item(column_impostors, column) + is_impostor)
+                row_impostors = np.int32(row_impostors + is_impostor)
+            by_level[0, 0, row_lots[row]] += weight * row_impostors
+    for column in range(len(column_lots)):
+        by_level[0, 0, column_lots[column]] += weight * column_impostors[column]
 
 
 @kernel
-def row_extremes(bits: Array, labels: Array, out: Array) -> None:
-    """Fill `out`, int32 (3, rows), with keys; NO_KEY where a row has no such cell.
+def list_cells(
+    bits: Array, labels: Array, label: int, lowest: int, highest: int, positions: Array
+) -> int:
+    """List the flat positions of the cells with this label and a key from `lowest` to `highest`.
 
-    They are the highest impostor key, the highest genuine key and minus the lowest genuine key.
+    `positions` is int64 with room for every cell. Returns how many there are.
     """
+    wanted = np.uint8(label)
+    low = np.int32(lowest)
+    high = np.int32(highest)
+    found = 0
+    for first in range(0, bits.size, _TESTED_CELLS):
+        is_whole = first + _TESTED_CELLS <= bits.size
+        if is_whole and (not _has_label(labels, first, wanted) or _highest_key(bits, first) < low):
+            continue
+        for position in range(first, min(first + _TESTED_CELLS, bits.size)):
+            key = key_of(item(bits, position))
+            put(positions, found, position)
+            found += (item(labels, position) == wanted) & (key >= low) & (key <= high)
+    return found
+
+
+@inline
+def _has_label(labels: Array, first: int, label: Any) -> Any:
+    """Whether any of `_TESTED_CELLS` cells has this label."""
+    is_equal = load(labels, first, _TESTED_CELLS) == splat(label, _TESTED_CELLS)
+    return not all_lanes(convert(is_equal, np.uint8) == splat(np.uint8(0), _TESTED_CELLS))
+
+
+@inline
+def _highest_key(bits: Array, first: int) -> Any:
+    """The highest key among `_TESTED_CELLS` cells, whatever their labels."""
+    highest = np.int32(NO_KEY)
+    for k in range(_TESTED_CELLS):
+        highest = max(highest, key_of(item(bits, first + k)))
+    return highest
+
+
+@kernel
+def best_by_row(bits: Array, labels: Array, out: Array) -> None:
+    """Fill `out`, int32 (2, rows), with the highest impostor and genuine key, or with NO_KEY."""
     no_key = np.int32(NO_KEY)
     for row in range(bits.shape[0]):
         row_bits = bits[row]
         row_labels = labels[row]
-        impostor = genuine = negated = no_key
+        impostor = genuine = no_key
         for column in range(len(row_bits)):
             key = key_of(row_bits[column])
             label = row_labels[column]
             impostor = max(impostor, key if label == IMPOSTOR else no_key)
             genuine = max(genuine, key if label == GENUINE else no_key)
-            negated = max(negated, np.int32(-key) if label == GENUINE else no_key)
         out[0, row] = impostor
         out[1, row] = genuine
-        out[2, row] = negated
 
 
 @kernel
@@ -178,35 +250,55 @@ def count_accepted(
 
 
 @kernel
-def list_rivals(
-    bits: Array, labels: Array, floors: Array, subjects: Array, seen: Array, rivals: Array
+def keep_rivals(
+    bits: Array, labels: Array, floors: Array, subjects: Array, rivals: Array, keys: Array
 ) -> None:
-    """List, for each row, the distinct subjects with an impostor key of ``floors[row]`` or more.
+    """Keep each row's best distinct subjects among its impostors of ``floors[row]`` or more.
 
-    `floors` (rows,) and the `subjects` of the columns are int32. `seen` is int32 scratch with an
-    entry per subject and `rivals` int32 (rows, most); both arrive filled with -1. A row's list
-    stops when it is full.
+    `floors` (rows,) and the `subjects` of the columns are int32. `rivals` and `keys` are int32
+    (rows, most), in no order: the subjects so far and their best keys, or -1 and NO_KEY.
     """
-    for row in range(bits.shape[0]):
-        row_bits = bits[row]
-        row_labels = labels[row]
+    rows, columns = bits.shape
+    most = np.int32(rivals.shape[1])
+    for row in range(rows):
+        row_rivals = rivals[row]
+        row_keys = keys[row]
+        weakest = _lowest(row_keys)
         floor = floors[row]
-        found = 0
-        # Few cells reach the floor, so a vectorised maximum first rules out 128 at a time.
-        for first in range(0, len(row_bits), 128):
-            part = row_bits[first : first + 128]
-            highest = np.int32(NO_KEY)
-            for column in range(len(part)):
-                highest = max(highest, key_of(part[column]))
-            if highest < floor or found == rivals.shape[1]:
-                continue
-            for column in range(first, first + len(part)):
-                if key_of(row_bits[column]) >= floor and row_labels[column] == IMPOSTOR:
-                    subject = subjects[column]
-                    if seen[subject] != row and found < rivals.shape[1]:
-                        seen[subject] = row
-                        rivals[row, found] = subject
-                        found += 1
+        for first in range(0, columns, _TESTED_CELLS):
+            stop = min(first + _TESTED_CELLS, columns)
+            if stop - first == _TESTED_CELLS:
+                highest = _highest_key(bits, row * columns + first)
+                if highest < floor or highest <= weakest:
+                    continue
+            for column in range(first, stop):
+                key = key_of(item(bits, row * columns + column))
+                if key < floor or key <= weakest or labels[row, column] != IMPOSTOR:
+                    continue
+                place = _first_place(row_rivals, subjects[column])
+                if place == most:
+                    place = _first_place(row_keys, weakest)
+                row_rivals[place] = subjects[column]
+                row_keys[place] = max(row_keys[place], key)
+                weakest = _lowest(row_keys)
+
+
+@inline
+def _lowest(values: Array) -> Any:
+    lowest = np.int32(NAN_KEY)
+    for k in range(len(values)):
+        lowest = min(lowest, item(values, k))
+    return lowest
+
+
+@inline
+def _first_place(values: Array, value: Any) -> Any:
+    """Where an int32 array first holds a value, or else its length."""
+    # A minimum over all places vectorises; a search that stops early would not.
+    first = end = np.int32(len(values))
+    for k in range(len(values)):
+        first = min(first, np.int32(k) if item(values, k) == value else end)
+    return first
 
 
 @kernel
@@ -289,48 +381,3 @@ def best_by_row_class(bits: Array, labels: Array, classes: Array, best: Array) -
             label = row_labels[column]
             impostor[column] = max(impostor[column], key if label == IMPOSTOR else no_key)
             genuine[column] = max(genuine[column], key if label == GENUINE else no_key)
-
-
-@kernel
-def nearest_neighbours(bits: Array, labels: Array, by_row: Array, by_column: Array) -> None:
-    """Find the best impostor and the best genuine score of each row and each column.
-
-    The outputs are int32 (3, rows) and (3, columns), and arrive filled with NO_KEY. They get the
-    highest impostor key, the index where it first occurs, and the highest genuine key. `by_column`
-    may have no columns, which skips that side.
-    """
-    no_key = np.int32(NO_KEY)
-    columns = bits.shape[1]
-    impostor_keys = np.empty(columns, np.int32)
-    genuine_keys = np.empty(columns, np.int32)
-    highest = by_column[0]
-    places = by_column[1]
-    highest_genuine = by_column[2]
-    for row in range(bits.shape[0]):
-        row_bits = bits[row]
-        row_labels = labels[row]
-        best_impostor = best_genuine = no_key
-        for column in range(columns):
-            key = key_of(row_bits[column])
-            label = row_labels[column]
-            impostor_key = key if label == IMPOSTOR else no_key
-            genuine_key = key if label == GENUINE else no_key
-            impostor_keys[column] = impostor_key
-            genuine_keys[column] = genuine_key
-            best_impostor = max(best_impostor, impostor_key)
-            best_genuine = max(best_genuine, genuine_key)
-        # A minimum over all columns vectorises; a search that stops early would not.
-        first = end = np.int32(columns)
-        for column in range(columns):
-            first = min(first, np.int32(column) if impostor_keys[column] == best_impostor else end)
-        by_row[0, row] = best_impostor
-        by_row[1, row] = first
-        by_row[2, row] = best_genuine
-        this_row = np.int32(row)
-        for column in range(len(highest)):
-            before = highest[column]
-            place = places[column]
-            places[column] = this_row if impostor_keys[column] > before else place
-            highest[column] = max(before, impostor_keys[column])
-        for column in range(len(highest)):
-            highest_genuine[column] = max(highest_genuine[column], genuine_keys[column])

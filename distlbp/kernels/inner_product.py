@@ -27,6 +27,7 @@ from distlbp.kernels.simd import (
     item,
     load,
     paired_products,
+    prefetch,
     put,
     reinterpret,
     splat,
@@ -274,8 +275,11 @@ def _multiply(
             b = item(listed, row + 1)
             c = item(listed, row + 2)
             d = item(listed, row + 3)
+            following = item(listed, row + _QUERIES) * pairs
             sums0 = sums1 = sums2 = sums3 = splat(np.int32(0), LANES)
             for k in range(pairs):
+                # A tile's queries outgrow the L2 cache, and the CPU does not foresee short rows.
+                prefetch(queries, following + _QUERIES * k)
                 targets = reinterpret(load(panels, (panel * pairs + k) * LANES, LANES), np.int16)
                 sums0 = sums0 + _pair_products(targets, item(queries, a * pairs + k))
                 sums1 = sums1 + _pair_products(targets, item(queries, b * pairs + k))

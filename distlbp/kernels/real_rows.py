@@ -1,5 +1,6 @@
 """Cosines, distances and inner products of rows of floats, in float64 or in 16-bit integers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,9 +104,17 @@ class RoundedRows(RealRows):
         return 2 * length + 16
 
     def compare(self, queries: Array, prepared: Any) -> Array:
+        return self.scorer(queries)(prepared)
+
+    def scorer(self, queries: Array) -> Callable[[Any], Array]:
         rows, norms = self._rounded(queries)
-        scores = InnerProduct(LONGEST_INTEGER_ROW).compare(rows, prepared[0])
-        return self._to_scores(Strips.whole(scores), norms, prepared[1]).scores
+        products = ProductScorer(InnerProduct(LONGEST_INTEGER_ROW), rows)
+
+        def score(prepared: Any) -> Array:
+            cosines = Strips.whole(products.tile(prepared[0]))
+            return self._to_scores(cosines, norms, prepared[1]).scores
+
+        return score
 
     def searcher(self, queries: Array) -> Searcher:
         rows, norms = self._rounded(queries)

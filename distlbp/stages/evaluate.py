@@ -23,7 +23,8 @@ from distlbp.evaluation import (
     evaluate_matrix,
     evaluate_pairs,
 )
-from distlbp.evaluation.labels import PairCodes, Subjects
+from distlbp.evaluation.distinct_pairs import PairCodes
+from distlbp.evaluation.labels import Subjects
 from distlbp.evaluation.masks import ALL
 from distlbp.evaluation.shared_samples import find_shared_samples
 from distlbp.evaluation.tiles import CELLS_PER_TILE
@@ -35,7 +36,7 @@ from distlbp.formats.signature_sets import read_signature_set
 from distlbp.locations import Location, PathLike
 from distlbp.results import Findings
 from distlbp.stages.identity import AMBIGUOUS, with_given_names
-from distlbp.stages.match import SEEN, SIDES
+from distlbp.stages.match import PAIR_FAILURES, SEEN, SIDES
 from distlbp.stages.templates import Templates
 from distlbp.stores.coordinates import from_coordinates
 from distlbp.stores.read import Store, stored_kind
@@ -277,6 +278,10 @@ def _open_labelled(scores: xr.Dataset | xr.DataArray) -> OpenedScores:
             failures = Failures.of(query_failed, target_failed)
             findings["failures_to_acquire"] = int(query_failed.sum())
             findings["failures_to_enrol"] = int(target_failed.sum())
+    elif PAIR_FAILURES in scores.attrs:
+        recorded = scores.attrs[PAIR_FAILURES]
+        if recorded["pairs"] == len(found.scores):  # Nothing says which belong to a selection.
+            failures = Failures(**recorded["shares"])
     # A sum of scores drops the coordinates on which its terms disagree, but keeps these marks.
     is_hidden = any(f"any_{name}" in scores.coords and name not in scores.coords for name in SEEN)
     model = scores.attrs.get("model")

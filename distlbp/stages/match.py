@@ -1,19 +1,21 @@
 """Match: score queries against targets, as a lazy matrix, a stored one, or listed pairs."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distlbp.arrays import renumbered
+from distlbp.arrays import Array, index_dtype, renumbered, take_narrow
 from distlbp.errors import DistlbpError
+from distlbp.evaluation.request import Failures
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.pairs import PairList
 from distlbp.locations import Location, PathLike
 from distlbp.plugins import source_fingerprints
+from distlbp.runtime.progress import log
 from distlbp.stages.embeddings import as_features
 from distlbp.stages.identity import AMBIGUOUS
 from distlbp.stages.matcher import Matcher
@@ -24,6 +26,7 @@ from distlbp.stores.rows import Origin, lazy_variable
 from distlbp.stores.samples import (
     PathOrDataset,
     failed_attrs,
+    failed_samples,
     for_user,
     select,
     table_of,
@@ -35,6 +38,8 @@ from distlbp.variables import SEEN_COLUMNS
 REVISION = 1
 SCORE_BYTES = 4
 SIDES = ("query", "target")
+#: The attribute of pair scores that holds the `Failures` of their list, and the pairs scored.
+PAIR_FAILURES = "pair_failures"
 #: The coordinates of scores that say whether the model was trained on a sample.
 SEEN = tuple(f"{side}_{column}" for side in SIDES for column in SEEN_COLUMNS)
 
@@ -110,14 +115,19 @@ def match(
     -------
     float32 `score` (query, target), higher meaning more alike, with each side's metadata as
     coordinates such as `query_path` and `target_subject`. With `pairs` it is `score` (pair), and
-    `query_row` and `target_row` say whose it is.
+    `query_row` and `target_row` say whose it is. A pair with a face that could not be used is left
+    out, and `evaluate` counts it as a failure.
     """
     listed = pairs if pairs is None or isinstance(pairs, PairList) else PairList.read(pairs)
     queries, targets = _open_both(query, target, metric, pooling)
     if listed is None:
         return for_user(match_features(queries, targets, scores, pooling=pooling, tile=tile))
-    queries, targets, positions = _listed_samples(listed, queries, targets)
-    return for_user(match_pairs(queries, targets, positions, scores, pooling=pooling, tile=tile))
+    queries, targets, positions, failures = _listed_samples(listed, queries, targets)
+    return for_user(
+        match_pairs(
+            queries, targets, positions, scores, pooling=pooling, tile=tile, failures=failures
+        )
+    )
 
 
 def _open_both(
@@ -177,17 +187,20 @@ def match_pairs(
     *,
     pooling: str = "scores",
     tile: int | None = None,
+    failures: Failures | None = None,
 ) -> xr.Dataset:
     """The scores of listed pairs, in memory, and also in a store if there is a `path`.
 
     The columns `query` and `target` of `pairs` are positions among each side's samples. Further
-    columns, such as `genuine`, become coordinates.
+    columns, such as `genuine`, become coordinates. `failures` tells of any pairs left out.
     """
     matcher = _matcher(query, target, tile, pooling, is_stored=path is not None)
     positions = pairs["query"].to_numpy(), pairs["target"].to_numpy()
     named = pairs.rename(columns={side: f"{side}_row" for side in SIDES})
     scores = _sample_coordinates(matcher).assign_coords(as_coordinates(named, "pair"))
     scores.attrs["kind"] = "pair scores"
+    if failures is not None:
+        scores.attrs[PAIR_FAILURES] = {"pairs": len(pairs), "shares": asdict(failures)}
     if path is None:
         return scores.assign(score=("pair", matcher.score_pairs(*positions)))
 
@@ -244,22 +257,78 @@ def _sample_coordinates(matcher: Matcher) -> xr.Dataset:
 
 def _listed_samples(
     listed: PairList, query: xr.Dataset, target: xr.Dataset
-) -> tuple[xr.Dataset, xr.Dataset, pd.DataFrame]:
-    """The queries and the targets that a list names, and its pairs as positions among those."""
-    sides = []
-    columns = {}
-    for side, features, codes in (
-        ("query", query, listed.first),
-        ("target", target, listed.second),
-    ):
+) -> tuple[xr.Dataset, xr.Dataset, pd.DataFrame, Failures | None]:
+    """The queries and the targets that a list names, and its pairs as positions among those.
+
+    The pairs with a sample that has no features are left out, and described as failures.
+    """
+    queries = _ListedSide.of(listed, listed.first, query)
+    targets = _ListedSide.of(listed, listed.second, target)
+    failures = None
+    kept: Array | slice = slice(None)
+    if queries.has_failed.any() or targets.has_failed.any():
+        is_lost = queries.has_failed[queries.samples] | targets.has_failed[targets.samples]
+        if is_lost.all():
+            raise DistlbpError("Every listed pair has an image that cannot be used.")
+        if is_lost.any():
+            log.warning(
+                "%d pairs are left out, as an image of theirs cannot be used.", is_lost.sum()
+            )
+            genuine = listed.genuine
+            if genuine is None:
+                genuine = queries.subjects[queries.samples] == targets.subjects[targets.samples]
+            pairs = (queries.samples, targets.samples, genuine)
+            failures = Failures.of(queries.has_failed, targets.has_failed, pairs)
+            kept = ~is_lost
+
+    query, query_positions = queries.select(kept)
+    target, target_positions = targets.select(kept)
+    columns = {"query": query_positions, "target": target_positions}
+    if listed.genuine is not None:
+        columns["genuine"] = np.asarray(listed.genuine)[kept]
+    return query, target, pd.DataFrame(columns, copy=False), failures
+
+
+@dataclass(frozen=True, eq=False)
+class _ListedSide:
+    """One side of a list of pairs, among all the samples that were meant to have features.
+
+    Attributes
+    ----------
+    samples : (pairs,), the sample of each pair
+    rows : (samples,), a row of `features` for each sample, or -1 if all its images have failed
+    subjects : (samples,)
+    """
+
+    features: xr.Dataset
+    samples: Array
+    rows: Array
+    subjects: Array
+
+    @classmethod
+    def of(cls, listed: PairList, codes: Array, features: xr.Dataset) -> "_ListedSide":
         table = table_of(features)
+        failed = failed_samples(features)
+        both = pd.concat([table, failed], ignore_index=True) if len(failed) else table
         if not listed.of_templates:
             table = table.drop(columns="template", errors="ignore")
+            both = both.drop(columns="template", errors="ignore")
         used, places = renumbered(codes)
-        found = listed.find([listed.names[code] for code in used], table)
-        rows, samples = Templates.of(table).containing(found)
-        sides.append(select(with_table(features, table), rows))
-        columns[side] = samples[places]
-    if listed.genuine is not None:
-        columns["genuine"] = np.asarray(listed.genuine)
-    return sides[0], sides[1], pd.DataFrame(columns, copy=False)
+        found = listed.find([listed.names[code] for code in used], both)
+        templates = Templates.of(both)
+        rows = np.full(len(templates), -1)
+        rows[templates.owners[: len(table)]] = np.arange(len(table))
+        subjects = np.empty(len(templates), object)
+        subjects[templates.owners] = both.get("subject", "")
+        samples = templates.owners[found].astype(index_dtype(len(templates)))
+        return cls(with_table(features, table), take_narrow(samples, places), rows, subjects)
+
+    @property
+    def has_failed(self) -> Array:
+        return self.rows < 0
+
+    def select(self, pairs: Array | slice) -> tuple[xr.Dataset, Array]:
+        """The features of these pairs' samples, and each pair's position among them."""
+        used, places = renumbered(self.samples[pairs])
+        rows, positions = Templates.of(table_of(self.features)).containing(self.rows[used])
+        return select(self.features, rows), positions[places]

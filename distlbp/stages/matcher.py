@@ -1,10 +1,11 @@
 """Scoring two sets of features against each other, one tile of their matrix at a time."""
 
 import math
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,6 +46,9 @@ _LEAST_BLOCK_ROWS = 16
 _TILES_PER_THREAD = 12
 #: Any worker has this much to spare for a task.
 _SAFE_BYTES = 2**26
+
+#: While a matrix is computed, each process keeps so many bytes of prepared targets.
+_KEPT_BYTES = 2**27
 
 _PAIRS_AT_ONCE = 512
 #: One pair scored alone costs as much as 64 cells of a tile, or 4 if its samples are templates.
@@ -151,7 +155,8 @@ class Matcher:
 
     def matrix(self) -> "da.Array":
         """The lazy scores, float32 (query, target)."""
-        return self._map_tiles(_TileScorer.score_tile)
+        down, across = (one_per_block("tiles", range(count)) for count in self.layout.grid)
+        return self._map_tiles(_TileScorer.score_tile, down, "q", across, "t")
 
     def score_pairs(self, query: Array, target: Array) -> Array:
         """The float32 scores of the queries and the targets at these positions, pair by pair."""
@@ -201,12 +206,16 @@ class Matcher:
 
     def _map_tiles(self, function: Callable[..., Array], *arguments: Any) -> "da.Array":
         """Lazily call a method of `_TileScorer` for each tile, with any further block arguments."""
+        import dask
         import dask.array as da
 
         scorer = _TileScorer(
             self.comparator, self.query.origin.reader, self.target.origin.reader, self.block_rows
         )
-        inputs: list[Any] = [shared_value(self.stage, scorer), None]
+        # A task makes a copy for each computation, so that what the copy keeps is freed with it.
+        name = task_name(f"{self.stage} inputs")
+        copy = dask.delayed(replace)(shared_value(self.stage, scorer), dask_key_name=name)
+        inputs: list[Any] = [copy, None]
         chunks = {}
         blocks: dict[tuple[Side, int], tuple[da.Array, da.Array]] = {}
         for side, length, axes in (
@@ -311,11 +320,49 @@ class _TileScorer:
     query_reader: RowReader | None
     target_reader: RowReader | None
     block_rows: int
+    #: By column of tiles, as far as `_KEPT_BYTES` allows.
+    _prepared: dict[int, Any] = field(default_factory=dict, init=False)
+    #: By thread: the row of tiles that it is working along, and the scorer of those queries.
+    _scorers: dict[int, tuple[int, Any]] = field(default_factory=dict, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What has been kept stays in its process."""
+        return type(self), (self.comparator, self.query_reader, self.target_reader, self.block_rows)
 
     def score_tile(
-        self, queries: Array, query_samples: Array, targets: Array, target_samples: Array
+        self,
+        queries: Array,
+        query_samples: Array,
+        targets: Array,
+        target_samples: Array,
+        down: Array,
+        across: Array,
     ) -> Array:
-        return self._score_samples(queries, query_samples.item(), targets, target_samples.item())
+        """float32 (queries, targets). `down` and `across` hold the tile's place in the matrix."""
+        first: Templates = query_samples.item()
+        second: Templates = target_samples.item()
+        if not (first.are_single_images and second.are_single_images):
+            return self._score_samples(queries, first, targets, second)
+        score = self._kept_scorer(down.item(), queries, first.members)
+        return score(self._kept_targets(across.item(), targets, second.members))
+
+    def _kept_scorer(self, down: int, queries: Array, images: Array) -> Callable[[Any], Array]:
+        thread = threading.get_ident()
+        if thread not in self._scorers or self._scorers[thread][0] != down:
+            rows = load_rows(queries, self.query_reader, images)
+            self._scorers[thread] = down, self.comparator.scorer(rows)
+        score: Callable[[Any], Array] = self._scorers[thread][1]
+        return score
+
+    def _kept_targets(self, across: int, targets: Array, images: Array) -> Any:
+        if across in self._prepared:
+            return self._prepared[across]
+        rows = load_rows(targets, self.target_reader, images)
+        prepared = self.comparator.prepare(rows)
+        row_bytes = self.comparator.prepared_bytes(rows.shape[1], rows[0].nbytes)
+        if (len(self._prepared) + 1) * max(len(rows), self.block_rows) * row_bytes <= _KEPT_BYTES:
+            self._prepared[across] = prepared
+        return prepared
 
     def score_pairs(
         self,

@@ -121,7 +121,7 @@ def test_a_mean_is_computed_once_in_a_pass(rng):
         lambda b: reads.append(1) or b, meta=np.empty((0, 0), "f4"), name="counted"
     )
     figures((scores - scores.mean()) / scores.std())
-    assert len(reads) == 2 * 16
+    assert len(reads) == 16
 
 
 def test_out_resumes_only_the_same_scores(rng, tmp_path):
@@ -138,11 +138,11 @@ def test_out_resumes_only_the_same_scores(rng, tmp_path):
     for is_changed in False, True:
         reads[:], life[0] = [], 2
         with pytest.raises(InterruptedError), dask.config.set(num_workers=1):
-            figures(scores, out=tmp_path / "out")
+            figures(scores, out=tmp_path / "out", by=["subject"])
         reads[:], life[0] = [], 9
         values.data[0] += is_changed
-        found = figures(scores, out=tmp_path / "out")
-        assert (found, len(reads)) == (figures(values), 2 + is_changed)
+        found = figures(scores, out=tmp_path / "out", by=["subject"])
+        assert (found, len(reads)) == (figures(values, by=["subject"]), 2 + is_changed)
     saved = json.loads((tmp_path / "out/results.json").read_text())
     assert saved["methods"]["mine"]["masks"]["all"] == found
     assert (saved["protocol"]["images"], saved["protocol"]["subjects"]) == (36, 12)

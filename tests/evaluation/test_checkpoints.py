@@ -52,19 +52,19 @@ def evaluate(matrix, checkpoints=None, masks=MASKS, options=OPTIONS, life=np.inf
 
 def test_interrupted_again_and_again_it_reads_each_tile_once_in_each_pass(matrix, checkpoints):
     expected, reads = evaluate(matrix)
-    for _ in range(reads // 4):
+    for _ in range((reads - 1) // 4):
         with pytest.raises(Killed):
             evaluate(matrix, checkpoints, life=4)
-    assert evaluate(matrix, checkpoints) == (expected, reads % 4)
+    assert evaluate(matrix, checkpoints) == (expected, (reads - 1) % 4 + 1)
     assert evaluate(matrix, checkpoints) == (expected, 0)
-    assert len(checkpoints.scratch.location.names()) == 3
+    assert len(checkpoints.scratch.location.names()) == 2
 
 
 def test_another_tiling_keeps_the_whole_passes(matrix, checkpoints):
     expected, reads = evaluate(matrix)
     with pytest.raises(Killed):
-        evaluate(matrix, checkpoints, life=reads // 3 + 2)
-    assert evaluate(matrix, checkpoints, side=60) == (expected, 2)
+        evaluate(matrix, checkpoints, life=reads // 2 + 2)
+    assert evaluate(matrix, checkpoints, side=60) == (expected, 1)
 
 
 def test_damaged_and_overlapping_parts_are_counted_once(matrix, checkpoints):

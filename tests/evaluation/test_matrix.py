@@ -19,7 +19,7 @@ from hypothesis.extra.numpy import arrays
 
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import ScoreMatrix, evaluate_matrix
-from distlbp.evaluation.collectors import Counts
+from distlbp.evaluation.counts import Counts
 from distlbp.evaluation.curve import Curve
 
 FACES = table(np.repeat(np.arange(20), 10), session=np.tile(np.arange(10), 20))
@@ -105,20 +105,12 @@ def test_a_dask_client_changes_nothing(rng):
         assert evaluate(scores, FACES, FACES, LATER, **options) == alone
 
 
-@pytest.mark.parametrize(("intervals", "passes"), [(False, 2), (True, 3)])
-def test_reads_only_the_upper_triangle_once_per_pass(rng, intervals, passes):
+@pytest.mark.parametrize(("by", "passes"), [([], 1), (["session"], 2)])
+def test_reads_only_the_upper_triangle_once_per_pass(rng, by, passes):
     scores, read = draw_scores(rng, FACES, FACES, symmetric=True), []
     tiles = watched_tiles(scores, 100, True, lambda index, block: read.append(index) or block)
-    evaluate_matrix(ScoreMatrix(tiles, FACES, FACES), LATER, intervals=intervals)
+    evaluate_matrix(ScoreMatrix(tiles, FACES, FACES), LATER, intervals=True, by=by)
     assert read == [(0, 0), (0, 1), (1, 1)] * passes
-
-
-def test_scores_that_change_between_passes_are_refused(rng):
-    drifts = [np.float32(0.01), np.float32(0)]
-    scores = draw_scores(rng, FACES, FACES)
-    tiles = watched_tiles(scores, 200, False, lambda _, block: block + drifts.pop())
-    with pytest.raises(DistlbpError, match="changed while"):
-        evaluate_matrix(ScoreMatrix(tiles, FACES, FACES))
 
 
 def test_separated_scores():

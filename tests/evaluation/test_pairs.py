@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from evaluation.reference import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+import distlbp
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import best_threshold, evaluate_pairs
 
@@ -110,3 +112,21 @@ def test_a_long_list_of_rows_is_counted_as_it_would_be_sorted(rng):
     for key in ("eer", "vr_at_far", "worst", "groups"):
         assert counted[key] == ordered[key]
     assert counted["worst"]["false_accepts"][0]["score"] == scores[~genuine].max()
+
+
+def test_stored_pair_scores_count_the_faces_that_failed(tmp_path):
+    manifest = Path(distlbp.write_drawn_faces(tmp_path / "drawn", subjects=3, images=2).url)
+    paths = pd.read_csv(manifest)["path"]
+    (manifest.parent / paths[0]).write_bytes(b"not an image")
+    pairs = [(0, 1), (2, 3), (4, 5), (0, 2), (1, 3), (3, 4), (1, 5)]
+    (tmp_path / "pairs.txt").write_text("".join(f"{paths[a]} {paths[b]}\n" for a, b in pairs))
+    faces = distlbp.ingest(manifest, tmp_path / "faces.zarr", skip_unreadable=True)
+    model = distlbp.train(faces, tmp_path / "model.zarr", "lbp-chi2", {"grid": "2x2"})
+    features = distlbp.encode(model, faces, tmp_path / "features.zarr")
+    distlbp.match(features, features, tmp_path / "scores.zarr", pairs=tmp_path / "pairs.txt")
+
+    found = distlbp.evaluate(tmp_path / "scores.zarr", threshold=-1e30, allow_overlap=True)
+    assert found["failure_rates"] == {"enrol": 0, "acquire": 1 / 5}
+    errors = found["at_threshold"]
+    assert (errors["genuine"], errors["impostor"]) == (2, 3)
+    assert (errors["gfar"], errors["gfrr"]) == pytest.approx((3 / 4, 1 / 3))

@@ -38,7 +38,7 @@ FILLED = {"ingest": STORES["faces"], "encode": STORES["features"], "match": STOR
 TASKS = 3
 BOOSTING = f"{STORES['model']}/record/scratch/boosting"
 VIEWS = f"{STORES['model']}/record/scratch/views/c/*"
-COUNTED = f"{METHOD}/.evaluation/*-count-{'?' * 16}"
+MATCHED = f"{STORES['scores']}/record/contents"
 
 #: For each stage: an action on a file, once another file shows that part of the stage is done.
 MIDWAY = {
@@ -46,7 +46,7 @@ MIDWAY = {
     for stage, store in FILLED.items()
 } | {
     "train": ("write", BOOSTING, BOOSTING),
-    "evaluate": ("read", f"{STORES['scores']}/score/c/*", COUNTED),
+    "evaluate": ("read", f"{STORES['scores']}/score/c/*", MATCHED),
 }
 STAGES = ("ingest", "train", "encode", "match", "evaluate")
 PATIENCE = 180

@@ -66,8 +66,6 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         "encode": (0, TASKS),
         "match": (0, TASKS),
         "evaluate count": (0, 1),
-        "evaluate refine": (0, 1),
-        "evaluate tally": (0, 1),
     }
 
     def counts(driver):
@@ -104,7 +102,7 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
 
     driver = job.run("--workers", 1)
     driver.expect(0)
-    assert counts(driver) == expected == {"evaluate refine": (0, 1), "evaluate tally": (0, 1)}
+    assert counts(driver) == expected == {"evaluate count": (0, 1)}
     writes = Counter(path for _, action, path in job.journal() if action == "write")
     assert [n for path, n in writes.items() if "/record/chunks/" in path] == [1] * 3 * TASKS
     assert writes[BOOSTING] == 6 + 1

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from distlbp.kernels import counting
-from distlbp.kernels.counting import COARSE_BINS, GENUINE, IMPOSTOR, LANES, NO_KEY
+from distlbp.kernels.counting import BIN_WIDTH, BINS, GENUINE, IMPOSTOR, NO_KEY
 
 
-@pytest.fixture(params=[(1, 1), (13, 7), (135, 301)])
+@pytest.fixture(params=[(1, 1), (13, 7), (35, 1301)])
 def tile(request, rng):
     """Bits, labels and keys, with ties, both zeros and both infinities."""
     values = np.append(rng.normal(size=40), [0, -0.0, np.inf, -np.inf]).astype(np.float32)
@@ -25,35 +25,44 @@ def test_keys_keep_order_and_value(scores):
     np.testing.assert_array_equal(counting.scores_of(keys), scores)
 
 
-def test_count_coarse(tile):
+def test_count_bins(tile, rng):
     bits, labels, keys = tile
-    unsigned = keys.astype(np.int64) - NO_KEY
-    counts, expected = np.zeros((3, COARSE_BINS, LANES), np.int64), np.zeros((3, COARSE_BINS))
-    used = counting.count_coarse(bits, labels, 2, counts.ravel())
-    np.add.at(expected, (labels, unsigned >> 16), 2)
-    np.testing.assert_array_equal(counts.sum(axis=2), expected)
-    assert used == np.bitwise_or.reduce(unsigned, axis=None)
+    bins, low_bits = np.divmod(keys.astype(np.int64) - NO_KEY, BIN_WIDTH)
+    split = np.unique(bins)[2::7].copy()
+    levels = np.searchsorted(split, np.arange(BINS), "right").astype(np.uint16)
+    row_lots, column_lots = (rng.integers(5, size=n, dtype=np.int32) for n in bits.shape)
+    shapes = (3, BINS), (2, len(split) * BIN_WIDTH), (2, 1 + len(split), 5)
+    found, expected = ([np.zeros(shape, np.int64) for shape in shapes] for _ in range(2))
+    counting.count_bins(bits, labels, 2, row_lots, column_lots, split, levels, *found)
+
+    for row, column in np.argwhere(labels):
+        label, number = labels[row, column], bins[row, column]
+        level = int(levels[number])
+        expected[0][label, number] += 2
+        if number in split:
+            expected[1][label - 1, (level - 1) * BIN_WIDTH + low_bits[row, column]] += 2
+        for lot in row_lots[row], column_lots[column]:
+            expected[2][label - 1, list({level, 0} if label == IMPOSTOR else {level}), lot] += 2
+    found[0][0] = 0
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
-def test_count_fine(tile, rng):
+@pytest.mark.parametrize("label", [IMPOSTOR, GENUINE])
+def test_list_cells(tile, label):
     bits, labels, keys = tile
-    unsigned = keys.astype(np.int64) - NO_KEY
-    shifts = rng.integers(14, 17, COARSE_BINS)
-    coarse = np.arange(COARSE_BINS)
-    bases = 4 * coarse - (coarse << (16 - shifts))
-    counts, expected = np.zeros((2, 3, 4 * COARSE_BINS), np.int64)
-    counting.count_fine(bits, labels, 1, bases.astype("u4"), shifts.astype("u1"), counts.ravel())
-    high, low = np.divmod(unsigned, 1 << 16)
-    np.add.at(expected, (labels, 4 * high + (low >> shifts[high])), 1)
-    np.testing.assert_array_equal(counts, expected)
+    low, high = (int(key) for key in np.quantile(keys, [0.9, 0.97], method="lower"))
+    positions = np.empty(bits.size, np.int64)
+    found = counting.list_cells(bits, labels, label, low, high, positions)
+    expected = np.flatnonzero((labels == label) & (keys >= low) & (keys <= high))
+    np.testing.assert_array_equal(positions[:found], expected)
 
 
-def test_row_extremes(tile):
+def test_best_by_row(tile):
     bits, labels, keys = tile
-    out = np.empty((3, len(bits)), np.int32)
-    counting.row_extremes(bits, labels, out)
-    wanted = [(keys, IMPOSTOR), (keys, GENUINE), (-keys, GENUINE)]
-    expected = [x.max(axis=1, where=labels == label, initial=NO_KEY) for x, label in wanted]
+    out = np.empty((2, len(bits)), np.int32)
+    counting.best_by_row(bits, labels, out)
+    expected = [keys.max(axis=1, where=labels == k, initial=NO_KEY) for k in (IMPOSTOR, GENUINE)]
     np.testing.assert_array_equal(out, expected)
 
 
@@ -68,10 +77,13 @@ def test_count_accepted(tile):
     np.testing.assert_array_equal(by_column, expected.sum(axis=2))
 
 
-def test_list_rivals(tile, rng):
+def test_keep_rivals(tile, rng):
     bits, labels, keys = tile
     floors, subjects = keys[:, 0].copy(), rng.integers(30, size=bits.shape[1], dtype=np.int32)
-    rivals = np.full((len(bits), 10), -1, np.int32)
-    counting.list_rivals(bits, labels, floors, subjects, np.full(30, -1, np.int32), rivals)
-    for found, beats in zip(rivals, (keys >= floors[:, None]) & (labels == IMPOSTOR), strict=True):
-        assert found[found >= 0].tolist() == list(dict.fromkeys(subjects[beats]))[:10]
+    rivals, best = (np.full((len(bits), 10), blank, np.int32) for blank in (-1, NO_KEY))
+    counting.keep_rivals(bits, labels, floors, subjects, rivals, best)
+    for row, beats in enumerate((keys >= floors[:, None]) & (labels == IMPOSTOR)):
+        expected = {s: keys[row, beats & (subjects == s)].max() for s in set(subjects[beats])}
+        found = {s: key for s, key in zip(rivals[row], best[row], strict=True) if s >= 0}
+        assert found.items() <= expected.items()
+        assert sorted(found.values()) == sorted(expected.values())[-10:]
