@@ -13,7 +13,7 @@ from distlbp.plots.models import (
     region_weights,
     training_curve,
 )
-from distlbp.plots.summaries import false_matches, score_distributions, sweep
+from distlbp.plots.summaries import degradation, false_matches, score_distributions, sweep
 
 __all__ = [
     "cbp_codes",
@@ -22,6 +22,7 @@ __all__ = [
     "cmc",
     "code_histograms",
     "coded_faces",
+    "degradation",
     "det",
     "difference_images",
     "discard",

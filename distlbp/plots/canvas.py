@@ -10,14 +10,18 @@ from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import offset_copy
 
 from distlbp.errors import DistlbpError
 
 #: A user's own axes to draw on: one for each panel.
 UserAxes: TypeAlias = Axes | Sequence[Axes] | None
 
-#: Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+#: Okabe and Ito's colours, which colour-blind readers can tell apart, and three of Paul Tol's.
+COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"),
+    *("#882255", "#999933", "#332288"),
+)
 BLUE = COLOURS[0]
 RED = COLOURS[1]
 GREY = "#9aa3ad"
@@ -37,6 +41,8 @@ _MAX_NAME_LENGTH = 36
 #: About the width of a character of a tick label, in inches.
 _CHARACTER_WIDTH = 0.064
 _SLANT_DEGREES = 30
+#: In inches.
+_LEGEND_LINE_HEIGHT = 0.17
 
 
 class Plot(Figure):
@@ -150,6 +156,18 @@ def add_legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str], **st
         text.set(text=short_name(name), color=_TEXT_COLOUR, **LITERAL)
 
 
+def legend_height(entries: int) -> float:
+    """The inches that a legend needs under a panel, for the `room_below` of `chart_panels`."""
+    return 0.1 + _LEGEND_LINE_HEIGHT * entries
+
+
+def place_below(axes: Axes, tick_room: float = 0.0) -> dict[str, Any]:
+    """The options of `add_legend` that put it under a panel's labels, where it hides no line."""
+    figure = axes.get_figure(root=True)
+    below = offset_copy(axes.transAxes, figure, x=-0.1, y=-0.42 - tick_room)
+    return {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below}
+
+
 def show_message(axes: Axes, message: str) -> None:
     """Show a message in place of a chart that has nothing to draw."""
     axes.set_axis_off()
@@ -182,9 +200,15 @@ def slanted_height(names: Iterable[str]) -> float:
 
 
 def short_name(name: str, max_length: int = _MAX_NAME_LENGTH) -> str:
-    """A user's name, cut to fit. Control characters are escaped, since SVG cannot hold them."""
+    """A user's name, cut to fit. Control characters are escaped, since SVG cannot hold them.
+
+    The middle is cut out, since the labels of a sweep differ only at their ends.
+    """
     text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
-    return text if len(text) <= max_length else text[: max_length - 1] + "…"
+    if len(text) <= max_length:
+        return text
+    kept = (max_length - 1) // 2
+    return f"{text[:kept]}…{text[-kept:]}"
 
 
 def _label_user_axes(

@@ -1,5 +1,6 @@
 """Plots with a curve for each contender: ROC, DET, CMC, open-set, discards and gallery sizes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,10 @@ from distlbp.plots.canvas import (
     UserAxes,
     add_legend,
     chart_panels,
+    legend_height,
+    place_below,
     show_message,
+    text_width,
 )
 from distlbp.plots.selection import (
     LineStyle,
@@ -32,7 +36,16 @@ from distlbp.plots.selection import (
 )
 from distlbp.results import Mask
 
-_MIN_RATE = 1e-6
+_MIN_RATE = 1e-12
+#: An axis that reaches below this gives its rates as powers of ten, since % would be mostly zeros.
+_MIN_RATE_IN_PERCENT = 1e-5
+_MAX_LOG_TICKS = 7
+#: Two ticks of a DET's x axis are at least this share of it apart.
+_MIN_TICK_GAP = 0.13
+#: A legend with more entries, or a wider one in inches, goes under its panel.
+_MAX_INSET_ENTRIES = 5
+_MAX_INSET_WIDTH = 1.1
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 #: Begins the id of each line that is a curve of results, to tell it from a user's own lines.
 _CURVE_ID = "curve-"
 
@@ -90,12 +103,12 @@ def det(
     # A rate of 0 lies off these axes.
     max_far = min(0.7, _det_axis_end(fars[frrs > 0]))
     max_frr = min(0.99, _det_axis_end(frrs))
-    far_ticks = [1e-5 if min_far < 1e-4 else 1e-4, 1e-3, 0.01, 0.1, 0.5]
+    far_ticks = _det_ticks(min_far, max_far)
     frr_ticks = [1e-3, 0.01, 0.05, 0.2, 0.5, 0.8, 0.95]
     for axes in panels:
         axes.set_xscale("function", functions=(_deviate, ndtr))
         axes.set_yscale("function", functions=(_deviate, ndtr))
-        axes.set_xticks(far_ticks, _percents(far_ticks))
+        _set_rate_ticks(axes, far_ticks, min_far)
         axes.set_yticks(frr_ticks, _percents(frr_ticks))
         # A curve meets this diagonal at its equal error rate.
         axes.plot([_MIN_RATE, 0.99], [_MIN_RATE, 0.99], color=GREY, linewidth=0.7, zorder=1)
@@ -152,7 +165,9 @@ def discard(
 
     Parameters
     ----------
-    quality : a column of `quality`; by default the first
+    quality : one of the columns that the run's `quality` named; by default the first
+    mask : the mask whose pairs count
+    results, methods, ax : as for `roc`
     """
     contenders = read_contenders(results)
     found = optional_figures(choose("method", contenders, methods), mask, "discard", "quality")
@@ -163,13 +178,15 @@ def discard(
     for label, by_quality in found.items():
         curve = choose_one("quality", by_quality, quality)
         points[label] = 100 * np.array([curve["discarded"], curve["fnmr"]])
-    figure, (axes,) = chart_panels(
+    figure, (axes,), legend_place = _curve_panels(
         [f"Discarding by {quality}"],
         "Genuine pairs discarded (%)",
         "False non-match rate (%)",
-        ax=ax,
+        list(points),
+        "best",
+        ax,
     )
-    _draw_curves(axes, points, contender_styles(contenders), "best", drawstyle="steps-post")
+    _draw_curves(axes, points, contender_styles(contenders), legend_place, drawstyle="steps-post")
     axes.set_xlim(left=0)
     _start_y_at_zero(axes)
     return figure
@@ -188,6 +205,8 @@ def gallery_sizes(
     Parameters
     ----------
     fpir : 0.1, 0.01 or 0.001; by default 0.01, or 0.1 with too few searches
+    mask : the mask whose pairs count
+    results, methods, ax : as for `roc`
     """
     contenders = read_contenders(results)
     chosen = choose("method", contenders, methods)
@@ -199,13 +218,15 @@ def gallery_sizes(
         fnirs = choose_one("FPIR", each["fnir_at_fpir"], str(fpir))
         if fnirs:
             points[label] = np.array([each["subjects"], 100 * np.array(fnirs)])
-    figure, (axes,) = chart_panels(
+    figure, (axes,), legend_place = _curve_panels(
         [f"At FPIR {100 * float(fpir):g}%"],
         "Subjects in the gallery",
         "False negative identification rate (%)",
-        ax=ax,
+        list(points),
+        "best",
+        ax,
     )
-    _draw_curves(axes, points, contender_styles(contenders), "best", marker="o", markersize=3)
+    _draw_curves(axes, points, contender_styles(contenders), legend_place, marker="o", markersize=3)
     if points:
         sizes = next(iter(found.values()))["subjects"]
         step = 1 + len(sizes) // 7
@@ -247,16 +268,18 @@ class _CurveChart:
         """Returns the figure, and those of its panels that have a curve."""
         contents = _arrange_panels(results, masks, methods, on_one_axes=isinstance(ax, Axes))
         titles = [panel.title for panel in contents]
-        figure, panels = chart_panels(titles, self.x_label, self.y_label, ax=ax)
+        figure, panels, legend_place = _curve_panels(
+            titles, self.x_label, self.y_label, list(contents[0].masks), self.legend_place, ax
+        )
         for axes, panel in zip(panels, contents, strict=True):
-            self._draw_panel(axes, panel)
+            self._draw_panel(axes, panel, legend_place)
         return figure, [axes for axes in panels if _curves_on(axes)]
 
-    def _draw_panel(self, axes: Axes, panel: _Panel) -> None:
+    def _draw_panel(self, axes: Axes, panel: _Panel, legend_place: str) -> None:
         found = {name: self.points(mask) for name, mask in panel.masks.items()}
         points = {name: xy for name, xy in found.items() if xy is not None}
         # Steps, because no threshold gives a rate between two points.
-        lines = _draw_curves(axes, points, panel.styles, self.legend_place, drawstyle="steps-post")
+        lines = _draw_curves(axes, points, panel.styles, legend_place, drawstyle="steps-post")
         colours = [line.get_color() for line in lines.values()]
         for name, line in lines.items():
             band = self.band(panel.masks[name]) if self.band else None
@@ -299,6 +322,19 @@ def _arrange_panels(
     return [panel]
 
 
+def _curve_panels(
+    titles: list[str], x_label: str, y_label: str, names: list[str], legend_place: str, ax: UserAxes
+) -> tuple[Plot, list[Axes], str]:
+    """Empty panels, and where their legends of these names go: "below", if they would hide much."""
+    room = 0.0
+    is_large = len(names) > _MAX_INSET_ENTRIES or text_width(names) > _MAX_INSET_WIDTH
+    if is_large and ax is None:
+        room = legend_height(len(names))
+        legend_place = "below"
+    figure, panels = chart_panels(titles, x_label, y_label, ax=ax, room_below=room)
+    return figure, panels, legend_place
+
+
 def _draw_curves(
     axes: Axes,
     points: Mapping[str, Any],
@@ -318,7 +354,8 @@ def _draw_curves(
     if not curves:
         show_message(axes, "These results have no such curve.")
     elif had_curves or any(points):  # The one curve of an evaluation has no name.
-        add_legend(axes, curves, [str(line.get_label()) for line in curves], loc=legend_place)
+        place = place_below(axes) if legend_place == "below" else {"loc": legend_place}
+        add_legend(axes, curves, [str(line.get_label()) for line in curves], **place)
     return lines
 
 
@@ -345,21 +382,35 @@ def _roc_band(mask: Mask) -> Array | None:
 
     Intervals exist at a few FARs. Their distances from the curve are interpolated in log FAR, and
     shrink to 0 at a FAR of 1.
+
+    A rate without errors has a wider interval than one with a few. But the true curve never falls,
+    so a lower limit also holds at every higher FAR, and an upper limit at every lower one.
     """
     intervals = mask.get("intervals", {}).get("vr_at_far", {})
     known = sorted((far for far, interval in intervals.items() if interval), key=float)
     points = _roc_points(mask)
     if not known or points is None:
         return None
-    known_logs = np.log([*map(float, known), 1])
-    distances = [np.subtract(intervals[far], mask["vr_at_far"][far] or 0) for far in known]
-    below, above = np.transpose([*distances, (0, 0)])
+    known_fars = np.array([*map(float, known), 1])
+    known_rates = np.array([*(mask["vr_at_far"][far] for far in known), 1])
+    limits = np.array([*(intervals[far] for far in known), (1, 1)])
+    known_lows, known_highs = _never_falling(limits[:, 0], limits[:, 1])
+
     # The corners of the curve's steps.
-    fars = np.repeat(points[0], 2)[1:]
-    rates = np.repeat(points[1], 2)[:-1]
-    low = np.clip(rates + np.interp(np.log(fars), known_logs, below), 0, 1)
-    high = np.clip(rates + np.interp(np.log(fars), known_logs, above), 0, 1)
-    return np.array([fars, low, high])[:, fars >= float(known[0])]
+    corners = np.array([np.repeat(points[0], 2)[1:], np.repeat(points[1], 2)[:-1]])
+    fars, rates = corners[:, corners[0] >= known_fars[0]]
+    low = rates + np.interp(np.log(fars), np.log(known_fars), known_lows - known_rates)
+    high = rates + np.interp(np.log(fars), np.log(known_fars), known_highs - known_rates)
+    # Between two reported FARs, each edge stays between its two limits there.
+    after = np.searchsorted(known_fars, fars).clip(1, len(known))
+    low = np.clip(low, known_lows[after - 1], known_lows[after])
+    high = np.clip(high, known_highs[after - 1], known_highs[after])
+    return np.array([fars, *_never_falling(np.minimum(low, rates), np.maximum(high, rates))])
+
+
+def _never_falling(lows: Array, highs: Array) -> tuple[Array, Array]:
+    """Narrow the limits of a rising curve, so that they rise too."""
+    return np.maximum.accumulate(lows), np.minimum.accumulate(highs[::-1])[::-1]
 
 
 def _det_band(mask: Mask) -> Array | None:
@@ -413,21 +464,51 @@ def _det_axis_end(rates: Array) -> float:
     return float(ndtr(_deviate(rates.max(initial=0.05)) + 0.3))
 
 
-def _deviate(rates: Array) -> Any:
+def _deviate(rates: Array | float) -> Any:
     """The standard normal deviates of rates, kept finite."""
-    return ndtri(np.clip(rates, 1e-9, 1 - 1e-9))
+    return ndtri(np.clip(rates, _MIN_RATE / 10, 1 - 1e-9))
 
 
 def _set_log_rate_axes(panels: list[Axes]) -> None:
     """Give all panels the same logarithmic x axis and the same linear y axis, both in %."""
     x, rates = _all_points(panels)
     start = _axis_start(x)
-    ticks = 10.0 ** np.arange(np.ceil(np.log10(start) - 1e-9), 1)
+    powers = _powers_of_ten(start)
+    ticks = powers[:: math.ceil(len(powers) / _MAX_LOG_TICKS)][::-1]
     for axes in panels:
         axes.set(xscale="log", xlim=(start, 1))
-        axes.set_xticks(ticks, _percents(ticks))
+        _set_rate_ticks(axes, ticks, start)
         axes.minorticks_off()
         _set_linear_rate_axis(axes, rates)
+
+
+def _powers_of_ten(lowest: float) -> list[float]:
+    """1, 0.1, 0.01 and so on, down to a rate."""
+    decades = math.floor(1e-9 - math.log10(lowest))
+    return [10.0**-decade for decade in range(decades + 1)]
+
+
+def _det_ticks(start: float, end: float) -> list[float]:
+    """The round rates that have room on a DET's x axis, which crowds the low ones together."""
+    min_gap = _MIN_TICK_GAP * (_deviate(end) - _deviate(start))
+    ticks: list[float] = []
+    for rate in [*reversed(_powers_of_ten(start)[1:]), 0.5]:
+        if rate <= end and (not ticks or _deviate(rate) - _deviate(ticks[-1]) >= min_gap):
+            ticks.append(rate)
+    return ticks
+
+
+def _set_rate_ticks(axes: Axes, ticks: list[float], start: float) -> None:
+    """Put ticks on an x axis of rates that starts at `start`, and whose label ends in "(%)"."""
+    if start >= _MIN_RATE_IN_PERCENT:
+        axes.set_xticks(ticks, _percents(ticks))
+        return
+    names = [
+        f"{tick:g}" if tick > 0.1 else "10" + str(round(math.log10(tick))).translate(_SUPERSCRIPTS)
+        for tick in ticks
+    ]
+    axes.set_xticks(ticks, names)
+    axes.xaxis.label.set_text(axes.get_xlabel().removesuffix(" (%)"))
 
 
 def _set_linear_rate_axis(axes: Axes, rates: Array) -> None:

@@ -52,6 +52,7 @@ def code_histograms(
     ----------
     model : an ``mblbp-boost`` model, or its path
     scales : those to draw; by default all of the model's
+    ax : your own axes to draw on, one for each scale
     """
     counts = _open_model(model, "code_count", "code histograms")["code_count"]
     if counts.sizes["code"] != len(uniform_table()):

@@ -7,6 +7,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+from matplotlib.colors import to_hex, to_rgb
+
 from distlbp.errors import DistlbpError, some_of
 from distlbp.locations import Location, PathLike
 from distlbp.plots.canvas import COLOURS
@@ -14,10 +17,11 @@ from distlbp.results import (
     Figures,
     Outcome,
     Results,
+    degraded_figures,
     first_seed,
     headline,
-    pick,
     rate_and_deviation,
+    split_degradation,
     sweep_of,
 )
 from distlbp.stores.runs import read_results
@@ -39,6 +43,36 @@ _DASHES = (
 )
 
 
+#: The lightest and the darkest shade of a colour have this much white or black in them.
+_STRONGEST_SHADE = 0.55
+
+
+class LevelAxis(NamedTuple):
+    """The x axis for a kind of damage.
+
+    Attributes
+    ----------
+    name, title : what the level changes, for a heading; and the label of the axis
+    clean : the level at which clean probes are drawn
+    is_falling : whether a lower level is worse
+    """
+
+    name: str
+    title: str
+    clean: float
+    is_falling: bool = False
+
+
+LEVEL_AXES = {
+    "blur": LevelAxis("blur", "Blur of the probes (pixels)", 0),
+    "noise": LevelAxis("noise", "Noise of the probes (grey levels)", 0),
+    "dark": LevelAxis("brightness", "Brightness of the probes (factor)", 1, is_falling=True),
+    "small": LevelAxis("resolution", "Divisor of the probes' resolution", 1),
+    "jpeg": LevelAxis("JPEG quality", "JPEG quality of the probes", 100, is_falling=True),
+    "cover": LevelAxis("occlusion", "Hidden share of the probes' faces", 0),
+}
+
+
 class LineStyle(NamedTuple):
     """A line's colour and dashes, under matplotlib's names for them."""
 
@@ -58,28 +92,23 @@ class LineStyle(NamedTuple):
 def contender_styles(methods: Mapping[str, Outcome]) -> dict[str, LineStyle]:
     """The style of each contender, for every plot and for the report's page.
 
-    Give all the contenders of the results, whichever are drawn. The best variants come first, so
-    they have the same styles with or without the rest of their sweep.
+    Give all the contenders of the results, whichever are drawn. Each label has a colour. Its best
+    variant gets that colour, with or without the rest of its sweep, and the others shades of it.
     """
-    labels = dict.fromkeys([*best_variants(methods), *methods])
-    return {label: LineStyle.numbered(number) for number, label in enumerate(labels)}
+    styles = {}
+    for number, (best, variants) in enumerate(_variants_by_best(methods).items()):
+        style = LineStyle.numbered(number)
+        styles[best] = style
+        others = [label for label in variants if label != best]
+        shades = _shades(style.color, len(others))
+        for step, (label, shade) in enumerate(zip(others, shades, strict=True), 1):
+            styles[label] = LineStyle(shade, LineStyle.numbered(number + step).linestyle)
+    return styles
 
 
 def best_variants(methods: Mapping[str, Outcome]) -> dict[str, Outcome]:
     """The contenders that are not swept, and of each sweep the one with the best headline rate."""
-
-    def headline_rate(label: str) -> float:
-        rate, _ = rate_and_deviation(methods[label], "all", headline(methods[label], "all"))
-        return rate or 0
-
-    sweeps: dict[str, list[str]] = {}
-    for label, method in methods.items():
-        sweeps.setdefault(sweep_of(label, method)["label"], []).append(label)
-    best = [
-        max(labels, key=headline_rate) if len(labels) > 1 else labels[0]
-        for labels in sweeps.values()
-    ]
-    return {label: methods[label] for label in best}
+    return {label: methods[label] for label in _variants_by_best(methods)}
 
 
 def read_contenders(results: ResultsOrFolder) -> dict[str, Outcome]:
@@ -134,12 +163,44 @@ def optional_figures(
     return found
 
 
-def rate_interval(method: Figures, mask: str, name: str) -> Sequence[float] | None:
-    """The confidence interval of a rate, named as for `rate_and_deviation`, if it has one."""
-    if name == "accuracy":  # It belongs to the whole test, not to a mask.
-        return method.get("accuracy_interval") if mask == "all" else None
-    interval: Sequence[float] | None = pick(method["masks"][mask].get("intervals", {}), name)
-    return interval
+def degraded_levels(methods: Mapping[str, Outcome]) -> dict[str, dict[str, dict[float, Figures]]]:
+    """The figures with degraded probes, by kind of damage, contender and level, mildest first."""
+    kinds: dict[str, dict[str, dict[float, Figures]]] = {}
+    for label, method in methods.items():
+        for key in method.get("degraded", ()):
+            kind, level = split_degradation(key)
+            kinds.setdefault(kind, {}).setdefault(label, {})[level] = degraded_figures(method, key)
+    for kind, contenders in kinds.items():
+        for label, by_level in contenders.items():
+            levels = sorted(by_level, reverse=LEVEL_AXES[kind].is_falling)
+            contenders[label] = {level: by_level[level] for level in levels}
+    return kinds
+
+
+def _variants_by_best(methods: Mapping[str, Outcome]) -> dict[str, list[str]]:
+    """The labels of each sweep's variants, by that of its best. Other contenders stand alone."""
+
+    def headline_rate(label: str) -> float:
+        rate, _ = rate_and_deviation(methods[label], "all", headline(methods[label], "all"))
+        return rate or 0
+
+    sweeps: dict[str, list[str]] = {}
+    for label, method in methods.items():
+        sweeps.setdefault(sweep_of(label, method)["label"], []).append(label)
+    return {
+        max(labels, key=headline_rate) if len(labels) > 1 else labels[0]: labels
+        for labels in sweeps.values()
+    }
+
+
+def _shades(colour: str, count: int) -> list[str]:
+    """So many shades of a colour, from light to dark, without the colour itself."""
+    rgb = np.array(to_rgb(colour))
+    darker = count // 2
+    whites = np.linspace(_STRONGEST_SHADE, 0, count - darker, endpoint=False)
+    blacks = np.linspace(_STRONGEST_SHADE, 0, darker, endpoint=False)[::-1]
+    shades = [rgb + white * (1 - rgb) for white in whites] + [rgb * (1 - black) for black in blacks]
+    return [to_hex(shade) for shade in shades]
 
 
 def _name_runs(runs: Sequence[Any]) -> dict[str, Any]:

@@ -1,14 +1,15 @@
-"""Plots of results that are not trade-off curves: score distributions, sweeps and group errors."""
+"""Plots of results that are not trade-off curves: scores, sweeps, degradation and groups."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import offset_copy
 
+from distlbp.errors import DistlbpError
 from distlbp.plots.canvas import (
     GREY,
     LITERAL,
@@ -16,6 +17,8 @@ from distlbp.plots.canvas import (
     UserAxes,
     add_legend,
     chart_panels,
+    legend_height,
+    place_below,
     set_slanted_ticks,
     short_name,
     show_message,
@@ -23,22 +26,26 @@ from distlbp.plots.canvas import (
     text_width,
 )
 from distlbp.plots.selection import (
+    LEVEL_AXES,
+    LevelAxis,
     LineStyle,
     Names,
     ResultsOrFolder,
     choose,
     choose_one,
     contender_styles,
+    degraded_levels,
     first_fold_mask,
     optional_figures,
-    rate_interval,
     read_contenders,
 )
 from distlbp.results import (
+    Figures,
     Mask,
     Outcome,
     as_typed,
     headline,
+    interval_of,
     point_name,
     rate_and_deviation,
     rate_names,
@@ -51,8 +58,9 @@ _SweepLines: TypeAlias = dict[str, dict[str, Any]]
 #: With more groups, a heat map gets a colour bar in place of a number in each cell.
 _MAX_LABELLED_GROUPS = 6
 _MAX_GROUP_NAME_LENGTH = 24
-#: In inches.
-_LEGEND_LINE_HEIGHT = 0.17
+_POINT_SIZE = 4
+#: Two ticks of levels are at least this share of their axis apart.
+_MIN_TICK_GAP = 0.11
 
 
 class _Estimate(NamedTuple):
@@ -69,6 +77,11 @@ def score_distributions(
     """Histograms of genuine and impostor scores, with a panel for each method.
 
     Seeds and the folds of ``kfold`` share no scale of scores, so the first is drawn.
+
+    Parameters
+    ----------
+    mask : the mask whose pairs count
+    results, methods, ax : as for `roc`
     """
     contenders = read_contenders(results)
     styles = contender_styles(contenders)
@@ -92,14 +105,13 @@ def sweep(
     Parameters
     ----------
     rate : ``"accuracy"``, ``"rank_1"``, ``"eer"``, or a false accept rate such as ``"0.01"`` for
-        the verification rate there. By default the accuracy, or else the report's first rate.
+        the verification rate there. By default the accuracy, or else the report's main rate.
+    mask : the mask whose pairs count
+    results, ax : as for `roc`
     """
     contenders = read_contenders(results)
     styles = contender_styles(contenders)
-    first = next(iter(contenders.values()))
-    choose_one("mask", first["masks"], mask)
-    rate = str(rate or headline(first, mask))
-    choose_one("rate", dict.fromkeys(rate_names(first)), rate)
+    rate = _choose_rate(contenders, mask, rate)
     estimates, bar_meaning = _estimate_rates(contenders, mask, rate)
 
     lines_by_key = _group_into_lines(contenders)
@@ -111,7 +123,6 @@ def sweep(
         levels = []
         legend_lines = 0  # The tick labels name the contenders.
 
-    # The legend goes under the panel and its labels, where it hides no line.
     ticks = [short_name(name) for lines in lines_by_key.values() for name in _categories(lines)]
     tick_room = 0.05 + slanted_height(ticks)
     figure, panels = chart_panels(
@@ -119,7 +130,7 @@ def sweep(
         "",
         f"{rate_title(rate)} (%)",
         ax=ax,
-        room_below=tick_room + 0.1 + _LEGEND_LINE_HEIGHT * legend_lines,
+        room_below=tick_room + legend_height(legend_lines),
         room_left=max(0.0, text_width(ticks[:1]) - 1.2),  # The first label slants past the y axis.
     )
     for axes, (key, lines) in zip(panels, lines_by_key.items(), strict=True):
@@ -127,14 +138,63 @@ def sweep(
         handles = _draw_sweep_lines(axes, lines, estimates, styles)
         for label in levels:
             level, low, high = estimates[label]
-            handles[label] = axes.axhline(
-                level, **styles[label].with_dashes(len(handles))._asdict()
-            )
+            handles[label] = axes.axhline(level, **styles[label]._asdict())
             axes.axhspan(low, high, facecolor=styles[label].color, alpha=0.12)
         if legend_lines:
-            below = offset_copy(axes.transAxes, figure, y=-0.42 - tick_room)
-            place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": below}
+            place = place_below(axes, tick_room)
             add_legend(axes, list(handles.values()), list(handles), **place)
+    return figure
+
+
+def degradation(
+    results: ResultsOrFolder,
+    *,
+    kinds: Names = None,
+    rate: str | None = None,
+    methods: Names = None,
+    ax: UserAxes = None,
+) -> Plot:
+    """A rate against the level of damage to the probes, with a panel for each kind of damage.
+
+    Each contender's line starts at its rate with clean probes. Error bars are as in `sweep`.
+
+    Parameters
+    ----------
+    results : those of a run with `degrade`
+    kinds : those to draw, such as ``"blur"``; by default all
+    rate : as for `sweep`
+    methods, ax : as for `roc`
+    """
+    contenders = read_contenders(results)
+    styles = contender_styles(contenders)
+    chosen = choose("method", contenders, methods)
+    rate = _choose_rate(chosen, "all", rate)
+    present = degraded_levels(chosen)
+    if not present:
+        raise DistlbpError("These results lack what this plot shows. Run with `degrade`.")
+    by_kind = choose("kind of damage", present, kinds)
+    figures = {}
+    for kind, lines in by_kind.items():
+        for label, by_level in lines.items():
+            figures[kind, label, None] = chosen[label]
+            figures |= {(kind, label, level): each for level, each in by_level.items()}
+    estimates, bar_meaning = _estimate_rates(figures, "all", rate)
+    figure, panels = chart_panels(
+        [f"By {LEVEL_AXES[kind].name}{bar_meaning}" for kind in by_kind],
+        "",
+        f"{rate_title(rate)} (%)",
+        ax=ax,
+        room_below=legend_height(max(len(lines) for lines in by_kind.values())),
+    )
+    for axes, (kind, lines) in zip(panels, by_kind.items(), strict=True):
+        axis = LEVEL_AXES[kind]
+        handles = []
+        for label, by_level in lines.items():
+            points = [estimates[kind, label, level] for level in [None, *by_level]]
+            handles.append(_draw_estimates(axes, [axis.clean, *by_level], points, styles[label]))
+        _set_level_axis(axes, axis, {level for by_level in lines.values() for level in by_level})
+        place = place_below(axes) if ax is None else {}
+        add_legend(axes, handles, list(lines), **place)
     return figure
 
 
@@ -151,6 +211,8 @@ def false_matches(
     Parameters
     ----------
     by : a column of `by`, or an intersection such as ``"sex,glasses"``; by default the last
+    mask : the mask whose pairs count
+    results, methods, ax : as for `roc`
     """
     chosen = choose("method", read_contenders(results), methods)
     found = optional_figures(chosen, mask, "fairness", "by")
@@ -204,11 +266,20 @@ def _draw_histograms(axes: Axes, mask: Mask, colour: str) -> None:
     add_legend(axes, list(handles.values()), list(handles), loc="upper right")
 
 
+def _choose_rate(contenders: Mapping[str, Outcome], mask: str, rate: str | None) -> str:
+    """The name of the rate that the user asked for, or else of the headline rate."""
+    first = next(iter(contenders.values()))
+    choose_one("mask", first["masks"], mask)
+    name = str(rate or headline(first, mask))
+    choose_one("rate", dict.fromkeys(rate_names(first)), name)
+    return name
+
+
 def _estimate_rates(
-    contenders: Mapping[str, Outcome], mask: str, name: str
-) -> tuple[dict[str, _Estimate], str]:
+    contenders: Mapping[Any, Figures], mask: str, name: str
+) -> tuple[dict[Any, _Estimate], str]:
     """Each contender's rate with its error bar, and the end of a title that says what bars are."""
-    intervals = {label: rate_interval(method, mask, name) for label, method in contenders.items()}
+    intervals = {label: interval_of(method, mask, name) for label, method in contenders.items()}
     has_intervals = any(intervals.values())
     estimates = {}
     for label, method in contenders.items():
@@ -264,21 +335,53 @@ def _draw_sweep_lines(
     else:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     handles = {}
-    for number, (name, line) in enumerate(lines.items()):
-        points = []
-        for label, value in line.items():
-            position = categories.index(as_typed(value)) if categories else value
-            points.append((position, *estimates[label]))
-        x, rates, lows, highs = np.array(sorted(points)).T
-        # A line has several variants. Styles list the best variants first, so the line that has a
-        # method's best variant gets the colour which the report shows for that method.
+    for name, line in lines.items():
+        positions = {
+            label: categories.index(as_typed(value)) if categories else value
+            for label, value in line.items()
+        }
+        labels = sorted(positions, key=positions.__getitem__)
+        # Styles list a label's best variant first, so the line through it has the label's colour.
         leader = next(label for label in styles if label in line)
-        style = styles[leader].with_dashes(number)
-        (handles[name],) = axes.plot(x, rates, marker="o", markersize=3.5, **style._asdict())
-        # Around the middle of the bar, since an interval need not be symmetric about its rate.
-        middles = (lows + highs) / 2
-        axes.errorbar(x, middles, highs - middles, fmt="none", ecolor=style.color, capsize=2)
+        handles[name] = _draw_estimates(
+            axes,
+            [positions[label] for label in labels],
+            [estimates[label] for label in labels],
+            styles[leader],
+            point_colours=[styles[label].color for label in labels],
+        )
     return handles
+
+
+def _draw_estimates(
+    axes: Axes,
+    x: Sequence[float],
+    estimates: Sequence[_Estimate],
+    style: LineStyle,
+    point_colours: Sequence[str] = (),
+) -> Line2D:
+    """Draw a line through rates with their error bars. Its points may have their own colours."""
+    rates, lows, highs = np.array(estimates).T
+    (line,) = axes.plot(x, rates, marker="o", markersize=_POINT_SIZE, **style._asdict())
+    # Around the middle of the bar, since an interval need not be symmetric about its rate.
+    middles = (lows + highs) / 2
+    bars = {"ecolor": style.color, "elinewidth": 0.9, "capsize": 2, "alpha": 0.7}
+    axes.errorbar(x, middles, highs - middles, fmt="none", **bars)
+    if len(set(point_colours)) > 1:
+        axes.scatter(x, rates, s=_POINT_SIZE**2, c=point_colours, zorder=3)
+    return line
+
+
+def _set_level_axis(axes: Axes, axis: LevelAxis, levels: set[float]) -> None:
+    """Label the x axis from clean probes to the worst, with a tick at each level that has room."""
+    ticks = {axis.clean: "clean"}
+    span = max(abs(level - axis.clean) for level in levels)
+    for level in sorted(levels, reverse=not axis.is_falling):
+        if all(abs(level - tick) > _MIN_TICK_GAP * span for tick in ticks):
+            ticks[level] = f"{level:g}"
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.xaxis.label.set_text(axis.title)
+    axes.xaxis.set_inverted(axis.is_falling)
 
 
 def _group_names(matrix: dict[str, Any]) -> list[str]:

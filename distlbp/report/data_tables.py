@@ -8,7 +8,7 @@ from typing import Any
 from distlbp.errors import some_of
 from distlbp.images.audit import FINDINGS
 from distlbp.parts import Exhibit
-from distlbp.report.exports import Number, ReportTable, TableRow, percent
+from distlbp.report.tables import Number, ReportTable, TableRow, percent
 from distlbp.results import Figures, Results, first_seed
 from distlbp.stages.templates import PATH_JOINER
 

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 import jinja2
 import pandas as pd
@@ -15,50 +16,16 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location
 from distlbp.parts import Exhibit
-from distlbp.plots.canvas import Plot
 from distlbp.plots.code_images import face_boxes
 from distlbp.plots.selection import best_variants, contender_styles, first_fold_mask
 from distlbp.report import data_tables, rate_tables
-from distlbp.report.exports import ReportTable, file_stem, replace_exports
-from distlbp.results import Outcome, Results, as_typed, sweep_of
+from distlbp.report.exports import Exports
+from distlbp.report.tables import ReportTable
+from distlbp.results import Outcome, Results, as_typed, rate_title, sweep_of
 from distlbp.stages.model import Model
 from distlbp.stages.templates import PATH_JOINER
 from distlbp.stores.read import is_store, open_dataset
 from distlbp.stores.runs import MODEL, REPORT, fold_folders
-
-
-class Exports:
-    """Collects the tables and plots that the template shows, to write them as files."""
-
-    def __init__(self, with_pdf: bool) -> None:
-        self._with_pdf = with_pdf
-        self._tables: dict[str, ReportTable] = {}
-        self._plot_stems: set[str] = set()
-        self._plot_files: dict[str, bytes] = {}
-
-    def add_table(self, table: ReportTable) -> str:
-        """Returns the stem that its files get."""
-        stem = file_stem(table.name, self._tables)
-        self._tables[stem] = table
-        return stem
-
-    def add_plot(self, name: str, plot: Plot) -> bytes:
-        """Returns the plot as SVG."""
-        stem = file_stem(name, self._plot_stems)
-        self._plot_stems.add(stem)
-        svg = plot.to_svg()
-        self._plot_files[f"{stem}.svg"] = svg
-        if self._with_pdf:
-            self._plot_files[f"{stem}.pdf"] = plot.to_pdf()
-        return svg
-
-    def write(self, folder: Location) -> None:
-        table_files = {}
-        for stem, table in self._tables.items():
-            table_files[f"{stem}.csv"] = table.to_csv()
-            table_files[f"{stem}.tex"] = table.to_latex()
-        replace_exports(folder / "tables", table_files)
-        replace_exports(folder / "plots", self._plot_files)
 
 
 @dataclass
@@ -88,7 +55,8 @@ def write_page(results: Results, folder: Location, show_faces: bool, pdf: bool) 
             faces_fault = f"The faces cannot be shown. {error}"
     warnings = results.warnings()
     exports = Exports(with_pdf=pdf)
-    text = _template(exports).render(
+    text = _template().render(
+        exports=exports,
         results=results,
         warnings=warnings,
         caveats=[note for note in results.caveats() if note not in warnings],
@@ -115,7 +83,8 @@ def write_page(results: Results, folder: Location, show_faces: bool, pdf: bool) 
     exports.write(folder)
 
 
-def _template(exports: Exports) -> jinja2.Template:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("distlbp.report"),
         autoescape=True,
@@ -125,12 +94,16 @@ def _template(exports: Exports) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {
-        "exports": exports,
         "rate_tables": rate_tables,
         "data_tables": data_tables,
         "draw": plots,
     }
-    environment.filters |= {"base64": _base64, "grouped": "{:,}".format, "as_typed": as_typed}
+    environment.filters |= {
+        "base64": _base64,
+        "grouped": "{:,}".format,
+        "as_typed": as_typed,
+        "rate_title": rate_title,
+    }
     return environment.get_template("page.html")
 
 
@@ -192,7 +165,7 @@ def _shown_paths(errors: dict[str, list[ReportTable]]) -> set[str]:
     paths = set()
     for tables in errors.values():
         for table in tables:
-            for _, query, _, target, *_ in table.rows[: table.max_shown]:
+            for _, query, _, target, *_ in table.shown_rows:
                 paths |= {str(query), str(target)}
     return paths
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from distlbp.evaluation.curve import FARS
+from distlbp.degradation import KINDS
 from distlbp.evaluation.identification import FPIRS
 from distlbp.evaluation.intervals import FEWEST_SUBJECTS
-from distlbp.plots.selection import first_fold_mask, rate_interval
-from distlbp.report.exports import MAX_SHOWN_ROWS, Number, ReportTable, TableRow, percent
+from distlbp.plots.selection import LEVEL_AXES, degraded_levels, first_fold_mask
+from distlbp.report.tables import MAX_SHOWN_ROWS, Number, ReportTable, TableRow, percent
 from distlbp.results import (
     HEADLINE_FARS,
     Figures,
@@ -18,6 +18,7 @@ from distlbp.results import (
     as_typed,
     first_seed,
     headline,
+    interval_of,
     missed_and_deviation,
     pick,
     point_name,
@@ -27,8 +28,6 @@ from distlbp.results import (
     sweep_of,
 )
 
-#: The column title of each rate of verification, by the rate's name.
-_VERIFICATION = {name: rate_title(name) for name in ("eer", *FARS)}
 _RANKS = (1, 5, 10, 20)
 _GROUP_COUNTS = ("false_rejects", "genuine", "false_accepts", "impostor")
 _GROUP_TOO_SMALL = f"A group's rate needs such pairs of at least {FEWEST_SUBJECTS} subjects."
@@ -41,8 +40,7 @@ def sweep(results: Results) -> ReportTable:
     sweeps = [sweep_of(label, method) for label, method in methods.items()]
     keys = list(dict.fromkeys(key for each in sweeps for key in each["values"]))
     main = headline(first, "all")
-    # Where there is an accuracy, rank 1 would repeat it.
-    names = [name for name in rate_names(first) if (main, name) != ("accuracy", "rank_1")]
+    names = _distinct_rates(results)
     columns = [_rate_column(results, "all", name, mark_best=name == main) for name in names]
     rows: list[TableRow] = []
     if keys or "seeds" in first:
@@ -96,19 +94,81 @@ def accuracy(results: Results) -> ReportTable:
     return ReportTable("accuracy", title, header, rows, caption, warnings=results.warnings())
 
 
+def baseline(results: Results) -> ReportTable:
+    """Whether each contender is better or worse than the baseline, if the run has one."""
+    rows: list[TableRow] = []
+    for mask, label, method in _by_mask(results):
+        found = method.get("against_baseline", {}).get(mask)
+        if found:
+            rate = rate_title(found["rate"])
+            rows.append([mask, label, found["verdict"], rate, _difference_cell(found)])
+    header = ["Mask", "Method", "Verdict", "Rate", "Difference"]
+    title = f"Against the baseline, {results.get('baseline')}"
+    caption = (
+        "The method's rate minus the baseline's, in percentage points, with its paired 95% "
+        "interval. A method is better or worse if that interval excludes zero."
+    )
+    return ReportTable("baseline", title, header, rows, caption, warnings=results.warnings())
+
+
+def degraded_summaries(results: Results) -> Iterator[tuple[str, ReportTable]]:
+    """Each kind of damage, with a table of the headline rate by method and level."""
+    name = headline(_first_contender(results), "all")
+    for kind, contenders in degraded_levels(results.methods).items():
+        rows: list[TableRow] = []
+        for label, by_level in contenders.items():
+            probes = [results.methods[label], *by_level.values()]
+            rows.append([label, *(_rate_cell(figures, "all", name) for figures in probes)])
+        levels = next(iter(contenders.values()))
+        header = ["Method", "Clean", *(f"{kind}={level:g}" for level in levels)]
+        title = f"{rate_title(name)}, by {LEVEL_AXES[kind].name}"
+        caption = f"In %. The level is {KINDS[kind].meaning}."
+        table = ReportTable(
+            f"degraded-{kind}", title, header, rows, caption, bars=True, warnings=results.warnings()
+        )
+        yield kind, table
+
+
+def degraded(results: Results) -> ReportTable:
+    """Every rate with clean probes, and at each level of each kind of damage."""
+    names = _distinct_rates(results)
+    rows: list[TableRow] = []
+    for label, method in results.methods.items():
+        if "degraded" not in method:
+            continue
+        probes: dict[str, Figures] = {"clean": method}
+        for kind, contenders in degraded_levels({label: method}).items():
+            probes |= {f"{kind}={level:g}": each for level, each in contenders[label].items()}
+        for damage, figures in probes.items():
+            rows.append([label, damage, *(_rate_cell(figures, "all", name) for name in names)])
+    header = ["Method", "Probes", *map(rate_title, names)]
+    caption = f"In %, for the mask all. {_describe_uncertainty(results)}"
+    title = "All rates with degraded probes"
+    return ReportTable("degraded", title, header, rows, caption, warnings=results.warnings())
+
+
+def degraded_rates(results: Results) -> list[str]:
+    """The rates that the page plots against the levels: the headline, the EER and rank 1."""
+    first = _first_contender(results)
+    wanted = dict.fromkeys([headline(first, "all"), "eer", "rank_1"])
+    names = [name for name in wanted if name in _distinct_rates(results)]
+    return [name for name in names if rate_and_deviation(first, "all", name)[0] is not None]
+
+
 def verification(results: Results) -> ReportTable:
     """The EER and the verification rate at each FAR."""
+    names = [name for name in _distinct_rates(results) if name not in ("accuracy", "rank_1")]
     rows: list[TableRow] = [
         [
             mask,
             label,
-            *(_rate_cell(method, mask, name) for name in _VERIFICATION),
+            *(_rate_cell(method, mask, name) for name in names),
             Number(method["masks"][mask]["genuine"]),
             Number(method["masks"][mask]["impostor"]),
         ]
         for mask, label, method in _by_mask(results)
     ]
-    header = ["Mask", "Method", *_VERIFICATION.values(), "Genuine pairs", "Impostor pairs"]
+    header = ["Mask", "Method", *map(rate_title, names), "Genuine pairs", "Impostor pairs"]
     caption = (
         "Equal error rate (EER), and verification rate (VR) at each false accept rate (FAR), "
         f"in %. {_describe_uncertainty(results)}"
@@ -175,18 +235,22 @@ def identification(results: Results) -> ReportTable:
 
 def comparisons(results: Results) -> ReportTable:
     """The differences between each two contenders, with their paired intervals."""
+    names = _distinct_rates(results)
     rows: list[TableRow] = []
     for mask in _first_contender(results)["masks"]:
         for compared in results["comparisons"]:
-            found = [pick(compared["masks"][mask], figure) for figure in _VERIFICATION]
+            differences = compared["masks"][mask]
+            if mask == "all":  # The accuracy belongs to the whole test.
+                differences = differences | {"accuracy": compared.get("accuracy")}
+            found = [pick(differences, name) for name in names]
             if any(found):
                 rows.append([mask, *compared["methods"], *map(_difference_cell, found)])
     caption = (
         "A minus B, in percentage points, with intervals from the same resampled subjects for "
         "both. Bold differences have an interval that excludes zero; there is no correction for "
-        "making many comparisons. A lower EER and a higher VR are better."
+        "making many comparisons. A lower EER is better, and any other rate higher."
     )
-    header = ["Mask", "A", "B", *_VERIFICATION.values()]
+    header = ["Mask", "A", "B", *map(rate_title, names)]
     return ReportTable("comparisons", "Paired differences", header, rows, caption)
 
 
@@ -349,6 +413,15 @@ def _first_contender(results: Results) -> Outcome:
     return next(iter(results.methods.values()))
 
 
+def _distinct_rates(results: Results) -> list[str]:
+    """The names of the results' rates. Under ``kfold``, rank 1 would repeat the accuracy."""
+    every = (name for method in results.methods.values() for name in rate_names(method))
+    names = list(dict.fromkeys(every))
+    if results["protocol"]["name"] == "kfold":
+        names.remove("rank_1")
+    return names
+
+
 def _by_mask(results: Results) -> Iterator[tuple[str, str, Outcome]]:
     """Each mask's name with each contender's label and figures, in the order of a table's rows."""
     for mask in _first_contender(results)["masks"]:
@@ -371,7 +444,7 @@ def _rate_cell(method: Figures, mask: str, name: str) -> Number:
     value, deviation = rate_and_deviation(method, mask, name)
     return percent(
         value,
-        interval=rate_interval(method, mask, name),
+        interval=interval_of(method, mask, name),
         deviation=deviation,
         reason=method["masks"][mask]["reasons"].get(name, ""),
     )

@@ -43,6 +43,34 @@ def gallery_run(drawn, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def compared_run(faces, tmp_path_factory):
+    """Two methods with odd labels, one of them the baseline, and degraded probes."""
+    folder = tmp_path_factory.mktemp("compared")
+    odd = "_a & $\\x$ 50% <i>"
+    distlbp.run(
+        faces,
+        folder,
+        methods=["LPQ (ours)=lbp-chi2", f"{odd}=lbp-chi2"],
+        settings={f"{odd}.grid": (1, 1)},
+        baseline=odd,
+        degrade={"jpeg": [5, 40]},
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def deep(gallery_run):
+    """A contender with a trillion impostor pairs, and a VR of 95% less 5 for each decade of FAR."""
+    method = read_results(gallery_run)["methods"]["lbp-chi2"]
+    rates = {str(10.0**-decade): 0.95 - 0.05 * decade for decade in range(1, 13)}
+    whole = method["masks"]["all"]
+    whole |= {"impostor": 10**12, "vr_at_far": rates}
+    whole["roc"] = {"far": [*map(float, reversed(rates)), 1], "vr": [*reversed(rates.values()), 1]}
+    whole["intervals"]["vr_at_far"] = {far: [vr - 0.01, vr + 0.01] for far, vr in rates.items()}
+    return {"deep": method}
+
+
+@pytest.fixture(scope="session")
 def swept(gallery_run):
     """Contenders whose VR at FAR 1% is, in %, 10 radius + 1.25 grid, ± 5 over three seeds."""
     one = read_results(gallery_run)["methods"]["lbp-chi2"]

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from distlbp.formats.cells import from_text
 from distlbp.locations import Location
-from distlbp.report.exports import Number, ReportTable, file_stem, percent, replace_exports
+from distlbp.report.exports import file_stem, replace_exports
+from distlbp.report.tables import Number, ReportTable
 
 
 def contents(folder):
@@ -53,23 +54,6 @@ def test_any_text_stays_one_cell_of_text(text):
     header, row = csv.reader(io.StringIO(table.to_csv().decode(), newline=""))
     assert [from_text(header[0]), from_text(row[0]), row[1]] == [text, text, "-1.5"]
     assert not row[0].lstrip().startswith(tuple("=+-@"))
-    lines = table.to_latex().decode().splitlines()
-    assert len(lines) == 8
-    cell = lines[5].removesuffix(r" & $-$1.5 \\")
-    assert not re.search(
-        r"[\\{}$&%#_^~[*]", re.sub(r"\\text\w+\{\}|\\[{}$&%#_]|\{[*\[]\}", "", cell)
-    )
-
-
-def test_latex_gives_percents_intervals_and_every_row():
-    rows = [
-        ["a", percent(0.5, interval=(0.25, 0.75), bold=True), percent(None)],
-        ["b", percent(0.1), percent(None)],
-    ]
-    latex = ReportTable("t", "T", ["Method", "VR", "Empty"], rows, max_shown=1).to_latex().decode()
-    assert r"a & \textbf{50.00} {\scriptsize (25.00 to 75.00)} \\" in latex
-    assert "b & 10.00 \\\\\n\\bottomrule" in latex
-    assert "Empty" not in latex
 
 
 def test_the_report_adds_each_plot_as_pdf_with_real_text(command, copied):

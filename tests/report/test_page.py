@@ -116,8 +116,46 @@ def test_names_stay_text(split_run):
     assert "'=1+1" in table(split_run, "summary")[0]
     assert table(split_run, "lbp-chi2-false-rejects")[0]["Query subject"].startswith("'=<i>")
     latex = (split_run / "tables/summary.tex").read_text(encoding="utf-8")
-    assert r"\textless{}script\textgreater{} & =1+1 & \$\textbackslash{}x\$ & \_a" in latex
+    for name in (r"\textless{}script\textgreater{}", "=1+1", r"\$\textbackslash{}x\$", r"\_a"):
+        assert name in latex
     assert len(list((split_run / "plots").glob("roc*.svg"))) == 6
+
+
+def test_each_contender_is_set_against_the_baseline(compared_run):
+    results = read_results(compared_run)
+    found = results["methods"]["LPQ (ours)"]["against_baseline"]["all"]
+    (row,) = table(compared_run, "baseline")
+    assert (row["Method"], row["Verdict"]) == ("LPQ (ours)", found["verdict"])
+    assert [float(row[f"Difference {end}"]) for end in ("low", "high")] == found["interval"]
+    page = Page(compared_run)
+    assert r"Against the baseline, _a & $\x$ 50% <i>" in page.text
+    assert f"{found['verdict']} VR at FAR 1% {100 * found['difference']:+.2f}" in page.text
+
+
+def test_degraded_probes_are_listed_from_clean_to_worst(compared_run):
+    methods = read_results(compared_run)["methods"]
+    rows = table(compared_run, "degraded")
+    assert [row["Probes"] for row in rows] == ["clean", "jpeg=40", "jpeg=5"] * 2
+    for row in rows:
+        method = methods[row["Method"]]
+        mask = method["degraded"].get(row["Probes"], method["masks"]["all"])
+        assert float(row["EER"]) == mask["eer"]
+        assert float(row["EER low"]) == mask["intervals"]["eer"][0]
+    for row in table(compared_run, "degraded-jpeg"):
+        mask = methods[row["Method"]]["degraded"]["jpeg=5"]
+        assert float(row["jpeg=5"]) == mask["vr_at_far"]["0.01"]
+    plots = {path.stem for path in (compared_run / "plots").glob("degraded*")}
+    assert plots == {"degraded-jpeg", "degraded-jpeg-eer"}
+
+
+def test_every_far_is_shown(deep, copied):
+    edit_results(copied, lambda results: results.update(methods=deep))
+    distlbp.write_report(copied)
+    whole, smaller = table(copied, "verification")
+    assert float(whole["VR at FAR 1e-12"]) == pytest.approx(0.35)
+    assert smaller["VR at FAR 1e-12"] == ""
+    assert "35.00 34.00 to 36.00" in Page(copied).text
+    assert "[34.00, 36.00]" in (copied / "tables/verification.tex").read_text()
 
 
 def test_faces_appear_only_when_asked(copied):
@@ -213,7 +251,13 @@ def test_listed_pairs(drawn, tmp_path):
         lines += [f"{name} 1 {fold[at - 1]} 2" for at, name in enumerate(fold)]
     (tmp_path / "pairs.txt").write_text("\n".join(lines).replace(" ", "\t"))
     out = tmp_path / "out"
-    results = distlbp.run(drawn, out, methods="lbp-chi2", pairs=tmp_path / "pairs.txt")
+    methods = ["lbp-chi2", "coarse=lbp-chi2"]
+    options = {"settings": {"coarse.grid": (1, 1)}, "baseline": "coarse"}
+    results = distlbp.run(drawn, out, methods=methods, pairs=tmp_path / "pairs.txt", **options)
+    difference = results["comparisons"][0]["accuracy"]["difference"]
+    (row,) = table(out, "baseline")
+    assert (row["Rate"], float(row["Difference"])) == ("Accuracy", difference)
+    assert float(table(out, "comparisons")[0]["Accuracy"]) == difference
     assert f"{100 * results['methods']['lbp-chi2']['accuracy']:.2f}" in Page(out).text
     assert "There is no CMC" in Page(out).text
 
@@ -268,7 +312,7 @@ def test_a_mean_shows_its_interval_and_no_deviation_of_zero(swept, copied):
     row = table(copied, "sweep")[0]
     ends = [float(row[f"VR at FAR 1% {suffix}"]) for suffix in ("low", "high", "deviation")]
     assert ends == [0.456, 0.63, 0.012]
-    assert r"$\pm$ 1.20 (45.60 to 63.00)}" in (copied / "tables/sweep.tex").read_text()
+    assert r"$\pm$ 1.20}}{[45.60, 63.00]}" in (copied / "tables/sweep.tex").read_text()
 
 
 def test_attacks_are_counted_apart(tmp_path):
@@ -289,7 +333,7 @@ def test_figures_that_cannot_be_right_come_with_a_warning(tmp_path, is_inverted)
     assert page.index('role="alert"') < page.index("<table")
     warning = read_results(tmp_path).warnings()[0]
     assert Page(tmp_path).text.count(warning) == 1
-    assert r"\multicolumn" in (tmp_path / "tables/verification.tex").read_text()
+    assert warning[:30] in (tmp_path / "tables/verification.tex").read_text()
 
 
 def test_a_sweep_gives_one_table_and_its_best_variant_the_plots(swept, copied):

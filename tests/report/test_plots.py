@@ -1,13 +1,17 @@
 import copy
+from itertools import pairwise
 
 import numpy as np
 import pytest
+from matplotlib.collections import PathCollection
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import distlbp
 from distlbp import plots
+from distlbp.degradation import KINDS
 from distlbp.kernels.patterns import cbp_codes, mblbp_codes
+from distlbp.plots.selection import LEVEL_AXES
 from distlbp.stores.runs import read_results
 
 
@@ -77,6 +81,60 @@ def test_bands_are_the_intervals_and_pdf_has_real_text(split_run):
     assert b"/Type3" not in figure.to_pdf()
 
 
+def test_the_band_does_not_dip_where_there_are_no_errors():
+    mask = {
+        "genuine": 1000,
+        "impostor": 1000,
+        "vr_at_far": {"0.1": 1.0, "0.01": 0.99, "0.001": 0.9},
+        "intervals": {"vr_at_far": {"0.1": [0.8, 1], "0.01": [0.97, 1], "0.001": [0.85, 0.93]}},
+        "roc": {"far": [0, 0.001, 0.01, 0.05, 0.1, 1], "vr": [0.8, 0.9, 0.99, 1, 1, 1]},
+    }
+    (outline,) = plots.roc({"masks": {"all": mask}}).axes[0].collections[0].get_paths()
+    for far in (0.011, 0.06, 0.1, 0.5):
+        assert not outline.contains_point((far, 0.965))
+    assert outline.contains_point((0.1, 0.975))
+
+
+@pytest.mark.parametrize("draw", [plots.roc, plots.det])
+def test_an_axis_reaches_the_lowest_far_with_ticks_that_stay_apart(deep, draw):
+    figure = draw({"methods": deep}, masks="all")
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    assert axes.get_xlim()[0] == pytest.approx(1e-12, abs=0)
+    assert axes.get_xlabel() == "False accept rate"
+    assert axes.get_xticklabels()[0].get_text() == "10⁻¹²"
+    boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+    assert len(boxes) >= 5
+    assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
+def test_degradation_runs_from_clean_to_the_worst_level(compared_run):
+    methods = read_results(compared_run)["methods"]
+    figure = plots.degradation(compared_run, rate="eer")
+    (axes,) = figure.axes
+    assert legend(axes) == list(methods)
+    assert axes.xaxis_inverted()
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("JPEG quality of the probes", "EER (%)")
+    curves = plots.roc(compared_run).axes[0].lines
+    for line, curve, method in zip(marked_lines(axes), curves, methods.values(), strict=True):
+        masks = method["masks"]["all"], method["degraded"]["jpeg=40"], method["degraded"]["jpeg=5"]
+        assert line.get_xdata().tolist() == [100, 40, 5]
+        assert line.get_ydata().tolist() == [100 * mask["eer"] for mask in masks]
+        assert line.get_color() == curve.get_color()
+    assert figure.to_svg()  # As mathtext, a label would raise here.
+    assert set(LEVEL_AXES) == set(KINDS)
+
+
+def test_a_large_legend_hides_no_curve_and_tells_long_labels_apart(swept):
+    methods = {f"a long label that goes on and on and on, {n}": swept["other"] for n in range(9)}
+    figure = plots.roc({"methods": methods})
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    box = axes.get_legend().get_window_extent()
+    assert 0 <= box.y0 < box.y1 <= axes.xaxis.label.get_window_extent().y0
+    assert len(set(legend(axes))) == len({line.get_color() for line in axes.lines}) == 9
+
+
 def test_what_evaluate_returns_is_plotted(gallery_run):
     results = distlbp.evaluate(gallery_run / "lbp-chi2/scores.zarr")
     mask = results["masks"]["all"]
@@ -102,7 +160,7 @@ def test_a_sweep_runs_along_the_key_with_most_values(swept):
     assert (axes.get_xlabel(), axes.get_title("left")) == ("radius", "By radius, ± deviation")
     _, line = marked_lines(axes)
     np.testing.assert_allclose(line.get_xydata(), [[1, 20], [2, 30], [4, 50]])
-    np.testing.assert_allclose(axes.collections[1].get_segments()[0], [[1, 15], [1, 25]])
+    np.testing.assert_allclose(axes.containers[1].lines[2][0].get_segments()[0], [[1, 15], [1, 25]])
     assert axes.lines[-1].get_ydata()[0] == pytest.approx(60)
 
 
@@ -140,6 +198,15 @@ def test_a_sweeps_best_variant_keeps_its_colour_without_the_others(swept):
     assert len(set(colours(swept).values())) == len(swept)
     (axes,) = plots.sweep({"methods": swept}).axes
     assert [marked_lines(axes)[1].get_color(), axes.lines[-1].get_color()] == list(best.values())
+
+
+def test_every_variant_has_the_colour_of_its_curve_in_the_sweep(swept):
+    curves = {line.get_label(): line for line in plots.roc({"methods": swept}).axes[0].lines}
+    (axes,) = plots.sweep({"methods": swept}).axes
+    points = [each for each in axes.collections if isinstance(each, PathCollection)]
+    for grid, line in zip((4, 8), points, strict=True):
+        expected = [curves[f"mine@{grid},{radius}"].get_color() for radius in (1, 2, 4)]
+        assert list(map(to_hex, line.get_facecolors())) == expected
 
 
 def test_every_chart_labels_both_axes(split_run, gallery_run, swept, model):
@@ -227,6 +294,7 @@ def test_differences_count_bits(rng):
         (lambda out: plots.roc(out, masks="al"), "no mask 'al'. Choose from all"),
         (lambda out: plots.sweep(out, rate="far"), "no rate 'far'. Choose from accuracy"),
         (lambda out: plots.discard(out), "Evaluate with `quality`"),
+        (lambda out: plots.degradation(out), "Run with `degrade`"),
         (lambda out: plots.roc({}), "what `run` or `evaluate` returned"),
         (lambda out: plots.code_histograms(out / "lbp-chi2/model.zarr"), "lbp-chi2 has none"),
         (lambda out: plots.code_histograms(out / "mblbp-boost/model.zarr", scales=[6]), "not 6"),
