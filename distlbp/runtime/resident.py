@@ -5,11 +5,13 @@ Boosting and gallery search both run many short rounds over the same large data.
 
 import concurrent.futures
 import math
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,8 +20,8 @@ from distlbp.runtime.progress import hide_progress
 from distlbp.runtime.tasks import (
     current_client,
     large_graph,
-    map_tasks,
     task_name,
+    thread_count,
     usable_memory,
     workers_died,
 )
@@ -117,7 +119,7 @@ class ResidentShards:
     def map(self, stage: str, function: Callable[..., Result], work: Work) -> list[Result]:
         """Return ``function(shard, argument)`` for each (shard number, argument), in order."""
         if self._client is None:
-            return self._map_on_threads(stage, function, work)
+            return self._map_on_threads(function, work)
         with self.start_map(stage, function, work) as get_results:
             return get_results()
 
@@ -129,8 +131,25 @@ class ResidentShards:
         Leaving the block cancels what is unfinished.
         """
         if self._client is None:
-            return self._start_on_threads(stage, function, work)
+            return self._start_on_threads(function, work)
         return self._start_on_workers(self._client, stage, function, work)
+
+    def replace(self, descriptions: Sequence[Any], sizes: Sequence[float]) -> None:
+        """Go on with other shards. One whose description is the same object stays where it is."""
+        numbers = {id(description): number for number, description in enumerate(descriptions)}
+        shards = {}
+        owners = {}
+        for old_number, shard in self._shards.items():
+            number = numbers.get(id(self._descriptions[old_number]))
+            if number is not None:
+                shards[number] = shard
+                owners[number] = self._owners.get(old_number, "")
+            elif self._client:
+                shard.release()
+        self._descriptions = descriptions
+        self._sizes = sizes
+        self._shards = shards
+        self._owners = owners
 
     def close(self) -> None:
         """Drop the shards from every worker's memory and spill folder."""
@@ -144,25 +163,22 @@ class ResidentShards:
         self._owners = {}
         self._workers = {}
 
-    def _map_on_threads(
-        self, stage: str, function: Callable[..., Result], work: Work
-    ) -> list[Result]:
+    def _map_on_threads(self, function: Callable[..., Result], work: Work) -> list[Result]:
         with hide_progress(), on_threads():
             missing = sorted({number for number, _ in work} - set(self._shards))
-            descriptions = [self._descriptions[number] for number in missing]
-            loaded = map_tasks(self._stage, self._load, descriptions)
+            loaded = _call_on_threads(self._load, [(self._descriptions[n],) for n in missing])
             self._shards.update(zip(missing, loaded, strict=True))
             calls = [(self._shards[number], argument) for number, argument in work]
-            return map_tasks(stage, lambda call: function(*call), calls)
+            return _call_on_threads(function, calls)
 
     @contextmanager
     def _start_on_threads(
-        self, stage: str, function: Callable[..., Result], work: Work
+        self, function: Callable[..., Result], work: Work
     ) -> Iterator[Callable[[], list[Result]]]:
         if self._background is None:
             self._background = concurrent.futures.ThreadPoolExecutor(1)
         context = copy_context()
-        future = self._background.submit(context.run, self._map_on_threads, stage, function, work)
+        future = self._background.submit(context.run, self._map_on_threads, function, work)
         try:
             yield future.result
         finally:
@@ -238,15 +254,18 @@ class ResidentShards:
         return groups
 
     def _distribute(self, client: "Client") -> None:
-        """Share the shards out and load them: at first, and whenever a worker has come or gone."""
+        """Share out and load the new shards, or all of them if a worker has come or gone."""
         workers = {address: each["nthreads"] for address, each in active_workers(client).items()}
-        if self._shards and workers == self._workers:
+        if workers != self._workers:
+            self._workers = workers
+            owners = _assign_shards(self._sizes, workers, {})
+        elif len(self._shards) < len(self._sizes):
+            owners = _assign_shards(self._sizes, workers, self._owners)
+        else:
             return
-        self._workers = workers
-        owners = _assign_shards(self._sizes, workers)
         to_load: dict[str, deque[int]] = defaultdict(deque)
         for number, owner in sorted(owners.items()):
-            if self._owners.get(number) != owner:
+            if number not in self._shards or self._owners[number] != owner:
                 to_load[owner].append(number)
         self._owners = owners
         self._load_shards(client, to_load)
@@ -302,17 +321,63 @@ class ResidentShards:
         return counts
 
 
-def _assign_shards(sizes: Sequence[float], threads: dict[str, int]) -> dict[int, str]:
-    """Give each shard, largest first, to the worker with the least load for each thread."""
+def _assign_shards(
+    sizes: Sequence[float], threads: dict[str, int], assigned: dict[int, str]
+) -> dict[int, str]:
+    """Give each other shard, largest first, to the worker with the least load for each thread."""
     if not threads:
         return dict.fromkeys(range(len(sizes)), "")
     loads = dict.fromkeys(sorted(threads), 0.0)
-    owners = {}
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
-        owner = min(loads, key=lambda address: loads[address] / threads[address])
+    for number, owner in assigned.items():
         loads[owner] += sizes[number]
-        owners[number] = owner
+    owners = dict(assigned)
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        if number not in owners:
+            owner = min(loads, key=lambda address: loads[address] / threads[address])
+            loads[owner] += sizes[number]
+            owners[number] = owner
     return owners
+
+
+def _call_on_threads(
+    function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]
+) -> list[Result]:
+    """Call `function` with each tuple of arguments, on this thread and on one for each other core.
+
+    A round may take a millisecond, which is less than Dask's scheduler would spend on it.
+    """
+    results: dict[int, Result] = {}
+    waiting = deque(range(len(calls)))
+
+    def take_calls() -> None:
+        while True:
+            try:
+                position = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[position] = function(*calls[position])
+            except BaseException:
+                waiting.clear()
+                raise
+
+    pool = _thread_pool(os.getpid())
+    helper_count = min(thread_count(), len(calls)) - 1
+    helpers = [pool.submit(copy_context().run, take_calls) for _ in range(helper_count)]
+    try:
+        take_calls()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        concurrent.futures.wait(started)
+    for helper in started:
+        helper.result()
+    return [results[position] for position in range(len(calls))]
+
+
+@cache
+def _thread_pool(pid: int) -> concurrent.futures.ThreadPoolExecutor:
+    """One for each process, since a forked one has none of its parent's threads."""
+    return concurrent.futures.ThreadPoolExecutor(thread_count(), "distlbp")
 
 
 def _raise_if_replaced(client: "Client", earlier_workers: dict[str, int]) -> None:
