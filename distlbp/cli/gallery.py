@@ -26,7 +26,7 @@ _MOST_TABLE_ROWS = 2000
 app = typer.Typer(help="Enrol, search and remove.", no_args_is_help=True, rich_markup_mode=None)
 
 
-@command(app, f"model subject {_SOURCE_OPTIONS}")
+@command(app, f"model subject {_SOURCE_OPTIONS} timeout")
 def enroll(
     cluster: Cluster, gallery: Gallery, source: Images, as_json: bool = False, **options: Any
 ) -> None:
@@ -36,40 +36,70 @@ def enroll(
     summary = (
         f"Added: {done['added']:,}. Replaced: {done['replaced']:,}. "
         f"Metadata updated: {done['updated']:,}. Enrolled already: {done['already_enrolled']:,}. "
-        f"Failed to enrol: {len(done['skipped']):,}. Images in the gallery: {done['images']:,}."
+        f"Failed to enrol: {len(done['skipped']):,}. Poor: {len(done['poor']):,}. "
+        f"Images in the gallery: {done['images']:,}."
     )
     print(json.dumps(done) if as_json else summary)
 
 
-@command(app, f"top fpir strangers all_faces {_SOURCE_OPTIONS} as_csv")
+@command(app, f"top fpir threshold strangers among all_faces {_SOURCE_OPTIONS} details as_csv")
 def search(cluster: Cluster, gallery: Gallery, source: Images, **options: Any) -> None:
     """Rank the enrolled subjects for each image, and name one or say "unknown"."""
     as_json = options.pop("as_json", False)
     as_csv = options.pop("as_csv", False)
-    if as_json and as_csv:
+    details = options.pop("details", False)
+    if as_csv and (as_json or details):
         raise DistlbpError("Choose either --json or --csv.")
     reads = [gallery, source, options.get("strangers")]
     with cluster.session(reads), distlbp.Gallery(gallery) as opened:
         found = opened.search(source, **options)
     print(with_flags(found.note), file=sys.stderr)
-    if as_json:
-        print(json.dumps(found.to_json()))
+    if as_json or details:
+        print(json.dumps(found.to_json(details=details)))
     elif as_csv:
         print(found.to_csv(), end="")
     else:
         _print_hits(found)
 
 
-@command(app)
+@command(app, "paths missing_ok timeout")
 def remove(
     cluster: Cluster,
     gallery: Gallery,
-    subjects: Annotated[list[str], required("--subject", "ID", "Whom to erase. Repeatable.")],
+    subjects: Annotated[
+        list[str] | None, required("--subject", "ID", "Whom to erase. Repeatable.")
+    ] = None,
+    **options: Any,
 ) -> None:
-    """Erase a subject's features and metadata."""
+    """Erase the features and metadata of subjects, or of single images."""
+    if not (subjects or options.get("paths")):
+        raise DistlbpError("Say what to erase, with --subject or --path.")
     with cluster.session([gallery], [gallery]):
-        removed = distlbp.Gallery(gallery).remove(subjects)
+        removed = distlbp.Gallery(gallery).remove(subjects or (), **options)
     print(f"Images removed: {removed:,}.")
+
+
+@command(app, "threshold among as_json")
+def duplicates(cluster: Cluster, gallery: Gallery, as_json: bool = False, **options: Any) -> None:
+    """Name the people who are probably enrolled twice."""
+    with cluster.session([gallery]), distlbp.Gallery(gallery) as opened:
+        found = opened.duplicates(**options)
+    if as_json:
+        print(json.dumps([each._asdict() for each in found]))
+    elif found:
+        rows = [[*each.subjects, f"{each.score:.7g}"] for each in found]
+        _print_first_rows(["Subject", "Other subject", "Score"], rows, names=2)
+    else:
+        print("Nobody seems to be enrolled twice.")
+
+
+@command(app, "as_json")
+def check(cluster: Cluster, gallery: Gallery, as_json: bool = False) -> None:
+    """Read a whole gallery, and verify every checksum."""
+    with cluster.session([gallery]):
+        counts = distlbp.Gallery(gallery).check()
+    summary = f"The gallery is whole. Images: {counts['images']:,}. Shards: {counts['shards']:,}."
+    print(json.dumps(counts) if as_json else summary)
 
 
 @command(app, "as_json")
@@ -94,10 +124,13 @@ def _print_hits(found: "Search") -> None:
         for rank, hit in enumerate(probe.hits, 1):
             rows.append([*columns, hit.subject, hit.path, str(rank), f"{hit.score:.7g}"])
             columns = ["", ""]
-    header = ["Probe", "Identity", "Subject", "Image", "Rank", "Score"]
-    print_table(header, rows[:_MOST_TABLE_ROWS], names=4)
+    _print_first_rows(["Probe", "Identity", "Subject", "Image", "Rank", "Score"], rows, names=4)
+
+
+def _print_first_rows(header: list[str], rows: list[list[str]], names: int) -> None:
+    print_table(header, rows[:_MOST_TABLE_ROWS], names=names)
     if len(rows) > _MOST_TABLE_ROWS:
-        print(f"and {len(rows) - _MOST_TABLE_ROWS:,} more rows, which --csv and --json list")
+        print(f"and {len(rows) - _MOST_TABLE_ROWS:,} more rows, which --json lists")
 
 
 def _probe_label(probe: "Probe") -> str:
@@ -114,4 +147,6 @@ def _identity_label(probe: "Probe", threshold: float | None) -> str:
         return f"({probe.failure})"
     if threshold is None:
         return "-"
+    if probe.reason:
+        return f"(no decision: {probe.reason})"
     return probe.identity or "(unknown)"

@@ -1,10 +1,11 @@
 """Enrolment and removal: write new shards, commit, and delete what is no longer used."""
 
 import math
-import re
+import random
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -14,39 +15,46 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, some_of
-from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS
-from distlbp.formats.columns import plain_text
-from distlbp.gallery.encoding import GalleryInput
+from distlbp.errors import DistlbpError, TemporaryError, some_of
+from distlbp.faces import BOX_COLUMNS
+from distlbp.gallery.encoding import GalleryInput, plain_subject
+from distlbp.gallery.photos import BLANK
 from distlbp.gallery.shards import (
     Entries,
     Shard,
     image_keys,
     keys_of,
+    metadata_columns,
+    quality_of,
     shard_rows,
     subject_keys,
     write_shard,
 )
 from distlbp.gallery.state import SEEN, State, has_gallery
 from distlbp.images.alignment import check_failures, require_a_face
+from distlbp.images.quality import has_quality
+from distlbp.images.quality_range import QualityRange
 from distlbp.locations import Location
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import map_tasks
 from distlbp.stages.arguments import PhotoOptions
 from distlbp.stages.model import Model
-from distlbp.stores.claims import LockToken, claiming
+from distlbp.stores.claims import Claim, LockToken, claiming
 from distlbp.stores.coordinates import joined
 from distlbp.stores.features import row_digests, stored_comparator, with_comparator
+from distlbp.stores.read import Store
 from distlbp.stores.rows import Origin, RowReader
 from distlbp.stores.samples import failures, table_of
-from distlbp.variables import HASH_COLUMNS, INSPECTION_COLUMNS, RESERVED_NAMES
+from distlbp.variables import HAS_MESH, HASH_COLUMNS, INSPECTION_COLUMNS, QUALITY_COLUMNS
 
 #: Rewriting a shard this small costs less than searching it apart.
 _TINY_SHARD = 256
 #: Rows are widened for hashing, so only this many values at a time.
 _DIGESTED_VALUES = 2**20
-#: Columns that say which image an entry is and how it was prepared. The others can be updated.
-_NOT_METADATA = re.compile("|".join(["path", *LANDMARK_COLUMNS, *BOX_COLUMNS, *RESERVED_NAMES]))
+#: An entry that is enrolled again gains these if it lacks them, and otherwise keeps its own.
+_FILLED_COLUMNS = ["location", *QUALITY_COLUMNS]
+#: A writer that waits looks again after about so many seconds.
+_RETRY_SECONDS = 0.2
 _RIVALS = (
     "it shows several faces of comparable size; say who is meant in a manifest with the columns "
     f"path, subject, {', '.join(BOX_COLUMNS)}"
@@ -73,15 +81,20 @@ class _Changes:
 
 def enroll(
     location: Location,
+    known: State | None,
     source: GalleryInput,
     given: Model | None,
     options: PhotoOptions,
     skip_unreadable: bool,
+    timeout: float,
 ) -> dict[str, Any]:
-    """Add the source's images in one commit, and return the counts that `Gallery.enroll` gives."""
-    has_gallery(location)  # Refuse somebody's folder before putting a claim beside it.
-    with _writing(location) as token:
-        state, model = _gallery_for(location, source, given)
+    """Add the source's images in one commit, and return what `Gallery.enroll` does.
+
+    `known` is a version of the gallery that has been read already, if there is a gallery.
+    """
+    with _writing(location, timeout) as token:
+        state = State.read(location, known) if has_gallery(location) else None
+        state, model = _gallery_for(location, state, source, given)
         source = source.for_gallery(state, model, options)
         like = _shard_description(state, model, source)
         if not state.version:
@@ -92,6 +105,8 @@ def enroll(
         if model:
             offered = model.mark_seen(offered)
         offered = offered.drop(columns=INSPECTION_COLUMNS + HASH_COLUMNS, errors="ignore")
+        if HAS_MESH in offered:  # Beside entries that lack it, booleans would become text.
+            offered[HAS_MESH] = offered[HAS_MESH].astype(float)
         enrolled = state.keys()
         changes = _plan_changes(offered, features, state, enrolled)
         if len(changes.rows):
@@ -103,43 +118,109 @@ def enroll(
             token.confirm()
             state = state.commit(shards)
             _note_conflicts(new.table["path"], keys["image"], np.delete(enrolled, changes.outdated))
+        poor = _poor_faces(offered, state, model)
     return {
         "added": len(changes.rows) - len(changes.outdated),
         "replaced": len(changes.outdated) - changes.updated,
         "updated": changes.updated,
         "already_enrolled": len(offered) - len(changes.rows),
         "skipped": failures(table) + failures(source.failed_earlier()),
+        "poor": poor,
         "images": len(state),
     }
 
 
-def remove(location: Location, subjects: Sequence[str]) -> int:
-    """Erase these subjects in one commit, and count their images."""
+def remove(
+    location: Location,
+    subjects: Sequence[str],
+    paths: Sequence[str],
+    missing_ok: bool,
+    timeout: float,
+) -> int:
+    """Erase entries in one commit, and count them.
+
+    They are all images of the `subjects`, or the images at `paths`, or with both, those of both.
+    """
     State.read(location)  # Refuse a missing gallery before putting a claim beside it.
-    with _writing(location) as token:
+    with _writing(location, timeout) as token:
         state = State.read(location)
         enrolled = state.keys()["subject"]
         # The rerun of a killed removal finds its names only in the shards that it left behind.
         known_keys = np.r_[enrolled, state.abandoned_keys()["subject"]]
         is_known = np.isin(subject_keys(subjects), known_keys)
+        erased_paths = _abandoned_paths(state, paths)
         if state.delete_unused():
             log.info("What an interrupted change left behind has been deleted.")
         others = [name for name, known in zip(subjects, is_known, strict=True) if not known]
-        keys = subject_keys([*subjects, *_enrolled_spellings(state, others)])
-        entries = np.flatnonzero(np.isin(enrolled, keys))
+        keys = subject_keys([*subjects, *_enrolled_spellings(state, others, missing_ok)])
+        entries = np.flatnonzero(np.isin(enrolled, keys)) if subjects else np.arange(len(state))
+        if paths:
+            optional = set(paths) if missing_ok else erased_paths
+            entries = _entries_at(state, entries, paths, optional)
+        elif not subjects:
+            return 0
         if len(entries):
             shards = _without(state, entries, token)
             token.confirm()
-            state.commit(shards)
+            state.commit(shards, is_removal=True)
         return len(entries)
 
 
-def plain_subject(subject: str) -> str:
-    """The name as it would be spelt when read from a manifest."""
-    return plain_text(subject).strip()
+def _entries_at(state: State, entries: Array, paths: Sequence[str], optional: set[str]) -> Array:
+    """Those of the entries that the paths name. Each must name one image, or be `optional`."""
+    work = state.by_shard(entries)
+    found = map_tasks("find entries", _matching_rows, work, paths)
+    firsts = np.cumsum([0, *(len(rows) for _, rows in work)])
+    images: dict[str, set[str]] = defaultdict(set)
+    positions = []
+    for first, matches in zip(firsts, found, strict=False):
+        for path, row, image in matches:
+            images[path].add(image)
+            positions.append(first + row)
+    missing = [repr(path) for path in paths if path not in images and path not in optional]
+    if missing:
+        raise DistlbpError(
+            f"{state.location} has no such image as {some_of(missing)}, so nothing was removed. "
+            "With `missing_ok` the others are removed all the same."
+        )
+    for path, places in images.items():
+        if len(places) > 1:
+            raise DistlbpError(
+                f"{len(places):,} images have the path {path!r}, so nothing was removed. Name one "
+                f"by its location or its digest: {some_of(sorted(places))}."
+            )
+    return np.asarray(entries[np.unique(np.array(positions, int))])
 
 
-def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
+def _matching_rows(work: tuple[Shard, Array], paths: Sequence[str]) -> list[tuple[str, int, str]]:
+    return _matches(_read_metadata(work), paths)
+
+
+def _matches(table: pd.DataFrame, paths: Sequence[str]) -> list[tuple[str, int, str]]:
+    """For each row that a path names: that path, the row, and its location or else its digest."""
+    as_given = {path: path for path in paths}
+    spellings = {"path": as_given, "digest": as_given}
+    images = table["digest"]
+    if "location" in table:
+        spellings["location"] = {Location.of(path).url: path for path in paths}
+        images = table["location"].where(table["location"] != "", images)
+    return [
+        (named[table[column].iloc[row]], row, images.iloc[row])
+        for column, named in spellings.items()
+        for row in np.flatnonzero(table[column].isin(list(named))).tolist()
+    ]
+
+
+def _abandoned_paths(state: State, paths: Sequence[str]) -> set[str]:
+    """Those of the paths that name an entry of a shard that an interrupted change left behind."""
+    found: set[str] = set()
+    for place in state.abandoned_shards() if paths else ():
+        with suppress(DistlbpError):
+            found.update(path for path, _, _ in _matches(table_of(Store.open(place).small), paths))
+    return found
+
+
+def _enrolled_spellings(state: State, names: list[str], missing_ok: bool) -> list[str]:
     """For each name, the one subject that looks the same. Folders and stores keep any spelling."""
     if not names:
         return []
@@ -150,11 +231,15 @@ def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
     for subject in subjects:
         spellings[plain_subject(subject)].append(subject)
     found = {name: spellings[plain_subject(name)] for name in names}
+    if missing_ok:
+        found = {name: alike for name, alike in found.items() if alike}
     unknown = [name for name, alike in found.items() if len(alike) != 1]
     if unknown:
         alike = sorted(ascii(each) for name in unknown for each in found[name])
         names_text = some_of(repr(name) for name in unknown)
-        advice = f" Spell it as one of {some_of(alike)}." if alike else ""
+        advice = " With `missing_ok` the others are removed all the same."
+        if alike:
+            advice = f" Spell it as one of {some_of(alike)}."
         raise DistlbpError(
             f"{state.location} has no subject {names_text}, so nothing was removed.{advice}"
         )
@@ -162,14 +247,14 @@ def _enrolled_spellings(state: State, names: list[str]) -> list[str]:
 
 
 @contextmanager
-def _writing(location: Location) -> Iterator[LockToken]:
+def _writing(location: Location, timeout: float) -> Iterator[LockToken]:
     """Be the only writer, and leave nothing behind but the gallery, changed or not."""
 
     def clean_up() -> None:
         claim.confirm()
         State.read(location).delete_unused()
 
-    with claiming(location) as claim:
+    with _claiming_in_turn(location, timeout) as claim:
         try:
             yield claim.token
         except BaseException:
@@ -179,11 +264,31 @@ def _writing(location: Location) -> Iterator[LockToken]:
         clean_up()
 
 
+@contextmanager
+def _claiming_in_turn(location: Location, timeout: float) -> Iterator[Claim]:
+    """Hold the claim on a gallery, once other writers have finished or within so many seconds."""
+    deadline = time.monotonic() + timeout
+    has_said = False
+    with ExitStack() as stack:
+        while True:
+            try:
+                claim = stack.enter_context(claiming(location))
+                break
+            except TemporaryError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not has_said:
+                    log.info("%s. Waiting for it, up to `timeout`.", str(error).partition(". ")[0])
+                    has_said = True
+            # Two that come at once both step back, and must not come at once again.
+            time.sleep(random.uniform(0, 2 * _RETRY_SECONDS))
+        yield claim
+
+
 def _gallery_for(
-    location: Location, source: GalleryInput, given: Model | None
+    location: Location, state: State | None, source: GalleryInput, given: Model | None
 ) -> tuple[State, Model | None]:
     """The gallery and its model. A gallery that is still to be created has no version."""
-    state = State.read(location) if has_gallery(location) else None
     if state is not None and state.shards:
         own = state.model
         if given and (given.identity, given.alignment) != (state.identity, own and own.alignment):
@@ -228,10 +333,33 @@ def _encode(
     source = replace(source, table=table, one_face=True)
     table, features = source.on_disk(state.staging, token, skip_unreadable)
     if features is None:
-        if source.dataset is None:
+        if source.dataset is None and not (table["failure"] == BLANK).any():
             require_a_face(table)
-        raise DistlbpError(f"None of the images can be used ({some_of(table['path'])}).")
+        reasons = some_of(table["path"] + ": " + table["failure"])
+        raise DistlbpError(f"None of the images can be used ({reasons}).")
     return table, features
+
+
+def _poor_faces(offered: pd.DataFrame, state: State, model: Model | None) -> list[dict[str, str]]:
+    """Name the offered faces that lie outside the range of the gallery's, with the reason."""
+    if model is None or not has_quality(offered):
+        return []
+    if QualityRange.ordinary(model.alignment).contains(offered).all():
+        return []
+    # The largest shard stands for the gallery, since an enrolment does not read all entries.
+    entries = quality_of(max(state.shards, key=len).table())
+    reasons = QualityRange.of(entries, model.alignment).reasons(offered)
+    poor = [
+        {"path": path, "reason": reason}
+        for path, reason in zip(offered["path"], reasons, strict=True)
+        if reason
+    ]
+    if poor:
+        listing = some_of(f"{each['path']} is {each['reason']}" for each in poor)
+        log.warning(
+            "Some faces are poor, and better photos would find them more often: %s.", listing
+        )
+    return poor
 
 
 def _reader(features: Origin) -> RowReader:
@@ -310,11 +438,16 @@ def _read_metadata(work: tuple[Shard, Array]) -> pd.DataFrame:
 
 def _updated_metadata(stored: pd.DataFrame, given: pd.DataFrame) -> tuple[pd.DataFrame, Array]:
     """The stored rows with the user's columns of the given rows, and which of them that changes."""
-    columns = [name for name in given.columns if not _NOT_METADATA.fullmatch(name)]
+    filled = [name for name in _FILLED_COLUMNS if name in given]
+    columns = metadata_columns(given) + filled
+    if not columns:
+        return stored, np.zeros(len(stored), bool)
     # In one table, so that a value has one type on both sides.
     both = joined([stored.filter(columns), given[columns]])
     old = both[: len(stored)]
     new = both[len(stored) :].reset_index(drop=True)
+    for name in filled:
+        new[name] = new[name].where(old[name].isna() | (old[name] == ""), old[name])
     is_equal = (old == new) | (old.isna() & new.isna())
     merged = stored.assign(**{name: new[name] for name in columns})
     return merged, ~is_equal.all(axis=1).to_numpy(bool)

@@ -5,11 +5,13 @@ them it has a key for each entry, so that a change need not read the other entri
 """
 
 import os
+import re
 import uuid
 from binascii import unhexlify
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -19,7 +21,8 @@ import xarray as xr
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError
-from distlbp.fingerprints import text_digests
+from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS
+from distlbp.fingerprints import digest, text_digests
 from distlbp.locations import Location
 from distlbp.runtime.tasks import memory_per_task
 from distlbp.stores.chunks import ChunkedArray, Layout, damaged, read_checked, write_checked
@@ -30,17 +33,23 @@ from distlbp.stores.read import BULK_NAMES, Store, is_store
 from distlbp.stores.rows import RowReader
 from distlbp.stores.samples import sample_dataset, table_of
 from distlbp.stores.write import write_contents
+from distlbp.variables import QUALITY_COLUMNS, RESERVED_NAMES
 
 SHARDS = "shards"
 #: Hashes of an entry's pixels and subject, and whether the model was trained on either.
 KEY = np.dtype([("image", "<u8"), ("subject", "<u8"), ("is_seen", "?")])
+#: The names of the columns that distlbp fills, and of those that say where the face is.
+INTERNAL_COLUMN = re.compile("|".join([*RESERVED_NAMES, *QUALITY_COLUMNS]))
+GEOMETRY_COLUMNS = (*LANDMARK_COLUMNS, *BOX_COLUMNS)
 
 _SHARD_BYTES, _MOST_SHARD_ROWS = 2**27, 2**15
 _MOST_CHUNK_ROWS = 2**11
 #: Comparators take targets in panels. With AVX2, their widths all divide this.
-_PANEL_ROWS = 256
+PANEL_ROWS = 256
 _KEYS = "record/keys"
 _HEX_DIGITS = 16
+#: An entry's id is the start of a hash of its shard's name, and then so many bits for its row.
+_ROW_BITS = 20
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,12 @@ class Shard:
     @property
     def nbytes(self) -> int:
         return len(self) * self.layout.row_bytes
+
+    @cached_property
+    def first_id(self) -> int:
+        """The id of row 0. The entry in row `r` has this id plus `r`, while the shard lasts."""
+        hashed = int(digest(self.location.name.encode())[:_HEX_DIGITS], 16)
+        return (hashed >> _ROW_BITS + 1) << _ROW_BITS
 
     def keys(self) -> Array:
         return stored_keys(self.location)
@@ -135,7 +150,7 @@ def write_shard(parts: Sequence[Entries], like: xr.Dataset, token: LockToken) ->
     token.confirm()  # A task that outlives its run must not bring back the removed.
     name = uuid.uuid4().hex
     rows, length = features.shape
-    layout = feature_layout(rows, length, features.dtype, _MOST_CHUNK_ROWS, _PANEL_ROWS)
+    layout = feature_layout(rows, length, features.dtype, _MOST_CHUNK_ROWS, PANEL_ROWS)
     shard = Shard(token.output / SHARDS / name, layout)
     for index in layout.row_chunks():
         shard.features.write(index, features[order[layout.region(index)[0]]])
@@ -151,6 +166,11 @@ def shard_rows(layout: Layout) -> int:
     """How many rows of this kind fill a shard."""
     most_bytes = min(_SHARD_BYTES, memory_per_task() // 8)
     return max(1, min(_MOST_SHARD_ROWS, most_bytes // layout.row_bytes))
+
+
+def first_ids(ids: Array) -> Array:
+    """For each entry's id, the `first_id` of its shard."""
+    return ids >> _ROW_BITS << _ROW_BITS
 
 
 def stored_keys(shard: Location) -> Array:
@@ -180,6 +200,18 @@ def _flush_folder(folder: Location) -> None:
         places.append(Location(parent))
     with ThreadPoolExecutor(16) as pool:  # A disk commits them together.
         list(pool.map(flush, places))
+
+
+def metadata_columns(table: pd.DataFrame) -> list[str]:
+    """The user's own columns of a table of entries, but for `path` and `subject`."""
+    others = table.columns.drop(["path", "subject", *GEOMETRY_COLUMNS], errors="ignore")
+    return [name for name in others if not INTERNAL_COLUMN.fullmatch(name)]
+
+
+def quality_of(table: pd.DataFrame) -> pd.DataFrame:
+    """The `QUALITY_COLUMNS` as floats, which are NaN where an entry was not measured."""
+    columns = table.reindex(columns=QUALITY_COLUMNS)
+    return columns.apply(pd.to_numeric, errors="coerce").astype(float)
 
 
 def keys_of(table: pd.DataFrame) -> Array:

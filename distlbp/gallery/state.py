@@ -6,18 +6,19 @@ storage.
 
 import json
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.fingerprints import fingerprint
-from distlbp.gallery.shards import KEY, SHARDS, Shard, flush, stored_keys
+from distlbp.gallery.shards import KEY, SHARDS, Shard, first_ids, flush, stored_keys
 from distlbp.images.detection import Detector
 from distlbp.locations import Location
 from distlbp.runtime.progress import hide_progress
@@ -34,11 +35,14 @@ from distlbp.stores.chunks import (
 from distlbp.stores.read import CONTENTS, PLAN, ROOT_METADATA, is_store
 from distlbp.stores.write import check_replaceable, write_contents
 
+Result = TypeVar("Result")
+
 FORMAT_VERSION = 1
 KIND = "gallery"
 #: A column that the features of distlbp's models have, and imported embeddings lack.
 SEEN = "seen_subject"
-_MODEL, _DETECTOR = "model.zarr", "record/detector"
+MODEL = "model.zarr"
+DETECTOR = "record/detector"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class State:
     ----------
     identity : that of the model whose features the gallery holds
     version : a random name, which every commit changes; empty until the gallery is created
+    lineage : the version that the last removal made. Later versions may build on its calibrations.
+    root : the stored object that says all this
     """
 
     location: Location
@@ -56,13 +62,18 @@ class State:
     identity: str
     shards: tuple[Shard, ...] = ()
     version: str = ""
+    lineage: str = ""
+    root: bytes = field(default=b"", repr=False, compare=False)
 
     @classmethod
-    def read(cls, location: Location) -> "State":
-        """The gallery's current version."""
+    def read(cls, location: Location, known: "State | None" = None) -> "State":
+        """The gallery's current version. That is `known` itself, unless the gallery has changed."""
         root = location / ROOT_METADATA
         try:
-            attrs = dict(json.loads(read_object(root))["attributes"])
+            stored = read_object(root)
+            if known is not None and stored == known.root:
+                return known
+            attrs = dict(json.loads(stored)["attributes"])
             if attrs["kind"] == KIND and attrs["format_version"] > FORMAT_VERSION:
                 raise DistlbpError(
                     f"{location} has format version {attrs['format_version']}, and this distlbp "
@@ -78,7 +89,9 @@ class State:
             Shard(location / name, Layout.from_json(layout))
             for name, layout in attrs["shards"].items()
         )
-        return cls(location, attrs["method"], attrs["model"], shards, attrs["version"])
+        version = attrs["version"]
+        lineage = attrs.get("lineage", version)
+        return cls(location, attrs["method"], attrs["model"], shards, version, lineage, stored)
 
     def __len__(self) -> int:
         return sum(len(shard) for shard in self.shards)
@@ -92,13 +105,21 @@ class State:
         return self.location / "record/staging"
 
     @cached_property
+    def has_model(self) -> bool:
+        """False for imported embeddings. Unlike `model`, it reads no weights."""
+        place = self.location / MODEL
+        if place.exists():
+            return True
+        if self.shards and (self.shards[0].location / SEEN).exists():
+            raise damaged(place, "is missing")
+        return False
+
+    @cached_property
     def model(self) -> Model | None:
         """The gallery's model, or None for imported embeddings. This loads no plug-in."""
-        place = self.location / _MODEL
-        if not place.exists():
-            if self.shards and (self.shards[0].location / SEEN).exists():
-                raise damaged(place, "is missing")
+        if not self.has_model:
             return None
+        place = self.location / MODEL
         model = Model.open(place)
         if model.identity != self.identity:
             raise damaged(place, "is not the gallery's model")
@@ -107,13 +128,20 @@ class State:
     @cached_property
     def detector(self) -> Detector | None:
         """The weights that found the first detected faces, so that probes need no others."""
-        place = self.location / _DETECTOR
+        place = self.location / DETECTOR
         return Detector(read_checked(place)[0].tobytes()) if place.exists() else None
+
+    def inherit_model(self, earlier: "State") -> None:
+        """Take over the model and the detector that an earlier version has opened already."""
+        for name in ("model", "detector"):
+            opened = vars(earlier).get(name)
+            if opened is not None and earlier.identity == self.identity:
+                vars(self)[name] = opened
 
     def store_detector(self, detector: Detector) -> None:
         """Store the detector's weights, unless the gallery has some."""
-        if not (self.location / _DETECTOR).exists():
-            write_checked(self.location / _DETECTOR, detector.weights)
+        if not (self.location / DETECTOR).exists():
+            write_checked(self.location / DETECTOR, detector.weights)
 
     def keys(self) -> Array:
         """The key of every entry, shard after shard."""
@@ -126,12 +154,17 @@ class State:
         parts = zip(self.shards, split, starts, strict=False)
         return [(shard, rows - start) for shard, rows, start in parts if len(rows)]
 
-    def read_features(self, entries: Array) -> Array:
-        """The features of the entries at these positions in `keys`, read by the workers."""
-        order = np.argsort(entries)
+    def has_ids(self, ids: Array) -> Array:
+        """For each id, whether its shard is one of this version's."""
+        return pd.Index(first_ids(ids)).isin([shard.first_id for shard in self.shards])
+
+    def read_entries(self, read: Callable[[Shard, Array], Result], ids: Array) -> list[Result]:
+        """Have the workers call ``read(shard, rows)`` for each shard of these ascending ids."""
+        firsts = first_ids(ids)
+        shards = {shard.first_id: shard for shard in self.shards}
+        work = [(shards[first], ids[firsts == first] - first) for first in np.unique(firsts)]
         with hide_progress():
-            parts = map_tasks("read entries", _take, self.by_shard(entries[order]))
-        return np.asarray(np.concatenate(parts)[np.argsort(order)])
+            return map_tasks("read entries", _read_rows, work, read)
 
     def with_shards_in_memory(self, most_bytes: int) -> "State":
         """A copy with the smallest shards in memory, since enrolments merge those away soonest."""
@@ -142,26 +175,29 @@ class State:
         return replace(self, shards=(*copies, *shards[count:]))
 
     def is_current(self) -> bool:
-        return State.read(self.location).version == self.version
+        return State.read(self.location, self).version == self.version
 
     def create_empty(self, model: Model | None) -> "State":
         """Make the folder an empty gallery of this model."""
         write_json(self.location / PLAN, {"kind": KIND})
         write_json(self.location / CONTENTS, {"kind": KIND, "format_version": FORMAT_VERSION})
-        (self.location / _MODEL).remove()
+        (self.location / MODEL).remove()
         if model:
-            write_contents(self.location / _MODEL, "model", model.dataset, None)
+            write_contents(self.location / MODEL, "model", model.dataset, None)
         return self.commit(())
 
-    def commit(self, shards: Sequence[Shard]) -> "State":
+    def commit(self, shards: Sequence[Shard], is_removal: bool = False) -> "State":
         """Make these shards the gallery's next version, in one write."""
-        state = replace(self, shards=tuple(shards), version=uuid.uuid4().hex)
+        version = uuid.uuid4().hex
+        lineage = self.lineage if self.lineage and not is_removal else version
+        state = replace(self, shards=tuple(shards), version=version, lineage=lineage, root=b"")
         attrs: dict[str, Any] = {
             "kind": KIND,
             "format_version": FORMAT_VERSION,
             "method": state.method,
             "model": state.identity,
             "version": state.version,
+            "lineage": state.lineage,
             "images": len(state),
             "shards": {f"{SHARDS}/{each.location.name}": asdict(each.layout) for each in shards},
         }
@@ -179,32 +215,32 @@ class State:
     def abandoned_keys(self) -> Array:
         """The readable keys of the shards that an interrupted change left behind."""
         keys = [np.empty(0, KEY)]
-        for shard in self._abandoned_shards():
+        for shard in self.abandoned_shards():
             with suppress(DamagedStoreError, NotADirectoryError):
                 keys.append(stored_keys(shard))
         return np.concatenate(keys)
 
     def delete_unused(self) -> bool:
         """Delete what this version does not use, and say whether there was any. For writers."""
-        versions = self.calibrations.names()
-        unused = [self.calibrations / name for name in versions if name != self.version]
+        versions = set(self.calibrations.names()) - {self.version, self.lineage}
+        unused = [self.calibrations / name for name in sorted(versions)]
         if self.staging.exists():
             unused.append(self.staging)
         # Shards go last: they show the rerun of a killed removal that its names were right.
-        unused += self._abandoned_shards()
+        unused += self.abandoned_shards()
         for place in unused:
             place.remove()
         return bool(unused)
 
-    def _abandoned_shards(self) -> list[Location]:
+    def abandoned_shards(self) -> list[Location]:
+        """What an interrupted change left behind in the folder of shards."""
         folder = self.location / SHARDS
         used = {shard.location.name for shard in self.shards}
         return [folder / name for name in folder.names() if name not in used]
 
 
-def _take(work: tuple[Shard, Array]) -> Array:
-    shard, rows = work
-    return shard.take(rows)
+def _read_rows(work: tuple[Shard, Array], read: Callable[[Shard, Array], Result]) -> Result:
+    return read(*work)
 
 
 def has_gallery(location: Location) -> bool:
@@ -225,7 +261,11 @@ def with_restore_advice(gallery: Location) -> Iterator[None]:
     except DamagedStoreError as error:
         if not str(error).startswith(f"{gallery}/"):
             raise
-        fault = str(error).rpartition(". ")[0]
         raise DamagedStoreError(
-            f"{fault}. Restore the gallery from a backup, or enrol into a new one."
+            f"{fault_of(error)}. Restore the gallery from a backup, or enrol into a new one."
         ) from None
+
+
+def fault_of(error: DamagedStoreError) -> str:
+    """The error's message without its last sentence, the advice."""
+    return str(error).rpartition(". ")[0]

@@ -118,6 +118,16 @@ class InnerProduct(Comparator):
         panels[:] = pairs.reshape(len(panels), LANES, pairs.shape[1]).transpose(0, 2, 1)
         return frozen(panels, np.int32), offsets, len(targets)
 
+    def split(self, prepared: Panels, rows: int) -> list[Panels]:
+        """Views of prepared targets, so many rows each. `rows` is a multiple of `LANES`."""
+        panels, offsets, count = prepared
+        blocks = []
+        for start in range(0, count, rows):
+            stop = start + rows
+            block_panels = panels[start // LANES : stop // LANES]
+            blocks.append((block_panels, offsets[start:stop], min(stop, count) - start))
+        return blocks
+
     def compare(self, queries: Array, prepared: Panels) -> Array:
         return ProductScorer(self, queries).tile(prepared)
 

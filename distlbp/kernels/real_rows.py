@@ -100,6 +100,12 @@ class RoundedRows(RealRows):
         rows, norms = self._rounded(targets)
         return InnerProduct(LONGEST_INTEGER_ROW).prepare(rows), norms
 
+    def split(self, prepared: Any, rows: int) -> list[Any]:
+        """As `InnerProduct.split`."""
+        blocks = InnerProduct(LONGEST_INTEGER_ROW).split(prepared[0], rows)
+        norms = np.split(prepared[1], range(rows, len(prepared[1]), rows))
+        return list(zip(blocks, norms, strict=True))
+
     def prepared_bytes(self, length: int, stored_bytes: int) -> int:
         return 2 * length + 16
 

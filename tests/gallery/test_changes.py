@@ -193,6 +193,8 @@ def test_a_gallery_of_integer_imports_takes_new_ones(gallery, imported, rng):
     done = gallery.enroll(new)
     assert (done["added"], done["already_enrolled"]) == (4, 4)
     assert [p.hits[0].subject for p in gallery.search(new, strangers=new).probes] == names
+    assert gallery.enroll(-rows[:2], subject=["x", "y"])["added"] == 2
+    assert [p.hits[0].subject for p in gallery.search(-rows[:2]).probes] == ["x", "y"]
 
 
 def test_any_enrolled_name_can_be_removed(gallery, people):
@@ -274,7 +276,7 @@ def test_a_gallery_neither_replaces_nor_is_replaced(gallery, drawn, faces, model
         with pytest.raises(DistlbpError, match=message):
             Gallery(place).info()
     with claiming(gallery.location), pytest.raises(DistlbpError, match="is writing"):
-        gallery.enroll(faces)
+        gallery.enroll(faces, timeout=0)
     assert all(path.stat().st_mode & 0o077 == 0 for path in files(gallery))
 
 

@@ -17,6 +17,7 @@ def test_cropped_faces_from_enrolment_to_removal(command, drawn, tmp_path):
     (found,) = json.loads(command(*search, "--json"))
     itself, other = found.pop("hits")
     assert found == {"path": photo.name, "identity": subject}
+    assert itself.pop("metadata") == {"location": str(photo)}
     assert itself == {"subject": subject, "path": f"{subject}/{photo.name}", "score": 0}
     assert float(command("verify", model, photo, folder / other["path"])) == other["score"]
     assert other["path"] in command(*search)

@@ -1,9 +1,11 @@
 """People who are enrolled under two names, and look-alikes who are not."""
 
+import json
+
 import numpy as np
 import pytest
 
-from distlbp import Gallery
+from distlbp import DistlbpError, Gallery
 
 PEOPLE, LENGTH = 600, 128
 
@@ -56,3 +58,30 @@ def test_look_alikes_stay_among_the_strangers(gallery, photos, rng, kind):
     entries = photos(faces[numbers], 1.5 if kind == "weak model" else 0.5, numbers)
     gallery.enroll(entries)
     assert gallery.search(entries.isel(sample=[0])).duplicates == []
+
+
+def test_the_command_lists_every_pair_also_of_a_person_enrolled_thrice(
+    command, gallery, photos, rng
+):
+    faces = rng.normal(size=(PEOPLE, LENGTH))
+    faces[-3:] = faces[[0, 0, 1]]
+    gallery.enroll(photos(faces))
+    listed = json.loads(command("gallery", "duplicates", gallery.location, "--json"))
+    pairs = [["p000", "p597"], ["p000", "p598"], ["p001", "p599"], ["p597", "p598"]]
+    assert sorted(each["subjects"] for each in listed) == pairs
+    assert gallery.duplicates(among="subject > 'p001'")[0].subjects == ("p597", "p598")
+    assert gallery.duplicates(among="subject < 'p500'") == []
+
+
+def test_a_threshold_lists_the_pairs_of_brute_force(gallery, rng, small_machine):
+    vectors = rng.normal(size=(50, 24))
+    subjects = np.array([f"s{k}" for k in rng.integers(30, size=50)])
+    with small_machine(24):
+        gallery.enroll(vectors, subject=subjects)
+    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    rows, columns = np.nonzero((units @ units.T >= 0.42) & (subjects[:, None] < subjects))
+    expected = set(zip(subjects[rows], subjects[columns], strict=True))
+    assert len(expected) > 5
+    assert {each.subjects for each in gallery.duplicates(threshold=0.42)} == expected
+    with pytest.raises(DistlbpError, match="too few subjects"):
+        gallery.duplicates(among="subject < 's15'")

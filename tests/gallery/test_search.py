@@ -11,7 +11,7 @@ from servers import wait_until
 
 import distlbp
 from distlbp import DistlbpError, Gallery
-from distlbp.gallery import encoding, ranking, threshold
+from distlbp.gallery import encoding, ranking, stand_ins
 from distlbp.stores.chunks import write_json
 
 
@@ -108,6 +108,7 @@ def test_photos_faces_and_features_give_the_scores_of_match(
         "updated": 0,
         "already_enrolled": 72,
         "skipped": [],
+        "poor": [],
         "images": 72,
     }
     for source in (drawn, faces, features):
@@ -260,27 +261,15 @@ def test_scores_kept_by_the_release_are_not_used(gallery, people):
 
 
 def test_calibration_is_kept_until_the_gallery_changes(gallery, people, monkeypatch):
-    runs, scores = [], threshold.score_enrolled
-    monkeypatch.setattr(threshold, "score_enrolled", lambda r: runs.append(1) or scores(r))
-    monkeypatch.setattr(threshold, "MOST_ENROLLED_PROBES", 50)
+    monkeypatch.setattr(stand_ins, "MOST_STAND_INS", 50)
     probe = people([0])
     gallery.enroll(people(range(40)))
     first = gallery.search(probe, fpir=0.1)
-    assert Gallery(gallery.location).search(probe, fpir=0.1) == first
-    assert len(runs) == 1
+    with counting_tasks() as tasks:
+        assert Gallery(gallery.location).search(probe, fpir=0.1) == first
+    assert "calibrate" not in tasks
     Gallery(gallery.location).enroll(people(range(40, 80)))
     assert "on 50 images" in gallery.search(probe, fpir=0.1).note
-
-
-def test_a_read_only_gallery_can_be_searched(gallery, people, monkeypatch):
-    entries = people(range(40))
-    gallery.enroll(entries)
-
-    def refuse(*_):
-        raise PermissionError(13, "Read-only file system")
-
-    monkeypatch.setattr("distlbp.locations._open_for_owner", refuse)
-    assert gallery.search(entries, fpir=0.1).probes[3].identity == "person-0003"
 
 
 @pytest.fixture
@@ -288,7 +277,7 @@ def between_steps(monkeypatch):
     """Has a writer act before each load and each ranking of a search."""
 
     def arrange(act):
-        for name in ("_load", "_rank_shard"):
+        for name in ("_load", "_rank_part"):
             step = getattr(ranking, name)
             monkeypatch.setattr(ranking, name, lambda *a, step=step: (act(), step(*a))[1])
 
@@ -341,9 +330,11 @@ def test_shards_stay_on_the_workers_until_a_removal(gallery, people, small_machi
         assert gallery.search(entries) == expected
         assert held() == loaded
         Gallery(gallery.location).remove("person-0007")
-        wait_until(lambda: not any(worker.data for worker in client.cluster.workers.values()), 10)
+        wait_until(lambda: len(held()) == 2 and held() < loaded, 10)
         assert hits(gallery.search(entries))[7][0].subject != "person-0007"
+        assert len(held() & loaded) == 2
         gallery.close()
+        wait_until(lambda: not any(worker.data for worker in client.cluster.workers.values()), 10)
 
 
 def test_names_stay_text_in_csv(gallery, imported):

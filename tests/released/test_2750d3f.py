@@ -10,6 +10,7 @@ import google_crc32c
 import numpy as np
 import pytest
 import xarray as xr
+from stored_hits import assert_same_hits
 
 import distlbp
 
@@ -66,12 +67,6 @@ def assert_opens_whole(path):
     for name, variable in xr.open_zarr(path).variables.items():
         xr.testing.assert_equal(opened[name].variable, variable)
     return opened.attrs["kind"]
-
-
-def assert_same_hits(found, path):
-    keys = ("path", "identity", "hits")
-    expected = [{key: probe[key] for key in keys} for probe in read_json(path)]
-    assert [{key: probe[key] for key in keys} for probe in found.to_json()] == expected
 
 
 def rates(results):
@@ -144,6 +139,12 @@ def test_a_gallery_of_embeddings_gives_its_hits_and_can_be_changed(stored, name,
     with distlbp.Gallery(copy) as gallery:
         assert_same_hits(gallery.search(features, fpir=0.1), stored / name / "hits.json")
         assert gallery.entries()["site"].tolist() == ["north"] * 36
+        rows = distlbp.open_dataset(features)["feature"].to_numpy()
+        found = gallery.search(rows, fpir=0.1, among="site == 'north'")
+        assert [probe[1:] for probe in found.probes] == [
+            probe[1:] for probe in gallery.search(features, fpir=0.1).probes
+        ]
+        assert gallery.check()["images"] == 36
         assert gallery.enroll(features)["added"] == 44
         assert gallery.remove("p00") == 2
 

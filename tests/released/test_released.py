@@ -1,12 +1,12 @@
 """What users stored with a release opens whole, and gives the same results, in every later one."""
 
-import json
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
+from stored_hits import assert_same_hits
 
 import distlbp
 from distlbp.stores.read import FORMAT_VERSION
@@ -48,7 +48,7 @@ def test_a_stored_model_gives_the_stored_scores(stored, name, tmp_path):
 def test_a_stored_gallery_gives_its_hits_and_can_be_changed(stored):
     with distlbp.Gallery(stored / "gallery.zarr") as gallery:
         found = gallery.search(stored / "faces.zarr")
-        assert found.to_json() == json.loads((stored / "hits.json").read_text())
+        assert_same_hits(found, stored / "hits.json")
         assert gallery.enroll(stored / "faces.zarr")["added"] == 2
         assert gallery.remove("s0000") == 2
         assert gallery.entries()["subject"].tolist() == ["s0001"] * 2

@@ -1,11 +1,11 @@
 """A method may gain parameters and revisions without locking users out of what they stored."""
 
-import json
 import tarfile
 from pathlib import Path
 from typing import ClassVar
 
 import pytest
+from stored_hits import assert_same_hits
 
 import distlbp
 from distlbp.methods import METHODS
@@ -44,7 +44,7 @@ def test_a_released_gallery_gives_its_hits_after_an_upgrade(upgraded, stored, mo
     monkeypatch.setitem(METHODS.parts, "mblbp-boost", upgraded)
     with distlbp.Gallery(stored / "gallery.zarr") as gallery:
         found = gallery.search(stored / "faces.zarr")
-        assert found.to_json() == json.loads((stored / "hits.json").read_text())
+        assert_same_hits(found, stored / "hits.json")
         assert gallery.enroll(stored / "mblbp-boost/features.zarr")["added"] == 2
 
 
