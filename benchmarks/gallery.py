@@ -1,10 +1,14 @@
 """Gallery search against FAISS, NumKong, the hardware, the bare stump kernel and OpenCV's LBPH.
 
-Needs the `bench` extra, and 3 GB of temporary disk.
+Needs the `bench` extra, and 5 GB of temporary disk. `python -m benchmarks.gallery CASE` runs one of
+`CASES` alone.
 """
 
+import argparse
 import shutil
 import statistics
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,9 +19,10 @@ import xarray as xr
 
 import distlbp
 from benchmarks import limits
-from benchmarks.common import peak_memory, print_header, print_row, timed
+from benchmarks.__main__ import describe_machine
+from benchmarks.common import Workbench, peak_memory, print_header, print_row, timed
 from distlbp.fingerprints import text_digests
-from distlbp.gallery import threshold
+from distlbp.gallery import stand_ins
 from distlbp.kernels.inner_product import cosine, unit_rows
 from distlbp.runtime.tasks import batches, map_tasks
 from distlbp.stages.model import Model
@@ -31,6 +36,10 @@ EMBEDDING_LENGTH = 512
 #: Features are generated and enrolled so many at a time, to spare the disk.
 PART_ENTRIES = 250_000
 LBPH_ENTRIES = 2000
+CLUSTERS = 2000
+SITES = 10
+#: FAISS's search of a set in itself takes minutes, so it is scaled from so many probes.
+SELF_SEARCH_PROBES = 8192
 
 
 def embeddings(rows):
@@ -107,12 +116,141 @@ def chunks(store):
     return (array.read(array.layout.row_chunk(k)) for k in range(array.layout.grid[0]))
 
 
-def against_faiss(bench, folder):
+def flat_index(length):
     import faiss
 
-    entries, count = bench.size((ENTRIES, PROBES), (2200, 70))
     faiss.omp_set_num_threads(WORKERS)
-    index, comparator = faiss.IndexFlatIP(EMBEDDING_LENGTH), cosine(EMBEDDING_LENGTH)
+    return faiss.IndexFlatIP(length)
+
+
+def faiss_search(index, queries, top):
+    """The seconds and the result of FAISS's search, with the better of two sizes of its blocks."""
+    import faiss
+
+    attempts = []
+    for block in (1024, 8192):
+        faiss.cvar.distance_compute_blas_database_bs = block
+        attempts.append(timed(lambda: index.search(queries, top)))
+    return min(attempts, key=lambda attempt: attempt[0])
+
+
+def even_vectors(count, length, seed):
+    vectors = np.random.default_rng(seed).standard_normal((count, length), np.float32)
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def clustered_vectors(count, length, seed):
+    """Unit vectors around `CLUSTERS` centres. The variance of element k falls as 1 / k."""
+    centres = even_vectors(CLUSTERS, length, [0, 0, 1])
+    chosen = centres[np.random.default_rng(seed).integers(CLUSTERS, size=count)]
+    vectors = chosen + 0.6 * even_vectors(count, length, seed)
+    vectors /= np.sqrt(np.arange(1, length + 1, dtype=np.float32))
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def enrolled_vectors(folder, entries, length, generate):
+    """A gallery with one vector for each subject and `SITES` sites, and FAISS's index of those."""
+    gallery = distlbp.Gallery(folder / "gallery")
+    index = flat_index(length)
+    for first in range(0, entries, PART_ENTRIES):
+        numbers = np.arange(first, min(first + PART_ENTRIES, entries))
+        vectors = generate(len(numbers), length, 1 + first)
+        gallery.enroll(vectors, subject=numbers, metadata={"site": numbers % SITES})
+        index.add(vectors)
+    return gallery, index
+
+
+def assert_same_scores(found, products):
+    scores = [[hit.score for hit in probe.hits] for probe in found.probes]
+    np.testing.assert_allclose(scores, products, atol=1e-4)
+
+
+def clustered_against_faiss(bench, folder, entries=ENTRIES):
+    entries, count = bench.size((entries, PROBES), (2200, 70))
+    gallery, index = enrolled_vectors(folder, entries, EMBEDDING_LENGTH, clustered_vectors)
+    probes = clustered_vectors(count, EMBEDDING_LENGTH, 0)
+    with gallery:
+        ours, found = timed(lambda: gallery.search(probes, top=TOP), bench.size(4, 1))
+    theirs, (products, _) = faiss_search(index, probes, TOP)
+    assert_same_scores(found, products)
+    work = f"{count:,} probes × {entries:,}, cosine of {EMBEDDING_LENGTH}, clustered"
+    bench.gap(f"Exact search, {work}", ours, "FAISS `IndexFlatIP`", theirs, 3)
+    return work, ours, {"FAISS `IndexFlatIP`": theirs}
+
+
+def duplicates_against_faiss(bench, folder, entries=200_000):
+    entries = bench.size(entries, 600)
+    gallery, index = enrolled_vectors(folder, entries, EMBEDDING_LENGTH, even_vectors)
+    again = index.reconstruct_n(0, 10) + even_vectors(10, EMBEDDING_LENGTH, 0)
+    gallery.enroll(again, subject=[f"again {number}" for number in range(10)])
+    with gallery:
+        ours, found = timed(gallery.duplicates)
+    assert {each.subjects for each in found} >= {(str(k), f"again {k}") for k in range(10)}
+    probes = index.reconstruct_n(0, min(entries, SELF_SEARCH_PROBES))
+    theirs = faiss_search(index, probes, 2)[0] * entries / len(probes)
+    work = f"`duplicates` of {entries:,} × {EMBEDDING_LENGTH}"
+    peer = f"FAISS `IndexFlatIP`, scaled from {len(probes):,} probes"
+    bench.gap(work, ours, peer, theirs, 2)
+    return work, ours, {peer: theirs}
+
+
+def median_times(search, probes):
+    """The median seconds of a search for each probe alone, on the clock and of the processors."""
+    clock = []
+    processor = []
+    for probe in probes:
+        start = time.process_time()
+        clock.append(timed(partial(search, probe[None]))[0])
+        processor.append(time.process_time() - start)
+    return statistics.median(clock), statistics.median(processor)
+
+
+def live_probes(bench, entries, length):
+    """One vector at a time, in this process: as it is, with a rule, and after an enrolment."""
+    entries = bench.size(entries, 400)
+    folder = bench.folder / "gallery"
+    gallery, index = enrolled_vectors(folder, entries, length, even_vectors)
+    probes = even_vectors(bench.size(31, 2), length, 0)
+    search = partial(gallery.search, top=TOP)
+    in_one_site = partial(search, among="site == 3")
+    size = f"{entries:,} × {length}"
+
+    def print_times(work, ours, peer, theirs):
+        cells = [f"{1000 * seconds:.3g} ms" for seconds in (*ours, *theirs)]
+        print_row(f"{work}, {size}", *cells[:2], peer, *cells[2:])
+
+    with gallery:
+        assert_same_scores(search(probes[0]), index.search(probes[:1], TOP)[0])
+        ours = median_times(search, probes)
+        theirs = median_times(partial(index.search, k=TOP), probes)
+        print_times("One vector", ours, "FAISS `IndexFlatIP`", theirs)
+        bench.gap(f"One vector among {size}", ours[0], "FAISS `IndexFlatIP`", theirs[0], 1)
+
+        in_one_site(probes[0])
+        print_times("A filter that keeps a tenth", median_times(in_one_site, probes), "None", ours)
+
+        firsts = []
+        for attempt in range(bench.size(5, 1)):
+            names = [f"new {attempt} {number}" for number in range(10)]
+            gallery.enroll(even_vectors(10, length, [attempt, 0, 2]), subject=names)
+            firsts.append(median_times(search, probes[:1]))
+        first = np.median(firsts, axis=0)
+        print_times(
+            "First search after enrolling ten", first, "The next", median_times(search, probes)
+        )
+    shutil.rmtree(folder)
+
+
+def compare_live(bench, sizes):
+    print_header("Without a cluster", "distlbp", "Processor", "Against", "Its time", "Processor")
+    for entries, length in sizes:
+        live_probes(bench, entries, length)
+
+
+def against_faiss(bench, folder, entries=ENTRIES):
+    entries, count = bench.size((entries, PROBES), (2200, 70))
+    index = flat_index(EMBEDDING_LENGTH)
+    comparator = cosine(EMBEDDING_LENGTH)
 
     def vectors(store):
         return np.concatenate(list(chunks(store)))[:, :EMBEDDING_LENGTH].astype(np.float32)
@@ -122,11 +260,8 @@ def against_faiss(bench, folder):
     )
     with gallery:
         ours, found = timed(lambda: gallery.search(probes, top=TOP), bench.size(4, 1))
-    queries, attempts = vectors(probes), []
-    for block in (1024, 8192):
-        faiss.cvar.distance_compute_blas_database_bs = block
-        attempts.append(timed(lambda: index.search(queries, TOP), 1))
-    theirs, (products, rows) = min(attempts, key=lambda attempt: attempt[0])
+    queries = vectors(probes)
+    theirs, (products, rows) = faiss_search(index, queries, TOP)
     scores = np.array([[hit.score for hit in probe.hits] for probe in found.probes])
     subjects = np.array([[int(hit.subject) for hit in probe.hits] for probe in found.probes])
     np.testing.assert_array_equal(scores, products * np.float32(comparator.gain**-2))
@@ -236,8 +371,8 @@ def against_lbph(method, bench, folder):
 
 
 def compare_all(comparisons, bench):
-    # Calibration is one more search, of 5,000 probes, after each change. It is not timed here.
-    threshold.MOST_ENROLLED_PROBES = 4
+    # The first calibration is one more search, of 5,000 probes. It is not timed here.
+    stand_ins.MOST_STAND_INS = 4
     folder = bench.folder / "gallery"
     title = f"Warm search, with {limits.LEVEL}"
     print_header(title, "distlbp", "Against", "Its time", "Speed ratio", "Peak of a worker")
@@ -252,10 +387,41 @@ def compare_all(comparisons, bench):
     shutil.rmtree(folder)
 
 
+def compare_one(comparison, bench, entries):
+    compare_all([partial(comparison, entries=entries)], bench)
+
+
 def measure(bench):
+    compare_live(bench, bench.size([(100_000, 128), (ENTRIES, EMBEDDING_LENGTH)], [(400, 128)]))
     single_photo = [partial(against_lbph, method) for method in ("mblbp-boost", "lbp-chi2")]
     comparisons = [*single_photo, against_kernel, against_faiss]
+    comparisons += [clustered_against_faiss, duplicates_against_faiss]
     limits.at_each_level(
         partial(compare_all, comparisons), bench, partial(compare_all, [against_faiss])
     )
     print(f"\n{limits.METHOD}")
+
+
+#: For each case, its usual number of entries, and what measures it.
+CASES = {
+    "live-small": (100_000, lambda bench, entries: compare_live(bench, [(entries, 128)])),
+    "live-large": (ENTRIES, lambda bench, entries: compare_live(bench, [(entries, 512)])),
+    "exact": (ENTRIES, partial(compare_one, against_faiss)),
+    "clustered": (ENTRIES, partial(compare_one, clustered_against_faiss)),
+    "duplicates": (200_000, partial(compare_one, duplicates_against_faiss)),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gallery", description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--entries", type=int, help="instead of the case's usual number")
+    options = parser.parse_args()
+    describe_machine()
+    entries, run = CASES[options.case]
+    with tempfile.TemporaryDirectory() as scratch:
+        run(Workbench(Path(scratch), None), options.entries or entries)
+
+
+if __name__ == "__main__":
+    main()
