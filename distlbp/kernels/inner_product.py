@@ -9,7 +9,7 @@ score from above (`ByteBounds`), and computes exactly only those that may be amo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,7 @@ _MIN_BOUNDED_PAIRS = 16
 _MAX_CANDIDATE_SHARE = 0.35
 #: A word is four bytes of a row. One accumulator of `add_byte_products` sums a run of words.
 _RUN_WORDS = 32
+_LINE_WORDS = 16
 # The largest norms of bytes that `add_byte_products` allows, less what rounding may add to them.
 # Two products, with one side moved up by 128, fit int16. So does half a run's sum, since 181² does.
 _PAIR_NORM = np.float32(109)
@@ -65,8 +66,12 @@ _MARGIN = np.float32(2.0**-16)
 # With factors in this range, nothing in a bound overflows or underflows.
 _MIN_FACTOR = 2.0**-55
 _MAX_FACTOR = 2.0**40
-#: What a bound needs to know of each quantised row, and the number of these statistics.
-_STEP, _NORM, _ERROR, _OFFSET, _STATISTICS = range(5)
+#: What a bound needs to know of each quantised row. A slack follows for each run.
+_STEP, _OFFSET, _SLACK = range(3)
+#: A bound is tried one run later if it rules out less than this share of a panel's queries, and
+#: after every so many panels it is tried one run sooner.
+_LEAST_RULED_OUT = 0.4
+_PANELS_BETWEEN_TRIALS = 32
 
 #: Prepared targets: int32 (panels, pairs, lanes), with two int16 elements in each int32; their
 #: float32 offsets; and the number of targets.
@@ -307,7 +312,10 @@ class ByteBounds:
 
     A row is an integer step times its bytes, plus an error. By Cauchy-Schwarz, the product of two
     rows differs from that of their quantisations by at most each one's norm times the other's
-    error.
+    error. The same inequality bounds the product of the runs that are still to come by their norms.
+    Where floors are high, or the first elements vary most, a few runs so rule out most pairs.
+
+    Applied once more, it bounds those three products by one: that of the two rows' *slacks*.
 
     The score to bound is ``factor_a * factor_b * (a @ b) + offset_a + offset_b``. Queries and
     targets both come as `panels`, from `InnerProduct.prepare`, and as `terms`: their factors and
@@ -316,9 +324,10 @@ class ByteBounds:
 
     def __init__(self, panels: Array, terms: Array) -> None:
         self._buffer = _byte_buffer(panels)
-        words, _, statistics = _quantize(panels, terms, self._buffer)
-        self._words = _regroup_queries(words) ^ _SIGN_BITS
-        self._statistics = _regroup_queries(statistics)
+        quantized = _quantize(panels, self._buffer)
+        self._error_ratio = quantized.error_ratio()
+        self._words = _regroup_queries(quantized.words) ^ _SIGN_BITS
+        self._statistics = _regroup_queries(quantized.statistics(terms, self._error_ratio))
         self._is_in_range = _are_in_range(terms[0])
 
     def candidates(self, panels: Array, terms: Array, floors: Array) -> tuple[Array, Array] | None:
@@ -336,8 +345,10 @@ class ByteBounds:
         starts = np.zeros(len(panels) + 1, int)
         if len(self._buffer) < len(panels):  # It is reused, since fresh pages are slow.
             self._buffer = _byte_buffer(panels)
-        quantized = _quantize(panels, terms, self._buffer)
-        if _find_candidates(self._words, self._statistics, thresholds, *quantized, listed, starts):
+        quantized = _quantize(panels, self._buffer)
+        statistics = quantized.statistics(terms, self._error_ratio)
+        targets = (quantized.words, quantized.corrections, statistics)
+        if _find_candidates(self._words, self._statistics, thresholds, *targets, listed, starts):
             return listed[: starts[-1]], starts
         return None
 
@@ -357,38 +368,73 @@ def _byte_buffer(panels: Array) -> Array:
     return padded_empty((len(panels), panels.shape[1] // 2, LANES), np.int32)
 
 
-def _quantize(panels: Array, terms: Array, buffer: Array) -> tuple[Array, Array, Array]:
-    """Quantise panels of int16 rows to signed bytes, which are written into `buffer`.
+class _Quantized(NamedTuple):
+    """Panels of int16 rows as signed bytes.
 
-    Returns
-    -------
+    Attributes
+    ----------
     words : int32 (panels, words, lanes), with four bytes in each
     corrections : int32 (panels, runs, lanes). Queries are multiplied as unsigned bytes, 128 too
         high. An accumulator that starts from its run's correction cancels that.
-    statistics : float32 (panels, `_STATISTICS`, lanes)
+    steps : int32 (panels, lanes)
+    squares, errors : int32 (panels, runs, lanes): up to the end of each run, the squared norms of
+        the rows and of their errors
     """
+
+    words: Array
+    corrections: Array
+    steps: Array
+    squares: Array
+    errors: Array
+
+    def error_ratio(self) -> float:
+        """The usual ratio of a row's error to its norm. Slacks are tightest for such rows."""
+        errors = self.errors[:, -1].sum(dtype=float)
+        squares = self.squares[:, -1].sum(dtype=float)
+        return max(float(np.sqrt(errors / max(squares, 1))), float(_MARGIN))
+
+    def statistics(self, terms: Array, error_ratio: float) -> Array:
+        """float32 (panels, `_SLACK` + runs, lanes). Both sides must take one `error_ratio`."""
+        count, runs, _ = self.squares.shape
+        padded = np.zeros((2, count * LANES), np.float32)
+        statistics = padded_empty((count, _SLACK + runs, LANES), np.float32)
+        with np.errstate(over="ignore", under="ignore"):
+            padded[:, : terms.shape[1]] = terms
+        _fill_statistics(
+            self.steps, self.squares, self.errors, padded, np.float32(error_ratio), statistics
+        )
+        return statistics
+
+
+def _quantize(panels: Array, buffer: Array) -> _Quantized:
+    """The bytes are written into `buffer`."""
     count = len(panels)
-    length = buffer.shape[1]
-    words = buffer[: len(panels)]
-    corrections = np.empty((count, ceil_divide(length, _RUN_WORDS), LANES), np.int32)
-    statistics = padded_empty((count, _STATISTICS, LANES), np.float32)
-    padded = np.zeros((2, count * LANES), np.float32)
-    with np.errstate(over="ignore", under="ignore"):
-        padded[:, : terms.shape[1]] = terms
-    _quantize_panels(panels, padded, words, corrections, statistics)
-    return words, corrections, statistics
+    by_run = (count, ceil_divide(buffer.shape[1], _RUN_WORDS), LANES)
+    quantized = _Quantized(
+        words=buffer[:count],
+        corrections=np.empty(by_run, np.int32),
+        steps=np.empty((count, LANES), np.int32),
+        squares=np.empty(by_run, np.int32),
+        errors=np.empty(by_run, np.int32),
+    )
+    _quantize_panels(panels, *quantized)
+    return quantized
 
 
 @kernel
 def _quantize_panels(
-    panels: Array, terms: Array, words: Array, corrections: Array, statistics: Array
+    panels: Array,
+    words: Array,
+    corrections: Array,
+    row_steps: Array,
+    run_squares: Array,
+    run_errors: Array,
 ) -> None:
-    """Fill the outputs of `_quantize`. Each lane is one row."""
+    """Fill the fields of `_Quantized`. Each lane is one row."""
     length = words.shape[1]
     runs = corrections.shape[1]
     zero = splat(np.int32(0), LANES)
     signs = splat(_SIGN_BITS, LANES)
-    margin = splat(_MARGIN, LANES)
     for panel in range(panels.shape[0]):
         origin = panel * length
         # Find the squared norms of the row, of its largest pair and of its largest half of a run.
@@ -404,11 +450,13 @@ def _quantize_panels(
                     max_pair = where(of_pair >= max_pair, of_pair, max_pair)
                 squares = squares + of_half
                 max_half = where(of_half >= max_half, of_half, max_half)
+            store(run_squares, (panel * runs + run) * LANES, squares)
         # The smallest integer step with which neither of those overflows an accumulator.
         by_pair = square_root(convert(max_pair, np.float32)) / splat(_PAIR_NORM, LANES)
         by_run = square_root(convert(max_half, np.float32)) / splat(_HALF_RUN_NORM, LANES)
         min_step = where(by_pair >= by_run, by_pair, by_run)
         step = convert(min_step, np.int32) + splat(np.int32(1), LANES)
+        store(row_steps, panel * LANES, step)
         steps = reinterpret(step * splat(np.int32(0x10001), LANES), np.int16)
         inverses = splat(np.float32(1), _PAIR_LANES) / convert(steps, np.float32)
         # Divide by the step, pack the bytes four to a word, and sum the squared errors.
@@ -417,6 +465,9 @@ def _quantize_panels(
             correction = zero
             for word in range(origin + run * _RUN_WORDS, stop):
                 packed = zero
+                # The next panel arrives from memory meanwhile.
+                for line in range(0, 2 * LANES, _LINE_WORDS):
+                    prefetch(panels, 2 * (word + length) * LANES + line)
                 for half in range(1, -1, -1):
                     values = reinterpret(load(panels, (2 * word + half) * LANES, LANES), np.int16)
                     quotients = convert(values, np.float32) * inverses
@@ -430,39 +481,60 @@ def _quantize_panels(
                 negated = reinterpret(signs, np.int8) - reinterpret(packed, np.int8)
                 correction = add_byte_products(correction, signs, reinterpret(negated, np.int32))
             store(corrections, (panel * runs + run) * LANES, correction)
+            store(run_errors, (panel * runs + run) * LANES, errors)
+
+
+@kernel
+def _fill_statistics(
+    steps: Array, squares: Array, errors: Array, terms: Array, ratio: Any, statistics: Array
+) -> None:
+    """See `_Quantized.statistics`.
+
+    With n and e the norms of a row's runs so far and of their error, and t that of its other runs,
+    ``n * e' + e * n' + t * t'`` is at most the product of ``sqrt(ratio * n² + e² / ratio + t²)``
+    for the two rows.
+    """
+    runs = squares.shape[1]
+    margin = splat(_MARGIN, LANES)
+    ratios = splat(ratio, LANES)
+    for panel in range(squares.shape[0]):
+        at = panel * (_SLACK + runs) * LANES
         factor = load(terms, panel * LANES, LANES)
-        at = panel * _STATISTICS * LANES
-        offset = load(terms, terms.shape[1] + panel * LANES, LANES)
-        error_norm = square_root(convert(errors, np.float32))
-        # This covers the norms of both the row and its quantisation.
-        norm = square_root(convert(squares, np.float32)) + error_norm
-        store(statistics, at + _STEP * LANES, convert(step, np.float32) * factor)
-        store(statistics, at + _NORM * LANES, norm * factor)
-        store(statistics, at + _ERROR * LANES, (error_norm + norm * margin) * factor)
+        step = convert(load(steps, panel * LANES, LANES), np.float32)
+        store(statistics, at + _STEP * LANES, step * factor)
         # Move the offset up by the margin, whatever its sign.
+        offset = load(terms, terms.shape[1] + panel * LANES, LANES)
         raised = offset + offset * margin
         lowered = offset - offset * margin
         store(statistics, at + _OFFSET * LANES, where(raised >= lowered, raised, lowered))
+        whole = load(squares, (panel * runs + runs - 1) * LANES, LANES)
+        rounding = convert(whole, np.float32) * (margin + margin)
+        for run in range(runs):
+            so_far = load(squares, (panel * runs + run) * LANES, LANES)
+            error = convert(load(errors, (panel * runs + run) * LANES, LANES), np.float32)
+            # This covers the norms of both the row and its quantisation.
+            norm = square_root(convert(so_far, np.float32)) + square_root(error)
+            rest = convert(whole - so_far, np.float32) + rounding
+            slack = square_root(ratios * norm * norm + error / ratios + rest)
+            store(statistics, at + (_SLACK + run) * LANES, (slack + slack * margin) * factor)
 
 
 @inline
 def _excess(
-    sums: Any, threshold: Any, query_stats: Array, k: int, target_stats: Array, at: int
+    sums: Any, threshold: Any, query_stats: Array, k: int, target_stats: Array, at: int, run: int
 ) -> Any:
     """One query's upper bounds minus its threshold, as float32 bits: only their sign is used.
 
-    `sums` are the products of the bytes. The query's statistics begin at `k`, the panel's at `at`.
+    `sums` are the products of the bytes up to the end of `run`. The query's statistics begin at
+    `k`, and the panel's at `at`.
     """
     step = item(query_stats, k + _STEP * _QUERIES)
     steps = load(target_stats, at + _STEP * LANES, LANES)
-    norm = item(query_stats, k + _NORM * _QUERIES)
-    norms = load(target_stats, at + _NORM * LANES, LANES)
-    error = item(query_stats, k + _ERROR * _QUERIES)
-    errors = load(target_stats, at + _ERROR * LANES, LANES)
+    slack = item(query_stats, k + (_SLACK + run) * _QUERIES)
+    slacks = load(target_stats, at + (_SLACK + run) * LANES, LANES)
     offset = item(query_stats, k + _OFFSET * _QUERIES)
     offsets = load(target_stats, at + _OFFSET * LANES, LANES)
-    max_error = splat(norm, LANES) * errors + splat(error, LANES) * norms
-    rest = max_error + (offsets + splat(offset - threshold, LANES))
+    rest = splat(slack, LANES) * slacks + (offsets + splat(offset - threshold, LANES))
     return reinterpret(convert(sums, np.float32) * (splat(step, LANES) * steps) + rest, np.int32)
 
 
@@ -473,7 +545,7 @@ def _find_candidates(
     thresholds: Array,
     words: Array,
     corrections: Array,
-    target_stats: Array,
+    stats: Array,
     listed: Array,
     starts: Array,
 ) -> bool:
@@ -483,7 +555,10 @@ def _find_candidates(
     count = thresholds.shape[0]
     found = 0
     minus_one = splat(np.int32(-1), LANES)
+    first_bounded_run = 0
     for panel in range(words.shape[0]):
+        at = panel * (_SLACK + runs) * LANES
+        ruled_out_at_first = 0
         for query in range(0, count, _QUERIES):
             sums0 = sums1 = sums2 = sums3 = splat(np.int32(0), LANES)
             for run in range(runs):
@@ -500,32 +575,35 @@ def _find_candidates(
                 sums1 = sums1 + finish_byte_products(b)
                 sums2 = sums2 + finish_byte_products(c)
                 sums3 = sums3 + finish_byte_products(d)
-            k = query * _STATISTICS
-            at = panel * _STATISTICS * LANES
-            first = _excess(sums0, item(thresholds, query), query_stats, k, target_stats, at)
-            second = _excess(
-                sums1, item(thresholds, query + 1), query_stats, k + 1, target_stats, at
-            )
-            third = _excess(
-                sums2, item(thresholds, query + 2), query_stats, k + 2, target_stats, at
-            )
-            fourth = _excess(
-                sums3, item(thresholds, query + 3), query_stats, k + 3, target_stats, at
-            )
-            # Nearly always all four are ruled out, which their sign bits tell at once.
-            if all_lanes(first & second & third & fourth <= minus_one):
-                continue
-            # Each query is written, but counted only if a lane passes. A branch here would often be
-            # mispredicted.
-            put(listed, found, query)
-            found += not all_lanes(first <= minus_one)
-            put(listed, found, query + 1)
-            found += not all_lanes(second <= minus_one)
-            put(listed, found, query + 2)
-            found += not all_lanes(third <= minus_one)
-            put(listed, found, query + 3)
-            found += not all_lanes(fourth <= minus_one)
+                if run < first_bounded_run:
+                    continue
+                k = query * (_SLACK + runs)
+                a = _excess(sums0, item(thresholds, query), query_stats, k, stats, at, run)
+                b = _excess(sums1, item(thresholds, query + 1), query_stats, k + 1, stats, at, run)
+                c = _excess(sums2, item(thresholds, query + 2), query_stats, k + 2, stats, at, run)
+                d = _excess(sums3, item(thresholds, query + 3), query_stats, k + 3, stats, at, run)
+                # Nearly always all four are ruled out, which their sign bits tell at once.
+                if all_lanes(a & b & c & d <= minus_one):
+                    if run == first_bounded_run:
+                        ruled_out_at_first += _QUERIES
+                    break
+                if run + 1 < runs:
+                    continue
+                # Each query is written, but counted only if a lane passes. A branch here would
+                # often be mispredicted.
+                put(listed, found, query)
+                found += not all_lanes(a <= minus_one)
+                put(listed, found, query + 1)
+                found += not all_lanes(b <= minus_one)
+                put(listed, found, query + 2)
+                found += not all_lanes(c <= minus_one)
+                put(listed, found, query + 3)
+                found += not all_lanes(d <= minus_one)
         put(starts, panel + 1, found)
         if found > count * (_MAX_CANDIDATE_SHARE * panel + 2):
             return False
+        if ruled_out_at_first < _LEAST_RULED_OUT * count and first_bounded_run + 1 < runs:
+            first_bounded_run += 1
+        elif panel % _PANELS_BETWEEN_TRIALS == _PANELS_BETWEEN_TRIALS - 1 and first_bounded_run:
+            first_bounded_run -= 1
     return True

@@ -108,3 +108,20 @@ def test_rows_of_any_size_keep_their_best_scores(size, metric, rng):
         whole > floors[:, None],
     )
     assert found[is_above].tobytes() == whole[is_above].tobytes()
+
+
+@pytest.mark.parametrize("start", [0, 128, 256])
+def test_a_match_in_any_run_survives_the_bounds_of_earlier_runs(start, rng):
+    """Most rows vary in their first run alone, so that the bounds after it are tried."""
+    vectors = rng.normal(size=(PROBES + TARGETS, 384)) / np.arange(1, 385) ** 0.5
+    matches = rng.choice(TARGETS, 20, replace=False)
+    vectors[:20, start : start + 128] = 3 * rng.normal(size=(20, 128))
+    vectors[PROBES + matches, start : start + 128] = vectors[:20, start : start + 128]
+    comparator = RoundedRows(COSINE)
+    queries, prepared = vectors[:PROBES], comparator.prepare(vectors[PROBES:])
+    whole = comparator.compare(queries, prepared)
+    floors = np.full(PROBES, 0.9, np.float32)
+    floors[:20] = np.nextafter(whole[np.arange(20), matches], -np.inf)
+    found = searched(comparator.searcher(queries), prepared, floors)
+    assert found[np.arange(20), matches].tobytes() == whole[np.arange(20), matches].tobytes()
+    assert REGISTER_BYTES < 32 or np.isnan(found).mean() > 0.9
