@@ -18,7 +18,7 @@ from distlbp.formats.rules import Rule
 from distlbp.formats.sources import read_frame, read_source
 from distlbp.gallery.photos import BLANK, EncodedPhotos, PhotoEncoder, Staging
 from distlbp.gallery.shards import INTERNAL_COLUMN
-from distlbp.gallery.state import State
+from distlbp.gallery.state import SEEN, State
 from distlbp.gallery.vectors import given_vectors, vector_features
 from distlbp.images.alignment import FEW_PHOTOS, Aligner, alignment_of, check_failures, every_face
 from distlbp.images.detection import NO_FACE, Detector
@@ -434,7 +434,7 @@ def _hash_rows(_: Index, block: Array) -> list[str]:
 def _list_photos(source: Any, pattern: str | None, labelled: bool) -> pd.DataFrame:
     if not isinstance(source, pd.DataFrame):
         return read_source(source, pattern=pattern, require_subject=labelled)
-    if "digest" in source and "path" in source:
+    if SEEN in source and "digest" in source:
         source = _entries_as_photos(source)
     if labelled or "subject" in standard_names([str(name) for name in source]):
         return Pictures.of(source, pattern).table

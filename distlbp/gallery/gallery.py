@@ -375,7 +375,8 @@ class Gallery:
         """Bring what is kept in memory to this version."""
         memory = self._memory
         if memory is None or not memory[0].can_follow(state):
-            self.close()
+            if memory is not None:
+                memory[0].close()
             memory = (Index(state), Calibrator(state))
             self._memory = memory
         index, calibrator = memory

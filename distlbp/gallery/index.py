@@ -105,9 +105,12 @@ class Index:
         selection = self._selections.pop(among, None)
         if selection is None:
             selection = Selection(None if among is None else Rule.parse(among))
-        if selection.version != self.state.version and self.state.shards:
-            self._update(selection)
-        self._selections[among] = selection
+        try:
+            if selection.version != self.state.version and self.state.shards:
+                self._update(selection)
+        finally:
+            # Also if a writer has taken a shard away: the next attempt needs the others.
+            self._selections[among] = selection
         return selection
 
     def _update(self, selection: Selection) -> None:

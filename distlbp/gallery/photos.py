@@ -137,12 +137,11 @@ class PhotoEncoder:
             faces = replace(faces, mesh=self.mesher.meshes(crops))
             columns[HAS_MESH][usable] = has_mesh(faces.mesh)
         if self.colour:
-            places = _places(geometry)
             files = [pictures[row] for row in usable]
             digests = [block.source_digests[row] for row in usable]
-            rgb = cut_in_colour(self.aligner, files, places, columns["digest"][usable], digests)
+            rgb = cut_in_colour(self.aligner, files, geometry, columns["digest"][usable], digests)
             shapes = np.column_stack([columns["source_height"], columns["source_width"]])
-            faces = faces.with_colour(rgb, kept_shapes(shapes[usable], places[:, 4:]))
+            faces = faces.with_colour(rgb, kept_shapes(shapes[usable], _places(geometry)[:, 4:]))
 
         features = in_parts(self.encode, faces)
         if self.staging is None:

@@ -4,7 +4,7 @@ The worker that holds a shard reduces it to its best subjects, and the driver me
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from distlbp.arrays import Array
 from distlbp.gallery.hits import Hit, hits_of, listed_columns
 from distlbp.gallery.shards import KEY, PANEL_ROWS, Shard
 from distlbp.kernels.buffers import round_up
-from distlbp.kernels.comparator import Comparator
+from distlbp.kernels.comparator import Comparator, Searcher
 from distlbp.kernels.inner_product import InnerProduct
 from distlbp.kernels.real_rows import RoundedRows
 from distlbp.kernels.reductions import empty_top_k, update_top_k
@@ -87,7 +87,8 @@ class _Load(NamedTuple):
 class _Query(NamedTuple):
     """Some of a batch's probes: their positions in it, their features and their floors.
 
-    A score that does not exceed a probe's floor cannot be among its `top` best.
+    A score that does not exceed a probe's floor cannot be among its `top` best. `shared` is a
+    place for the searcher of a few probes, so that a worker makes only one for all its parts.
     """
 
     probes: Array
@@ -95,6 +96,7 @@ class _Query(NamedTuple):
     floors: Array
     top: int
     wants_metadata: bool
+    shared: list[Searcher]
 
 
 class _Found(NamedTuple):
@@ -247,7 +249,7 @@ class Ranker:
             return found, best
         for in_round in self._rounds(numbers, len(probes)):
             queries = [
-                _Query(positions, probes[positions], floors[positions], top, wants_metadata)
+                _Query(positions, probes[positions], floors[positions], top, wants_metadata, [])
                 for positions in self._split_probes(len(probes), len(numbers))
             ]
             earlier_count = sum(len(each.candidates) for each in found)
@@ -367,10 +369,15 @@ def _rank_part(loaded: _LoadedPart, query: _Query) -> _Found:
     scores, rows = empty_top_k(query.floors, min(query.top, subject_count))
     starts = range(0, len(query.probes), _TILE_PROBES)
     tiles = [slice(start, start + _TILE_PROBES) for start in starts]
-    searchers = [comparator.searcher(query.features[tile]) for tile in tiles]
-    blocks = loaded.blocks or _prepared_blocks(loaded.part, comparator)
+    blocks: Iterable[tuple[int, Any]]
     if loaded.unblocked and len(query.probes) <= _MOST_UNBLOCKED_PROBES:
+        if not query.shared:  # For so few probes it keeps no state, so threads can share it.
+            query.shared.append(comparator.searcher(query.features))
+        searchers = query.shared[:1]
         blocks = loaded.unblocked
+    else:
+        searchers = [comparator.searcher(query.features[tile]) for tile in tiles]
+        blocks = loaded.blocks or _prepared_blocks(loaded.part, comparator)
     for first_row, block in blocks:
         for tile, search in zip(tiles, searchers, strict=True):
             strips = search(block, scores[tile, -1])
