@@ -20,7 +20,7 @@ spec:
         - {name: tls, secret: {secretName: distlbp-tls}}
       containers:
         - name: driver
-          image: &image distlbp:0.1.0
+          image: &image distlbp:0.3.0
           args: [distlbp, run, faces, --out, results, --scheduler, "tls://distlbp-scheduler:8786"]
           volumeMounts: &mounts
             - {name: data, mountPath: /data}

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from distlbp.cli import experiments, gallery, steps
+from distlbp.cli import experiments, gallery, group, steps
 from distlbp.cli.console import printable
 from distlbp.cli.options import with_flags
 from distlbp.errors import DistlbpError, TemporaryError
@@ -29,6 +29,7 @@ app = typer.Typer(
 )
 app.add_typer(experiments.app)
 app.add_typer(steps.app)
+app.add_typer(group.app)
 app.add_typer(gallery.app, name="gallery")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from distlbp.errors import without_passwords
 from distlbp.runtime.progress import Listener, Progress, Step, StepTracker, listening, log
 
 if TYPE_CHECKING:
+    from distlbp.experiment.estimate import Estimate, StageEstimate
     from distlbp.experiment.status import Status
     from distlbp.results import Results
 
@@ -21,6 +23,8 @@ _SECONDS_UNTIL_SLOW = 5
 #: Further lines come at least so far apart, and at most so many to a doubling of the step's time.
 _SECONDS_BETWEEN_LINES = 10
 _LINES_PER_DOUBLING = 10
+#: Columns and lines, where the output is no terminal.
+_SIZE_OF_A_LOG = (120, 24)
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -187,11 +191,31 @@ def print_results(results: "Results", out: str | None = None) -> None:
     from distlbp.locations import Location
     from distlbp.stores.runs import REPORT
 
-    header, *rows = results.table()
-    print_table(header, rows, names=2 if "Method" in header else 1)
+    for header, *rows in results.table_parts(shutil.get_terminal_size(_SIZE_OF_A_LOG).columns):
+        print_table(header, rows, names=2 if "Method" in header else 1)
     print(*map(printable, results.notes()), sep="\n")
     if out:
         print(f"Report: {printable(str(Location.of(out) / REPORT))}")
+
+
+def print_estimate(estimate: "Estimate") -> None:
+    from distlbp.stores.write import format_bytes
+
+    def needs(figures: "Estimate | StageEstimate") -> list[str]:
+        sizes = figures["memory_bytes"], figures["disk_bytes"]
+        return [format_seconds(figures["seconds"]), *map(format_bytes, sizes)]
+
+    rows = []
+    for stage in estimate["stages"]:
+        rest = ["-"] * 3 if stage["done"] == 1 else needs(stage)
+        rows.append([stage["stage"], stage["label"], f"{int(100 * stage['done'])}%", *rest])
+    rows.append(["whole run", "", "", *needs(estimate)])
+    print_table(["Stage", "Method", "Done", "Time", "Memory", "Disk"], rows, names=2)
+    holder = f"each of {estimate['workers']:,} workers" if estimate["workers"] else "the process"
+    cores = "1 core" if estimate["cores"] == 1 else f"{estimate['cores']:,} cores"
+    print(f"Times are for {cores} like this machine's, and may be off by a factor of two.")
+    print(f"Memory is that of {holder}. Memory and disk are upper estimates.")
+    print("The checks passed, and nothing was written.")
 
 
 def print_status(status: "Status") -> None:

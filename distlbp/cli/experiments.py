@@ -3,12 +3,14 @@
 import json
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import distlbp
 from distlbp.cli.console import (
+    format_seconds,
+    print_estimate,
     print_results,
     print_status,
     printable,
@@ -16,9 +18,20 @@ from distlbp.cli.console import (
     showing_progress,
 )
 from distlbp.cli.options import OPTIONS, argument, command, required
-from distlbp.cli.session import Cluster, check_command
-from distlbp.experiment.settings import RUN_OPTIONS, Option, RunOptions, read_config
+from distlbp.cli.session import (
+    ChecksPassed,
+    Cluster,
+    check_command,
+    is_only_checking,
+    stopping_in_order,
+)
+from distlbp.errors import DistlbpError
+from distlbp.experiment.settings import RUN_OPTIONS, Heading, Option, RunOptions, read_config
 from distlbp.locations import Location
+from distlbp.runtime.progress import log
+
+if TYPE_CHECKING:
+    from distlbp.experiment.run import RunPlan
 
 Source = Annotated[
     str, argument("SOURCE", "A folder of faces, a manifest, a Zarr stack or a faces store.")
@@ -28,6 +41,10 @@ Folder = Annotated[str, argument("DIR", "The --out of a run.")]
 _DEMO_SUBJECTS = 160
 _DEMO_IMAGES = 10
 _LISTED_FINDINGS = 20
+_DRY_RUN = Option(
+    "--dry-run", "Check all, write nothing, and estimate the time, memory and disk needed.", bool
+)
+_AS_JSON = Option("--json", "With --dry-run, print JSON instead of a table.", bool, Heading.OUTPUTS)
 _CHECK = Option(
     "--check/--no-check", "Check the command first, as by default. Its inputs must exist.", bool
 )
@@ -50,7 +67,7 @@ def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
     print_results(results, out)
 
 
-@command(app, RUN_OPTIONS | {"config": OPTIONS["config"]})
+@command(app, RUN_OPTIONS | {"config": OPTIONS["config"], "dry_run": _DRY_RUN, "as_json": _AS_JSON})
 def run(
     cluster: Cluster,
     source: Annotated[
@@ -59,12 +76,16 @@ def run(
     out: Annotated[str, required("--out", "DIR", "The folder for results, report and stores.")],
     config: str | None = None,
     plugins: Sequence[str] = (),
+    dry_run: bool = False,
+    as_json: bool = False,
     **given: Any,
 ) -> None:
     """From faces to verification rates and a report."""
     from distlbp.experiment.folder import check_run_folder
     from distlbp.experiment.run import execute_plan, plan_run
 
+    if as_json and not dry_run:
+        raise DistlbpError("--json goes with --dry-run. A run writes results.json in its folder.")
     values = read_config(config) if config else {}
     if plugins:
         values["plugins"] = plugins
@@ -76,9 +97,32 @@ def run(
     with showing_messages():
         plan = plan_run(source, options)  # Mistakes show before a cluster starts.
         check_run_folder(Location.of(out))
+        if dry_run or is_only_checking():
+            cluster.check(reads, [out])
+            _estimate_run(plan, out, cluster, as_json, dry_run)
+            return
         with cluster.session(reads, [out], plan.is_light, run_folder=out):
             results = execute_plan(plan, Location.of(out))
     print_results(results, out)
+
+
+def _estimate_run(
+    plan: "RunPlan", out: str, cluster: Cluster, as_json: bool, dry_run: bool
+) -> None:
+    from distlbp.experiment.estimate import estimate_plan
+
+    if dry_run and is_only_checking():
+        raise ChecksPassed  # The job is to estimate, on its node.
+    resources = cluster.resources()
+    log.info("Timing each stage on a few faces.")
+    with stopping_in_order():  # The pilot's folder holds faces, so it must be removed.
+        estimate = estimate_plan(plan, Location.of(out), resources)
+    if is_only_checking():
+        raise ChecksPassed((out, estimate))
+    if as_json:
+        print(json.dumps(estimate))
+    else:
+        print_estimate(estimate)
 
 
 @command(app, "show_faces pdf plugins")
@@ -113,14 +157,20 @@ def submit(
     from distlbp.experiment.status import record_submission
 
     with showing_messages():
-        run_folder = None
+        checked = None
         if check:
-            completed = add_cluster_flag(arguments, read_cluster_file(file))
-            run_folder = check_command(typer.main.get_command(cli.app), completed)
+            description = read_cluster_file(file)
+            completed = add_cluster_flag(arguments, description)
+            cores = description.driver.get("cores", 1)
+            checked = check_command(typer.main.get_command(cli.app), completed, cores)
         job = cluster.submit(arguments, file)
+        if checked:
+            out, estimate = checked
+            record_submission(Location.of(out), job, estimate)
+            log.info(
+                "Once it has its cores, it takes about %s.", format_seconds(estimate["seconds"])
+            )
     print(job)
-    if run_folder:
-        record_submission(Location.of(run_folder), job)
 
 
 @command(app, "as_json")

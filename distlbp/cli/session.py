@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -14,20 +14,33 @@ from distlbp.errors import DistlbpError
 from distlbp.runtime.deferred import deferred_cluster
 from distlbp.runtime.progress import set_context
 
-_only_checking = ContextVar("distlbp_only_checking", default=False)
+if TYPE_CHECKING:
+    from distlbp.experiment.estimate import Estimate, Resources
+
+#: Within `check_command`, the cores of the job that is to run the command.
+_job_cores: ContextVar[int | None] = ContextVar("distlbp_job_cores", default=None)
 
 
-class _ChecksPassed(Exception):
-    """Ends a command that is only being checked, where its work would begin."""
+class ChecksPassed(Exception):
+    """Ends a command that is only being checked, where its work would begin.
 
-    def __init__(self, run_folder: str | None) -> None:
-        self.run_folder = run_folder
+    That of a run carries its output folder and its estimate.
+    """
+
+    def __init__(self, run: "tuple[str, Estimate] | None" = None) -> None:
+        self.run = run
 
 
-def check_command(root: Any, arguments: Sequence[str]) -> str | None:
+def is_only_checking() -> bool:
+    """Whether the command is within `check_command`."""
+    return _job_cores.get() is not None
+
+
+def check_command(root: Any, arguments: Sequence[str], cores: int) -> "tuple[str, Estimate] | None":
     """Raise any error that a command line would meet before its work begins.
 
-    `root` is the program's group of commands. Returns the output folder, if the command is a run.
+    `root` is the program's group of commands, and `cores` are those of the command's job. Of a run,
+    returns the folder and the estimate.
     """
     command = root
     context = None
@@ -41,11 +54,24 @@ def check_command(root: Any, arguments: Sequence[str]) -> str | None:
     if "cluster_file" not in context.params:  # It has no session, and would do its work.
         return None
     try:
-        with set_context(_only_checking, True), context:
+        with set_context(_job_cores, cores), context:
             command.invoke(context)
-    except _ChecksPassed as passed:
-        return passed.run_folder
+    except ChecksPassed as passed:
+        return passed.run
     return None
+
+
+@contextmanager
+def stopping_in_order() -> Iterator[None]:
+    """On a signal, let the enclosed code clean up, and exit with the status that shells expect."""
+    from distlbp import cluster
+
+    try:
+        with cluster.stop_on_signals():
+            yield
+    except cluster.Interrupted as interruption:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise typer.Exit(interruption.exit_status) from None
 
 
 @dataclass(frozen=True)
@@ -70,6 +96,33 @@ class Cluster:
 
             cluster.check_choice(**self.options)
 
+    def resources(self) -> "Resources":
+        """What a session would compute on. Nothing is started, but a scheduler is asked."""
+        from distlbp import cluster
+        from distlbp.cluster.cluster_file import parse_worker_memory, read_cluster_file
+        from distlbp.experiment.estimate import Resources
+
+        options = self.options
+        if "scheduler" in options and not is_only_checking():  # A job's may not be running yet.
+            with cluster.connect(**options):
+                return Resources.current()
+        if "cluster_file" in options:
+            file = read_cluster_file(options["cluster_file"])
+            cluster.check_worker_jobs(file)
+            job = file.options
+            memory = parse_worker_memory(job["memory"]) // job["cores"]
+            count = file.maximum_jobs
+            return Resources(count * job["cores"], count * job["processes"], memory)
+        here = Resources.current()
+        cores = _job_cores.get()
+        if cores:  # This machine's limits say nothing of the job's.
+            workers = options.get("workers", 0)
+            return Resources(workers or cores, workers, here.memory_per_task)
+        if options.keys() & {"workers", "memory"}:
+            count, limit = cluster.plan_local_workers(options.get("workers"), options.get("memory"))
+            return Resources(count, count, limit)
+        return here
+
     @contextmanager
     def session(
         self,
@@ -87,25 +140,21 @@ class Cluster:
         from distlbp.locations import Location
 
         self.check(reads, writes)
-        if _only_checking.get():
-            raise _ChecksPassed(run_folder)
+        if is_only_checking():
+            raise ChecksPassed
 
         def start() -> None:
             client = stack.enter_context(cluster.connect(**self.options))
             readable = [Location.of(path) for path in reads if path is not None]
             cluster.check_workers(client, readable, [Location.of(path) for path in writes])
 
-        try:
-            with cluster.stop_on_signals(), showing_progress(), ExitStack() as stack:
-                if run_folder and "cluster_file" in self.options:
-                    from distlbp.experiment.status import recording
+        with stopping_in_order(), showing_progress(), ExitStack() as stack:
+            if run_folder and "cluster_file" in self.options:
+                from distlbp.experiment.status import recording
 
-                    stack.enter_context(recording(Location.of(run_folder)))
-                if self.options:
-                    start()
-                may_start_later = not (self.options or is_light)
-                with deferred_cluster(start) if may_start_later else nullcontext():
-                    yield
-        except cluster.Interrupted as interruption:
-            print("Stopped. The same command goes on from here.", file=sys.stderr)
-            raise typer.Exit(interruption.exit_status) from None
+                stack.enter_context(recording(Location.of(run_folder)))
+            if self.options:
+                start()
+            may_start_later = not (self.options or is_light)
+            with deferred_cluster(start) if may_start_later else nullcontext():
+                yield

@@ -31,7 +31,7 @@ from distlbp.cluster.jobs import JobKeeper, start_queued_cluster
 from distlbp.cluster.signals import call_uninterrupted
 from distlbp.errors import DistlbpError, TemporaryError, check_type
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.progress import log, report
+from distlbp.runtime.progress import WAITING_FOR_WORKERS, log, report
 from distlbp.runtime.workers import (
     Requirements,
     check_cluster,
@@ -411,7 +411,7 @@ def _wait_for_workers(
     while True:
         present = min(len(client.nthreads()), expected)
         if present != reported:
-            report("waiting for workers", present, expected)
+            report(WAITING_FOR_WORKERS, present, expected)
             reported = present
             deadline = give_up_at
             if present:
@@ -428,7 +428,7 @@ def _wait_for_workers(
         raise TemporaryError(
             f"No worker came within {wait:g} seconds.{reason} {advice}, or raise `wait`."
         )
-    report("waiting for workers", present, present)
+    report(WAITING_FOR_WORKERS, present, present)
     log.info("Starting with %d of %d workers; the others join as they come.", present, expected)
 
 

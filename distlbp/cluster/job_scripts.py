@@ -164,7 +164,7 @@ def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
     if refusal:
         raise DistlbpError(f"The queue refused the driver's job: {refusal}")
     if completed != list(arguments):
-        _check_worker_jobs(description)
+        check_worker_jobs(description)
     queued = subprocess.run(
         sbatch,
         input=os.fsencode(script),
@@ -179,11 +179,11 @@ def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
     return job_id
 
 
-def _check_worker_jobs(description: ClusterFile) -> None:
-    """Refuse workers' jobs that could never start, now and not after the driver's own wait."""
+def check_worker_jobs(description: ClusterFile) -> None:
+    """Refuse workers' jobs that could never start. Only SLURM is asked, and nothing is queued."""
     unused = Path(os.devnull)
     job = make_worker_job(description, "job1", ["tls://127.0.0.1:1"], unused, unused)
-    refusal = find_refusal(["sbatch"], job.job_script())
+    refusal = description.system == "slurm" and find_refusal(["sbatch"], job.job_script())
     if refusal:
         raise DistlbpError(f"The queue would refuse the workers' jobs: {refusal}")
 

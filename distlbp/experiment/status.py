@@ -4,22 +4,27 @@ An attempt writes only a file of its own, so two that overlap lose nothing.
 """
 
 import json
+import math
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from pydantic import BaseModel
 
 from distlbp.errors import DistlbpError, without_passwords
 from distlbp.experiment.settings import require_path
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.progress import StepTracker, listening, log, set_context
+from distlbp.runtime.progress import WAITING_FOR_WORKERS, StepTracker, listening, log, set_context
 from distlbp.stores import claims
 from distlbp.stores.runs import RESULTS, read_results
+
+if TYPE_CHECKING:
+    from distlbp.experiment.estimate import Estimate
+    from distlbp.experiment.jobs import Job
 
 #: The folder, within a run's, of the attempts' records.
 STATUS = ".distlbp-status"
@@ -39,7 +44,7 @@ class Status(TypedDict):
     reason : why it waits, or why it ended
     stage, done, total : the step that it is or was in, and how far that has come
     stage_seconds_left : of that step, at its pace so far
-    seconds_left : of the whole run, once that has been estimated
+    seconds_left : of the whole run, if `submit` queued it and so estimated it
     machine, job : where the latest attempt ran, and its SLURM job
     cost : the number of `attempts`, and the sums of their `seconds` and `core_seconds`
     """
@@ -69,6 +74,8 @@ class _Record(BaseModel, defer_build=True):
     total: int | None = None
     stage_seconds_left: float | None = None
     seconds_left: float | None = None
+    #: Of a queued job: the estimated seconds, by a stage's name and its contender's label.
+    planned: dict[str, float] = {}
     seconds: float = 0.0
     core_seconds: float = 0.0
 
@@ -81,11 +88,16 @@ class Attempt:
 
         self.out = out
         self.steps = StepTracker()
+        #: The run's jobs, once its faces are ingested.
+        self.jobs: Sequence[Job] = ()
         self._file = _new_record_file(out)
         self._count_threads = thread_count
         self._threads = thread_count()
         self._counted_at = time.monotonic()
         self._record = _Record(state="running", updated=time.time(), job=claims.slurm_job())
+        self._planned = _planned_seconds(out, self._record.job)
+        #: The planned seconds of the unfinished stages, and since when they have been so many.
+        self._unfinished = math.inf, self._counted_at
         self._lock = threading.Lock()
         self._ended = threading.Event()
 
@@ -126,8 +138,24 @@ class Attempt:
             record.done = step.event.done
             record.total = step.event.total
             record.stage_seconds_left = step.seconds_left
+        if self._planned and not (record.stage or "").startswith(WAITING_FOR_WORKERS):
+            record.seconds_left = max(self._seconds_left(now), record.stage_seconds_left or 0.0)
         with suppress(DistlbpError):  # A full disk or an outage is for the real writes to report.
             self._file.write(json.dumps(record.model_dump()).encode())
+
+    def _seconds_left(self, now: float) -> float:
+        """The estimates of the unfinished stages, less the time since a stage last finished."""
+        left = 0.0
+        for key, seconds in self._planned.items():
+            stage, _, label = key.partition(" ")
+            own = [job for job in self.jobs if job.contender.label == label]
+            if own:
+                left += seconds * sum(stage not in job.seconds for job in own) / len(own)
+            elif not self.jobs or stage == "report":
+                left += seconds
+        if left != self._unfinished[0]:
+            self._unfinished = left, now
+        return max(0.0, left - (now - self._unfinished[1]))
 
 
 _attempt: ContextVar[Attempt | None] = ContextVar("distlbp_attempt", default=None)
@@ -153,9 +181,11 @@ def recording(out: Location) -> Iterator[Attempt]:
     attempt.end(None)
 
 
-def record_submission(out: Location, job: str) -> None:
-    """Note that a SLURM job has been queued for the run in `out`."""
-    record = _Record(state="waiting", updated=time.time(), job=job)
+def record_submission(out: Location, job: str, estimate: "Estimate") -> None:
+    """Note that a SLURM job has been queued for the run in `out`, and how long it should take."""
+    planned = {f"{each['stage']} {each['label']}": each["seconds"] for each in estimate["stages"]}
+    record = _Record(state="waiting", updated=time.time(), job=job, planned=planned)
+    record.seconds_left = estimate["seconds"]
     _new_record_file(out).write(record.model_dump_json().encode())
 
 
@@ -188,6 +218,12 @@ def status(folder: PathLike) -> Status:
 
 def _new_record_file(out: Location) -> Location:
     return out / STATUS / f"{uuid.uuid4().hex}.json"
+
+
+def _planned_seconds(out: Location, job: str | None) -> dict[str, float]:
+    """What was estimated when this SLURM job was submitted, if it was."""
+    records = _read_records(out).values() if job else ()
+    return next((each.planned for each in records if each.job == job and each.planned), {})
 
 
 def _describe_error(error: BaseException) -> str:
@@ -264,7 +300,7 @@ def _as_status(record: _Record, state: State, reason: str | None, every: list[_R
         done=record.done if has_stage else None,
         total=record.total if has_stage else None,
         stage_seconds_left=record.stage_seconds_left if is_running else None,
-        seconds_left=record.seconds_left if is_running else None,
+        seconds_left=record.seconds_left if is_running or state == "waiting" else None,
         machine=record.owner.machine[0] if record.owner else None,
         job=record.job,
         cost=_total_cost(every),

@@ -20,6 +20,9 @@ from distlbp.errors import without_passwords
 #: Choices made for the user, such as a seeded split, are logged here at INFO level.
 log = logging.getLogger("distlbp")
 
+#: The step between the start of a cluster and its first work.
+WAITING_FOR_WORKERS = "waiting for workers"
+
 #: How long to wait for the other jobs to end their tasks, once one has failed.
 _SECONDS_TO_STOP = 20
 _SECONDS_BETWEEN_REDRAWS = 0.25

@@ -81,6 +81,7 @@ def test_what_may_pass_exits_with_75(command, faces, tmp_path):
         (["run", "missing.csv", "--out", "out"], "missing.csv"),
         (["run", "SOURCE", "--out", "cluster.toml/out"], "cluster.toml is a file"),
         (["run", "SOURCE", "--out", "out", "--wait", "0"], "positive number"),
+        (["run", "SOURCE", "--out", "out", "--json"], "goes with --dry-run"),
         (["gallery", "enroll", "gallery", "missing"], "no folder or file"),
         (["report", "out", "--pfd"], "--pfd"),
     ],
@@ -92,13 +93,15 @@ def test_submit_queues_no_mistake(command, queue, drawn, arguments, message):
     assert not os.path.exists("out")
 
 
+@pytest.mark.slow
 def test_submit_does_none_of_the_work_and_status_follows_the_job(command, queue, drawn):
     assert command(*SUBMIT, "--no-check", "--", "run", "later.csv", "--out", "out") == "7\n"
     command(*SUBMIT, "--", "ingest", drawn, "faces.zarr")
     command(*SUBMIT, "--", "report", "out")
     assert sorted(os.listdir()) == ["bin", "cluster.toml"]
 
-    command(*SUBMIT, "--", "run", drawn, "--out", "out")
+    command(*SUBMIT, "--", "run", drawn, "--out", "out", "--method", "lbp-chi2")
+    assert status("out")["seconds_left"] > 0
     assert os.listdir("out") == [STATUS]
     assert re.search(r"waiting\n.*Priority", command("status", "out"))
     queue.write_text("7|RUNNING|None")

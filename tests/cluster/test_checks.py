@@ -62,9 +62,7 @@ def add_worker(cluster, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_client_or_a_scheduler_file_is_joined_with_the_checks(
-    cluster, add_worker, tmp_path, caplog
-):
+def test_a_client_or_a_scheduler_file_is_joined_and_checked(cluster, add_worker, tmp_path, caplog):
     file = tmp_path / "scheduler.json"
     with pytest.raises(TemporaryError, match="No scheduler wrote"):
         connect(file, wait=0.1)

@@ -76,7 +76,7 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         trap, driver = job.trap(*MIDWAY[stage]), job.run("--workers", 1)
         trap.caught(driver)
         # A step that stands still gets a line.
-        halted = f"{stage} refine" if stage == "evaluate" else stage
+        halted = f"{stage} count" if stage == "evaluate" else stage
         wait_until(lambda driver=driver, halted=halted: halted in counts(driver))
         family = driver.family()
         driver.process.kill()
