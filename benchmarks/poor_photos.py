@@ -78,7 +78,7 @@ def ingest_damaged(table, damage, place):
     return as_faces(place)
 
 
-def measure(model, faces, far):
+def rates(model, faces, far):
     """The figures of one row of the table, as shares of all impostor pairs or all genuine ones."""
     rows = read_rows(encode_faces(model, faces), "feature")
     scores = model.comparator.compare(rows, model.comparator.prepare(rows))
@@ -119,7 +119,7 @@ def report(arguments, work):
             faces = ingest_damaged(test, damage, work / f"faces-{number}.zarr")
             if model.mesher:
                 faces = with_meshes(faces, work / f"mesh-{number}.zarr", model.mesher.weights)
-            cells = (f"{100 * share:.2f}" for share in measure(model, faces, arguments.far))
+            cells = (f"{100 * share:.2f}" for share in rates(model, faces, arguments.far))
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

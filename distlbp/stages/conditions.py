@@ -73,19 +73,25 @@ class Conditions:
         return cls(**record | {"ranges": [QualityRange(**each) for each in record["ranges"]]})
 
     @classmethod
-    def learn(cls, model: Model, faces: xr.Dataset, undamaged: QualityRange) -> "Conditions":
-        """From a few faces with mates among them. `undamaged` is the range of their whole set."""
+    def learn(cls, model: Model, faces: xr.Dataset, undamaged: QualityRange) -> "Conditions | None":
+        """From a few faces with mates among them. `undamaged` is the range of their whole set.
+
+        It is None for a model whose scores are not finite or have no spread.
+        """
         count = count_samples(faces)
         repeated = select(faces, np.tile(np.arange(count), len(CONDITIONS)))
         damages = [damage for damage in CONDITIONS for _ in range(count)]
         copies = load(with_degraded_pixels(repeated, damages, seed=0), IMAGE)
         rows = read_rows(encode_faces(model, copies, chunk_rows=_ENCODED_AT_ONCE), "feature")
         scores = model.comparator.compare(rows, model.comparator.prepare(rows))
+        if not np.isfinite(scores).all():
+            return None
         measures = pd.DataFrame(measure_crops(copies[IMAGE].to_numpy()))
-        return cls.of(scores, measures, table_of(faces), undamaged)
+        conditions = cls._of(scores, measures, table_of(faces), undamaged)
+        return conditions if conditions.spreads[UNDAMAGED][UNDAMAGED] > 0 else None
 
     @classmethod
-    def of(
+    def _of(
         cls, scores: Array, measures: pd.DataFrame, faces: pd.DataFrame, undamaged: QualityRange
     ) -> "Conditions":
         """From the scores and measures of all copies, ordered by condition and then by face."""
