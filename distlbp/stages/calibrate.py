@@ -98,8 +98,10 @@ class ModelCalibration:
         return record
 
     def reasons(self, faces: Columns) -> list[str]:
-        """For each face, how it is unlike all that the calibration met, or else ""."""
-        return (self.conditions or self.quality).reasons(faces)
+        """For each face that is unlike all that the calibration met, its main fault. Else ""."""
+        is_unknown = self._place(faces)[:, 0] == UNKNOWN
+        faults = zip(self.quality.reasons(faces), is_unknown, strict=True)
+        return [fault if unknown else "" for fault, unknown in faults]
 
     def thresholds(self, first: Columns, second: Columns, far: float) -> Array:
         """(first, second): each pair's threshold at this FAR, or NaN where none can be backed.

@@ -142,13 +142,6 @@ class Conditions:
         nearest[stands_alone, 1] = nearest[stands_alone, 0]
         return nearest
 
-    def reasons(self, columns: Columns) -> list[str]:
-        """For each face that no condition holds, why the nearest does not. For the others ""."""
-        is_held = self.place(columns)[:, 0] != UNKNOWN
-        nearest = np.argmin([each.distances(columns) for each in self.ranges], axis=0)
-        reasons = [each.reasons(columns) for each in self.ranges]
-        return ["" if is_held[row] else reasons[nearest[row]][row] for row in range(len(is_held))]
-
     def scale(self, undamaged: Calibration, first: int, second: int) -> Calibration:
         """What gives the likelihood ratios between two conditions."""
         if first == second == UNDAMAGED:

@@ -9,9 +9,8 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 import distlbp
-from distlbp import DistlbpError
+from distlbp import DistlbpError, degrade
 from distlbp.degradation import RANDOM_LEVELS, degrade_crops, random_damage
-from distlbp.stages.degrade import degrade
 
 
 @pytest.fixture(scope="module")
