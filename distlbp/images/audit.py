@@ -13,7 +13,7 @@ from distlbp.images.hashes import match_hashes
 from distlbp.images.quality_range import BLANK_CONTRAST, QualityRange
 from distlbp.runtime.tasks import compute_blocks, map_rows
 from distlbp.stores.samples import failures, lazy_rows, select, source_landmarks, table_of
-from distlbp.variables import HAS_MESH, IMAGE
+from distlbp.variables import IMAGE
 
 #: What each finding's entries are, as in "3 blank images".
 FINDINGS = {
@@ -68,7 +68,7 @@ def audit_faces(faces: xr.Dataset) -> dict[str, list[dict[str, Any]]]:
         "several_faces": _several_faces(table),
         "odd_sizes": _odd_sizes(table) if len(table) else [],
         "blank": _flagged(table, {"nearly one grey level": is_blank}),
-        "poor": _poor(table[~is_blank], faces.attrs["alignment"]),
+        "poor": _poor(table[~is_blank]),
         "odd_landmarks": _odd_landmarks(table),
         **overlap(table[is_training], table[~is_training]),
     }
@@ -160,11 +160,12 @@ def _several_faces(table: pd.DataFrame) -> list[dict[str, Any]]:
     return _flagged(table, {"another face may be meant; give a box": rivals > 0})
 
 
-def _poor(table: pd.DataFrame, alignment: str) -> list[dict[str, Any]]:
-    """The faces outside the range of ordinary photos. An untrusted mesh has its own finding."""
-    reasons = QualityRange.ordinary(alignment).reasons(
-        table.drop(columns=HAS_MESH, errors="ignore")
-    )
+def _poor(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """The faces outside the wider range of ordinary photos, that of plain crops.
+
+    It asks for no mesh, whose lack has a finding of its own.
+    """
+    reasons = QualityRange.ordinary(alignment="none").reasons(table)
     faces = zip(table["path"], reasons, strict=True)
     return [_entry([path], reason) for path, reason in faces if reason]
 

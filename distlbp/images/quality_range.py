@@ -66,7 +66,7 @@ _LIMITS = (
     _Limit("crop_sharpness", False, "too harsh or grainy", 0.55),
 )
 #: Aligning smooths a photo's grain, so an ordinary plain crop may have more.
-_PLAIN_NOISE = 1.45
+_PLAIN_NOISE = 1.6
 _LIMIT_COLUMNS = [list(_MEASURES).index(limit.column) for limit in _LIMITS]
 _IS_LOWER = np.array([limit.is_lower for limit in _LIMITS])
 _NO_MESH = "too dark, turned too far or cropped too tightly for the mesh"
@@ -84,8 +84,8 @@ class QualityRange:
 
     Examples
     --------
-    >>> QualityRange.ordinary().reasons({"crop_brightness": np.array([120, 13])})
-    ['', 'too dark (crop_brightness 13, under 40)']
+    >>> QualityRange.ordinary().reasons({"crop_brightness": np.array([120, 39.99])})
+    ['', 'too dark (crop_brightness 39.99, under 40)']
     """
 
     limits: dict[str, list[float]]
@@ -149,10 +149,8 @@ class QualityRange:
             if first == len(_LIMITS):
                 reasons[row] = _NO_MESH
                 continue
-            limit = _LIMITS[first]
             value = values[row, _LIMIT_COLUMNS[first]]
-            side = "under" if limit.is_lower else "over"
-            reasons[row] = f"{limit.fault} ({limit.column} {value:.3g}, {side} {bounds[first]:.3g})"
+            reasons[row] = _describe(_LIMITS[first], value, bounds[first])
         return reasons
 
     def distances(self, columns: Columns) -> Array:
@@ -176,6 +174,13 @@ class QualityRange:
 def are_blank(columns: Columns) -> Array:
     """For each face, whether its box is nearly one grey level."""
     return np.asarray(_values(columns)[:, list(_MEASURES).index("crop_contrast")] < BLANK_CONTRAST)
+
+
+def _describe(limit: _Limit, value: float, bound: float) -> str:
+    """How a value breaks a limit, with enough digits to tell it from the bound."""
+    digits = 3 if f"{value:.3g}" != f"{bound:.3g}" else 8
+    side = "under" if limit.is_lower else "over"
+    return f"{limit.fault} ({limit.column} {value:.{digits}g}, {side} {bound:.{digits}g})"
 
 
 def _values(columns: Columns) -> Array:
