@@ -246,7 +246,8 @@ class Job:
 
     def _match_pairs(self, query: xr.Dataset, target: xr.Dataset, pairs: pd.DataFrame) -> None:
         with self.timed("match"):
-            scores = match_pairs(query, target, pairs, self._scores_place("pair scores"))
+            place = self._scores_place("pair scores")
+            scores = match_pairs(query, target, pairs, place, failures=self.fold.failures)
         self.fingerprints.append(fingerprint(pairs[[*SIDES, "genuine"]]))
         self.scored_pairs = scored_pairs(scores)
 

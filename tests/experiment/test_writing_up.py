@@ -62,6 +62,8 @@ def test_each_contender_gets_a_verdict_against_the_baseline(protocol, rate, tmp_
     expected = frame[column].drop("LBP (r=2)") - frame.loc["LBP (r=2)", column]
     np.testing.assert_allclose(frame["difference"].dropna(), expected, atol=1e-12)
     assert frame[column].between(frame[f"{column}_low"], frame[f"{column}_high"]).all()
+    if protocol == "kfold":  # Its accuracy is the rank-1 rate.
+        assert frame["rank_1_low"].equals(frame["accuracy_low"])
     # Pairing makes the twin's interval far narrower than either's own.
     twin = frame.loc["twin"]
     assert twin["difference_high"] < (twin[f"{column}_high"] - twin[column]) * 0.8
