@@ -6,6 +6,8 @@ from .cluster import connect as connect
 from .datasets.drawing import write_drawn_faces as write_drawn_faces
 from .errors import DamagedStoreError as DamagedStoreError
 from .errors import DistlbpError as DistlbpError
+from .errors import TemporaryError as TemporaryError
+from .experiment.estimate import estimate as estimate
 from .experiment.folder import clean as clean
 from .experiment.run import run as run
 from .experiment.scores import evaluate as evaluate
