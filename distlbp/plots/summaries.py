@@ -365,7 +365,7 @@ def _draw_estimates(
     (line,) = axes.plot(x, rates, marker="o", markersize=_POINT_SIZE, **style._asdict())
     # Around the middle of the bar, since an interval need not be symmetric about its rate.
     middles = (lows + highs) / 2
-    bars = {"ecolor": style.color, "elinewidth": 0.9, "capsize": 2, "alpha": 0.7}
+    bars: dict[str, Any] = {"ecolor": style.color, "elinewidth": 0.9, "capsize": 2, "alpha": 0.7}
     axes.errorbar(x, middles, highs - middles, fmt="none", **bars)
     if len(set(point_colours)) > 1:
         axes.scatter(x, rates, s=_POINT_SIZE**2, c=point_colours, zorder=3)

@@ -340,8 +340,8 @@ def _is_typeset(character: str) -> bool:
     """Whether pdfLaTeX can print this character without any package."""
     if character.isascii() or character in _ESCAPES or character in _TYPESET_CHARACTERS:
         return True
-    _, *accents = unicodedata.normalize("NFD", character)
-    return character <= _LAST_LATIN_LETTER and len(accents) == 1 and accents[0] in _TYPESET_ACCENTS
+    accents = unicodedata.normalize("NFD", character)[1:]
+    return character <= _LAST_LATIN_LETTER and len(accents) == 1 and accents in _TYPESET_ACCENTS
 
 
 def _width(cell: str | Number) -> float:

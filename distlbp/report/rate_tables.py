@@ -469,7 +469,7 @@ def _point_cell(point: Mapping[str, Any], key: str) -> Number:
     )
 
 
-def _difference_cell(found: dict[str, Any] | None) -> Number:
+def _difference_cell(found: Mapping[str, Any] | None) -> Number:
     """A paired difference, in bold if its interval excludes 0."""
     if found is None:
         return Number(None)
