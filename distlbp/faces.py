@@ -122,7 +122,7 @@ def _template_box(shape: tuple[int, int]) -> Array | None:
 
 
 def _stretch_all(
-    pictures: Sequence[Array], shape: tuple[int, int], box: Array | None = None
+    pictures: Array | Sequence[Array], shape: tuple[int, int], box: Array | None = None
 ) -> Array:
     stretched = np.empty((len(pictures), *shape, 3), np.uint8)
     for row, picture in enumerate(pictures):
@@ -169,7 +169,8 @@ def kept_shapes(source_shapes: Array, boxes: Array) -> Array:
     """(faces, 2): the height and width of the picture that each `plain_colour_crop` holds."""
     has_box = ~np.isnan(boxes).any(axis=1)
     fits = (source_shapes > 0).all(axis=1) & (source_shapes <= COLOUR_SIDE).all(axis=1)
-    return np.where((fits & ~has_box)[:, None], source_shapes, COLOUR_SIDE)
+    is_kept = np.reshape(fits & ~has_box, (-1, 1))
+    return np.where(is_kept, source_shapes, COLOUR_SIDE)
 
 
 def resize_nearest(image: Array, shape: Sequence[int]) -> Array:
@@ -260,7 +261,7 @@ class FaceBlock:
     landmarks: Array
     mesh: Array | None = None
     colour: Array | None = None
-    pictures: Sequence[Array] | None = None
+    pictures: Array | Sequence[Array] | None = None
 
     @classmethod
     def blank(cls) -> "FaceBlock":

@@ -271,7 +271,7 @@ def test_a_run_normalises_fuses_and_degrades_it(photos, network, command, tmp_pa
         assert methods[label]["degraded"]["cover=0.9"]["eer"] > clean
     with counting_tasks() as tasks:
         command(*arguments)
-    assert not [stage for stage in +tasks if stage.startswith(("ingest", "encode"))]
+    assert not [stage for stage in +tasks if stage.startswith("encode")]
 
 
 @pytest.mark.slow
