@@ -39,10 +39,16 @@ _LEAST_SHARED_VARIANCE = 0.2
 #: The log likelihood ratios that findings need, beyond the log of the number of subjects.
 _LABEL_ODDS = 2.0
 _PERSON_ODDS = 4.0
-#: No label is named unless all samples together give this log likelihood ratio for some being
-#: wrong, or one prefers its rival by so many standard deviations more than the others do.
-_ANY_WRONG_ODDS = 3.0
+#: No label is named unless an image prefers its rival by so many standard deviations more than the
+#: others do. All images together must also give this log likelihood ratio for some being wrong,
+#: or else so many must look wrong.
 _OUTLIER_DEVIATIONS = 4.0
+_ANY_WRONG_ODDS = 3.0
+_FEWEST_WITHOUT_ODDS = 3
+#: Many wrong labels hide each other as outliers, but then that ratio is above this.
+_MANY_WRONG_ODDS = 30.0
+#: With a lower d', an EER above about 23%, right labels look wrong as often as wrong ones do.
+_LEAST_SEPARATION = 1.5
 #: The normal deviates of the 99th, the 90th and the 75th percentile.
 _PERCENTILE_99 = 2.3263
 _PERCENTILE_90 = 1.2816
@@ -188,9 +194,7 @@ def find_suspects(
     is_mislabelled = is_candidate & (samples["odds"] > prior_odds + _LABEL_ODDS)
     # Among many right labels a few look wrong by chance, so no sample is judged alone.
     log_ratios = samples["odds"][is_candidate].to_numpy() - prior_odds
-    if is_mislabelled.any() and not (
-        _has_wrong_labels(log_ratios, len(samples)) or _has_outlier(samples, is_mislabelled)
-    ):
+    if not _has_wrong_labels(samples, is_mislabelled, log_ratios, model):
         is_mislabelled[:] = False
     sample_of_subject = np.zeros(subjects.count, np.int64)
     sample_of_subject[owners] = np.arange(len(owners))
@@ -263,15 +267,32 @@ def _shared_variance(samples: pd.DataFrame, model: _ScoreModel) -> float:
     return float(max(_LEAST_SHARED_VARIANCE, 1 - squares / freedom / model.variance))
 
 
-def _has_wrong_labels(log_ratios: Array, examined: int) -> bool:
-    """Whether some share of wrong labels explains the scores much better than none does.
+def _has_wrong_labels(
+    samples: pd.DataFrame, is_suspect: "pd.Series[bool]", log_ratios: Array, model: _ScoreModel
+) -> bool:
+    """Whether the suspects are more than chance gives among right labels.
+
+    Scores are not quite normal, so neither an outlier nor the likelihood ratio suffices alone.
+    """
+    separation = (model.genuine - model.impostor) / np.sqrt(model.variance)
+    if separation < _LEAST_SEPARATION or not is_suspect.any():
+        return False
+    odds = _odds_of_wrong_labels(log_ratios, len(samples))
+    if odds > _MANY_WRONG_ODDS:
+        return True
+    is_supported = odds > _ANY_WRONG_ODDS or is_suspect.sum() >= _FEWEST_WITHOUT_ODDS
+    return bool(is_supported and _has_outlier(samples, is_suspect))
+
+
+def _odds_of_wrong_labels(log_ratios: Array, examined: int) -> float:
+    """The log likelihood ratio of the likeliest share of wrong labels, against none.
 
     `log_ratios` are the log likelihood ratios of the samples that look wrong at all.
     """
     shares = np.geomspace(1e-5, 0.3, 50)[:, None]
     of_candidates = np.logaddexp(np.log1p(-shares), np.log(shares) + log_ratios).sum(axis=1)
     of_others = (examined - len(log_ratios)) * np.log1p(-shares[:, 0])
-    return bool((of_candidates + of_others).max() > _ANY_WRONG_ODDS)
+    return float((of_candidates + of_others).max())
 
 
 def _has_outlier(samples: pd.DataFrame, is_suspect: "pd.Series[bool]") -> bool:

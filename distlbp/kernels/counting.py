@@ -112,6 +112,7 @@ def count_bins(
     picked = np.empty(_RUN_CELLS + 1, np.uint32)
     column_impostors = np.zeros(len(column_lots), np.int32)
     for row in range(rows):
+        row_lot = row_lots[row] if lots else 0
         for first in range(0, columns, _RUN_CELLS):
             length = min(_RUN_CELLS, columns - first)
             origin = row * columns + first
@@ -130,22 +131,28 @@ def count_bins(
                 put(picked, found, k)
                 found += place >= first_picked
 
+            # Likewise, the picked cells that lie in a split bin are moved to the front.
+            in_split = 0
             for position in range(found):
                 k = item(picked, position)
                 place = item(places, k)
-                kind = place // BINS - IMPOSTOR
                 bin_number = place % BINS
                 level = item(levels, bin_number)
-                if level and item(split, level - 1) == bin_number:
-                    low_bits = _unsigned_key(item(bits, origin + k)) % BIN_WIDTH
-                    at = (kind * len(split) + level - 1) * BIN_WIDTH + low_bits
-                    put(by_key, at, item(by_key, at) + weight)
+                put(picked, in_split, k)
+                in_split += level != item(levels, bin_number - 1)
                 if lots:
-                    start = (kind * by_level.shape[1] + level) * lots
-                    at = start + item(row_lots, row)
+                    start = ((place // BINS - IMPOSTOR) * by_level.shape[1] + level) * lots
+                    at = start + row_lot
                     put(by_level, at, item(by_level, at) + weight)
                     at = start + item(column_lots, first + k)
                     put(by_level, at, item(by_level, at) + weight)
+
+            for position in range(in_split):
+                k = item(picked, position)
+                place = item(places, k)
+                slot = (place // BINS - IMPOSTOR) * len(split) + item(levels, place % BINS) - 1
+                at = slot * BIN_WIDTH + _unsigned_key(item(bits, origin + k)) % BIN_WIDTH
+                put(by_key, at, item(by_key, at) + weight)
 
         if lots:
             row_impostors = np.int32(0)
@@ -153,7 +160,7 @@ def count_bins(
                 is_impostor = np.int32(item(labels, row * columns + column) == IMPOSTOR)
                 put(column_impostors, column, item(column_impostors, column) + is_impostor)
                 row_impostors = np.int32(row_impostors + is_impostor)
-            by_level[0, 0, row_lots[row]] += weight * row_impostors
+            by_level[0, 0, row_lot] += weight * row_impostors
     for column in range(len(column_lots)):
         by_level[0, 0, column_lots[column]] += weight * column_impostors[column]
 

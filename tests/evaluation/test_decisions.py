@@ -260,3 +260,16 @@ def test_a_score_files_failures_count_in_the_generalised_rates(tmp_path):
 def test_slips_are_named(asked, message):
     with pytest.raises(DistlbpError, match=message):
         listed(scores_of(0), **asked)
+
+
+@pytest.mark.slow
+def test_right_labels_in_small_folds_are_not_accused():
+    """Folds and seeds give chance many tries, so each must all but never name an image."""
+    subjects = np.repeat(np.arange(20), 3)
+    faces = table(subjects)
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        noise = random.uniform(0.7, 1.6) * random.normal(size=(60, 24))
+        rows = random.normal(size=(20, 24))[subjects] + noise
+        rows = (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(np.float32)
+        assert evaluation(rows @ rows.T, faces, faces).details["suspect_labels"] == [], seed
