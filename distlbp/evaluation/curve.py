@@ -10,7 +10,7 @@ import numpy as np
 from distlbp.arrays import Array
 
 #: The false accept rates that are reported, by their key in the results, as "one in".
-FARS = {str(float(f"1e-{digits}")): 10**digits for digits in range(1, 13)}
+FARS: dict[str, int] = {str(float(f"1e-{digits}")): 10**digits for digits in range(1, 13)}
 #: The results always have these keys. They have the others where enough pairs back them.
 USUAL_FARS = tuple(FARS)[:6]
 

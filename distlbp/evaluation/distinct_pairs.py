@@ -117,7 +117,8 @@ def count_distinct_listed(
 
 def _enough_pairs(most: int) -> int:
     """The count beyond which no further FAR is backed, if there cannot be more than `most`."""
-    return max([_ALWAYS_COUNTED, *(one_in for one_in in FARS.values() if one_in <= most)])
+    backed: list[int] = [one_in for one_in in FARS.values() if one_in <= most]
+    return max([_ALWAYS_COUNTED, *backed])
 
 
 def _count_distinct(batches: Iterable[Array], enough: int) -> int:

@@ -102,7 +102,7 @@ def evaluate_pairs(
         pair_columns = (kept_scores, kept_genuine, *kept_rows)
         counts: dict[str, Any] = {}
         if curve.points:
-            tallies = {**analysis.fixed_tallies(), **analysis.group_tallies(curve)}
+            tallies = analysis.fixed_tallies() | analysis.group_tallies(curve)
             counts = {key: tally.count_pairs(*pair_columns) for key, tally in tallies.items()}
             if analysis.resampling:
                 by_side = analysis.resampling.tally(curve).count_pairs(*pair_columns)

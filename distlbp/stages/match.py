@@ -320,7 +320,7 @@ class _ListedSide:
         rows[templates.owners[: len(table)]] = np.arange(len(table))
         subjects = np.empty(len(templates), object)
         subjects[templates.owners] = both.get("subject", "")
-        samples = templates.owners[found].astype(index_dtype(len(templates)))
+        samples: Array = templates.owners[found].astype(index_dtype(len(templates)))
         return cls(with_table(features, table), take_narrow(samples, places), rows, subjects)
 
     @property

@@ -206,15 +206,15 @@ class Matcher:
 
     def _map_tiles(self, function: Callable[..., Array], *arguments: Any) -> "da.Array":
         """Lazily call a method of `_TileScorer` for each tile, with any further block arguments."""
-        import dask
         import dask.array as da
+        from dask.delayed import delayed
 
         scorer = _TileScorer(
             self.comparator, self.query.origin.reader, self.target.origin.reader, self.block_rows
         )
         # A task makes a copy for each computation, so that what the copy keeps is freed with it.
         name = task_name(f"{self.stage} inputs")
-        copy = dask.delayed(replace)(shared_value(self.stage, scorer), dask_key_name=name)
+        copy = delayed(replace)(shared_value(self.stage, scorer), dask_key_name=name)
         inputs: list[Any] = [copy, None]
         chunks = {}
         blocks: dict[tuple[Side, int], tuple[da.Array, da.Array]] = {}
