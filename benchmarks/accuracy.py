@@ -18,6 +18,15 @@ BOOSTED = ["mblbp-boost", "lbp-boost"]
 OTHERS = ["lbp-chi2", "cbp-lpp", "gabor"]
 SMALL_CHI2 = {"lbp-chi2.size": 64, "lbp-chi2.grid": 8}
 FRONTAL_LFW_MODEL = "lfw/frontal/highdim-lbp/seed-0/model.zarr"
+LEVELS = {
+    "blur": [1, 2, 4],
+    "noise": [5, 10, 25],
+    "dark": [0.3, 0.1],
+    "small": [2, 4, 8],
+    "jpeg": [30, 10],
+    "cover": [0.3],
+}
+WITHOUT_DEGRADED_COPIES = {"mblbp-boost": {"normalize": "none"}, "highdim-lbp": {"restore": False}}
 ABLATIONS = {
     "mblbp-boost": {
         "lfw": [
@@ -63,6 +72,12 @@ def frontal():
         yield name, "frontal-others", others | {"frontalize": True, "assume_aligned": True}
 
 
+def poor_photos():
+    models = {"highdim": FRONTAL_LFW_MODEL, "mblbp": "lfw/default/mblbp-boost/model.zarr"}
+    options = {"methods": ["lbp-chi2"], "models": models, "degrade": LEVELS}
+    yield "lfw", "poor", options | {"where": "split == 'test' and subject >= 'P'"}
+
+
 def lfw_protocols():
     best = {"methods": ["highdim-lbp"], "frontalize": True}
     yield "lfw", "view-2", best | {"pairs": "pairs.txt"}
@@ -81,7 +96,7 @@ def mblbp_paper():
 def cbp_paper():
     for name in SETS:
         kfold = {"protocol": "kfold", "min_images": 10, "methods": OTHERS, "settings": SMALL_CHI2}
-        yield name, "kfold", kfold
+        yield name, "kfold", kfold | {"degrade": {"noise": [10, 25]}}
         yield name, "noise", kfold | {"noise": 10}
 
 
@@ -95,6 +110,7 @@ def ablations():
     for method, by_set in ABLATIONS.items():
         for name, changes in by_set.items():
             for number, settings in enumerate([{}, *changes]):
+                settings = WITHOUT_DEGRADED_COPIES[method] | settings
                 options = {"protocol": "holdout", "methods": [method], "settings": settings}
                 yield name, f"{method}-{number}", options
 
@@ -104,6 +120,7 @@ GROUPS = {
     for group in (
         defaults,
         frontal,
+        poor_photos,
         lfw_protocols,
         mblbp_paper,
         cbp_paper,
@@ -113,11 +130,14 @@ GROUPS = {
 }
 
 
-def describe(result, model_path):
-    mask = result["masks"]["all"]
+def describe_rates(mask, result):
     rates = {f"VR@{far}": mask["vr_at_far"].get(far) for far in ("0.0001", "0.001", "0.01")}
     rates |= {"EER": mask["eer"], **{k: result.get(k) for k in ("accuracy", "accuracy_error")}}
-    words = [f"{name} {100 * rate:.2f}" for name, rate in rates.items() if rate is not None]
+    return [f"{name} {100 * rate:.2f}" for name, rate in rates.items() if rate is not None]
+
+
+def describe(result, model_path):
+    words = describe_rates(result["masks"]["all"], result)
     if "seconds_per_probe" in result:
         words.append(f"{1000 * result['seconds_per_probe']:.2f} ms a probe")
     model = distlbp.open_dataset(model_path) if model_path.exists() else {}
@@ -156,6 +176,8 @@ def main():
             print(results["run"]["command"])
             for method, result in results["methods"].items():
                 print(f"  {method}: {describe(result, out / method / 'model.zarr')}", flush=True)
+                for damage, mask in result.get("degraded", {}).items():
+                    print(f"    {damage}: {', '.join(describe_rates(mask, mask))}", flush=True)
 
 
 if __name__ == "__main__":
