@@ -50,10 +50,13 @@ class Restoration:
     filters: list[Projection]
 
     @classmethod
-    def fit(cls, clean: Array, degraded: Array, seed: int) -> "Restoration | None":
+    def fit(
+        cls, clean: Array, degraded: Array, seed: int, strength: float = 1
+    ) -> "Restoration | None":
         """Learn from faces' coordinates and those of their copies, row by row.
 
-        The result is None if damage hardly moves any face.
+        `strength` goes from 0, for filters that only subtract c, to 1, for Wiener filters. The
+        result is None if damage hardly moves any face.
         """
         clean = clean.astype(np.float32)  # Halves the time and the memory.
         degraded = degraded.astype(np.float32)
@@ -69,7 +72,9 @@ class Restoration:
         if not poor:
             return None
         prior = _covariance(clean)
-        filters = [_fit_filter(clean[found == k], degraded[found == k], prior) for k in poor]
+        filters = [
+            _fit_filter(clean[found == k], degraded[found == k], prior, strength) for k in poor
+        ]
         kept = [0, *poor]
         discriminant = Projection.from_matrix(np.zeros(len(weights)), weights[:, kept])
         return cls(discriminant, biases[kept], filters)
@@ -123,7 +128,7 @@ def _fit_discriminant(rows: Array, labels: Array) -> tuple[Array, Array]:
     return weights, np.log(counts) - (means.T * weights).sum(axis=0) / 2
 
 
-def _fit_filter(clean: Array, degraded: Array, prior: Array) -> Projection:
+def _fit_filter(clean: Array, degraded: Array, prior: Array, strength: float) -> Projection:
     """The Wiener filter of one condition. `prior` is the covariance of all clean faces.
 
     A is a multiple of the identity, corrected by ridge regression.
@@ -138,7 +143,7 @@ def _fit_filter(clean: Array, degraded: Array, prior: Array) -> Projection:
     noise = _shrunk_covariance(y - x @ transfer) + _LEAST_NOISE * ridge
     cross = transfer.T @ prior
     wiener = np.linalg.solve(cross @ transfer + _NOISE_SHARE * noise, cross)
-    return Projection.from_matrix(offset, wiener)
+    return Projection.from_matrix(offset, strength * wiener + (1 - strength) * identity)
 
 
 def _covariance(rows: Array) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 import xarray as xr
 from pydantic import Field
 
@@ -28,6 +29,8 @@ _PAPER_COMPONENTS = 298
 #: Fewer training faces give too few degraded copies to tell how damage moves a face.
 _LEAST_FACES_TO_RESTORE = 1000
 _MOST_FACES_TO_RESTORE = 8192
+#: The Wiener filters have half their strength at the first number of subjects, and all at the last.
+_FILTER_SUBJECTS = (500, 3000)
 
 
 class ChiSquareScoring(Scoring):
@@ -129,7 +132,8 @@ class JointBayes(Scoring):
         clean = (reduced[positions] - covariances.mean) @ axes
         project = partial(_coordinates, method, learnt, joint)
         degraded = training.compute("restore", training.map_rows(project, rows))
-        restoration = Restoration.fit(clean, degraded, training.seed)
+        strength = _filter_strength(method, training.subjects)
+        restoration = Restoration.fit(clean, degraded, training.seed, strength)
         return added.merge(restoration.to_dataset()) if restoration else added
 
     def encode(self, method: Method, learnt: xr.Dataset, rows: Array) -> Array:
@@ -150,6 +154,16 @@ class JointBayes(Scoring):
                 f"From degraded copies of its training faces, it learnt to correct for "
                 f"{len(restoration.filters)} kind(s) of poor photo."
             )
+
+
+def _filter_strength(method: Method, subjects: Array) -> float:
+    """How far the Wiener filters can be trusted, from 0 to 1.
+
+    With few subjects, and so without adaptive S-norm, a plain shift recognised more held-out faces.
+    """
+    if method.normalize not in ("auto", "adaptive-s"):
+        return 0
+    return float(np.interp(len(np.unique(subjects)), _FILTER_SUBJECTS, (0.5, 1), left=0))
 
 
 def _coordinates(method: Method, learnt: xr.Dataset, projection: Projection, rows: Array) -> Array:

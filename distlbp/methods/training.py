@@ -79,7 +79,7 @@ class Training:
 
         points = [self.landmarks] if self.mesh is None else [self.landmarks, self.mesh]
         blank = np.zeros((1, *self.images.shape[1:]), np.uint8)
-        example = function(FaceBlock(blank, *(each[:1] for each in points)))
+        example = _call_on_faces(function, blank, *(each[:1] for each in points))
         chunks = (self.images.chunks[0], -1, -1)
         lazy = [da.from_array(each, chunks, task_name("landmarks")) for each in points]
         return map_rows("faces", partial(_call_on_faces, function), example, self.images, *lazy)
@@ -156,5 +156,10 @@ def _degrade(seed: int, images: Array, positions: Array) -> Array:
     return degraded
 
 
-def _call_on_faces(function: Callable[[FaceBlock], Array], *arrays: Array) -> Array:
-    return function(FaceBlock(*arrays))
+def _call_on_faces(
+    function: Callable[[FaceBlock], Array],
+    images: Array,
+    landmarks: Array,
+    mesh: Array | None = None,
+) -> Array:
+    return function(FaceBlock(images, landmarks, mesh))

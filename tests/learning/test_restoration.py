@@ -37,6 +37,14 @@ def test_what_survives_is_restored_and_what_is_drowned_is_dropped(restoration, k
     assert np.sqrt(np.mean(np.square(restored - ideal))) < 0.3
 
 
+def test_without_strength_a_poor_photo_is_only_shifted(rng):
+    clean = rng.normal(size=(400, AXES))
+    shifting = Restoration.fit(clean, damaged(clean, 1, rng), seed=0, strength=0)
+    poor = damaged(rng.normal(size=(50, AXES)), 1, rng)
+    drowned = np.arange(AXES) % 3 == 1
+    np.testing.assert_allclose(shifting(poor), poor - 9 * drowned, atol=0.5)
+
+
 def test_a_stored_restoration_gives_a_face_the_same_bits_alone(restoration, rng):
     faces = np.vstack([damaged(rng.normal(size=(4, AXES)), kind, rng) for kind in range(3)])
     stored = Restoration.from_dataset(restoration.to_dataset())
