@@ -75,7 +75,7 @@ def frontal():
 def poor_photos():
     models = {"highdim": FRONTAL_LFW_MODEL, "mblbp": "lfw/default/mblbp-boost/model.zarr"}
     options = {"methods": ["lbp-chi2"], "models": models, "degrade": LEVELS}
-    yield "lfw", "poor", options | {"where": "split == 'test' and subject >= 'P'"}
+    yield "lfw", "poor", options | {"where": "split == 'test' and subject >= 'S'"}
 
 
 def lfw_protocols():
