@@ -126,7 +126,8 @@ def pairs_from(pairs: pd.DataFrame, lowest: float) -> pd.DataFrame:
 def _best_of_each_pair(pairs: pd.DataFrame) -> pd.DataFrame:
     best = pairs.sort_values(["score", "first", "second"], ascending=[False, True, True])
     best = best.drop_duplicates(["first", "second"])
-    return best[np.isfinite(best["score"])]
+    finite: pd.DataFrame = best[np.isfinite(best["score"])]
+    return finite
 
 
 def _subject_pairs(pairs: pd.DataFrame) -> pd.MultiIndex:

@@ -138,7 +138,7 @@ class GalleryInput:
         if not columns:
             return self
         labels = _label_table(columns, len(self.table))
-        table = self.table.assign(**dict(labels.items()))
+        table = self.table.assign(**{str(name): column for name, column in labels.items()})
         if "path" in labels and self.features is not None and not self.has_own_paths:
             table["digest"] = _vector_digests(table["path"], self.features)
         return replace(self, table=table, has_own_paths=self.has_own_paths or "path" in labels)

@@ -183,4 +183,4 @@ def _read_tables(shards: list[Shard]) -> dict[Shard, pd.DataFrame]:
 def _example_row(table: pd.DataFrame) -> pd.DataFrame:
     """One row with the first value of each column that is not blank."""
     firsts = {name: (column.notna() & (column != "")).argmax() for name, column in table.items()}
-    return pd.DataFrame({name: table[name].iloc[[row]].array for name, row in firsts.items()})
+    return pd.DataFrame({name: table[name].iloc[[int(row)]].array for name, row in firsts.items()})

@@ -134,10 +134,11 @@ class PhotoEncoder:
         crops = block.crops if len(usable) == len(block.crops) else block.crops[usable]
         faces = FaceBlock(crops, landmarks)
         if self.mesher:
-            faces = replace(faces, mesh=self.mesher.meshes(crops))
-            columns[HAS_MESH][usable] = has_mesh(faces.mesh)
+            meshes = self.mesher.meshes(crops)
+            faces = replace(faces, mesh=meshes)
+            columns[HAS_MESH][usable] = has_mesh(meshes)
         if self.colour:
-            files = [pictures[row] for row in usable]
+            files = [pictures[row] for row in usable.tolist()]
             digests = [block.source_digests[row] for row in usable]
             rgb = cut_in_colour(self.aligner, files, geometry, columns["digest"][usable], digests)
             shapes = np.column_stack([columns["source_height"], columns["source_width"]])

@@ -211,7 +211,8 @@ def metadata_columns(table: pd.DataFrame) -> list[str]:
 def quality_of(table: pd.DataFrame) -> pd.DataFrame:
     """The `QUALITY_COLUMNS` as floats, which are NaN where an entry was not measured."""
     columns = table.reindex(columns=QUALITY_COLUMNS)
-    return columns.apply(pd.to_numeric, errors="coerce").astype(float)
+    numbers: pd.DataFrame = columns.apply(pd.to_numeric, errors="coerce")
+    return numbers.astype(float)
 
 
 def keys_of(table: pd.DataFrame) -> Array:

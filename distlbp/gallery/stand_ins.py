@@ -87,7 +87,7 @@ class EntryCache:
             parts = state.read_entries(self._read, missing)
             self._values = np.concatenate([self._values, *parts] if len(self._ids) else parts)
             self._ids = np.concatenate([self._ids, missing])
-        return np.asarray(self._values[pd.Index(self._ids).get_indexer_for(ids)])
+        return np.asarray(self._values[pd.Index(self._ids).get_indexer_for(pd.Index(ids))])
 
     def follow(self, state: State) -> None:
         """Forget the entries of the shards that this version lacks."""
@@ -131,7 +131,7 @@ class Nearest:
     def updated(self, state: State, ranker: Ranker, ids: Array, features: Array) -> "Nearest":
         """Those of these stand-ins among the ranker's entries, by the least searching."""
         earlier = self.candidates.copy()
-        earlier["probe"] = pd.Index(ids).get_indexer_for(self.ids)[earlier["probe"]]
+        earlier["probe"] = pd.Index(ids).get_indexer_for(pd.Index(self.ids))[earlier["probe"]]
         earlier = earlier[earlier["probe"] >= 0]
         _, floors = best_candidates(earlier, len(ids), _NEIGHBOURS)
 
