@@ -432,9 +432,9 @@ def _flagged_pairs(table: Table, chosen_score: Cells | None) -> ScoreColumns | N
             )
         return None
     if len(readings) > 1:
-        names = {cells.name for each in readings for cells in (each.score, each.label) if cells}
+        titles = {cells.name for each in readings for cells in (each.score, each.label) if cells}
         raise DistlbpError(
-            f"{table.location} does not show which of {some_of(sorted(names))} are the score and "
+            f"{table.location} does not show which of {some_of(sorted(titles))} are the score and "
             "the label. Give their numbers as `score_column` and `label_column`."
         )
     return readings[0]

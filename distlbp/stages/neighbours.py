@@ -56,7 +56,7 @@ class _NeighbourSearch:
         side = int(blocks / np.sqrt(_TASKS_PER_THREAD * thread_count()))
         side = min(max(side, 1), _MOST_TILES_A_SIDE)
         bands = [range(first, min(first + side, blocks)) for first in range(0, blocks, side)]
-        groups = [
+        groups: list[list[Index]] = [
             [index for index in product(rows, columns) if self._is_needed(index)]
             for rows, columns in product(bands, bands)
         ]
