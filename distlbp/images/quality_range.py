@@ -122,7 +122,7 @@ class QualityRange:
         A few poor faces widen nothing, and neither do faces that are mostly unmeasured.
         """
         ordinary = cls.ordinary(alignment)
-        is_measured = ~np.isnan(_values(columns)).any(axis=1)
+        is_measured = np.asarray(~np.isnan(_values(columns)).any(axis=1))
         if 2 * is_measured.sum() <= len(is_measured):
             return ordinary
         has_mesh = _column(columns, HAS_MESH, len(is_measured))

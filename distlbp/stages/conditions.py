@@ -70,7 +70,9 @@ class Conditions:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Conditions":
-        return cls(**record | {"ranges": [QualityRange(**each) for each in record["ranges"]]})
+        fields = dict(record)
+        fields["ranges"] = [QualityRange(**each) for each in record["ranges"]]
+        return cls(**fields)
 
     @classmethod
     def learn(cls, model: Model, faces: xr.Dataset, undamaged: QualityRange) -> "Conditions | None":
@@ -120,8 +122,15 @@ class Conditions:
         gaps = np.maximum(genuine_means - impostor_means, 0)
         slopes = np.divide(gaps, variances, out=np.zeros_like(gaps), where=variances > 0)
         offsets = -slopes * (genuine_means + impostor_means) / 2
-        tables = (_rounded(table) for table in (centres, spreads, slopes, offsets))
-        return cls(ranges, *tables, faces=count, genuine_pairs=genuine.shape[2] // 2)
+        return cls(
+            ranges,
+            _rounded(centres),
+            _rounded(spreads),
+            _rounded(slopes),
+            _rounded(offsets),
+            faces=count,
+            genuine_pairs=genuine.shape[2] // 2,
+        )
 
     def place(self, columns: Columns) -> Array:
         """(faces, 2): the two nearest conditions whose range holds each face.
