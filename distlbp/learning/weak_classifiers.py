@@ -171,10 +171,10 @@ class BandLabels:
     @classmethod
     def from_views(cls, views: ReadableRows, band: Band) -> "BandLabels":
         """Code the band's rows of uint8 (faces, views of each, height, width)."""
-        faces, copies, height, width = views.shape
+        faces, copies, _, width = views.shape[:4]
         labels = np.empty((faces * copies, *band.shape(width)), np.uint8)
         for block in row_blocks(faces):
-            images = views[block].reshape(-1, height, width)
+            images = views[block].reshape(-1, *views.shape[2:])
             labels[block.start * copies : block.stop * copies] = band.labelling(images, band.rows)
         return cls(band, labels)
 

@@ -69,12 +69,12 @@ class Labelling:
 
     def __call__(self, images: Array, rows: range | None = None) -> Array:
         """uint8 (images, coded rows × layers, columns), in memory that vector loads may overrun."""
-        count, height, width = images.shape
+        count, height, width = images.shape[:3]
         reach = self.side - 1
         rows = rows or range(height - reach)
         columns = self.columns(width)
         labels = padded_empty((count, len(rows), self.layers, columns), np.uint8)
-        layers = [images, images[..., ::-1]] if self.folded else [images]
+        layers = [images, images[:, :, ::-1]] if self.folded else [images]
         for layer, pixels in enumerate(layers):
             if self.is_local:
                 codes = self.code(pixels[:, rows.start : rows.stop + reach, : columns + reach])

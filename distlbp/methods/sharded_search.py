@@ -110,7 +110,7 @@ class ShardedSearch:
         return [part for band in self._bank for part in band.split(for_each_scale)]
 
     def _shard_bytes(self) -> list[int]:
-        faces, copies, _, width = self._views.shape
+        faces, copies, _, width = self._views.shape[:4]
         return [faces * copies * math.prod(band.shape(width)) for band in self._bands]
 
     def _make_shards(self) -> ResidentShards:
