@@ -26,6 +26,8 @@ PAGES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("docs/guides/*.md")),
 ]
+#: The tutorial is run by test_manual.py, which also checks its figures.
+MANUAL = [page for page in PAGES if page.name != "tutorial.md"]
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 BLOCK = re.compile(r"(<!-- not run: .+? -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
 #: The released commits, newest first.
@@ -129,7 +131,7 @@ def examples_folder(drawn, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=page_id)
+@pytest.mark.parametrize("page", list(filter(examples, MANUAL)), ids=page_id)
 def test_examples_run(page, examples_folder, tmp_path):
     run_examples(examples(page), shutil.copytree(examples_folder, tmp_path / "examples"))
 

@@ -175,7 +175,8 @@ def ingested_faces(source: Source) -> xr.Dataset | None:
     if has_identity(table):
         return with_quality(faces)
     is_noisy = faces.attrs["noise"]["deviation"] > 0
-    return with_table(faces, complete_identity(table, partial(_lazy_crops, origin), is_noisy))
+    table = complete_identity(table, partial(_lazy_crops, origin), is_noisy)
+    return with_quality(with_table(faces, table))
 
 
 def load_faces(
