@@ -75,9 +75,11 @@ def kernel(function: Function) -> Function:
 
 
 def _type_key(argument: Any) -> Any:
-    """A key that determines an argument's numba type. For arrays, `numba.typeof` is too slow."""
+    """A key that determines an argument's numba type, sooner than `numba.typeof` finds it."""
     if isinstance(argument, np.ndarray):
         return argument.dtype, argument.ndim, argument.flags.num
+    if isinstance(argument, bool | float | np.generic):
+        return type(argument)
     return _numba().typeof(argument)
 
 
