@@ -22,7 +22,7 @@ FPIR = 0.01
 POOR_ENTRIES = 20
 #: Mild levels too: those faces still get identities, and so are the harder case.
 DAMAGES = {
-    "noise": (2, 3, 10, 25),
+    "noise": (2, 3, 4, 5, 10, 25),
     "blur": (1, 1.5, 3),
     "small": (2, 4),
     "jpeg": (30, 10),
