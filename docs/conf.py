@@ -1,9 +1,9 @@
 """Sphinx's settings for `make docs`, which builds the site from the repository's Markdown."""
 
-from importlib.metadata import version
+from importlib import metadata
 
 project = html_title = "distlbp"
-release = version("distlbp")
+release = metadata.version("distlbp")
 extensions = ["myst_parser"]
 # The source folder is the repository's root, so that links work there and on the site alike.
 root_doc = "index"
