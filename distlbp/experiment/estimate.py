@@ -29,7 +29,7 @@ from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
 from distlbp.stages.fusion import MOST_FACES
 from distlbp.stages.match import SCORE_BYTES
-from distlbp.stages.matcher import MOST_TILE, tile_bytes
+from distlbp.stages.matcher import MOST_TILE
 from distlbp.stores.features import feature_layout
 from distlbp.stores.runs import MODEL
 from distlbp.stores.samples import select
@@ -46,6 +46,8 @@ _AUDIT_SHARE = 0.1
 _CALIBRATION_FACES = 400
 #: One listed pair scored alone costs as much as so many cells of a tile.
 _CELLS_PER_PAIR = 64
+#: A matrix is not cut into tiles with shorter sides than this just to spread its work.
+_LEAST_TILE = 512
 
 #: Memory: what the pilot has not loaded, such as Dask's worker and the plots; the allocator's
 #: waste; an evaluation's task; the tables of each face and listed pair.
@@ -343,6 +345,7 @@ class _Planner:
         return Profile(
             encode=Rate(members[0].encode.fixed, row_bytes * 2e-9),
             cell_seconds=sum(each.cell_seconds for each in members),
+            compare_growth=1 + max(each.compare_growth for each in members),
             feature_length=row_bytes,
             feature_dtype="uint8",
             train_seconds=sum(each.train_seconds + sample * each.encode.each for each in again),
@@ -433,9 +436,13 @@ class _Planner:
         if len(fold.dev) and not is_degraded:
             others.append(len(fold.dev) ** 2 // 2)
 
-        side = min(MOST_TILE, max(len(fold.query), len(fold.target)))
-        layout = feature_layout(side, profile.feature_length, profile.feature_dtype)
-        tile_memory = min(tile_bytes(side, layout, True), self._resources.memory_per_task / 2)
+        # Each thread gets several tiles, unless that would make them small.
+        spread = math.isqrt(len(fold.query) * len(fold.target) // (4 * self._resources.threads))
+        side = min(MOST_TILE, max(len(fold.query), len(fold.target)), max(spread, _LEAST_TILE))
+        # Both sides' rows are held, and one side's chunks while they are read.
+        rows_memory = side * profile.row_bytes * (3 + profile.compare_growth)
+        tile_memory = rows_memory + side**2 * _MEMORY_PER_CELL
+        tile_memory = min(tile_memory, self._resources.memory_per_task / 2)
         pairs = 0 if fold.pairs is None else len(fold.pairs)
         match = _Work(
             "match",
@@ -443,7 +450,7 @@ class _Planner:
             done,
             serial=storing.fixed,
             parallel=compared * profile.cell_seconds + counted * storing.each,
-            tasks=math.ceil(compared / 512**2),
+            tasks=math.ceil(compared / _LEAST_TILE**2),
             task_memory=tile_memory + pairs * _MEMORY_PER_PAIR,
         )
         if options.store_scores:

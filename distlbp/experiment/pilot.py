@@ -67,6 +67,7 @@ _WARM_UP_CELLS = 2**14
 #: A listed pair takes as long to store and evaluate as so many cells of a matrix.
 _CELLS_PER_PAIR = 16
 _TRACED_FACES = 8
+_TRACED_ROWS = 128
 #: The filters that a model learns from degraded copies.
 _RESTORATION_BYTES = 30e6
 
@@ -88,6 +89,7 @@ class Profile:
     train_seconds, model_bytes, scratch_bytes, train_memory : of one training, at the real size
     encode : by the face
     encode_memory : of a task
+    compare_growth : the comparator's working memory, for each byte of a block of rows
     cell_seconds : the comparator's time for one score
     feature_length, feature_dtype : of a row; the most that the real model's can have
     """
@@ -97,6 +99,7 @@ class Profile:
     feature_length: int
     feature_dtype: str
     encode_memory: float = 0.0
+    compare_growth: float = 0.0
     train_seconds: float = 0.0
     model_bytes: float = 0.0
     scratch_bytes: float = 0.0
@@ -404,9 +407,11 @@ class Pilot:
 
         rate = self._measure(encode, _FEWEST_FACES // 2, min(count_samples(faces), BLOCK_PICTURES))
         rows = read_rows(encoded[-1], "feature")
+        comparator = stored_comparator(encoded[-1])
         return Profile(
             encode=rate,
-            cell_seconds=_cell_seconds(stored_comparator(encoded[-1]), rows),
+            cell_seconds=_cell_seconds(comparator, rows),
+            compare_growth=_compare_growth(comparator, rows),
             feature_length=rows.shape[1],
             feature_dtype=str(rows.dtype),
             encode_memory=_encode_memory(model, self._first(faces, _TRACED_FACES)) if model else 0,
@@ -445,20 +450,31 @@ def _encode_memory(model: Model, faces: xr.Dataset) -> float:
     """The bytes that encoding a block of faces takes, from NumPy's arrays for these few."""
     meshes = [read_rows(faces, "mesh")] if "mesh" in faces else []
     block = FaceBlock(read_rows(faces, "image"), landmarks_in_box(faces), *meshes)
+    one = _traced_bytes(partial(model.encode, block[:1]))
+    several = _traced_bytes(partial(model.encode, block))
+    return several + max(0, several - one) / max(1, len(block) - 1) * BLOCK_PICTURES
+
+
+def _compare_growth(comparator: Comparator, rows: Array) -> float:
+    """The bytes that comparing two blocks of rows takes, for each byte of one block."""
+    block = np.resize(rows, (_TRACED_ROWS, rows.shape[1]))
+    return (
+        _traced_bytes(lambda: comparator.compare(block, comparator.prepare(block))) / block.nbytes
+    )
+
+
+def _traced_bytes(call: Callable[[], object]) -> int:
+    """The most memory that Python and NumPy allocate during a call."""
     was_tracing = tracemalloc.is_tracing()
     tracemalloc.start()
     try:
-        peaks = []
-        for part in (block[:1], block):
-            tracemalloc.reset_peak()
-            before = tracemalloc.get_traced_memory()[0]
-            model.encode(part)
-            peaks.append(tracemalloc.get_traced_memory()[1] - before)
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        call()
+        return tracemalloc.get_traced_memory()[1] - before
     finally:
         if not was_tracing:
             tracemalloc.stop()
-    each = max(0, peaks[1] - peaks[0]) / max(1, len(block) - 1)
-    return peaks[1] + each * BLOCK_PICTURES
 
 
 def _random_features(table: pd.DataFrame, share: float, place: Location) -> xr.Dataset:
