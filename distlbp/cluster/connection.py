@@ -16,7 +16,7 @@ from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 from distributed import Client, LocalCluster, Scheduler, Security
 from distributed.client import FutureCancelledError
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 from distributed.scheduler import NoValidWorkerError, NoWorkerError
 from distributed.system import MEMORY_LIMIT
 
@@ -212,7 +212,7 @@ def check_choice(
     tls_key: PathLike | None = None,
 ) -> None:
     """Refuse arguments of `connect` that are wrong on any machine."""
-    kinds = str | os.PathLike | Location | Client | None
+    kinds = (str, os.PathLike, Location, Client, type(None))
     check_type("scheduler", scheduler, kinds, "an address, a scheduler file or a Dask client")
     is_local = workers is not None or memory is not None
     chosen = [is_local, scheduler is not None, cluster_file is not None]

@@ -20,7 +20,7 @@ from dask.utils import parse_bytes, parse_timedelta
 
 from distlbp.cluster.cluster_file import LOOPBACK_HTTP, ClusterFile, read_cluster_file
 from distlbp.cluster.dask_internals import import_jobqueue
-from distlbp.cluster.queue import find_refusal, refusal_kind
+from distlbp.cluster.queue import find_refusal, look_up_job, refusal_kind
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
@@ -175,6 +175,13 @@ def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
         reason = queued.stderr.decode(errors="replace").strip()
         raise refusal_kind(reason)(f"The queue refused the driver's job: {reason}")
     job_id = queued.stdout.decode().split()[-1].partition(";")[0]  # It prints ID;CLUSTER.
+    job = look_up_job(job_id)
+    if job and job.can_never_start:  # A test does not hold a job to its partition's limits.
+        subprocess.run(["scancel", job_id], capture_output=True)
+        raise DistlbpError(
+            f"The driver's job can never start, and was cancelled. The queue's reason: "
+            f"{job.reason}. Change what the table driver of {description.location} asks for."
+        )
     log.info("Log: %s", logs / f"distlbp-{job_id}.log")
     return job_id
 

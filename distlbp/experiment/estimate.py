@@ -271,8 +271,9 @@ class _Planner:
         self._inputs = inputs
         self._resources = resources
         listed = inputs.listed
+        own_bytes = int(listed.memory_usage(deep=True).sum())
         #: Of a sample's metadata, in each store that names it.
-        self._table_bytes = 2 * listed.memory_usage(deep=True).sum() / len(listed) + _FINDINGS_BYTES
+        self._table_bytes = 2 * own_bytes / len(listed) + _FINDINGS_BYTES
         self._is_frontal = bool(inputs.options.frontalize or inputs.options.mesh)
 
     def all_work(

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,6 @@ from distlbp.experiment.degraded import DegradedProbes
 from distlbp.experiment.jobs import Job
 from distlbp.experiment.preparation import Inputs, Trial, ingest_options
 from distlbp.experiment.protocols import Fold
-from distlbp.faces import FaceBlock
 from distlbp.formats.columns import BOX, LANDMARKS
 from distlbp.images.mesh import with_meshes
 from distlbp.images.pictures import BLOCK_PICTURES, Pictures, Source
@@ -39,6 +39,7 @@ from distlbp.runtime.deferred import on_threads
 from distlbp.runtime.progress import Progress, hide_progress, listening, log
 from distlbp.stages.calibrate import spread_sample
 from distlbp.stages.embeddings import Embeddings
+from distlbp.stages.encode import encode_faces
 from distlbp.stages.evaluate import score_matrix
 from distlbp.stages.ingest import ingest_store
 from distlbp.stages.match import match_features
@@ -47,7 +48,6 @@ from distlbp.stages.train import train_model
 from distlbp.stores.features import stored_comparator
 from distlbp.stores.samples import (
     count_samples,
-    landmarks_in_box,
     read_rows,
     select,
     table_of,
@@ -66,10 +66,10 @@ _MOST_CELLS = 2**23
 _WARM_UP_CELLS = 2**14
 #: A listed pair takes as long to store and evaluate as so many cells of a matrix.
 _CELLS_PER_PAIR = 16
-_TRACED_FACES = 8
+_TRACED_FACES = 32
 _TRACED_ROWS = 128
 #: The filters that a model learns from degraded copies.
-_RESTORATION_BYTES = 30e6
+_RESTORATION_BYTES = 30_000_000
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class Pilot:
     def ingest(self) -> Rate:
         """By the picture."""
         assert self._inputs.images is not None
-        options = ingest_options(self._inputs) | {"skip_unreadable": True}
+        options: dict[str, Any] = ingest_options(self._inputs) | {"skip_unreadable": True}
         pictures = Pictures.of(self._inputs.images, options.pop("pattern"))
         source_rows = self._trial.faces["row"].to_numpy()[self._rows]
 
@@ -448,11 +448,14 @@ def _cell_seconds(comparator: Comparator, rows: Array) -> float:
 
 def _encode_memory(model: Model, faces: xr.Dataset) -> float:
     """The bytes that encoding a block of faces takes, from NumPy's arrays for these few."""
-    meshes = [read_rows(faces, "mesh")] if "mesh" in faces else []
-    block = FaceBlock(read_rows(faces, "image"), landmarks_in_box(faces), *meshes)
-    one = _traced_bytes(partial(model.encode, block[:1]))
-    several = _traced_bytes(partial(model.encode, block))
-    return several + max(0, several - one) / max(1, len(block) - 1) * BLOCK_PICTURES
+
+    def encode(count: int) -> None:
+        read_rows(encode_faces(model, select(faces, np.arange(count))), "feature")
+
+    count = count_samples(faces)
+    one = _traced_bytes(partial(encode, 1))
+    several = _traced_bytes(partial(encode, count))
+    return several + max(0, several - one) / max(1, count - 1) * BLOCK_PICTURES
 
 
 def _compare_growth(comparator: Comparator, rows: Array) -> float:

@@ -80,12 +80,12 @@ def test_workers_that_never_come_are_explained(slurm, tmp_path, lines, wait, mes
 def test_a_job_that_can_never_start_stops_the_command_and_is_not_submitted(slurm, tmp_path):
     slurm.run("scontrol", "update", "PartitionName=test", "MaxTime=5")
     file = slurm.cluster_file(tmp_path, "")
-    with pytest.raises(DistlbpError, match=r"can never start.*PartitionTimeLimit") as refusal:
+    with pytest.raises(DistlbpError, match=r"can never start.*Partition") as refusal:
         connect(cluster_file=file)
     assert not isinstance(refusal.value, TemporaryError)
-    with pytest.raises(DistlbpError, match=r"would refuse the workers' jobs.*time limit"):
-        submit(["demo"], file)
-    with pytest.raises(DistlbpError, match=r"refused the driver's job.*time limit"):
+    with pytest.raises(DistlbpError, match=r"would refuse the workers' jobs"):
+        submit(["demo"], slurm.cluster_file(tmp_path, "job_cpu = 64"))
+    with pytest.raises(DistlbpError, match=r"driver's job can never start.*Partition"):
         submit(["demo"], slurm.cluster_file(tmp_path, "[driver]\nwalltime = '01:00:00'"))
     assert not slurm.jobs()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
-from helpers import QUICK_RUN, read_manifest, save_manifest, set_options
+from helpers import QUICK_RUN, read_manifest, run_distlbp, save_manifest, set_options
 
 import distlbp
 from distlbp.experiment.estimate import estimate
@@ -113,6 +113,24 @@ def test_every_kind_of_run_is_estimated_within_its_disk(kind, drawn, faces, tmp_
     distlbp.run(source, out, **options)
     assert sum(path.stat().st_blocks * 512 for path in out.rglob("*")) <= found["disk_bytes"]
     assert estimate(source, out, **options)["disk_bytes"] == 0
+
+
+@pytest.mark.slow
+def test_a_plug_in_in_colour_is_tried_as_it_will_run(drawn, tmp_path):
+    plugin = tmp_path / "tint.py"
+    plugin.write_text(
+        "import distlbp\n"
+        "@distlbp.methods.register\n"
+        "class Tint(distlbp.methods.Method):\n"
+        "    name = 'tint'\n"
+        "    colour = True\n"
+        "    def extract(self, learnt, faces):\n"
+        "        return 1.0 + faces.view((8, 8))[..., 2].reshape(len(faces), 64)\n"
+    )
+    run = "run", drawn, "--out", tmp_path / "out", "--plugin", plugin, "--method", "tint"
+    done = run_distlbp(*run, "--dry-run", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["stages"][0]["disk_bytes"] > 72 * 144 * 112 * 4
 
 
 @pytest.mark.slow
