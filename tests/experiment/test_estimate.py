@@ -120,12 +120,11 @@ def test_a_plug_in_in_colour_is_tried_as_it_will_run(drawn, tmp_path):
     plugin = tmp_path / "tint.py"
     plugin.write_text(
         "import distlbp\n"
-        "@distlbp.methods.register\n"
+        "@distlbp.methods.register('tint')\n"
         "class Tint(distlbp.methods.Method):\n"
-        "    name = 'tint'\n"
         "    colour = True\n"
         "    def extract(self, learnt, faces):\n"
-        "        return 1.0 + faces.view((8, 8))[..., 2].reshape(len(faces), 64)\n"
+        "        return 1.0 + faces.view((8, 8), 'none')[..., 2].reshape(len(faces), 64)\n"
     )
     run = "run", drawn, "--out", tmp_path / "out", "--plugin", plugin, "--method", "tint"
     done = run_distlbp(*run, "--dry-run", "--json")
