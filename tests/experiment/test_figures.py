@@ -158,14 +158,14 @@ def test_a_calibration_goes_with_its_dev_faces(drawn, tmp_path):
     table = read_manifest(drawn)
     table["split"] = np.repeat(["train", "dev", "test"], 24)
     options = CHI2 | {"settings": {"grid": 2, "scoring": "lpp"}}
-    ratios = []
+    verdicts = []
     for rows in (table, table[table["split"] != "dev"]):
         distlbp.run(save_manifest(rows, tmp_path), tmp_path / "out", **options)
         model = tmp_path / "out/lbp-chi2/model.zarr"
-        verdict = distlbp.verify(model, *table["path"][-2:], assume_aligned=True)
-        ratios.append(verdict.likelihood_ratio)
-    assert ratios[0] > 0
-    assert ratios[1] is None
+        verdicts.append(distlbp.verify(model, *table["path"][-2:], assume_aligned=True))
+    assert verdicts[0].calibrated_on
+    assert verdicts[1].calibrated_on is None
+    assert "no calibration" in verdicts[1].reason
 
 
 def test_failed_faces_are_counted_from_a_features_store_and_by_the_steps(drawn, command, tmp_path):

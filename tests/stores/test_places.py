@@ -46,7 +46,7 @@ def contents(folder):
 def test_every_name_of_a_gallery_meets_its_writer(here, name):
     gallery = distlbp.Gallery(name.format(here))
     with claiming(Location.of("staff.zarr")), pytest.raises(distlbp.DistlbpError, match="writing"):
-        gallery.remove(["s0000"])
+        gallery.remove(["s0000"], timeout=0)
     gallery.remove(["s0000"])
     assert distlbp.Gallery("staff.zarr").info()["images"] == 66
 
@@ -55,7 +55,7 @@ def test_a_gallery_that_is_renamed_keeps_its_one_writer(here):
     with claiming(Location.of("staff.zarr")):
         os.rename("staff.zarr", "other.zarr")
         with pytest.raises(distlbp.DistlbpError, match="is writing"):
-            distlbp.Gallery("other.zarr").remove(["s0000"])
+            distlbp.Gallery("other.zarr").remove(["s0000"], timeout=0)
 
 
 def test_a_link_to_a_future_store_meets_its_writer(here, drawn):
