@@ -234,9 +234,7 @@ def test_verify_and_a_gallery_score_photos_in_colour(photos, network, tmp_path):
     first = features.isel(sample=[0])
     with distlbp.Gallery(tmp_path / "gallery") as gallery:
         gallery.enroll(plain[1:], model=trained)
-        assert (
-            gallery.search(plain[:1]).to_json() == gallery.search(first).to_json()
-        )
+        assert gallery.search(plain[:1]).to_json() == gallery.search(first).to_json()
 
 
 @pytest.mark.slow
