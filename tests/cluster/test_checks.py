@@ -172,11 +172,8 @@ def test_a_worker_must_see_the_drivers_files(cluster, add_worker, tmp_path, monk
 @pytest.mark.parametrize(("installed", "has"), [("old", "distlbp 0.0.1"), ("none", "no distlbp")])
 def test_a_worker_must_have_the_drivers_version(cluster, add_worker, installed, has):
     add_worker("odd", installed)
-    with (
-        connect(scheduler=cluster.scheduler_address) as client,
-        pytest.raises(DistlbpError, match=rf"Worker odd .* has {has}, but the driver has"),
-    ):
-        check_workers(client, [], [])
+    with pytest.raises(DistlbpError, match=rf"Worker odd .* has {has}, but the driver has"):
+        connect(scheduler=cluster.scheduler_address)
 
 
 @pytest.mark.slow
@@ -184,11 +181,10 @@ def test_a_worker_whose_port_is_closed_is_not_said_to_lack_distlbp(cluster, add_
     ports = {"listen": free_port(), "contact": free_port()}
     add_worker("walled", options=[f"--{k}-address=tcp://127.0.0.1:{v}" for k, v in ports.items()])
     with (
-        connect(scheduler=cluster.scheduler_address) as client,
-        dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
+        dask.config.set({"distributed.comm.timeouts.connect": "3s"}),
         pytest.raises(DistlbpError, match=r"Worker walled .* does not answer the scheduler"),
     ):
-        check_workers(client, [], [])
+        connect(scheduler=cluster.scheduler_address)
 
 
 @pytest.mark.slow

@@ -53,7 +53,8 @@ def test_the_earlier_people_are_mentioned_and_then_erased(twice, out, caplog):
     assert str(out / "faces.zarr") in listed
 
     assert distlbp.clean(out) == listed
-    assert names(out)[1:] == ["lbp-chi2", "plots", "report.html", "results.json", "tables"]
+    assert names(out)[:2] == [".distlbp-status", ".distlbp-stores"]
+    assert names(out)[2:] == ["lbp-chi2", "plots", "report.html", "results.json", "tables"]
     assert names(method) == ["features.zarr", "model.zarr", "scores.zarr"]
     assert all(data == before[path] for path, data in files(out).items() if path.name[0] != ".")
     assert not any(b"earlier-" in data for data in files(out).values())

@@ -40,7 +40,8 @@ def test_a_changed_parameter_replaces_the_stores_in_a_bucket(s3, drawn, tmp_path
     (_, results) = sorted((out / "previous").names(), key=lambda name: name.endswith(".json"))
     earlier = json.loads((out / "previous" / results).read())
     assert earlier["methods"][METHOD]["parameters"]["stumps"] == 10
-    assert not [name for name in out.names() if name.startswith(".")]
+    hidden = [name for name in out.names() if name.startswith(".")]
+    assert hidden == [".distlbp-status", ".distlbp-stores"]
 
 
 @pytest.fixture(params=["no connection", 403, 500, 503])

@@ -196,8 +196,9 @@ def test_run_steps_verify_and_the_gallery_agree(experiment, fetched, offline, co
     test = read_manifest(manifest).query(rule)
     with distlbp.Gallery(tmp_path / "gallery") as gallery:
         gallery.enroll(save_manifest(test[:1], tmp_path), model=model)
-        found = gallery.search(save_manifest(test[-2:], tmp_path))
-    assert [probe.hits[0].score for probe in found.probes] == [*scores[-2:, 0]]
+        found = gallery.search(save_manifest(test[-3:], tmp_path))
+    assert [probe.hits[0].score for probe in found.probes[:2]] == [*scores[-3:-1, 0]]
+    assert (found.probes[2].failure, len(found.probes[2].hits)) == ("it is blank", 0)
 
 
 @pytest.mark.slow

@@ -120,7 +120,7 @@ def test_a_gallery_at_a_buckets_root(s3, made, faces):  # noqa: F811
     gallery = distlbp.Gallery(f"{s3}/")
     gallery.enroll(faces, model=made / "model.zarr")
     with claiming(Location.of(s3)), pytest.raises(distlbp.DistlbpError, match="is writing"):
-        distlbp.Gallery(f"{s3}/x/..".replace("s3:", "s3a:")).remove(["s0000"])
+        distlbp.Gallery(f"{s3}/x/..".replace("s3:", "s3a:")).remove(["s0000"], timeout=0)
     gallery.remove(["s0000"])
     assert distlbp.Gallery(s3).info()["images"] == 66
     with pytest.raises(distlbp.DistlbpError, match="lies inside"):
