@@ -65,6 +65,7 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         "train": (0, 60),
         "encode": (0, TASKS),
         "match": (0, TASKS),
+        "evaluate sample": (0, 1),
         "evaluate count": (0, 1),
     }
 
@@ -76,7 +77,7 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         trap, driver = job.trap(*MIDWAY[stage]), job.run("--workers", 1)
         trap.caught(driver)
         # A step that stands still gets a line.
-        halted = f"{stage} count" if stage == "evaluate" else stage
+        halted = f"{stage} sample" if stage == "evaluate" else stage
         wait_until(lambda driver=driver, halted=halted: halted in counts(driver))
         family = driver.family()
         driver.process.kill()
@@ -102,7 +103,7 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
 
     driver = job.run("--workers", 1)
     driver.expect(0)
-    assert counts(driver) == expected == {"evaluate count": (0, 1)}
+    assert counts(driver) == expected == {"evaluate sample": (0, 1), "evaluate count": (0, 1)}
     writes = Counter(path for _, action, path in job.journal() if action == "write")
     assert [n for path, n in writes.items() if "/record/chunks/" in path] == [1] * 3 * TASKS
     assert writes[BOOSTING] == 6 + 1
