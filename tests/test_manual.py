@@ -21,6 +21,7 @@ def test_the_reference_is_up_to_date():
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     """It starts in an empty folder. A block of text is from the output of the block before it."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    environment["COLUMNS"] = "160"  # A narrower terminal gets a table in parts.
     page = (DOCS / "tutorial.md").read_text(encoding="utf-8")
     printed, checked = "", 0
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):

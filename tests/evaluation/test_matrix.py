@@ -9,6 +9,7 @@ from evaluation.reference import (
     assert_equals_scikit_learn,
     draw_scores,
     evaluate,
+    evaluation,
     same_subject,
     table,
     watched_tiles,
@@ -226,15 +227,16 @@ def test_a_far_needs_enough_distinct_pairs(rng, targets):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_masks(rng):
+def test_working_memory_does_not_grow_with_the_masks(rng):
     scores = draw_scores(rng, FACES, FACES)
 
     def peak(count):
         masks = {f"m{k}": f"query.session != {k}" for k in range(count)}
         tracemalloc.start()
         try:
-            found = evaluate(scores, FACES, FACES, masks, tile=(200, 200))
-            return tracemalloc.get_traced_memory()[1], found
+            found = evaluation(scores, FACES, FACES, masks, tile=(200, 200))
+            kept, most = tracemalloc.get_traced_memory()  # The result keeps each mask's curve.
+            return most - kept, found.to_json()["masks"]
         finally:
             tracemalloc.stop()
 
