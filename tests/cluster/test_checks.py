@@ -87,6 +87,7 @@ def test_a_client_or_a_scheduler_file_is_joined_and_checked(cluster, add_worker,
         connect(own)
 
 
+@pytest.mark.slow
 def test_waiting_is_visible_and_limited(cluster):
     events = []
     with (

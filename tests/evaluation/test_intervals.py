@@ -24,6 +24,7 @@ def simulated_scores(simulation, rng, **effects):
 
 
 @pytest.mark.parametrize("lots", [2048, 12])
+@pytest.mark.slow
 def test_coverage_with_subject_effects(simulation, monkeypatch, lots):
     monkeypatch.setattr(intervals, "MOST_LOTS", lots)
     held = simulation["coverage"](simulation["Design"]((6,) * 24, hard_to_match=1), trials=50)

@@ -21,6 +21,7 @@ def figures(results, label):
     return results["methods"][label]["masks"]["all"]
 
 
+@pytest.mark.slow
 def test_labels_hold_two_scorings_of_one_boosting(faces, tmp_path):
     methods, settings = (
         ["mblbp-boost", "JB=mblbp-boost"],
@@ -46,6 +47,7 @@ def test_a_model_from_other_faces_is_tested_and_its_own_people_are_refused(faces
         distlbp.run(faces, tmp_path / "out", models={"given": model}, protocol="holdout")
 
 
+@pytest.mark.slow
 def test_a_sweep_over_seeds_gives_means_and_deviations_of_single_runs(command, drawn, tmp_path):
     source, out = drawn.parent / "images", tmp_path / "out"
     options = "--method", "lbp-chi2", "--set", "grid=3", "--no-intervals"

@@ -175,6 +175,7 @@ def test_calibrate_holds_subjects_out_in_every_fold(people, tmp_path):
     assert method["at_dev_threshold"]["eer"]["hter"] == pytest.approx(np.mean(each))
 
 
+@pytest.mark.slow
 def test_exclusion_and_a_rerun_with_nothing_to_do(people, tmp_path):
     table = people[people["split"] == "test"].iloc[:16].reset_index(drop=True)
     table.loc[16] = table.iloc[0].to_dict() | {"path": str(shutil.copy(table["path"][0], tmp_path))}

@@ -30,6 +30,7 @@ def test_kfold_tests_each_image_with_a_mate_once_and_stratifies(sizes, count):
         assert sorted([*fold.query, *fold.train]) == list(range(len(subjects)))
 
 
+@pytest.mark.slow
 def test_kfold_accuracy_is_that_of_the_nearest_neighbour(faces, tmp_path):
     results = distlbp.run(faces, tmp_path, protocol="kfold", folds=3, settings=QUICK_RUN)
     for method, described in results["methods"].items():
@@ -45,6 +46,7 @@ def test_kfold_accuracy_is_that_of_the_nearest_neighbour(faces, tmp_path):
         assert described["seconds_per_probe"] > 0
 
 
+@pytest.mark.slow
 def test_holdout_never_touches_the_test_faces(faces, tmp_path):
     results = distlbp.run(faces, tmp_path, protocol="holdout", settings=QUICK_RUN, by="Lighting")
     scores = xr.open_zarr(tmp_path / "mblbp-boost/scores.zarr").load()
@@ -73,6 +75,7 @@ def write_pairs(path, folds):
     return path
 
 
+@pytest.mark.slow
 def test_pairs_take_model_and_threshold_from_other_people(faces, tmp_path):
     people = np.arange(12).reshape(4, 3)
     pairs = write_pairs(tmp_path / "pairs.txt", people)
@@ -130,6 +133,7 @@ def run_distribution(root, out, protocol):
 
 
 @pytest.mark.parametrize("experiment", [1, 2, 4])
+@pytest.mark.slow
 def test_frgc_runs_as_defined(experiment, tmp_path):
     fake_distributions.build_frgc(tmp_path / "frgc", draw, experiments=[experiment])
     results, masks = run_distribution(tmp_path / "frgc", tmp_path / "out", f"frgc-{experiment}")

@@ -52,6 +52,7 @@ def test_the_default_methods_keep_their_accuracy_on_yale_b(shared, tmp_path):
     assert (np.array(rates) > [0.4, 0.5, 0.09]).all(), rates
 
 
+@pytest.mark.slow
 def test_unstored_scores_give_the_same_figures(faces, tmp_path):
     options = {
         "settings": QUICK_RUN,
@@ -65,6 +66,7 @@ def test_unstored_scores_give_the_same_figures(faces, tmp_path):
         assert direct["methods"][method]["masks"] == described["masks"]
 
 
+@pytest.mark.slow
 def test_scores_of_an_earlier_run_do_not_pass_for_those_of_one_that_stores_none(faces, tmp_path):
     distlbp.run(faces, tmp_path, **CHI2)
     earlier = distlbp.open_dataset(tmp_path / "lbp-chi2/scores.zarr").load()
@@ -90,6 +92,7 @@ def test_one_folder_serves_matrices_and_listed_pairs_in_turn(drawn, tmp_path):
         assert xr.open_zarr(tmp_path / "out/lbp-chi2/fold-2/scores.zarr")["score"].ndim == dims
 
 
+@pytest.mark.slow
 def test_results_are_kept_whatever_the_mask_that_changed_is_called(faces, tmp_path):
     for session in (1, 2):
         distlbp.run(faces, tmp_path, masks={"run": f"query.session == {session}"}, **CHI2)
@@ -142,6 +145,7 @@ def test_a_folder_whose_name_is_not_utf8_takes_the_results(faces, tmp_path):
     assert results == json.loads((out / "results.json").read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 def test_copies_are_found_by_content_and_not_by_name(drawn, tmp_path):
     table = read_manifest(drawn)
     assert table["path"].str[-6:].nunique() == 6

@@ -77,6 +77,7 @@ def test_a_killed_enrolment_adds_all_or_nothing(gallery, people, monkeypatch):
     assert seen == {5, 12}
 
 
+@pytest.mark.slow
 def test_removal_leaves_no_byte_even_if_killed(gallery, people, monkeypatch):
     entries = people(range(6), images=2, note=["plain"] * 4 + ["secret"] * 2 + ["plain"] * 6)
     gallery.enroll(entries)

@@ -95,6 +95,7 @@ def test_a_threshold_needs_no_calibration(gallery):
 
 
 @pytest.mark.parametrize("is_warm", [True, False])
+@pytest.mark.slow
 def test_a_calibration_that_follows_changes_equals_a_new_one(
     gallery, rng, small_machine, monkeypatch, tmp_path, is_warm
 ):

@@ -115,6 +115,7 @@ def test_avx_512_gets_its_own_vector_code(tmp_path):
     assert "vpdpbusd" in listings[-1]
 
 
+@pytest.mark.slow
 def test_the_cache_is_used_until_a_callee_in_another_file_changes(tmp_path):
     kernels = tmp_path / "distlbp" / "kernels"
     kernels.mkdir(parents=True)

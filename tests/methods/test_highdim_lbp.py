@@ -126,6 +126,7 @@ def test_identical_images_are_refused(faces, tmp_path):
         fitted(make_method("highdim-lbp", SMALL), blank, subjects, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_cluster_and_a_resumed_run_give_the_same_model(faces, tmp_path):
     method, training = make_method("highdim-lbp", SMALL), split_of(faces, "train")
     first = fitted(method, *training, tmp_path / "threads")

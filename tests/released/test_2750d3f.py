@@ -75,6 +75,7 @@ def rates(results):
     return {label: {key: mask[key] for key in keys} for label, mask in masks.items()}
 
 
+@pytest.mark.slow
 def test_every_store_opens_whole(stored):
     others = {*stored.glob("*/gallery.zarr"), *(stored / name for name in FRONTAL_MODELS)}
     kinds = {assert_opens_whole(path) for path in set(stored.rglob("*.zarr")) - others}

@@ -27,6 +27,7 @@ def test_the_current_format_is_frozen():
     assert f"format-{FORMAT_VERSION}.tar.xz" in [path.name for path in ARCHIVES]
 
 
+@pytest.mark.slow
 def test_every_kind_of_store_opens_whole(stored):
     kinds = set()
     for path in {*stored.glob("*.zarr"), *stored.glob("*/*.zarr")} - {stored / "gallery.zarr"}:

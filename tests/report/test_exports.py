@@ -56,6 +56,7 @@ def test_any_text_stays_one_cell_of_text(text):
     assert not row[0].lstrip().startswith(tuple("=+-@"))
 
 
+@pytest.mark.slow
 def test_the_report_adds_each_plot_as_pdf_with_real_text(command, copied):
     command("report", copied, "--pdf")
     plots = contents(copied / "plots")
