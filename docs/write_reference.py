@@ -84,7 +84,7 @@ def python_page():
 
 
 def _public_methods(member):
-    own = vars(member).items() if inspect.isclass(member) else ()
+    own = sorted(vars(member).items()) if inspect.isclass(member) else ()
     return [(n, m) for n, m in own if not n.startswith("_") and inspect.isfunction(m) and m.__doc__]
 
 
