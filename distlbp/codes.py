@@ -224,13 +224,17 @@ def register(
 
 
 def apply(code: str, images: Stack, scale: int, **parameters: Any) -> Stack:
-    """Code a stack with any registered code. A colour code takes (..., y, x, 3)."""
+    """Apply the registered code of this name to images (..., y, x).
+
+    A colour code takes (..., y, x, 3). `parameters` are the code's own, such as `threshold`.
+    """
     return cast(Stack, _code_stack(images, validated(CODES[code], parameters, f"{code}."), scale))
 
 
 def mblbp(images: Stack, scale: int = 3) -> Stack:
-    """Multi-scale block LBP (Liao et al. 2007): uint8, with ``scale - 1`` fewer rows and columns.
+    """The multi-scale block LBP codes (Liao et al. 2007) of images (..., y, x).
 
+    The result is uint8, and has ``scale - 1`` fewer rows and columns.
     `scale` is the side of the whole filter, a multiple of 3. A block whose sum is at least the
     centre's gives 1. North-west is 128, then clockwise.
 
@@ -246,8 +250,9 @@ def mblbp(images: Stack, scale: int = 3) -> Stack:
 
 
 def lbp(images: Stack, scale: int = 1, *, uniform: bool = False) -> Stack:
-    """LBP of eight neighbours at the radius `scale`: uint8, with ``2 * scale`` fewer of each.
+    """The LBP codes of images (..., y, x), from eight neighbours at the radius `scale`.
 
+    The result is uint8, and has ``2 * scale`` fewer rows and columns.
     A neighbour at least as bright as the centre gives 1. East is 1, then anticlockwise. `uniform`
     numbers the 58 uniform codes in rising order, and gives all others 58.
 
@@ -262,8 +267,9 @@ def lbp(images: Stack, scale: int = 1, *, uniform: bool = False) -> Stack:
 def cbp(
     images: Stack, scale: int = 1, *, points: int = 8, threshold: int = 4, signed: bool = False
 ) -> Stack:
-    """Centralized binary patterns (Fu and Wei 2009) at the radius `scale`, shaped as `lbp`'s.
+    """The centralized binary patterns (Fu and Wei 2009) of images (..., y, x).
 
+    `scale` is the radius, and the result has ``2 * scale`` fewer rows and columns.
     Bit m tests neighbour m minus the one opposite, and the highest bit the centre minus the mean.
     A difference x gives 1 if ``|x| >= threshold``, or with `signed` if ``x >= threshold``.
 

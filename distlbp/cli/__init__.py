@@ -20,7 +20,7 @@ _STATUS_OF_A_MISTAKE = 2
 _STATUS_WORTH_RETRYING = 75
 
 app = typer.Typer(
-    help="Face recognition with local binary patterns, from a folder of faces to exact rates.",
+    help="Measure how well face recognition works. To begin, try: distlbp demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

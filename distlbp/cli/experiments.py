@@ -36,17 +36,19 @@ if TYPE_CHECKING:
 Source = Annotated[
     str, argument("SOURCE", "A folder of faces, a manifest, a Zarr stack or a faces store.")
 ]
-Folder = Annotated[str, argument("DIR", "The --out of a run.")]
+Folder = Annotated[str, argument("DIR", "A run's output folder.")]
 
 _DEMO_SUBJECTS = 160
 _DEMO_IMAGES = 10
 _LISTED_FINDINGS = 20
 _DRY_RUN = Option(
-    "--dry-run", "Check all, write nothing, and estimate the time, memory and disk needed.", bool
+    "--dry-run", "Only check the input, and estimate the time, memory and disk space needed.", bool
 )
 _AS_JSON = Option("--json", "With --dry-run, print JSON instead of a table.", bool, Heading.OUTPUTS)
 _CHECK = Option(
-    "--check/--no-check", "Check the command first, as by default. Its inputs must exist.", bool
+    "--check/--no-check",
+    "Whether to check the command first, as by default. A check needs the inputs to exist.",
+    bool,
 )
 
 app = typer.Typer()
@@ -54,7 +56,10 @@ app = typer.Typer()
 
 @command(app, "out")
 def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
-    """Run the real pipeline on synthetic faces; by default into distlbp-demo."""
+    """Run a whole experiment on drawn faces.
+
+    It writes into the folder distlbp-demo, unless --out names another.
+    """
     print("The demo's faces are synthetic: distlbp draws them.", file=sys.stderr)
     with cluster.session([], [out]):
         folder = Location.of(out) / "drawn-faces"
@@ -71,16 +76,26 @@ def demo(cluster: Cluster, out: str = "distlbp-demo") -> None:
 def run(
     cluster: Cluster,
     source: Annotated[
-        str, argument("SOURCE", "Faces, as for ingest; a faces or features store; or a data set.")
+        str,
+        argument(
+            "SOURCE",
+            "A folder with a subfolder for each person, or a manifest. It may also be an "
+            "archive, a store of faces or features, or the root folder of a licensed data set.",
+        ),
     ],
-    out: Annotated[str, required("--out", "DIR", "The folder for results, report and stores.")],
+    out: Annotated[
+        str, required("--out", "DIR", "The folder for the results, the report and the models.")
+    ],
     config: str | None = None,
     plugins: Sequence[str] = (),
     dry_run: bool = False,
     as_json: bool = False,
     **given: Any,
 ) -> None:
-    """From faces to verification rates and a report."""
+    """Train and test methods on faces, and write a report.
+
+    Run the same command again to resume it. After a change, only what that affects is recomputed.
+    """
     from distlbp.experiment.folder import check_run_folder
     from distlbp.experiment.run import execute_plan, plan_run
 
@@ -146,11 +161,15 @@ def clean(folder: Folder, dry_run: bool = False) -> None:
 
 @command(app, {"check": _CHECK})
 def submit(
-    arguments: Annotated[list[str], argument("-- COMMAND...", "What follows `distlbp`.")],
-    file: Annotated[str, required("--cluster", "FILE", "Describes driver and workers.")],
+    arguments: Annotated[
+        list[str], argument("-- COMMAND...", "The command to queue, without the word distlbp.")
+    ],
+    file: Annotated[
+        str, required("--cluster", "FILE", "The cluster file, which describes the jobs.")
+    ],
     check: bool = True,
 ) -> None:
-    """Check a command, and queue it as a SLURM job that survives logout."""
+    """Queue a command as a SLURM job that survives logout."""
     from distlbp import cli, cluster
     from distlbp.cluster.cluster_file import read_cluster_file
     from distlbp.cluster.job_scripts import add_cluster_flag
@@ -175,7 +194,10 @@ def submit(
 
 @command(app, "as_json")
 def status(folder: Folder, as_json: bool = False) -> None:
-    """Say whether a run is waiting, running, finished, failed or dead, and what it has cost."""
+    """Say how far a run has come, and what it has cost.
+
+    A run is waiting, running, finished, failed or dead.
+    """
     from distlbp.experiment.status import status
 
     with showing_messages():
@@ -188,7 +210,10 @@ def status(folder: Folder, as_json: bool = False) -> None:
 
 @command(app, "pattern detect detector as_json")
 def audit(cluster: Cluster, source: Source, as_json: bool = False, **options: Any) -> None:
-    """List duplicates, blank images, odd sizes and landmarks, and train-test overlap."""
+    """Look for faults in a set of faces.
+
+    It lists duplicates, unusable and poor images, odd landmarks, and overlap of training and test.
+    """
     from distlbp.images.audit import FINDINGS
 
     with cluster.session([source]):
@@ -209,7 +234,10 @@ def fetch(
     name: Annotated[Literal["olivetti"], argument("NAME", "olivetti: 400 faces of 40 people.")],
     out: str | None = None,
 ) -> None:
-    """Download a public set of faces, by default into NAME, and print its manifest's path."""
+    """Download a public set of faces.
+
+    It writes into the folder NAME, unless --out names another, and prints the manifest's path.
+    """
     from distlbp.datasets.olivetti import fetch_olivetti
 
     with showing_progress():

@@ -23,14 +23,19 @@ _SOURCE_OPTIONS = "pattern where detect detector assume_aligned skip_unreadable 
 #: Rich takes a millisecond for a row, and nobody reads so many on a screen.
 _MOST_TABLE_ROWS = 2000
 
-app = typer.Typer(help="Enrol, search and remove.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Enrol people in a gallery, and search it.", no_args_is_help=True, rich_markup_mode=None
+)
 
 
 @command(app, f"model subject {_SOURCE_OPTIONS} timeout")
 def enroll(
     cluster: Cluster, gallery: Gallery, source: Images, as_json: bool = False, **options: Any
 ) -> None:
-    """Add images to a gallery, all or nothing."""
+    """Add images to a gallery, or create one.
+
+    If it fails or is interrupted, none of the images is added.
+    """
     with cluster.session([source], [gallery]):
         done = distlbp.Gallery(gallery).enroll(source, **options)
     summary = (
@@ -44,7 +49,10 @@ def enroll(
 
 @command(app, f"top fpir threshold strangers among all_faces {_SOURCE_OPTIONS} details as_csv")
 def search(cluster: Cluster, gallery: Gallery, source: Images, **options: Any) -> None:
-    """Rank the enrolled subjects for each image, and name one or say "unknown"."""
+    """Identify the person in each image.
+
+    It ranks the enrolled subjects, and names the best one or says "unknown".
+    """
     as_json = options.pop("as_json", False)
     as_csv = options.pop("as_csv", False)
     details = options.pop("details", False)
@@ -71,7 +79,7 @@ def remove(
     ] = None,
     **options: Any,
 ) -> None:
-    """Erase the features and metadata of subjects, or of single images."""
+    """Erase people or single images from a gallery."""
     if not (subjects or options.get("paths")):
         raise DistlbpError("Say what to erase, with --subject or --path.")
     with cluster.session([gallery], [gallery]):

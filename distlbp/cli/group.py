@@ -7,16 +7,21 @@ from typing import Annotated, Any
 import typer
 
 import distlbp
-from distlbp.cli.options import OPTIONS, argument, command
+from distlbp.cli.options import argument, command, shared_options
 from distlbp.cli.session import Cluster
 from distlbp.experiment.settings import Option
 
-_SHARED = ("where", "detect", "detector", "assume_aligned", "skip_unreadable", "as_json")
 _OPTIONS = {
     "model": Option("--model MODEL", "The model that encodes photos. Features need none."),
-    "far": Option("--far RATE", "The share of strangers' pairs above the threshold.", float),
-    "threshold": Option("--threshold SCORE", "The mean score that joins two groups.", float),
-} | {name: OPTIONS[name] for name in _SHARED}
+    "far": Option(
+        "--far RATE",
+        "Set the threshold so that this share of the pairs of strangers reach it.",
+        float,
+    ),
+    "threshold": Option(
+        "--threshold SCORE", "Join two groups if their mean score is above this.", float
+    ),
+} | shared_options("where detect detector assume_aligned skip_unreadable as_json")
 
 app = typer.Typer()
 
@@ -28,7 +33,10 @@ def group(
     as_json: bool = False,
     **options: Any,
 ) -> None:
-    """Sort unlabelled photos or features into people, and print a manifest of them."""
+    """Sort unlabelled photos or features into people.
+
+    It prints a manifest in which each group is a subject.
+    """
     from distlbp.formats.cells import csv_text
 
     with cluster.session([source, options.get("model")]):

@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Annotated, Any, Literal, get_origin
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperOption
 
 import distlbp
 from distlbp.cli.session import Cluster
@@ -17,54 +17,79 @@ from distlbp.experiment.settings import RUN_OPTIONS, Heading, Option
 
 Command = Callable[..., None]
 
-#: Those of `run`, and those that only other commands have. They take one seed, not several.
+#: Those of `run`, then those that other commands add or describe differently.
 OPTIONS = {name: replace(each, heading=Heading.COMMON) for name, each in RUN_OPTIONS.items()} | {
+    "settings": Option("--set KEY=VALUE", "Set a parameter of the method, as in radius=1.", dict),
+    "intervals": Option(
+        "--intervals/--no-intervals", "Whether to give confidence intervals; by default not.", bool
+    ),
     "colour": Option("--colour", "Also keep the faces in colour, for neural models.", bool),
     "size": Option("--size PIXELS", "The side of each crop; by default 112.", int),
-    "among": Option("--among RULE", "Search only the entries whose metadata fits this rule."),
-    "threshold": Option("--threshold SCORE", "The least score that counts as a match.", float),
-    "details": Option("--details", "With --json: add the threshold, model and version.", bool),
-    "paths": Option("--path PATH", "An image to erase, by its path or its location.", list[str]),
-    "missing_ok": Option("--missing-ok", "Pass over names and paths that are not enrolled.", bool),
+    "among": Option("--among RULE", "Search only the entries whose metadata satisfies this rule."),
+    "threshold": Option("--threshold SCORE", "The lowest score that counts as a match.", float),
+    "details": Option(
+        "--details", "With --json, add the threshold, the model and the gallery's version.", bool
+    ),
+    "paths": Option(
+        "--path PATH", "An image to erase: its file, or its path in the gallery.", list[str]
+    ),
+    "missing_ok": Option("--missing-ok", "Ignore names and paths that are not enrolled.", bool),
     "timeout": Option(
         "--timeout SECONDS", "The longest wait for another writer; by default 60.", float
     ),
-    "method": Option("--method NAME", "By default mblbp-boost."),
-    "seed": Option("--seed N", "Fixes every random choice; by default 0.", int),
-    "config": Option("--config FILE", "A TOML experiment; options override it."),
+    "method": Option("--method NAME", "The method to train, as for run; by default mblbp-boost."),
+    "seed": Option("--seed N", "The seed of every random choice; by default 0.", int),
+    "config": Option(
+        "--config FILE", "Read options from this TOML file. The command line overrides it."
+    ),
     "out": Option("--out DIR", "The folder to write into."),
-    "dev": Option("--dev SCORES", "Other people's scores, to set thresholds and calibrate."),
+    "dev": Option(
+        "--dev SCORES", "Scores of other people, on which to set thresholds and calibrate."
+    ),
     "dev_impostors": Option("--dev-impostors FILE", "As --impostors, for --dev."),
     "dev_key": Option("--dev-key FILE", "As --key, for --dev."),
     "llr": Option("--llr", "The scores are log likelihood ratios: give their Cllr.", bool),
     "pdf": Option("--pdf", "Write each plot as PDF too.", bool),
-    "kind": Option("--kind NAME", "z, t, s or adaptive-s (the default)."),
+    "kind": Option("--kind NAME", "The normalisation: z, t, s or adaptive-s (the default)."),
     "query_list": Option("--query-list FILE", "A BEE matrix's query signature set."),
     "target_list": Option("--target-list FILE", "A BEE matrix's target signature set."),
-    "impostors": Option("--impostors FILE", "Impostor scores; SCORES then holds genuine ones."),
+    "impostors": Option(
+        "--impostors FILE", "A file of impostor scores. SCORES then holds the genuine ones."
+    ),
     "score_column": Option(
-        "--score-column NAME", "A table's column of scores, its number, or all."
+        "--score-column NAME",
+        "The name or number of the column of scores. With --impostors, all takes every column.",
     ),
     "label_column": Option(
-        "--label-column NAME", "The column that marks genuine pairs, or its number."
+        "--label-column NAME", "The name or number of the column that marks genuine pairs."
     ),
     "key": Option("--key FILE", "A list of trials that says which scored pairs are genuine."),
-    "distances": Option("--distances", "In this table, lower means more alike.", bool),
+    "distances": Option(
+        "--distances", "The values are distances, so lower means more alike.", bool
+    ),
     "format": Option(
         "--format FORMAT",
         "bee (default), or bob's csv, 4col or 5col.",
         Literal["bee", "csv", "4col", "5col"],
     ),
-    "name": Option("--name NAME", "The model. Imports of one name can be compared."),
+    "name": Option(
+        "--name NAME", "The model's name. Only imports with the same name can be compared."
+    ),
     "metric": Option(
         "--metric NAME", "cosine (the default), euclidean, inner-product or a plug-in's comparator."
     ),
-    "largest_norm": Option("--largest-norm X", "Refuse rows that are longer than this.", float),
-    "model": Option("--model MODEL", "A new gallery's model."),
+    "largest_norm": Option("--largest-norm X", "Refuse embeddings whose norm is above X.", float),
+    "model": Option(
+        "--model MODEL", "The model that encodes faces. Only the first enrolment needs it."
+    ),
     "subject": Option("--subject ID", "Who is in the images, if SOURCE does not say."),
-    "top": Option("--top K", "Subjects to list; by default 5.", int),
-    "fpir": Option("--fpir RATE", "The share of strangers to get a name; by default 0.01.", float),
-    "strangers": Option("--strangers SOURCE", "Calibrate on these people, not enrolled."),
+    "top": Option("--top K", "How many subjects to list for each probe; by default 5.", int),
+    "fpir": Option(
+        "--fpir RATE", "The share of strangers who may wrongly get a name; by default 0.01.", float
+    ),
+    "strangers": Option(
+        "--strangers SOURCE", "Set the threshold on these photos of people who are not enrolled."
+    ),
     "all_faces": Option("--all-faces", "Search for every face in a photo.", bool),
     "dry_run": Option("--dry-run", "Only list what would be deleted.", bool),
     "as_json": Option("--json", "Print JSON instead of a table.", bool),
@@ -72,12 +97,16 @@ OPTIONS = {name: replace(each, heading=Heading.COMMON) for name, each in RUN_OPT
 }
 #: The arguments of `connect`.
 CLUSTER_OPTIONS = {
-    "workers": Option("--workers N", "Local worker processes; by default one per core.", int),
-    "memory": Option("--memory SIZE", "The limit of each local worker, such as 2GB."),
-    "scheduler": Option(
-        "--scheduler ADDRESS", "Join a running Dask scheduler: its address, or its scheduler file."
+    "workers": Option(
+        "--workers N", "How many local workers to start; by default one for each core.", int
     ),
-    "cluster_file": Option("--cluster FILE", "Queue workers as this file says."),
+    "memory": Option("--memory SIZE", "The memory limit of each local worker, such as 2GB."),
+    "scheduler": Option(
+        "--scheduler ADDRESS", "Join the Dask scheduler with this address or scheduler file."
+    ),
+    "cluster_file": Option(
+        "--cluster FILE", "Start workers in a job queue, as this cluster file describes."
+    ),
     "wait": Option("--wait SECONDS", "The longest wait for workers.", float),
     "tls_ca_file": Option("--tls-ca-file FILE", "For --scheduler: the certificate authority."),
     "tls_cert": Option("--tls-cert FILE", "For --scheduler: the client's certificate."),
@@ -94,6 +123,11 @@ def with_flags(message: str) -> str:
 
     message = message.replace("without `store_scores`", "with --no-store-scores")
     return re.sub(r"`(\w+)`", to_flag, message)
+
+
+def shared_options(names: str) -> dict[str, Option]:
+    """The entries of `OPTIONS` with these names, which are separated by spaces."""
+    return {name: OPTIONS[name] for name in names.split()}
 
 
 def argument(metavar: str, help: str) -> Any:
@@ -114,7 +148,7 @@ def command(
     `cluster`, the command also takes `CLUSTER_OPTIONS` and ``--plugin``.
     """
     if isinstance(options, str):
-        options = {key: OPTIONS[key] for key in options.split()}
+        options = shared_options(options)
 
     def add(function: Command) -> None:
         signature = inspect.signature(function)
@@ -155,18 +189,26 @@ def command(
 
 
 class _CommandWithHeadings(TyperCommand):
-    """Lists its options under their headings, which Typer does only in help with Rich's frames."""
+    """Lists its options under their headings, and its arguments by their plain names.
+
+    Typer has headings only in help with Rich's frames, and writes ``{SOURCE}`` and ``<str>``.
+    """
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.params if isinstance(each, TyperArgument)]
+        return ["[OPTIONS]", *(str(each.metavar) for each in arguments)]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": []}
         sections |= {heading.value: [] for heading in Heading}
         for parameter in self.get_params(ctx):
-            record = parameter.get_help_record(ctx)
-            title = "Arguments"
-            if isinstance(parameter, TyperOption):
+            if isinstance(parameter, TyperArgument):
+                sections["Arguments"].append((str(parameter.metavar), parameter.help or ""))
+            elif isinstance(parameter, TyperOption):
                 title = parameter.rich_help_panel or Heading.COMMON.value
-            if record is not None:
-                sections[title].append(record)
+                record = parameter.get_help_record(ctx)
+                if record is not None:
+                    sections[title].append(record)
         for title, records in sections.items():
             if records:
                 with formatter.section(title):

@@ -8,12 +8,20 @@ import typer
 
 import distlbp
 from distlbp.cli.console import print_results, printable, showing_progress
-from distlbp.cli.options import argument, command, with_flags
+from distlbp.cli.options import argument, command, shared_options, with_flags
 from distlbp.cli.session import Cluster
+from distlbp.experiment.settings import Option
 
 Faces = Annotated[str, argument("FACES", "A faces store.")]
 Model = Annotated[str, argument("MODEL", "A model store.")]
 Features = Annotated[str, argument("FEATURES", "The features store to write.")]
+
+_FAR = Option("--far RATE", "The false accept rate at which to decide; by default 0.001.")
+_EXPORTED_MASKS = Option(
+    "--mask NAME=RULE_OR_FILE",
+    "Also write this mask. A bob score file holds just the pairs that it selects.",
+    dict,
+)
 
 app = typer.Typer()
 
@@ -39,7 +47,10 @@ def crops(
     folder: Annotated[str, argument("FOLDER", "A new folder for the images and their manifest.")],
     **options: Any,
 ) -> None:
-    """Write faces as image files, aligned to the ArcFace template, for a model run elsewhere."""
+    """Write aligned faces as image files for a neural model.
+
+    They are aligned to the ArcFace template, and come with a manifest.
+    """
     from distlbp.stages.crops import write_crops
 
     with cluster.session([faces], [folder]):
@@ -49,7 +60,10 @@ def crops(
 
 @command(app, "method settings where seed frontalize mesh calibrate")
 def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
-    """Fit a method; by default to the faces whose split is `train`."""
+    """Train a method, and store the model.
+
+    By default it takes the faces whose split is train, or all if there is no split column.
+    """
     from distlbp.experiment.contenders import settings_by_label
 
     name = options.pop("method", "mblbp-boost")
@@ -62,7 +76,10 @@ def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
 
 @command(app, "where detect detector assume_aligned")
 def calibrate(cluster: Cluster, model: Model, faces: Faces, **options: Any) -> None:
-    """Teach a model what its scores mean, on people it was not trained on."""
+    """Set a model's thresholds and likelihood ratios.
+
+    The verify command needs them to decide. People whom the model was trained on are left out.
+    """
     with cluster.session([model, faces]):
         found = distlbp.calibrate(model, faces, **options)
     counts = f"{found['genuine']:,} genuine and {found['impostor']:,} impostor scores"
@@ -74,12 +91,12 @@ def fuse(
     cluster: Cluster,
     models: Annotated[list[str], argument("MODEL...", "Two or more model stores.")],
     faces: Annotated[
-        str, argument("FACES", "A faces store, with people they were not trained on.")
+        str, argument("FACES", "Faces of other people than the models were trained on.")
     ],
     fused: Annotated[str, argument("FUSED", "The model store to write.")],
     **options: Any,
 ) -> None:
-    """Make one model whose score is a weighted sum of several models' scores."""
+    """Combine models into one, by a weighted sum of their scores."""
     with cluster.session([*models, faces], [fused]):
         stored = distlbp.fuse(models, faces, fused, **options)
     _print_stored(stored, "fusion with the shares {shares}".format(**stored.attrs["parameters"]))
@@ -99,7 +116,7 @@ def encode(
 @command(app, "kind")
 def normalize(
     cluster: Cluster,
-    features: Annotated[str, argument("FEATURES", "A features store, as of embeddings.")],
+    features: Annotated[str, argument("FEATURES", "The features store to normalise.")],
     cohort: Annotated[str, argument("COHORT", "Features of the same model and other people.")],
     normalized: Annotated[str, argument("NORMALIZED", "The features store to write.")],
     **options: Any,
@@ -115,12 +132,14 @@ def normalize(
 @command(app, "pairs pooling")
 def match(
     cluster: Cluster,
-    query: Annotated[str, argument("QUERY_FEATURES", "The rows of the matrix.")],
-    target: Annotated[str, argument("TARGET_FEATURES", "Its columns; may be the same store.")],
+    query: Annotated[str, argument("QUERY_FEATURES", "The features of the queries, or probes.")],
+    target: Annotated[
+        str, argument("TARGET_FEATURES", "The features of the targets. They may be the same store.")
+    ],
     scores: Annotated[str, argument("SCORES", "The scores store to write.")],
     **options: Any,
 ) -> None:
-    """Score every query against every target, or listed pairs alone."""
+    """Score every query against every target, or listed pairs."""
     from distlbp.formats.pairs import PairList
 
     if "pairs" in options:  # Before a cluster starts.
@@ -144,7 +163,10 @@ def evaluate(
     as_json: bool = False,
     **options: Any,
 ) -> None:
-    """Exact error rates under any number of masks. With --out, it resumes and writes a report."""
+    """Compute exact error rates from scores.
+
+    With --out, it also writes a report, and can resume after an interruption.
+    """
     from distlbp.evaluation import check_mask_forms
 
     check_mask_forms(options.get("masks", {}))  # Before a cluster starts.
@@ -156,29 +178,36 @@ def evaluate(
         print_results(figures, out)
 
 
-@command(app, "format masks")
+@command(app, shared_options("format") | {"masks": _EXPORTED_MASKS})
 def export(
     scores: Annotated[str, argument("SCORES", "A scores store.")],
     out: Annotated[str, argument("FILE", "The file to write.")],
     **options: Any,
 ) -> None:
-    """Write scores as a BEE matrix with its lists and masks, or as a bob score file."""
+    """Write scores as a BEE matrix or a bob score file.
+
+    A BEE matrix comes with its signature sets and masks. No existing file is replaced.
+    """
     with showing_progress():
         files = distlbp.export(scores, out, **options)
     for file in files:
         print(printable(str(file)))
 
 
-@command(app, "far detect detector assume_aligned as_json")
+@command(app, {"far": _FAR} | shared_options("detect detector assume_aligned as_json"))
 def verify(
     cluster: Cluster,
     model: Model,
     first: Annotated[str, argument("A", "A photo.")],
-    second: Annotated[str, argument("B", "Another.")],
+    second: Annotated[str, argument("B", "The photo to compare it with.")],
     as_json: bool = False,
     **options: Any,
 ) -> None:
-    """Score two photos, with a likelihood ratio and a decision. This starts no workers."""
+    """Say whether two photos show the same person.
+
+    It prints their score. A calibrated model also gives a likelihood ratio and a decision.
+    No workers are started.
+    """
     with showing_progress():
         verdict = distlbp.verify(model, first, second, **options)
     print(json.dumps(verdict.to_json() if as_json else verdict), flush=True)
@@ -190,7 +219,9 @@ def verify(
 @command(app, "name metric largest_norm", name="import")
 def import_embeddings(
     cluster: Cluster,
-    embeddings: Annotated[str, argument("EMBEDDINGS", "A .npy file or a Zarr array.")],
+    embeddings: Annotated[
+        str, argument("EMBEDDINGS", "A .npy, .npz or .mat file, a table or a Zarr array.")
+    ],
     manifest: Annotated[str, argument("MANIFEST", "The images, in the order of the rows.")],
     features: Features,
     **options: Any,

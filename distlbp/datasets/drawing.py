@@ -149,8 +149,7 @@ def write_drawn_faces(folder: PathLike, *, subjects: int, images: int, seed: int
 
     Returns
     -------
-    Location
-        The manifest, with landmarks and the columns lighting, session, expression and synthetic.
+    The manifest's path. It has the landmarks, `lighting`, `session`, `expression` and `synthetic`.
     """
     if subjects < 1 or images < 1 or seed < 0:
         raise DistlbpError(

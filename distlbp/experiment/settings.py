@@ -176,7 +176,7 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--plugin FILE_OR_MODULE",
-            "Python that registers your own codes, methods or comparators.",
+            "A Python file or module that registers your own descriptors or methods.",
             list[str],
             heading=Heading.CONTENDERS,
         ),
@@ -186,8 +186,8 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--method [LABEL=]METHOD",
-            "mblbp-boost, lbp-chi2 (the two by default), highdim-lbp, cbp-lpp, lbp-boost, gabor "
-            "or onnx.",
+            "A method to train and test: highdim-lbp, mblbp-boost, lbp-boost, cbp-lpp, lbp-chi2, "
+            "gabor or onnx. By default mblbp-boost and lbp-chi2. LABEL names it in the results.",
             list[str],
         ),
     ] = None
@@ -213,27 +213,34 @@ class RunOptions(BaseModel):
         dict[str, FusedLabels] | None,
         Option(
             "--fuse LABEL=A+B",
-            "Also test a weighted sum of these contenders' scores.",
+            "Also test a weighted sum of the scores of those labelled A and B.",
             dict,
             heading=Heading.CONTENDERS,
         ),
     ] = None
     settings: Annotated[
         dict[str, Any] | None,
-        Option("--set LABEL.KEY=VALUE", "Set a parameter; a bare KEY is for every method.", dict),
+        Option(
+            "--set LABEL.KEY=VALUE",
+            "Set a method's parameter, as in lbp-chi2.radius=1. Without LABEL, "
+            "it is set for every method.",
+            dict,
+        ),
     ] = None
     sweeps: Annotated[
         dict[str, SweepValues] | None,
         Option(
             "--sweep 'LABEL.KEY=A;B;C'",
-            "Run every combination of these values.",
+            "Test each of these values of a parameter. Several sweeps give every combination.",
             dict,
             heading=Heading.CONTENDERS,
         ),
     ] = None
     baseline: Annotated[
         str | None,
-        Option("--baseline LABEL", "Say whether each contender is better or worse than this one."),
+        Option(
+            "--baseline LABEL", "Say whether each other method is better or worse than this one."
+        ),
     ] = None
 
     # The figures.
@@ -241,7 +248,8 @@ class RunOptions(BaseModel):
         dict[str, Text] | None,
         Option(
             "--mask NAME=RULE_OR_FILE",
-            "Also give the rates of the pairs that a rule or a BEE mask file selects.",
+            "Also give the rates for some of the pairs, chosen by a BEE mask file or by a rule "
+            "such as 'query.camera != target.camera'.",
             dict,
         ),
     ] = None
@@ -250,7 +258,8 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--by COLUMN",
-            "Count errors for each group; A,B adds both together.",
+            "Give the error rates of each group in this column. A,B also gives those of each "
+            "combination.",
             list[str],
             heading=Heading.FIGURES,
         ),
@@ -260,7 +269,7 @@ class RunOptions(BaseModel):
         BeforeValidator(_operating_point),
         Option(
             "--far RATE",
-            "The false accept rate to decide at; by default 0.001.",
+            "The false accept rate at which to list errors and compare groups; by default 0.001.",
             heading=Heading.FIGURES,
         ),
     ] = None
@@ -277,7 +286,8 @@ class RunOptions(BaseModel):
         bool,
         Option(
             "--calibrate",
-            "Set thresholds on held-out training subjects, if there are no dev faces.",
+            "If no faces have the split dev, hold out a fifth of the training subjects to set "
+            "thresholds on.",
             bool,
             heading=Heading.FIGURES,
         ),
@@ -287,8 +297,8 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--quality COLUMN",
-            "Give the errors as the worst faces by this column are discarded; -COLUMN if low is "
-            "good.",
+            "Show how errors fall as the faces of lowest quality in this column are discarded. "
+            "Write -COLUMN if low values are good.",
             list[str],
             heading=Heading.FIGURES,
         ),
@@ -297,7 +307,7 @@ class RunOptions(BaseModel):
         bool,
         Option(
             "--gallery-sizes",
-            "Give FNIR against the gallery's size.",
+            "Show how missed identifications (FNIR) grow with the size of the gallery.",
             bool,
             heading=Heading.FIGURES,
         ),
@@ -308,8 +318,8 @@ class RunOptions(BaseModel):
         BeforeValidator(_degradation_levels),
         Option(
             "--degrade 'KIND=A;B;C'",
-            "Also test with the probes alone degraded to each level. KIND is blur, noise, dark, "
-            "small, jpeg or cover.",
+            "Test again with the probes degraded to each level, as in 'blur=1;2;4'. KIND is "
+            "blur, noise, dark, small, jpeg or cover.",
             list[str],
             heading=Heading.FIGURES,
         ),
@@ -321,7 +331,8 @@ class RunOptions(BaseModel):
         Several,
         Option(
             "--exclude WHAT",
-            "Leave out an image, a .txt list of them, or an audit finding.",
+            "Leave out an image, the images listed in a .txt file, or those that the audit "
+            "finds, such as poor or duplicates.",
             list[str],
             heading=Heading.PROTOCOL,
         ),
@@ -331,7 +342,9 @@ class RunOptions(BaseModel):
         Several,
         Field(min_length=1),
         Option(
-            "--seed N", "Fixes every random choice; by default 0. Several give means.", list[int]
+            "--seed N",
+            "The seed of every random choice; by default 0. With several, rates are averaged.",
+            list[int],
         ),
     ] = (0,)
     protocol: Annotated[
@@ -339,7 +352,8 @@ class RunOptions(BaseModel):
         BeforeValidator(_lower_case),
         Option(
             "--protocol NAME",
-            f"{', '.join(get_args(ProtocolName))}; by default split.",
+            f"Which faces train and which are compared: {', '.join(get_args(ProtocolName))}. "
+            "By default split.",
             heading=Heading.PROTOCOL,
         ),
     ] = None
@@ -347,7 +361,7 @@ class RunOptions(BaseModel):
         Path | None,
         Option(
             "--pairs FILE_OR_FOLDER",
-            "Score these pairs of images or templates alone.",
+            "Score only the pairs in this list, such as LFW's pairs.txt.",
             heading=Heading.PROTOCOL,
         ),
     ] = None
@@ -355,7 +369,8 @@ class RunOptions(BaseModel):
         PoolingName | None,
         Option(
             "--pooling KIND",
-            "What a template averages: scores (default) or features (default for IJB).",
+            "Whether a template averages its images' scores or their features. By default "
+            "scores, but features for IJB.",
             PoolingName,
             heading=Heading.PROTOCOL,
         ),
@@ -363,7 +378,12 @@ class RunOptions(BaseModel):
     folds: Annotated[
         int,
         Field(ge=2),
-        Option("--folds K", "For kfold; by default 10.", int, heading=Heading.PROTOCOL),
+        Option(
+            "--folds K",
+            "The number of folds of the protocol kfold; by default 10.",
+            int,
+            heading=Heading.PROTOCOL,
+        ),
     ] = 10
 
     # The faces.
@@ -371,40 +391,49 @@ class RunOptions(BaseModel):
         str | None,
         Option(
             "--pattern PATTERN",
-            "A folder's layout: '{subject}/{session}/*'.",
+            "How to read the paths in a folder, as in '{subject}/{session}/*'.",
             heading=Heading.FACES,
         ),
     ] = None
     detect: Annotated[
-        bool, Option("--detect", "Find the face and its landmarks in each photo.", bool)
+        bool,
+        Option("--detect", "Find the face in each photo. Use it if photos are not cropped.", bool),
     ] = False
     detector: Annotated[
         Path | None,
         Option(
             "--detector FILE",
-            "Detect with these YuNet weights, not the hub's.",
+            "Detect faces with this file of YuNet's weights, and download none.",
             heading=Heading.FACES,
         ),
     ] = None
     frontalize: Annotated[
-        bool, Option("--frontalize", "Turn each face to the front, by a face mesh.", bool)
+        bool,
+        Option("--frontalize", "Warp each face to a frontal view, using a neural face mesh.", bool),
     ] = False
     mesh: Annotated[
         Path | None,
         Option(
-            "--mesh FILE", "Frontalise with this copy of the mesh's weights.", heading=Heading.FACES
+            "--mesh FILE",
+            "Frontalise with this file of the face mesh's weights, and download none.",
+            heading=Heading.FACES,
         ),
     ] = None
     where: Annotated[
         str | None,
         Option(
-            "--where RULE", "Use only these faces: \"split == 'test'\".", heading=Heading.PROTOCOL
+            "--where RULE",
+            "Use only the faces that satisfy a rule, such as \"split == 'test'\".",
+            heading=Heading.PROTOCOL,
         ),
     ] = None
     min_images: Annotated[
         int,
         Option(
-            "--min-images N", "Leave out subjects with fewer images.", int, heading=Heading.PROTOCOL
+            "--min-images N",
+            "Leave out subjects with fewer than N images.",
+            int,
+            heading=Heading.PROTOCOL,
         ),
     ] = 1
     template_size: Annotated[
@@ -412,7 +441,7 @@ class RunOptions(BaseModel):
         Field(ge=1),
         Option(
             "--template-size N",
-            "Test on templates of N images each.",
+            "Group each test subject's images into templates of N, and compare those.",
             int,
             heading=Heading.PROTOCOL,
         ),
@@ -421,7 +450,7 @@ class RunOptions(BaseModel):
         float,
         Option(
             "--noise SIGMA",
-            "Add Gaussian noise to every face, in grey levels.",
+            "Add Gaussian noise to every face, with this deviation in grey levels.",
             float,
             heading=Heading.FACES,
         ),
@@ -429,14 +458,17 @@ class RunOptions(BaseModel):
     skip_unreadable: Annotated[
         bool,
         Option(
-            "--skip-unreadable", "List unusable images, and go on.", bool, heading=Heading.FACES
+            "--skip-unreadable",
+            "List the images that cannot be used, and go on without them.",
+            bool,
+            heading=Heading.FACES,
         ),
     ] = False
     allow_overlap: Annotated[
         bool,
         Option(
             "--allow-overlap",
-            "Accept test subjects seen in training.",
+            "Accept test subjects who were also trained on.",
             bool,
             heading=Heading.PROTOCOL,
         ),
@@ -445,7 +477,7 @@ class RunOptions(BaseModel):
         bool,
         Option(
             "--assume-aligned",
-            "Accept faces aligned unlike the model's.",
+            "Accept faces that were not aligned in the same way as the model's training faces.",
             bool,
             heading=Heading.FACES,
         ),
@@ -456,7 +488,7 @@ class RunOptions(BaseModel):
         bool,
         Option(
             "--store-scores/--no-store-scores",
-            "Keep the scores, as by default.",
+            "Whether to keep the scores on disk, at 4 bytes each. By default they are kept.",
             bool,
             heading=Heading.OUTPUTS,
         ),
@@ -465,7 +497,7 @@ class RunOptions(BaseModel):
         bool,
         Option(
             "--intervals/--no-intervals",
-            "Give confidence intervals; a run has them by default, and compares its contenders.",
+            "Whether to give confidence intervals and compare the methods. By default it does.",
             bool,
             heading=Heading.OUTPUTS,
         ),
