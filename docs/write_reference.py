@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 import distlbp.cli
-from distlbp.experiment.settings import RUN_OPTIONS
+from distlbp.experiment.settings import RUN_OPTIONS, Heading
 
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "<!-- Written by `make reference` from the code. Edit the code, not this page. -->"
@@ -19,12 +19,24 @@ MODULES = ["", ".codes", ".methods", ".comparators", ".plots", ".evaluation", ".
 _SECTION = re.compile(r"^(\w[\w ]*)\n-{3,}\n", re.MULTILINE)
 #: The sections of a docstring that are lists of names with their meanings.
 _LISTS = ("Parameters", "Attributes")
+#: Names that a module exports only for distlbp's other packages.
+_INTERNAL_NAMES = {"Checkpoints", "check_mask_forms", "names_a_file", "point_key"}
+#: Of these classes, users call or override only the listed methods.
+_USERS_METHODS = {
+    "Comparator": ("compare", "pairs", "prepare"),
+    "FaceBlock": ("crops", "mirrored", "view", "warped"),
+    "Failures": (),
+    "Method": ("describe", "extract", "learn", "load"),
+    "Scoring": ("check", "comparator", "encode", "fit"),
+    "Tiles": (),
+    "Training": ("compute", "map_blocks", "map_rows", "remember", "sample", "store"),
+}
 
 
 def commands_page():
     commands = dict(_commands(typer.main.get_command(distlbp.cli.app), []))
     on_a_cluster = {option.opts[0] for option in commands["demo"].params} - {"--out"}
-    lines = ["# Commands", NOTICE, "`distlbp COMMAND --help` prints the same."]
+    lines = ["# Commands", NOTICE, "`distlbp COMMAND --help` prints the same text."]
     summaries = [
         (f"[`{name}`](#{_anchor(name)})", _summary(each)) for name, each in commands.items()
     ]
@@ -35,8 +47,7 @@ def commands_page():
         own = [each for each in command.params if each.opts[0] not in on_a_cluster]
         uses_cluster = len(command.params) - len(own) == len(on_a_cluster)
         lines += [f"## {name}", f"`{usage}`", _text(inspect.cleandoc(command.help))]
-        if rows := [_option_row(each) for each in (own if uses_cluster else command.params)]:
-            lines.append(_table(("Argument or option", "Meaning"), rows))
+        lines += _option_tables(own if uses_cluster else command.params)
         if uses_cluster:
             lines.append("It also takes the [options for workers](#options-for-workers).")
     shared = [_option_row(each) for each in commands["demo"].params if each.opts[0] in on_a_cluster]
@@ -57,6 +68,15 @@ def _summary(command):
     return " ".join(command.help.partition("\n\n")[0].split())
 
 
+def _option_tables(options):
+    """A table for each heading of ``--help``. The first has the arguments and common options."""
+    rows = {heading.value: [] for heading in Heading}
+    for option in options:
+        rows[option.rich_help_panel or Heading.COMMON.value].append(_option_row(option))
+    tables = [_table(("Argument or option", "Meaning"), rows.pop(Heading.COMMON.value))]
+    return tables + [_table((title, "Meaning"), each) for title, each in rows.items() if each]
+
+
 def _option_row(option):
     if option.param_type_name == "argument":
         return f"`{option.metavar}`", option.help or ""
@@ -71,7 +91,8 @@ def python_page():
     )
     for suffix in MODULES:
         module = import_module(f"distlbp{suffix}")
-        members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
+        names = sorted(set(module.__all__) - _INTERNAL_NAMES, key=str.lower)
+        members = {name: getattr(module, name) for name in names}
         members = {name: each for name, each in members.items() if callable(each)}
         full_names = {name: f"{module.__name__}.{name}" for name in members}
         links = (f"[`{name}`](#{_anchor(full)})" for name, full in full_names.items())
@@ -84,25 +105,45 @@ def python_page():
 
 
 def _public_methods(member):
+    if member.__name__ in _USERS_METHODS:
+        return [(name, getattr(member, name)) for name in _USERS_METHODS[member.__name__]]
     own = sorted(vars(member).items()) if inspect.isclass(member) else ()
     return [(n, m) for n, m in own if not n.startswith("_") and inspect.isfunction(m) and m.__doc__]
 
 
 def _describe(name, member):
     """The paragraphs for one function or class. Its examples stay in its docstring."""
-    paragraphs = [f"`{name}({_parameters(member)})`"] if _has_own_signature(member) else []
+    takes_run_options = member in (distlbp.run, distlbp.estimate)
+    parameters = "source, out, **options" if takes_run_options else None
+    paragraphs = []
+    if _has_own_signature(member):
+        paragraphs.append(f"`{name}({parameters or _parameters(member)})`")
     introduction, *sections = _SECTION.split(inspect.cleandoc(member.__doc__ or ""))
     paragraphs.append(_text(introduction.partition(">>>")[0]))
     for title, body in zip(sections[::2], sections[1::2], strict=True):
         if title in _LISTS:
-            paragraphs.append(_table((title.removesuffix("s"), "Meaning"), _entries(body)))
+            rows = list(_entries(body))
+            if takes_run_options:
+                rows = [row for row in rows if row[0].strip("`") not in RUN_OPTIONS]
+                rows.append(("`**options`", "[those of `run`](#the-options-of-run)"))
+            paragraphs.append(_table((title.removesuffix("s"), "Meaning"), rows))
         elif title != "Examples":
             paragraphs.append(f"**{title}:** {_text(' '.join(body.split()))}")
     if member is distlbp.run:
-        flags = [(f"`{key}`", f"`{option.flag}`") for key, option in RUN_OPTIONS.items()]
-        paragraphs += ["The options are those of [the command](commands.md#run):"]
-        paragraphs += [_table(("Argument", "Option"), flags)]
+        paragraphs += _run_options()
     return list(filter(None, paragraphs))
+
+
+def _run_options():
+    """The keyword of each of the command's options, which are described once, with the command."""
+    rows = [(f"`{key}`", f"`{option.usage}`") for key, option in RUN_OPTIONS.items()]
+    return [
+        "#### The options of run",
+        "Each is an option of [the command](commands.md#run), and a key of its TOML file. Where "
+        "the command takes `NAME=VALUE`, give a dictionary, as in "
+        '`settings={"lbp-chi2.radius": 1}`. A flag is `True` or `False`.',
+        _table(("Keyword", "On the command line"), rows),
+    ]
 
 
 def _has_own_signature(member):
