@@ -65,7 +65,7 @@ class _FunctionScoring(Scoring):
 
 
 def named(name: str) -> Comparator:
-    """The comparator that a function was registered as, for a `Scoring` of your own."""
+    """The comparator that was registered under `name`, for use in a `Scoring` of your own."""
     return COMPARATORS[name]()
 
 

@@ -89,7 +89,7 @@ def check_registration(name: Any, revision: Any) -> None:
 
 
 def load_plugin(plugin: str | os.PathLike[str]) -> None:
-    """Run a Python file, or import a module, that registers parts.
+    """Run a Python file, or import a module, that registers codes, methods or comparators.
 
     A file's functions travel to the workers, which therefore need no copy of it.
     """

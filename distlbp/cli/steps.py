@@ -12,7 +12,7 @@ from distlbp.cli.options import argument, command, shared_options, with_flags
 from distlbp.cli.session import Cluster
 from distlbp.experiment.settings import Option
 
-Faces = Annotated[str, argument("FACES", "A faces store.")]
+Faces = Annotated[str, argument("FACES", "A faces store, or anything that ingest takes.")]
 Model = Annotated[str, argument("MODEL", "A model store.")]
 Features = Annotated[str, argument("FEATURES", "The features store to write.")]
 
@@ -29,8 +29,10 @@ app = typer.Typer()
 @command(app, "pattern detect detector skip_unreadable colour noise seed")
 def ingest(
     cluster: Cluster,
-    source: Annotated[str, argument("SOURCE", "A folder of faces, a manifest or a Zarr stack.")],
-    faces: Faces,
+    source: Annotated[
+        str, argument("SOURCE", "A folder of faces, a manifest, an archive or a Zarr stack.")
+    ],
+    faces: Annotated[str, argument("FACES", "The faces store to write.")],
     **options: Any,
 ) -> None:
     """Decode and align images into a faces store."""
@@ -59,7 +61,12 @@ def crops(
 
 
 @command(app, "method settings where seed frontalize mesh calibrate")
-def train(cluster: Cluster, faces: Faces, model: Model, **options: Any) -> None:
+def train(
+    cluster: Cluster,
+    faces: Faces,
+    model: Annotated[str, argument("MODEL", "The model store to write.")],
+    **options: Any,
+) -> None:
     """Train a method, and store the model.
 
     By default it takes the faces whose split is train, or all if there is no split column.

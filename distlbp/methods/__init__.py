@@ -49,7 +49,9 @@ _PART_REGISTRIES: dict[str, Registry[Any]] = {"code": CODES, "scoring": SCORINGS
 
 
 def register(name: str, *, revision: int | None = None) -> Callable[[Class], Class]:
-    """Name a subclass of `Method` or of `Scoring`. `revision` is as for `codes.register`.
+    """A class decorator that makes a `Method` or a `Scoring` of your own available under `name`.
+
+    `revision` is as for `codes.register`.
 
     Examples
     --------
@@ -79,9 +81,10 @@ def register(name: str, *, revision: int | None = None) -> Callable[[Class], Cla
 
 
 def make_method(method: str | Method, settings: Mapping[str, Any] | None = None) -> Method:
-    """A method with any `preset` and then the other settings, which may be values or text.
+    """Create the method of this name, with the parameters in `settings`.
 
-    The parameters of its code and its scoring are set like its own.
+    A setting may be a value, or text as on the command line. A `preset` among them is applied
+    first. The parameters of the method's code and scoring are set like its own.
 
     Examples
     --------
