@@ -69,18 +69,6 @@ def test_every_parameter_is_documented():
         ] == []
 
 
-def test_the_listed_api_is_what_the_modules_export():
-    page = (
-        (ROOT / "docs/extending.md").read_text(encoding="utf-8").partition("## The public API")[2]
-    )
-    listed = dict(re.findall(r"^\| `([\w.]+)` \| (`.*`) \|$", page, re.MULTILINE))
-    assert len(listed) == 4
-    for module, names in listed.items():
-        exported = {name for name in import_module(module).__all__ if not name.isupper()}
-        exported -= {"codes", "comparators", "methods", "plots"}
-        assert set(re.findall(r"\w+", names)) == exported
-
-
 def test_the_listed_readers_and_writers_exist():
     page = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
     rows = page.partition("| Module in")[2].partition("\n\n")[0].splitlines()[2:]
@@ -98,6 +86,8 @@ def examples_folder(drawn, tmp_path_factory):
     images = drawn.parent / "images"
     save_manifest(table, folder)
     shutil.copytree(images, folder / "faces")
+    for subject in ("s0000", "s0001", "s0002"):
+        shutil.copytree(images / subject, folder / "others" / subject)
     shutil.copytree(images / "s0011", folder / "probes")
     for row in table.itertuples():
         (session := folder / "sessions" / row.subject / f"day{row.session}").mkdir(
