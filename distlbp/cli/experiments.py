@@ -170,26 +170,26 @@ def submit(
     check: bool = True,
 ) -> None:
     """Queue a command as a SLURM job that survives logout."""
-    from distlbp import cli, cluster
+    from distlbp import cli
     from distlbp.cluster.cluster_file import read_cluster_file
-    from distlbp.cluster.job_scripts import add_cluster_flag
+    from distlbp.cluster.job_scripts import add_cluster_flag, queue_driver
     from distlbp.experiment.status import record_submission
 
     with showing_messages():
+        description = read_cluster_file(file)
         checked = None
         if check:
-            description = read_cluster_file(file)
             completed = add_cluster_flag(arguments, description)
             cores = description.driver.get("cores", 1)
             checked = check_command(typer.main.get_command(cli.app), completed, cores)
-        job = cluster.submit(arguments, file)
+        job = queue_driver(arguments, description)
         if checked:
             out, estimate = checked
             record_submission(Location.of(out), job, estimate)
             log.info(
                 "Once it has its cores, it takes about %s.", format_seconds(estimate["seconds"])
             )
-    print(job)
+    print(job.number)
 
 
 @command(app, "as_json")

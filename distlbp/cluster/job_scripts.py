@@ -20,7 +20,14 @@ from dask.utils import parse_bytes, parse_timedelta
 
 from distlbp.cluster.cluster_file import LOOPBACK_HTTP, ClusterFile, read_cluster_file
 from distlbp.cluster.dask_internals import import_jobqueue
-from distlbp.cluster.queue import find_refusal, look_up_job, refusal_kind
+from distlbp.cluster.queue import (
+    SlurmJob,
+    cancel_job,
+    find_refusal,
+    look_up_job,
+    read_submission,
+    refusal_kind,
+)
 from distlbp.errors import DistlbpError
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
@@ -143,7 +150,11 @@ def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
     cluster_file
         Its ``driver`` table gives the job's resources.
     """
-    description = read_cluster_file(cluster_file)
+    return queue_driver(arguments, read_cluster_file(cluster_file)).number
+
+
+def queue_driver(arguments: Sequence[str], description: ClusterFile) -> SlurmJob:
+    """Queue the driver's job for a command line, as `submit` describes."""
     if not arguments:
         raise DistlbpError("Nothing to submit. Name a command, such as: run SOURCE --out DIR")
     if description.system not in ("slurm", None):
@@ -174,16 +185,16 @@ def submit(arguments: Sequence[str], cluster_file: PathLike) -> str:
     if queued.returncode:
         reason = queued.stderr.decode(errors="replace").strip()
         raise refusal_kind(reason)(f"The queue refused the driver's job: {reason}")
-    job_id = queued.stdout.decode().split()[-1].partition(";")[0]  # It prints ID;CLUSTER.
-    job = look_up_job(job_id)
-    if job and job.can_never_start:  # A test does not hold a job to its partition's limits.
-        subprocess.run(["scancel", job_id], capture_output=True)
+    job = read_submission(queued.stdout.decode())
+    found = look_up_job(job)
+    if found and found.can_never_start:  # A test does not hold a job to all the site's limits.
+        cancel_job(job)
         raise DistlbpError(
             f"The driver's job can never start, and was cancelled. The queue's reason: "
-            f"{job.reason}. Change what the table driver of {description.location} asks for."
+            f"{found.reason}. Change what the table driver of {description.location} asks for."
         )
-    log.info("Log: %s", logs / f"distlbp-{job_id}.log")
-    return job_id
+    log.info("Log: %s", logs / f"distlbp-{job.number}.log")
+    return job
 
 
 def check_worker_jobs(description: ClusterFile) -> None:

@@ -85,7 +85,9 @@ def test_a_job_that_can_never_start_stops_the_command_and_is_not_submitted(slurm
     assert not isinstance(refusal.value, TemporaryError)
     with pytest.raises(DistlbpError, match=r"would refuse the workers' jobs"):
         submit(["demo"], slurm.cluster_file(tmp_path, "job_cpu = 64"))
-    with pytest.raises(DistlbpError, match=r"driver's job can never start.*Partition"):
+    with pytest.raises(DistlbpError, match=r"workers' jobs: The walltime 00:10:00 is .*, 5:00"):
+        submit(["demo"], slurm.cluster_file(tmp_path, ""))
+    with pytest.raises(DistlbpError, match=r"driver's job: The walltime 01:00:00 is beyond"):
         submit(["demo"], slurm.cluster_file(tmp_path, "[driver]\nwalltime = '01:00:00'"))
     assert not slurm.jobs()
 
