@@ -54,7 +54,9 @@ class _GridMethod(CodeMethod):
         from distlbp.plots import region_weights
 
         if np.ptp(model["region_weight"].to_numpy()):
-            yield "Lighter regions weigh more, and rings mark where aligned eyes lie."
+            yield "Lighter regions weigh more."
+            if model.attrs["alignment"] != "none":
+                yield "Rings mark where aligned eyes lie."
             title = "The grid of regions, and their weights"
             yield Exhibit("region-weights", title, region_weights(model))
         else:

@@ -40,6 +40,7 @@ _MAX_COLUMNS = 3
 _MAX_NAME_LENGTH = 36
 #: About the width of a character of a tick label, in inches.
 _CHARACTER_WIDTH = 0.064
+_LONGEST_UPRIGHT_TICK = 3
 _SLANT_DEGREES = 30
 #: In inches.
 _LEGEND_LINE_HEIGHT = 0.17
@@ -184,8 +185,9 @@ def show_message(axes: Axes, message: str) -> None:
 
 
 def set_slanted_ticks(axes: Axes, names: Sequence[str], **style: Any) -> None:
-    """Name the positions 0, 1, 2... of the x axis, at a slant so that long names fit."""
-    style |= {"rotation": _SLANT_DEGREES, "ha": "right", "rotation_mode": "anchor"}
+    """Name the positions 0, 1, 2... of the x axis, at a slant if the names are long."""
+    if max(map(len, names), default=0) > _LONGEST_UPRIGHT_TICK:
+        style |= {"rotation": _SLANT_DEGREES, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(names)), names, **style, **LITERAL)
 
 

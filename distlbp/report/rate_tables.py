@@ -86,9 +86,12 @@ def accuracy(results: Results) -> ReportTable:
         meaning = "probes whose best match is the right person"
     else:
         title = "Pair accuracy"
-        meaning = "pairs judged rightly at a threshold set on other people"
+        meaning = "pairs that are judged rightly, at a threshold set on other people"
     over = "seeds" if "seeds" in _first_contender(results) else "folds"
-    caption = f"The mean over folds of the % of {meaning}, ± its standard deviation over {over}."
+    caption = (
+        f"The % of {meaning}. It is the mean over the folds, ± the standard deviation over "
+        f"the {over}."
+    )
     if any(cell.interval for cell in cells):
         caption += " The range is its 95% interval."
     return ReportTable("accuracy", title, header, rows, caption, warnings=results.warnings())
@@ -346,9 +349,9 @@ def groups(results: Results) -> Iterator[tuple[str, ReportTable]]:
         header = ["Mask", "Group", "Method", "Subjects", "FRR", "FAR within group", "FAR"]
         header += ["False rejects", "Genuine pairs", "False accepts", "Impostor pairs"]
         caption = (
-            "A pair belongs to its query's group, and is within the group if its target does too. "
-            "FRR is the group's FNMR, and FAR within the group its FMR, in %. All groups share one "
-            f"threshold for each method, mask and fold: that of {' or '.join(sorted(points))}."
+            "Rates are in %. A pair belongs to its query's group, and is within the group if its "
+            "target belongs there too. For each method, mask and fold, all groups share one "
+            f"threshold: that of {' or '.join(sorted(points))} over all pairs."
         )
         title = f"Errors by {column.replace(',', ' and ')}"
         yield (
@@ -372,8 +375,9 @@ def fairness(results: Results) -> ReportTable:
     header = ["Mask", "By", "Method"]
     header += [f"{name} {what}" for name in ("FNMR", "FMR") for what in ("worst to mean", "Gini")]
     caption = (
-        "The worst group's rate over the geometric mean of all, and the Gini coefficient, as in "
-        "ISO/IEC 19795-10. Equal groups give 1 and 0."
+        "FNMR is a group's FRR, and FMR its FAR within the group. “Worst to mean” divides the "
+        "worst group's rate by the geometric mean of all, and is 1 for equal groups. The Gini "
+        "coefficient is 0 for equal groups. Both are as in ISO/IEC 19795-10."
     )
     return ReportTable(
         "fairness", "Inequality of the groups", header, rows, caption, _rows_of_mask_all(rows)

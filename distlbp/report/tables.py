@@ -16,6 +16,8 @@ MAX_SHOWN_ROWS = 120
 #: The page splits a table that has more columns than these, beside those that name its rows.
 _MAX_SHOWN_COLUMNS = 9
 _MAX_KEY_COLUMNS = 5
+#: Where one of these columns has a single value, the page gives that in the caption instead.
+_CAPTION_COLUMNS = ("Mask", "Rate")
 
 
 @dataclass(frozen=True)
@@ -111,10 +113,22 @@ class ReportTable:
         return list(leading)[:_MAX_KEY_COLUMNS]
 
     @property
+    def caption_values(self) -> dict[str, str]:
+        """By its column's title, each value that all shown rows share and the caption gives."""
+        shared = {}
+        for column in self.key_columns:
+            values = {str(row[column]) for row in self.shown_rows}
+            if self.header[column] in _CAPTION_COLUMNS and len(values) == 1:
+                shared[self.header[column]] = values.pop()
+        leaves_row_names = len(shared) < len(self.key_columns)
+        return shared if self.caption and leaves_row_names else {}
+
+    @property
     def page_parts(self) -> list[list[int]]:
         """The columns of each part that the page shows. Most tables have one part."""
-        keys = self.key_columns
-        others = self.columns[len(keys) :]
+        in_caption = self.caption_values
+        keys = [column for column in self.key_columns if self.header[column] not in in_caption]
+        others = self.columns[len(self.key_columns) :]
         count = max(1, math.ceil(len(others) / _MAX_SHOWN_COLUMNS))
         return [keys + part.tolist() for part in np.array_split(others, count)]
 
@@ -128,10 +142,12 @@ class ReportTable:
         return _reasons(row[column] for row in self.shown_rows for column in self.columns)
 
     @property
-    def omissions(self) -> list[str]:
-        """Why whole columns are left out. The first reason holds for the stricter rates too."""
-        hidden = [cell for at, cell in enumerate(self.rows[0]) if at not in self.columns]
-        return _reasons(hidden)[:1]
+    def omission(self) -> str:
+        """The first column that is left out for a reason. That holds for the stricter rates too."""
+        for column, cell in enumerate(self.rows[0]):
+            if column not in self.columns and _reasons([cell]):
+                return f"There is no column “{self.header[column]}”. {_reasons([cell])[0]}"
+        return ""
 
     def is_numeric(self, column: int) -> bool:
         return isinstance(self.rows[0][column], Number)

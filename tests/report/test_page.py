@@ -129,7 +129,8 @@ def test_each_contender_is_set_against_the_baseline(compared_run):
     assert [float(row[f"Difference {end}"]) for end in ("low", "high")] == found["interval"]
     page = Page(compared_run)
     assert r"Against the baseline, _a & $\x$ 50% <i>" in page.text
-    assert f"{found['verdict']} VR at FAR 1% {100 * found['difference']:+.2f}" in page.text
+    assert "Rate: VR at FAR 1%" in page.text
+    assert f"{found['verdict']} {100 * found['difference']:+.2f}" in page.text
 
 
 def test_degraded_probes_are_listed_from_clean_to_worst(compared_run):
@@ -228,7 +229,7 @@ def test_notes_are_shown_and_long_lists_are_capped(copied):
     text = Page(copied).text
     assert "Mind <this>." in text
     assert (text.count("lost-"), text.count("blank-")) == (20, 20)
-    assert "20 of 500 rows. The rest are in tables/skipped.csv and results.json" in text
+    assert "These are 20 of 500 rows. The rest are in tables/skipped.csv and results.json" in text
     assert len(table(copied, "skipped")) == 500
 
 
