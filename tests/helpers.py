@@ -31,7 +31,7 @@ def counting_tasks():
     counts = Counter()
 
     def count(event):
-        if event.done == event.total:
+        if event.done == event.total > 0:
             counts[event.stage] += event.total
 
     with listening(count):

@@ -11,7 +11,15 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from distlbp.errors import without_passwords
-from distlbp.runtime.progress import Listener, Progress, Step, StepTracker, listening, log
+from distlbp.runtime.progress import (
+    Listener,
+    Progress,
+    Step,
+    StepTracker,
+    format_count,
+    listening,
+    log,
+)
 
 if TYPE_CHECKING:
     from distlbp.experiment.estimate import Estimate, StageEstimate
@@ -76,14 +84,15 @@ class _ProgressLines:
 
     def __init__(self) -> None:
         self._steps = StepTracker()
-        #: By title: the step and the count that its last line showed, and when.
-        self._shown: dict[str, tuple[Step, int, float]] = {}
+        #: By title: the step and the event that its last line showed, and when.
+        self._shown: dict[str, tuple[Step, Progress, float]] = {}
         self._lock = threading.Lock()
         self.stopped = threading.Event()
 
     def __call__(self, event: Progress) -> None:
         step = self._steps.track(event)
-        is_quick_repeat = event.title in self._shown and not self._is_slow(step)
+        last_shown, *_ = self._shown.get(event.step_title, (step,))
+        is_quick_repeat = last_shown is not step and not self._is_slow(step)
         if step.is_finished and not is_quick_repeat:
             self._show(step)
 
@@ -102,17 +111,18 @@ class _ProgressLines:
         return time.monotonic() - step.started >= _SECONDS_UNTIL_SLOW
 
     def _is_due(self, step: Step) -> bool:
-        shown_step, _, shown_at = self._shown.get(step.event.title, (None, 0, 0.0))
+        shown_step, _, shown_at = self._shown.get(step.event.step_title, (None, None, 0.0))
         pause = max(_SECONDS_BETWEEN_LINES, (shown_at - step.started) / _LINES_PER_DOUBLING)
         return shown_step is not step or time.monotonic() - shown_at >= pause
 
     def _show(self, step: Step) -> None:
         with self._lock:
             event = step.event
-            if self._shown.get(event.title, ())[:2] == (step, event.done):
+            if self._shown.get(event.step_title, ())[:2] == (step, event):
                 return
-            self._shown[event.title] = step, event.done, time.monotonic()
-            line = f"{time.strftime('%H:%M:%S')} {event.title}: {event.done:,}/{event.total:,}"
+            self._shown[event.step_title] = step, event, time.monotonic()
+            count = format_count(event.done, event.total)
+            line = f"{time.strftime('%H:%M:%S')} {event.title}: {count}"
             if 0 < step.resumed_at < event.total:
                 line += f" (from {step.resumed_at:,})"
             if step.seconds_left:
@@ -142,16 +152,19 @@ def _show_bars(stack: ExitStack) -> Listener:
         redirect_stdout=False,
     )
     stack.enter_context(bars)
+    steps = StepTracker()
     shown: dict[str, progress.TaskID] = {}
 
-    def show(event: Progress) -> None:
-        if event.stage not in shown:
-            shown[event.stage] = bars.add_task(event.title)
-        elif event.done == 0:
-            bars.reset(shown[event.stage])
-        bars.update(
-            shown[event.stage], description=event.title, completed=event.done, total=event.total
-        )
+    def show(reported: Progress) -> None:
+        event = steps.track(reported).event
+        if event.step_name not in shown:
+            shown[event.step_name] = bars.add_task("")
+        bar = shown[event.step_name]
+        if reported is event and event.done == 0 < event.total:
+            bars.reset(bar)
+        # A step without a count of its own ends with a full bar.
+        done, total = (event.done, event.total) if event.total else (1, 1)
+        bars.update(bar, description=printable(event.title), completed=done, total=total)
 
     return show
 
@@ -222,7 +235,8 @@ def print_status(status: "Status") -> None:
     """One line for each thing that is known."""
     lines = {"State": status["state"], "Reason": status["reason"]}
     if status["stage"]:
-        lines["Stage"] = f"{status['stage']}: {status['done']:,}/{status['total']:,}"
+        count = format_count(status["done"] or 0, status["total"] or 0)
+        lines["Stage"] = f"{status['stage']}: {count}"
     times = {"in all": status["seconds_left"], "in this stage": status["stage_seconds_left"]}
     known = [f"about {format_seconds(left)} {scope}" for scope, left in times.items() if left]
     lines["Time left"] = ", ".join(known)

@@ -11,6 +11,7 @@ from distlbp.cli.console import print_results, printable, showing_progress
 from distlbp.cli.options import argument, command, shared_options, with_flags
 from distlbp.cli.session import Cluster
 from distlbp.experiment.settings import Option
+from distlbp.runtime.progress import as_step
 
 Faces = Annotated[str, argument("FACES", "A faces store, or anything that ingest takes.")]
 Model = Annotated[str, argument("MODEL", "A model store.")]
@@ -36,7 +37,7 @@ def ingest(
     **options: Any,
 ) -> None:
     """Decode and align images into a faces store."""
-    with cluster.session([source], [faces]):
+    with cluster.session([source], [faces]), as_step("ingest"):
         stored = distlbp.ingest(source, faces, **options)
     failed = int((stored["failure"].to_numpy() != "").sum())
     _print_stored(stored, f"{stored.sizes['sample'] - failed:,} faces", failed)
@@ -76,7 +77,7 @@ def train(
     name = options.pop("method", "mblbp-boost")
     settings = settings_by_label([name], options.pop("settings", {}))[name]
     method = distlbp.methods.make_method(name, settings)
-    with cluster.session([faces], [model]):
+    with cluster.session([faces], [model]), as_step(f"train {method.name}"):
         stored = distlbp.train(faces, model, method, **options)
     _print_stored(stored, f"{method.name} model")
 
@@ -87,7 +88,7 @@ def calibrate(cluster: Cluster, model: Model, faces: Faces, **options: Any) -> N
 
     The verify command needs them to decide. People whom the model was trained on are left out.
     """
-    with cluster.session([model, faces]):
+    with cluster.session([model, faces]), as_step("calibrate"):
         found = distlbp.calibrate(model, faces, **options)
     counts = f"{found['genuine']:,} genuine and {found['impostor']:,} impostor scores"
     print(printable(f"{model}: calibrated on {counts}"))

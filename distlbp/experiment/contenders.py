@@ -57,6 +57,11 @@ class Contender(ABC):
         """Its `method` and `parameters`, for the results."""
 
     @property
+    def method_name(self) -> str:
+        """The name under which the stages report its work."""
+        return self.description["method"] if self.needs_images else self.label
+
+    @property
     def learns(self) -> bool:
         """Whether its features depend on the run's training faces and seed."""
         return False

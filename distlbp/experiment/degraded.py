@@ -9,7 +9,7 @@ from distlbp.arrays import Array
 from distlbp.experiment.folder import StoreRecord
 from distlbp.images.mesh import with_meshes
 from distlbp.results import split_degradation
-from distlbp.runtime.progress import as_part
+from distlbp.runtime.progress import as_part, as_step
 from distlbp.stages.degrade import degrade_faces
 from distlbp.stores.runs import degraded_mesh
 from distlbp.stores.samples import select, table_of, with_table
@@ -36,14 +36,14 @@ class DegradedProbes:
     def of(cls, faces: xr.Dataset, rows: Array, name: str, seed: int) -> "DegradedProbes":
         """Degrade these rows of `faces` as `name` says, such as ``blur=2``."""
         kind, level = split_degradation(name)
-        with as_part(name):
+        with as_part(name), as_step("degrade", counted_by="ingest"):  # Ingest measures the copies.
             return cls(rows, degrade_faces(select(faces, rows), {kind: level}, seed))
 
     def with_meshes(self, name: str, weights: bytes, record: StoreRecord) -> "DegradedProbes":
         """The same probes, with meshes that are placed on their degraded pixels and stored."""
         place = degraded_mesh(record.out, name)
         record.reserve([place])
-        with as_part(name):
+        with as_part(name), as_step("mesh"):
             return DegradedProbes(self.rows, with_meshes(self.faces, place, weights))
 
     def select(self, rows: Array, table: pd.DataFrame) -> xr.Dataset:

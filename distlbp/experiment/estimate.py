@@ -17,7 +17,7 @@ from distlbp.experiment.folder import StoreRecord, check_run_folder
 from distlbp.experiment.jobs import FusionJob, Job
 from distlbp.experiment.pilot import Pilot, Profile, Rate, piloting, scored_cells
 from distlbp.experiment.preparation import Inputs, Trial, trials_of_faces, validate_before_ingest
-from distlbp.experiment.run import RunPlan, distinct_jobs, jobs_at_once, make_jobs, plan_run
+from distlbp.experiment.run import RunPlan, all_jobs, jobs_at_once, make_jobs, plan_run
 from distlbp.experiment.settings import RunOptions, require_path, with_run_options
 from distlbp.images.mesh import mesh_weights
 from distlbp.images.pictures import BLOCK_PICTURES, Pictures, Source
@@ -182,8 +182,7 @@ def estimate_plan(plan: RunPlan, out: Location, resources: Resources) -> Estimat
     inputs = plan.inputs
     finished = FinishedWork(plan, out)
     trials = _trials(plan, finished.faces)
-    by_contender = make_jobs(inputs.contenders, trials, out)
-    jobs = [job for by_seed in by_contender.values() for job in distinct_jobs(by_seed)]
+    jobs = all_jobs(make_jobs(inputs.contenders, trials, out))
     StoreRecord(out).check_replaceable(store for job in jobs for store in job.stores())
     progress = finished.of_jobs(jobs)
     with piloting(inputs, trials[0]) as pilot:

@@ -29,7 +29,7 @@ from distlbp.fingerprints import fingerprint
 from distlbp.formats.score_files import ScoredPairs
 from distlbp.locations import Location
 from distlbp.plugins import source_fingerprints
-from distlbp.runtime.progress import as_part
+from distlbp.runtime.progress import as_part, as_step, hide_progress
 from distlbp.stages.calibrate import (
     FEWEST_SUBJECTS,
     calibrate_by_default,
@@ -71,8 +71,9 @@ class Job:
     Attributes
     ----------
     folder : where its stores go
-    title : what tells its progress from that of the method's other jobs
-    seconds : the time of each stage
+    title : what tells its progress from that of the contender's other jobs, such as its fold
+    seconds : the time of each stage that has ended
+    running : the stage that it is in, and since when by `time.monotonic`
     model_record : the model's path and fingerprint, if there is a model
     fingerprints : of all that decides the scores which `evaluate` will count
     evaluation : the result, if the fold scores a matrix
@@ -88,6 +89,7 @@ class Job:
     folder: Location
     title: str
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    running: tuple[str, float] | None = None
     model_record: tuple[str, str] | None = None
     fingerprints: list[str] = field(default_factory=list)
     calibration: Calibration | None = None
@@ -131,25 +133,36 @@ class Job:
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = time.monotonic()
+        self.running = stage, start
         yield
-        self.seconds[stage] += time.perf_counter() - start
+        self.seconds[stage] += time.monotonic() - start
+        self.running = None
+
+    @contextmanager
+    def step(self, stage: str) -> Iterator[None]:
+        """Time a stage, and show it as one step under the contender's label."""
+        name = f"{stage} {self.contender.label}"
+        counted_by = f"{stage} {self.contender.method_name}"
+        with self.timed(stage), as_part(self.title), as_step(name, counted_by):
+            yield
 
     def score(self, similar_model: Model | None = None) -> Model | None:
         """Train, encode and match. `similar_model` may spare most of the training."""
         fold = self.fold
         protocol = self.trial.protocol
-        with as_part(self.title):
-            with self.timed("train"):
-                model = self.train(similar_model)
-            with self.timed("encode"):
-                features = self.encode(model, fold.tested, self.folder)
-                samples_of = self._sample_selector(features, fold.tested)
+        with self.step("train"):
+            model = self.train(similar_model)
+        with self.step("encode"):
+            features = self.encode(model, fold.tested, self.folder)
+            samples_of = self._sample_selector(features, fold.tested)
+        with self.step("match"):
             self._match(samples_of, samples_of)
-            self._calibrate(model)
-            if model and protocol.searches_training and fold is protocol.folds[-1]:
-                probe_faces = select(self.trial.faces, fold.query)
-                gallery = samples_of(fold.target)
+        self._calibrate(model)
+        if model and protocol.searches_training and fold is protocol.folds[-1]:
+            probe_faces = select(self.trial.faces, fold.query)
+            gallery = samples_of(fold.target)
+            with hide_progress():
                 self.seconds_per_probe = _time_one_probe(model, probe_faces, gallery)
         if self.contender.encodes_images:
             for name in self.trial.degraded:
@@ -188,9 +201,12 @@ class Job:
             f"{self.title}, {name}" if self.title else name,
             is_degraded=True,
         )
-        with as_part(job.title), self.timed("degrade"):
-            features = self.encode_degraded(model, name)
-            job._match(self._sample_selector(features, self.fold.probes), clean)
+        with self.timed("degrade"):
+            with job.step("encode"):
+                features = self.encode_degraded(model, name)
+                probes_of = self._sample_selector(features, self.fold.probes)
+            with job.step("match"):
+                job._match(probes_of, clean)
         return job
 
     def _fold_without_listed_copies(self) -> Fold:
@@ -241,13 +257,11 @@ class Job:
         return None
 
     def _match_all(self, query: xr.Dataset, target: xr.Dataset) -> None:
-        with self.timed("match"):
-            self._scores = match_features(query, target, self._scores_place("scores"))
+        self._scores = match_features(query, target, self._scores_place("scores"))
 
     def _match_pairs(self, query: xr.Dataset, target: xr.Dataset, pairs: pd.DataFrame) -> None:
-        with self.timed("match"):
-            place = self._scores_place("pair scores")
-            scores = match_pairs(query, target, pairs, place, failures=self.fold.failures)
+        place = self._scores_place("pair scores")
+        scores = match_pairs(query, target, pairs, place, failures=self.fold.failures)
         self.fingerprints.append(fingerprint(pairs[[*SIDES, "genuine"]]))
         self.scored_pairs = scored_pairs(scores)
 
@@ -261,7 +275,7 @@ class Job:
         protocol = self.trial.protocol
         own_model = model if MODEL in self.contender.written_stores else None
         is_for_use = len(protocol.folds) == 1  # Of several folds' models, none is.
-        with self.timed("calibrate"):
+        with self.step("calibrate"):
             if len(fold.dev):
                 features = self.encode(model, fold.dev, self.folder / DEV)
                 dev = self._sample_selector(features, fold.dev)(fold.dev)
@@ -286,7 +300,7 @@ class Job:
 
     def evaluate(self) -> None:
         """Count the errors of the matrix and of the searches."""
-        with as_part(self.title), self.timed("evaluate"):
+        with self.step("evaluate"):
             if self._to_calibrate_on is not None:
                 self.calibration = calibration_of(self._to_calibrate_on)
             request = self.request

@@ -65,7 +65,7 @@ _FEWEST_TRAINING_FACES = 64
 _MOST_CELLS = 2**23
 _WARM_UP_CELLS = 2**14
 #: A listed pair takes as long to store and evaluate as so many cells of a matrix.
-_CELLS_PER_PAIR = 16
+_EVALUATED_CELLS_PER_PAIR = 16
 _TRACED_FACES = 32
 _TRACED_ROWS = 128
 #: The filters that a model learns from degraded copies.
@@ -421,7 +421,7 @@ class Pilot:
 def scored_cells(trial: Trial, fold: Fold) -> int:
     """The size of a fold's matrix, or of one that takes as long to evaluate as its pairs."""
     if fold.pairs is not None:
-        return len(fold.pairs) * _CELLS_PER_PAIR
+        return len(fold.pairs) * _EVALUATED_CELLS_PER_PAIR
     query, target = trial.sample_tables(fold)
     return len(query) * len(target)
 

@@ -50,7 +50,7 @@ from distlbp.images.mesh import unmeshed, with_meshes
 from distlbp.images.pictures import Pictures, Source, is_zarr_group
 from distlbp.locations import Location
 from distlbp.results import ProtocolRecord
-from distlbp.runtime.progress import log
+from distlbp.runtime.progress import as_step, log
 from distlbp.stages.embeddings import as_features, require_listed_order
 from distlbp.stages.ingest import ingest_store, ingested_faces
 from distlbp.stages.templates import Templates, cannot_pool
@@ -410,16 +410,15 @@ def prepare_trials(inputs: Inputs, validated: list[Trial], record: StoreRecord) 
     ]
     if counts:
         log.info("The audit found %s. The report lists them.", "; ".join(counts))
-    return with_degraded_probes(trials, inputs.contenders, record)
+    return _with_degraded_probes(trials, inputs.contenders, record)
 
 
-def with_degraded_probes(
-    trials: list[Trial], contenders: list[Contender], record: StoreRecord | None = None
+def _with_degraded_probes(
+    trials: list[Trial], contenders: list[Contender], record: StoreRecord
 ) -> list[Trial]:
     """The trials with the copies of their probes that `degrade` asks for.
 
-    With a `record`, the copies' meshes are stored in its folder, for all the frontal models.
-    Without one nothing is written, and each model places its own.
+    The copies' meshes are stored in the folder of `record`, for all the frontal models.
     """
     faces = trials[0].faces
     options = trials[0].options
@@ -431,7 +430,7 @@ def with_degraded_probes(
     degraded = {}
     for name in options.degradations:
         degraded[name] = DegradedProbes.of(faces, rows, name, options.seed[0])
-        if record and weights:
+        if weights:
             degraded[name] = degraded[name].with_meshes(name, weights, record)
     return [replace(trial, degraded=degraded) for trial in trials]
 
@@ -446,9 +445,12 @@ def _mesh_weights(faces: xr.Dataset, contenders: list[Contender]) -> bytes | Non
 def _ingest_and_audit(inputs: Inputs, record: StoreRecord) -> list[Trial]:
     def add_meshes(faces: xr.Dataset) -> xr.Dataset:
         record.reserve([record.out / MESH])
-        return with_meshes(faces, record.out / MESH, inputs.options.mesh)
+        with as_step("mesh"):
+            return with_meshes(faces, record.out / MESH, inputs.options.mesh)
 
-    return trials_of_faces(inputs, _open_or_ingest(inputs, record), add_meshes)
+    with as_step("ingest"):
+        faces = _open_or_ingest(inputs, record)
+    return trials_of_faces(inputs, faces, add_meshes)
 
 
 def trials_of_faces(
@@ -457,7 +459,8 @@ def trials_of_faces(
     """Audit all the ingested faces, select some, and build each seed's protocol on those."""
     options = inputs.options
     table = table_of(every)
-    findings = audit_faces(every)
+    with as_step("audit"):
+        findings = audit_faces(every)
     excluded = _excluded_paths(options.exclude, table, findings)
     selection = _select_faces(table, options, excluded)
     faces = select(every, selection.usable)
@@ -480,7 +483,7 @@ def _open_or_ingest(inputs: Inputs, record: StoreRecord) -> xr.Dataset:
     if faces is None or stored_at(faces) is None:
         place = record.out / FACES
         # A user may have ingested this very source there. That store is used, and stays theirs.
-        if not (record.is_users_store(place) and is_ingest_of(place, inputs)):
+        if not (record.is_users_store(place) and _is_ingest_of(place, inputs)):
             record.reserve([place])
         return ingest_store(inputs.images, place, **ingest_options(inputs)).to_dataset()
     if options.noise or options.pattern:
@@ -502,7 +505,7 @@ def ingest_options(inputs: Inputs) -> dict[str, Any]:
     return given | {"seed": inputs.options.seed[0], "colour": inputs.needs_colour}
 
 
-def is_ingest_of(store: Location, inputs: Inputs) -> bool:
+def _is_ingest_of(store: Location, inputs: Inputs) -> bool:
     """Whether a store holds the run's images, prepared as the run would."""
     if stored_kind(store) != "faces":
         return False

@@ -36,6 +36,7 @@ from distlbp.experiment.preparation import (
 )
 from distlbp.experiment.settings import RunOptions, path_of, require_path, with_run_options
 from distlbp.experiment.status import recording
+from distlbp.experiment.time_left import TimeLeft
 from distlbp.fingerprints import fingerprint
 from distlbp.formats.bee import BeeMatrix
 from distlbp.locations import Location, PathLike
@@ -114,13 +115,17 @@ def execute_plan(plan: RunPlan, out: Location) -> Results:
     options = plan.inputs.options
     with claimed_folder(out, for_run=True), recording(out) as attempt:
         record = StoreRecord(out)
+        time_left = TimeLeft(plan.inputs, attempt.planned_seconds())
+        time_left.jobs = all_jobs(make_jobs(plan.inputs.contenders, plan.trials, out))
+        attempt.time_left = time_left
         trials = prepare_trials(plan.inputs, plan.trials, record)
         seconds = {"ingest": round(time.perf_counter() - start, 2)}
         work = make_jobs(plan.inputs.contenders, trials, out)
-        jobs = [job for by_seed in work.values() for job in distinct_jobs(by_seed)]
+        jobs = all_jobs(work)
         _check_disk_space(jobs, out)
         record.reserve([store for job in jobs for store in job.stores()])
-        attempt.jobs = jobs
+        time_left.jobs = jobs
+        time_left.is_ingested = True
         _score_all(jobs)
         record.record_fingerprints()
 
@@ -181,10 +186,7 @@ def _jobs_of_trial(
     folders = fold_folders(out, contender.label, len(folds), trial.seed if names_seed else None)
     jobs: list[Job] = []
     for number, folder in enumerate(folders):
-        # A stage's progress names the method already.
         titles = []
-        if contender.needs_images and contender.label != contender.description["method"]:
-            titles.append(contender.label)
         if names_seed:
             titles.append(f"seed {trial.seed}")
         if len(folds) > 1:
@@ -198,9 +200,14 @@ def _jobs_of_trial(
     return jobs
 
 
-def distinct_jobs(by_seed: JobsBySeed) -> list[Job]:
+def _distinct_jobs(by_seed: JobsBySeed) -> list[Job]:
     """A contender's jobs, each once, though several seeds may share it."""
     return list(dict.fromkeys(job for jobs in by_seed.values() for job in jobs))
+
+
+def all_jobs(work: dict[Contender, JobsBySeed]) -> list[Job]:
+    """Every contender's jobs, each once."""
+    return [job for by_seed in work.values() for job in _distinct_jobs(by_seed)]
 
 
 def _check_disk_space(jobs: list[Job], out: Location) -> None:
@@ -270,7 +277,7 @@ def _collect_results(
     for contender, by_seed in work.items():
         seeds = summarise_jobs(by_seed)
         summaries[contender.label] = list(seeds.values())
-        outputs = _describe_outputs(distinct_jobs(by_seed), out)
+        outputs = _describe_outputs(_distinct_jobs(by_seed), out)
         methods[contender.label] = summarise_seeds(seeds) | contender.description | outputs
         degraded = summarise_degraded(by_seed)
         if degraded:

@@ -16,6 +16,7 @@ from distlbp.evaluation.masks import ALL, mask_texts
 from distlbp.experiment.folder import claimed_folder, publish
 from distlbp.locations import Location, PathLike
 from distlbp.results import Figures, Outcome, ProtocolRecord, Record, Results, Run
+from distlbp.runtime.progress import as_step
 from distlbp.stages.evaluate import OpenedScores, ScoresLike, open_scores
 from distlbp.stores.runs import CHECKPOINTS
 from distlbp.stores.scratch import Scratch
@@ -117,7 +118,7 @@ def evaluate(
         test.check_unseen()
 
     folder = None if out is None else Location.of(out)
-    with nullcontext() if folder is None else claimed_folder(folder):
+    with nullcontext() if folder is None else claimed_folder(folder), as_step("evaluate"):
         development = None
         if dev is not None:
             development = open_scores(dev, impostors=dev_impostors, key=dev_key, **layout)

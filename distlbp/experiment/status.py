@@ -4,27 +4,28 @@ An attempt writes only a file of its own, so two that overlap lose nothing.
 """
 
 import json
-import math
+import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from pydantic import BaseModel
 
+from distlbp.cluster.queue import SlurmJob, look_up_job
 from distlbp.errors import DistlbpError, without_passwords
 from distlbp.experiment.settings import require_path
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.progress import WAITING_FOR_WORKERS, StepTracker, listening, log, set_context
+from distlbp.runtime.progress import StepTracker, listening, log, set_context
 from distlbp.stores import claims
 from distlbp.stores.runs import RESULTS, read_results
 
 if TYPE_CHECKING:
     from distlbp.experiment.estimate import Estimate
-    from distlbp.experiment.jobs import Job
+    from distlbp.experiment.time_left import TimeLeft
 
 #: The folder, within a run's, of the attempts' records.
 STATUS = ".distlbp-status"
@@ -44,7 +45,7 @@ class Status(TypedDict):
     reason : why it waits, or why it ended
     stage, done, total : the step that it is or was in, and how far that has come
     stage_seconds_left : of that step, at its pace so far
-    seconds_left : of the whole run, if `submit` queued it and so estimated it
+    seconds_left : of the whole run, roughly
     machine, job : where the latest attempt ran, and its SLURM job
     cost : the number of `attempts`, and the sums of their `seconds` and `core_seconds`
     """
@@ -68,6 +69,8 @@ class _Record(BaseModel, defer_build=True):
     updated: float
     owner: claims.Owner | None = None
     job: str | None = None
+    #: The SLURM cluster of the job, whose number means nothing in another.
+    cluster: str = ""
     reason: str | None = None
     stage: str | None = None
     done: int | None = None
@@ -88,16 +91,18 @@ class Attempt:
 
         self.out = out
         self.steps = StepTracker()
-        #: The run's jobs, once its faces are ingested.
-        self.jobs: Sequence[Job] = ()
+        #: Set when the work begins, which may be after a wait for workers.
+        self.time_left: TimeLeft | None = None
         self._file = _new_record_file(out)
         self._count_threads = thread_count
         self._threads = thread_count()
         self._counted_at = time.monotonic()
-        self._record = _Record(state="running", updated=time.time(), job=claims.slurm_job())
-        self._planned = _planned_seconds(out, self._record.job)
-        #: The planned seconds of the unfinished stages, and since when they have been so many.
-        self._unfinished = math.inf, self._counted_at
+        self._record = _Record(
+            state="running",
+            updated=time.time(),
+            job=claims.slurm_job(),
+            cluster=os.environ.get("SLURM_CLUSTER_NAME", ""),
+        )
         self._lock = threading.Lock()
         self._ended = threading.Event()
 
@@ -105,6 +110,12 @@ class Attempt:
         """Of this attempt so far, and of all earlier ones."""
         self.save()
         return _total_cost(list(_read_records(self.out).values()))
+
+    def planned_seconds(self) -> dict[str, float]:
+        """What `submit` estimated for each stage, if it queued this job."""
+        job = self._record.job
+        records = _read_records(self.out).values() if job else ()
+        return next((each.planned for each in records if each.job == job and each.planned), {})
 
     def save(self) -> None:
         with self._lock:
@@ -138,24 +149,10 @@ class Attempt:
             record.done = step.event.done
             record.total = step.event.total
             record.stage_seconds_left = step.seconds_left
-        if self._planned and not (record.stage or "").startswith(WAITING_FOR_WORKERS):
-            record.seconds_left = max(self._seconds_left(now), record.stage_seconds_left or 0.0)
+        if self.time_left:
+            record.seconds_left = self.time_left.seconds(step, self._threads)
         with suppress(DistlbpError):  # A full disk or an outage is for the real writes to report.
             self._file.write(json.dumps(record.model_dump()).encode())
-
-    def _seconds_left(self, now: float) -> float:
-        """The estimates of the unfinished stages, less the time since a stage last finished."""
-        left = 0.0
-        for key, seconds in self._planned.items():
-            stage, _, label = key.partition(" ")
-            own = [job for job in self.jobs if job.contender.label == label]
-            if own:
-                left += seconds * sum(stage not in job.seconds for job in own) / len(own)
-            elif not self.jobs or stage == "report":
-                left += seconds
-        if left != self._unfinished[0]:
-            self._unfinished = left, now
-        return max(0.0, left - (now - self._unfinished[1]))
 
 
 _attempt: ContextVar[Attempt | None] = ContextVar("distlbp_attempt", default=None)
@@ -181,10 +178,11 @@ def recording(out: Location) -> Iterator[Attempt]:
     attempt.end(None)
 
 
-def record_submission(out: Location, job: str, estimate: "Estimate") -> None:
+def record_submission(out: Location, job: SlurmJob, estimate: "Estimate") -> None:
     """Note that a SLURM job has been queued for the run in `out`, and how long it should take."""
     planned = {f"{each['stage']} {each['label']}": each["seconds"] for each in estimate["stages"]}
-    record = _Record(state="waiting", updated=time.time(), job=job, planned=planned)
+    record = _Record(state="waiting", updated=time.time(), job=job.number, cluster=job.cluster)
+    record.planned = planned
     record.seconds_left = estimate["seconds"]
     _new_record_file(out).write(record.model_dump_json().encode())
 
@@ -218,12 +216,6 @@ def status(folder: PathLike) -> Status:
 
 def _new_record_file(out: Location) -> Location:
     return out / STATUS / f"{uuid.uuid4().hex}.json"
-
-
-def _planned_seconds(out: Location, job: str | None) -> dict[str, float]:
-    """What was estimated when this SLURM job was submitted, if it was."""
-    records = _read_records(out).values() if job else ()
-    return next((each.planned for each in records if each.job == job and each.planned), {})
 
 
 def _describe_error(error: BaseException) -> str:
@@ -261,11 +253,9 @@ def _is_alive(record: _Record, file: Location) -> bool:
 
 def _state_without_process(record: _Record) -> tuple[State, str | None]:
     """The state of a run that no process is working on, and the reason for it."""
-    from distlbp.cluster.queue import look_up_job
-
     if record.state == "finished":
         return "finished", None
-    job = look_up_job(record.job) if record.job else None
+    job = look_up_job(SlurmJob(record.job, record.cluster)) if record.job else None
     if job and job.state == "waiting":  # For the first time, or after a requeue.
         return "waiting", f"The queue's reason: {job.reason}."
     if record.state == "failed":
@@ -273,7 +263,7 @@ def _state_without_process(record: _Record) -> tuple[State, str | None]:
     if record.state == "running":
         return "dead", "It ended without a word, as after a kill or the loss of its machine."
     if job is None:
-        return "waiting", "This machine cannot ask the queue why."
+        return "waiting", "This machine cannot ask the job's queue, so it may also have ended."
     if job.state == "running":
         return "running", None
     return "dead", f"The job ended before the run began. See its log, distlbp-{record.job}.log."

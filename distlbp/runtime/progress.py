@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from importlib import import_module
 from typing import Any
@@ -25,6 +25,9 @@ WAITING_FOR_WORKERS = "waiting for workers"
 
 #: How long to wait for the other jobs to end their tasks, once one has failed.
 _SECONDS_TO_STOP = 20
+#: A count's first units include its start-up, so its pace is trusted only after this share or time.
+_SHARE_FOR_PACE = 0.05
+_SECONDS_FOR_PACE = 60
 _SECONDS_BETWEEN_REDRAWS = 0.25
 _MAX_BARS = 8
 _MAX_NOTES = 20
@@ -33,49 +36,90 @@ _DASHBOARD_URL = re.compile(r"(?<=\ADashboard: )https?://[\w.:/\[\]-]+")
 
 @dataclass(frozen=True)
 class Progress:
-    """An event: a stage has finished `done` of its `total` steps."""
+    """An event: a stage has finished `done` of its `total` units of work.
+
+    Attributes
+    ----------
+    part : which part of a longer job this belongs to, such as a fold
+    step : the name of the enclosing `as_step`, if there is one
+    substep : what this counts, if that is only a part of the step's work
+    """
 
     stage: str
     done: int
     total: int
-    #: Which part of a longer job this belongs to, such as a fold.
     part: str = ""
+    step: str = ""
+    substep: str = ""
+
+    @property
+    def step_name(self) -> str:
+        """Outside `as_step`, each stage is a step."""
+        return self.step or self.stage
+
+    @property
+    def step_title(self) -> str:
+        return f"{self.step_name}, {self.part}" if self.part else self.step_name
 
     @property
     def title(self) -> str:
-        return f"{self.stage}, {self.part}" if self.part else self.stage
+        return f"{self.step_title} ({self.substep})" if self.substep else self.step_title
+
+    @property
+    def ends_step(self) -> bool:
+        return self.done >= self.total and not self.substep
 
 
 Listener = Callable[[Progress], None]
 
 
-@dataclass(eq=False)
+def format_count(done: int, total: int) -> str:
+    """How far a step is. One that has no count of its own ends with a total of 0."""
+    return f"{done:,}/{total:,}" if total else "done"
+
+
 class Step:
-    """The course of one step's events. Times are those of `time.monotonic`.
+    """The course of one step, which may count several things in turn.
 
     Attributes
     ----------
-    event : the latest
-    resumed_at : what was done already at the first event
+    event : the latest of the current count
+    resumed_at : what was done already when that count began
+    started : when the step began, by `time.monotonic`
     """
 
-    event: Progress
-    resumed_at: int
-    started: float
-    updated: float
+    def __init__(self, event: Progress) -> None:
+        self.started = time.monotonic()
+        self._begin_count(event)
+
+    def update(self, event: Progress) -> None:
+        current = self.event
+        if event.substep == current.substep and event.done >= current.done:
+            self.event = event
+            self._updated = time.monotonic()
+            return
+        is_nested = bool(event.substep) and event.substep != current.substep
+        if not is_nested or current.done >= current.total:
+            self._begin_count(event)
+
+    def _begin_count(self, event: Progress) -> None:
+        self.event = event
+        self.resumed_at = event.done
+        self._counted_since = self._updated = time.monotonic()
 
     @property
     def is_finished(self) -> bool:
-        return self.event.done >= self.event.total
+        return self.event.ends_step
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace so far; None until there is one."""
+        """Of the current count, at its pace so far; None until that pace can be trusted."""
         gained = self.event.done - self.resumed_at
-        if not gained:
+        seconds = self._updated - self._counted_since
+        is_early = gained < _SHARE_FOR_PACE * self.event.total and seconds < _SECONDS_FOR_PACE
+        if not gained or is_early:
             return None
-        seconds_each = (self.updated - self.started) / gained
-        ends_at = self.updated + seconds_each * (self.event.total - self.event.done)
+        ends_at = self._updated + seconds / gained * (self.event.total - self.event.done)
         return max(0.0, ends_at - time.monotonic())
 
 
@@ -91,14 +135,13 @@ class StepTracker:
 
     def track(self, event: Progress) -> Step:
         """The step that this event begins or goes on with."""
-        now = time.monotonic()
         with self._lock:
-            step = self._steps.pop(event.title, None)  # The latest goes last.
-            if step is None or event.done < step.event.done:
-                step = Step(event, event.done, now, now)
-            step.event = event
-            step.updated = now
-            self._steps[event.title] = step
+            step = self._steps.pop(event.step_title, None)  # The latest goes last.
+            if step is None or step.is_finished:
+                step = Step(event)
+            else:
+                step.update(event)
+            self._steps[event.step_title] = step
         return step
 
     def unfinished(self) -> list[Step]:
@@ -120,6 +163,7 @@ class _NotebookDisplay(logging.Handler):
 
     def __init__(self, shell: Any) -> None:
         super().__init__()
+        self._steps = StepTracker()
         self._latest_events: dict[str, Progress] = {}
         self._notes: list[str] = []
         self._output: Any = None
@@ -132,8 +176,8 @@ class _NotebookDisplay(logging.Handler):
         on_main_thread = threading.current_thread() is threading.main_thread()
         if not on_main_thread or not log.isEnabledFor(logging.INFO):
             return
-        previous = self._latest_events.pop(event.stage, None)  # The active stage goes last.
-        self._latest_events[event.stage] = event
+        previous = self._latest_events.pop(event.step_name, None)  # The active step goes last.
+        self._latest_events[event.step_name] = self._steps.track(event).event
         self._needs_redraw = True
         is_due = time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_REDRAWS
         if is_due or previous is None:
@@ -147,6 +191,7 @@ class _NotebookDisplay(logging.Handler):
     def _end_cell(self, result: Any) -> None:
         if self._needs_redraw:
             self._draw()
+        self._steps = StepTracker()
         self._latest_events = {}
         self._notes = []
         self._output = None
@@ -165,7 +210,7 @@ class _NotebookDisplay(logging.Handler):
 
 
 def _bar_label(event: Progress) -> str:
-    return f"{event.title}: {event.done:,}/{event.total:,}"
+    return f"{event.title}: {format_count(event.done, event.total)}"
 
 
 def _to_html(notes: list[str], events: list[Progress]) -> str:
@@ -174,7 +219,7 @@ def _to_html(notes: list[str], events: list[Progress]) -> str:
     if len(events) > _MAX_BARS:
         lines.append(f"Earlier steps: {len(events) - _MAX_BARS:,}")
     for event in events[-_MAX_BARS:]:
-        # A stage with nothing to do gets a full bar.
+        # A step without a count gets a full bar.
         extent = f'value="{event.done}" max="{event.total}"' if event.total else 'value="1" max="1"'
         lines.append(f"<progress {extent}></progress> {escape(_bar_label(event))}")
     # The classes keep MathJax from typesetting a name such as $x$.
@@ -195,10 +240,20 @@ def _default_listeners() -> tuple[Listener, ...]:
     return (display,)
 
 
+@dataclass
+class _OpenStep:
+    """A block of `as_step`. It `needs_end` if the last event in it did not end the step."""
+
+    name: str
+    counted_by: str
+    needs_end: bool = False
+
+
 _DEFAULT_LISTENERS = _default_listeners()
 _listeners = ContextVar("distlbp_listeners", default=_DEFAULT_LISTENERS)
 _stage = ContextVar("distlbp_stage", default="")
 _part = ContextVar("distlbp_part", default="")
+_step: ContextVar[_OpenStep | None] = ContextVar("distlbp_step", default=None)
 
 
 @contextmanager
@@ -216,9 +271,11 @@ def listening(listener: Listener) -> AbstractContextManager[None]:
     return set_context(_listeners, (*_listeners.get(), listener))
 
 
-def hide_progress() -> AbstractContextManager[None]:
+@contextmanager
+def hide_progress() -> Iterator[None]:
     """Drop the enclosed code's events, for small steps whose caller reports on the whole."""
-    return set_context(_listeners, ())
+    with set_context(_listeners, ()), set_context(_step, None):
+        yield
 
 
 def as_stage(name: str) -> AbstractContextManager[None]:
@@ -236,9 +293,33 @@ def as_part(name: str) -> AbstractContextManager[None]:
     return set_context(_part, name)
 
 
+@contextmanager
+def as_step(name: str, counted_by: str = "") -> Iterator[None]:
+    """Show the enclosed code as one step, with one bar or one line in a log.
+
+    The events of the stage `counted_by`, which by default is `name`, say how far the step is.
+    Those of any other stage are substeps, which a log names only while the step is slow. Within
+    another step, this one is part of that.
+    """
+    if _step.get():
+        yield
+        return
+    step = _OpenStep(name, counted_by or name)
+    with set_context(_step, step):
+        yield
+    if step.needs_end:
+        _notify(Progress(name, 0, 0, _part.get()))
+
+
 def report(stage: str, done: int, total: int) -> None:
-    """Tell the listeners that a stage has finished `done` of its `total` steps."""
-    _notify(Progress(full_stage_name(stage), done, total, _part.get()))
+    """Tell the listeners that a stage has finished `done` of its `total` units of work."""
+    event = Progress(full_stage_name(stage), done, total, _part.get())
+    step = _step.get()
+    if step:
+        substep = event.stage.removeprefix(step.counted_by).strip()
+        event = replace(event, step=step.name, substep=substep)
+        step.needs_end = not event.ends_step
+    _notify(event)
 
 
 def _notify(event: Progress) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 from PIL import Image
 
-from distlbp.errors import DistlbpError
+from distlbp.errors import DistlbpError, check_type
 from distlbp.images.alignment import alignment_of
 from distlbp.images.detection import Detector, chosen_detector
 from distlbp.locations import Location, PathLike
@@ -49,11 +49,9 @@ _EXPECTED: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 def check_types(**arguments: Any) -> None:
-    """Refuse an argument of the wrong type, with a message that names it and the right type."""
+    """Apply `check_type` to arguments that mean the same in several functions, by their names."""
     for name, value in arguments.items():
-        types, description = _EXPECTED[name]
-        if not isinstance(value, types):
-            raise DistlbpError(f"`{name}` is {description}; got {type(value).__name__}.")
+        check_type(name, value, *_EXPECTED[name])
 
 
 @dataclass(frozen=True)

@@ -7,23 +7,32 @@ import re
 import pytest
 from servers import free_port, wait_until
 
+import distlbp
 from distlbp.cli import console
+from distlbp.cluster.cluster_file import read_cluster_file
+from distlbp.cluster.job_scripts import queue_driver
 from distlbp.errors import DistlbpError
-from distlbp.experiment.status import STATUS, recording, status
+from distlbp.experiment.status import STATUS, record_submission, recording, status
 from distlbp.locations import Location
-from distlbp.runtime.progress import report
+from distlbp.runtime.progress import as_part, as_step, listening, report
 from distlbp.stores import claims
 
 
 @pytest.fixture
 def queue(tmp_path, monkeypatch):
-    """Stand-ins for SLURM's commands. `squeue` prints the file `jobs`, which `sbatch` writes."""
+    """Stand-ins for SLURM's commands. `squeue` prints the file `jobs`, which `sbatch` writes.
+
+    Of the cluster "far" it prints the file `far`. Jobs may take an hour.
+    """
     folder = tmp_path / "bin"
     folder.mkdir()
     scripts = {
-        "sbatch": f'case "$*" in *--test-only*) exit;; esac\n'
-        f"echo '7|PENDING|Priority' > {folder}/jobs; echo 7",
-        "squeue": f"cat {folder}/jobs",
+        "sbatch": 'case "$*" in *--test-only*) echo "Job 6 in partition short" >&2; exit;; esac\n'
+        f"echo '7|PENDING|Priority' > {folder}/jobs; echo 7$SUFFIX",
+        "squeue": f'case "$*" in *--clusters=far*) cat {folder}/far;; *) cat {folder}/jobs;; esac',
+        "scontrol": "echo 'ClusterName = near'",
+        "sinfo": "echo 'long|infinite'; echo 'short|1:00:00'",
+        "sacctmgr": "echo $QOS_FLAGS",
     }
     for name, script in scripts.items():
         (folder / name).write_text(f"#!/bin/sh\n{script}")
@@ -59,6 +68,84 @@ def test_a_slow_or_unfinished_step_says_how_far_it_is(capsys, monkeypatch):
         assert "train: 10/60 (from 10)" in wait_until(lambda: capsys.readouterr().err)
         report("train", 20, 60)
     assert re.search(r"train: 20/60 \(from 10\), .* left", capsys.readouterr().err)
+
+
+def test_a_step_has_one_line_and_names_its_substeps_only_while_it_is_slow(capsys, monkeypatch):
+    def lines():
+        return [line[9:] for line in capsys.readouterr().err.splitlines()]
+
+    def work(*stages):
+        for stage in stages:
+            report(stage, 0, 2)
+            report(stage, 2, 2)
+
+    monkeypatch.setattr(console, "_SECONDS_UNTIL_SLOW", 3600)
+    with console.showing_progress():
+        with as_part("fold 1"), as_step("train mine", counted_by="train gabor"):
+            work("train gabor views", "train gabor", "read rows")
+        with as_step("encode"):
+            pass
+        with as_step("evaluate"), as_step("inner"):
+            work("evaluate sample", "evaluate count")
+        assert lines() == ["train mine, fold 1: 2/2", "evaluate: done"]
+        monkeypatch.setattr(console, "_SECONDS_UNTIL_SLOW", 0)
+        with as_step("match"):
+            report("match check", 0, 4)
+            report("read rows", 0, 1)
+            assert wait_until(lines) == ["match (check): 0/4"]
+    assert lines() == ["match: done"]
+
+
+def test_any_run_that_is_going_has_a_time_left_which_falls(faces, tmp_path):
+    out = Location.of(tmp_path)
+    left = {}
+
+    def look(event):
+        if not event.done:
+            attempt.save()
+            left.setdefault(event.step_name, status(out)["seconds_left"])
+        if event.step_name == "match lbp-chi2":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), recording(out) as attempt, listening(look):
+        distlbp.run(faces, out, methods="lbp-chi2")
+    assert left["encode lbp-chi2"] > 0
+    assert left["encode lbp-chi2"] >= left["match lbp-chi2"] > 0
+    assert status(out)["seconds_left"] is None
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "exit_status"),
+    [
+        ("walltime = '1:00:00'", "", 0),
+        ("walltime = '60:01'", "", 2),
+        ("job_extra_directives = ['-t 1-0']", "", 2),
+        ("walltime = 61\njob_extra_directives = ['--time-min=30']", "", 0),
+        ("walltime = 61\nqueue = 'short,long'", "", 0),
+        ("walltime = 61", "PartitionTimeLimit", 0),
+    ],
+)
+def test_submit_holds_a_walltime_to_the_partitions_limit(
+    command, queue, tmp_path, monkeypatch, lines, flags, exit_status
+):
+    monkeypatch.setenv("QOS_FLAGS", flags)
+    (tmp_path / "cluster.toml").write_text(f"[driver]\n{lines}")
+    printed = command(*SUBMIT, "--no-check", "--", "demo", status=exit_status)
+    assert ("limit of the partition short, 1:00:00" in printed) == bool(exit_status)
+    assert queue.exists() == (not exit_status)
+
+
+def test_status_asks_the_cluster_that_has_the_job(queue, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUFFIX", ";far")
+    job = queue_driver(["demo"], read_cluster_file("cluster.toml"))
+    record_submission(Location.of("out"), job, {"stages": [], "seconds": 1})
+    queue.write_text("")
+    assert "cannot ask" in status("out")["reason"]
+    queue.with_name("far").write_text("CLUSTER: far\n7|PENDING|Resources")
+    assert status("out")["reason"] == "The queue's reason: Resources."
+    queue.write_text("7|RUNNING|None")
+    queue.with_name("far").write_text("CLUSTER: far\n")
+    assert status("out")["state"] == "dead"
 
 
 def test_what_may_pass_exits_with_75(command, faces, tmp_path):

@@ -1,6 +1,7 @@
 """The command line, with its workers or its driver killed in the middle of each stage."""
 
 import os
+import re
 import signal
 from collections import Counter
 
@@ -9,6 +10,7 @@ from distributed import Client, LocalCluster
 from faults.jobs import (
     BOOSTING,
     FILLED,
+    METHOD,
     MIDWAY,
     PATIENCE,
     STAGES,
@@ -65,8 +67,6 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         "train": (0, 60),
         "encode": (0, TASKS),
         "match": (0, TASKS),
-        "evaluate sample": (0, 1),
-        "evaluate count": (0, 1),
     }
 
     def counts(driver):
@@ -77,8 +77,9 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         trap, driver = job.trap(*MIDWAY[stage]), job.run("--workers", 1)
         trap.caught(driver)
         # A step that stands still gets a line.
-        halted = f"{stage} sample" if stage == "evaluate" else stage
-        wait_until(lambda driver=driver, halted=halted: halted in counts(driver))
+        halted = f" {stage} {METHOD} (" if stage == "evaluate" else f" {stage}"
+        line = re.compile(rf"{re.escape(halted)}[^(:]*: \d+/")
+        wait_until(lambda driver=driver, line=line: line.search(driver.log))
         family = driver.family()
         driver.process.kill()
         wait_until(lambda family=family: not any(map(is_alive, family)))
@@ -88,9 +89,9 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
         assert len(list(job.temporary.glob("distlbp-*"))) == 1
         shown = counts(driver)
         assert shown.items() <= expected.items()
-        assert any(name.startswith(stage) for name in shown)
+        assert stage in shown or stage == "evaluate"
 
-        for name in list(shown)[1:]:  # Latest first, so all but the stage of the kill.
+        for name in shown.keys() - {stage}:
             done.append(name)
             del expected[name]
         if stage in FILLED:
@@ -102,8 +103,8 @@ def test_a_killed_driver_leaves_only_the_unfinished_work_to_the_same_command(job
             expected[stage] = (stumps, 60)
 
     driver = job.run("--workers", 1)
-    driver.expect(0)
-    assert counts(driver) == expected == {"evaluate sample": (0, 1), "evaluate count": (0, 1)}
+    assert f"evaluate {METHOD}: done" in driver.expect(0)
+    assert counts(driver) == expected == {}
     writes = Counter(path for _, action, path in job.journal() if action == "write")
     assert [n for path, n in writes.items() if "/record/chunks/" in path] == [1] * 3 * TASKS
     assert writes[BOOSTING] == 6 + 1

@@ -70,5 +70,5 @@ def test_each_cell_has_one_display_of_progress_and_notes(nbformat, folder):
     assert first.data["text/plain"] == "<b>note\n<i>stage: 5,000/5,000"
     assert "&lt;b&gt;note" in first.data["text/html"]
     assert "&lt;i&gt;stage" in first.data["text/html"]
-    assert second.data["text/plain"] == "next: 0/0"
+    assert second.data["text/plain"] == "next: done"
     assert hidden == [[], []]
