@@ -27,6 +27,8 @@ _REVERSED_EER = 0.6
 _NAMES_SHOWN = 3
 #: The columns of the table that say what a row is of.
 _NAME_TITLES = ("Method", "Mask")
+#: The columns of words, which come before those of numbers.
+TEXT_TITLES = (*_NAME_TITLES, "Verdict")
 #: A table that is wider than so many characters is shown in parts.
 _SHOWN_WIDTH = 120
 
@@ -264,7 +266,7 @@ class Results(dict[str, Any]):
             if label == self.get("baseline"):
                 verdict = "baseline"
             cells = _table_cells(method, mask, repeats)
-            yield {"Method": label, "Mask": mask, **cells, "Verdict": verdict}
+            yield {"Method": label, "Mask": mask, "Verdict": verdict, **cells}
         for name in method.get("degraded", ()):
             cells = _table_cells(degraded_figures(method, name), "all", repeats)
             yield {"Method": label, "Mask": name, **cells}
@@ -442,15 +444,12 @@ class Results(dict[str, Any]):
         return "\n".join(["\n\n".join(map(_table_text, parts)), *self.notes()])
 
     def _repr_html_(self) -> str | None:
-        parts = self.table_parts()
-        if not parts:
+        table = self.table()  # Whole, since a notebook scrolls.
+        if not table:
             return None
-        shown = ""
-        for header, *rows in parts:
-            cells = [[escape(cell).replace("\n", "<br>") for cell in row] for row in rows]
-            shown += pd.DataFrame(cells, columns=header).to_html(
-                index=False, border=0, escape=False
-            )
+        header, *rows = table
+        cells = [[escape(cell).replace("\n", "<br>") for cell in row] for row in rows]
+        shown = pd.DataFrame(cells, columns=header).to_html(index=False, border=0, escape=False)
         notes = "<br>".join(map(escape, self.notes()))
         # The classes keep MathJax from typesetting a name such as $x$.
         return f'<div class="tex2jax_ignore mathjax_ignore">{shown}<small>{notes}</small></div>'
@@ -633,7 +632,7 @@ def _table_text(table: list[list[str]]) -> str:
     for row in table:
         for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue=""):
             cells = [
-                text.ljust(width) if title in _NAME_TITLES else text.rjust(width)
+                text.ljust(width) if title in TEXT_TITLES else text.rjust(width)
                 for text, width, title in zip(line, widths, table[0], strict=True)
             ]
             lines.append("  ".join(cells).rstrip())

@@ -202,10 +202,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
 
 def print_results(results: "Results", out: str | None = None) -> None:
     from distlbp.locations import Location
+    from distlbp.results import TEXT_TITLES
     from distlbp.stores.runs import REPORT
 
     for header, *rows in results.table_parts(shutil.get_terminal_size(_SIZE_OF_A_LOG).columns):
-        print_table(header, rows, names=2 if "Method" in header else 1)
+        print_table(header, rows, names=sum(title in TEXT_TITLES for title in header))
     print(*map(printable, results.notes()), sep="\n")
     if out:
         print(f"Report: {printable(str(Location.of(out) / REPORT))}")

@@ -70,6 +70,8 @@ def test_each_contender_gets_a_verdict_against_the_baseline(protocol, rate, tmp_
     eer = {each["methods"][0]: each["masks"]["all"]["eer"] for each in results["comparisons"]}
     assert {label: each["verdict"] for label, each in eer.items()} == VERDICTS
     assert "LPQ (ours) is better than LBP (r=2)" in repr(results)
+    assert repr(results).split()[:3] == ["Method", "Mask", "Verdict"]
+    assert results._repr_html_().count("<table") == 1
     assert max(map(len, repr(results).split("Rates in")[0].splitlines())) <= 120
     assert distlbp.clean(out, dry_run=True) == []
 
