@@ -337,23 +337,33 @@ def clean(folder: PathLike, *, dry_run: bool = False) -> list[str]:
 def mention_superseded(record: StoreRecord, results: dict[str, Any]) -> None:
     """Tell the user what `clean` would delete."""
     places = _find_superseded(record, results)
-    if places:
-        log.warning(
-            "The folder still holds what earlier runs left, which may be other people's faces, "
-            "features or names: %s. To delete it: distlbp clean %s",
-            some_of(relative_path(place, record.out) for place in places),
-            shlex.quote(record.out.url),
-        )
+    if not places:
+        return
+    command = f"distlbp clean {shlex.quote(record.out.url)}"
+    if set(places) <= set(_earlier_results(record.out)):
+        log.info("Earlier results and reports are kept in previous/. To delete them: %s", command)
+        return
+    log.warning(
+        "The folder still holds what earlier runs left, which may be other people's faces, "
+        "features or names: %s. To delete it: %s",
+        some_of(relative_path(place, record.out) for place in places),
+        command,
+    )
 
 
-def _find_superseded(record: StoreRecord, results: dict[str, Any]) -> list[Location]:
-    out = record.out
-    written = [
+def _earlier_results(out: Location) -> list[Location]:
+    """The results and reports that were moved to ``previous/``."""
+    return [
         file
         for name in (RESULTS, REPORT)
         for file in _previous_versions(out / name)
         if _is_own_file(file, name)
     ]
+
+
+def _find_superseded(record: StoreRecord, results: dict[str, Any]) -> list[Location]:
+    out = record.out
+    written = _earlier_results(out)
     if _is_of_run(results):
         written += _written_stores(record)
     elif record.fingerprints:

@@ -43,6 +43,7 @@ def out(twice, tmp_path):
 def test_the_earlier_people_are_mentioned_and_then_erased(twice, out, caplog):
     results = distlbp.run(twice / "others.zarr", out, **OPTIONS)
     assert f"distlbp clean {out}" in caplog.messages[-1]
+    assert "other people's faces" in caplog.messages[-1]
     method = out / "lbp-chi2"
     shutil.copytree(method / "fold-1/features.zarr", method / "features.zarr.next")
     (method / ".evaluation").mkdir()
@@ -62,6 +63,9 @@ def test_the_earlier_people_are_mentioned_and_then_erased(twice, out, caplog):
     again = distlbp.run(twice / "others.zarr", out, **OPTIONS)
     assert again["methods"]["lbp-chi2"]["masks"] == results["methods"]["lbp-chi2"]["masks"]
     assert "distlbp clean" not in caplog.text
+    caplog.set_level("INFO", "distlbp")
+    distlbp.run(twice / "others.zarr", out, **OPTIONS, masks={"first": "query.session == 1"})
+    assert caplog.messages[-1].startswith("Earlier results and reports are kept in previous/.")
 
 
 def test_what_is_not_a_runs_own_stays(twice, out, tmp_path):
