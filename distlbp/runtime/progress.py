@@ -25,7 +25,8 @@ WAITING_FOR_WORKERS = "waiting for workers"
 
 #: How long to wait for the other jobs to end their tasks, once one has failed.
 _SECONDS_TO_STOP = 20
-#: A count's first units include its start-up, so its pace is trusted only after this share or time.
+#: A count's first units include its start-up, such as compiling. So its pace is trusted after this
+#: share, once the start-up is at most half of its time; or in any case after these seconds.
 _SHARE_FOR_PACE = 0.05
 _SECONDS_FOR_PACE = 60
 _SECONDS_BETWEEN_REDRAWS = 0.25
@@ -97,6 +98,8 @@ class Step:
         if event.substep == current.substep and event.done >= current.done:
             self.event = event
             self._updated = time.monotonic()
+            if current.done == self.resumed_at:
+                self._start_up_seconds = self._updated - self._counted_since
             return
         is_nested = bool(event.substep) and event.substep != current.substep
         if not is_nested or current.done >= current.total:
@@ -106,6 +109,7 @@ class Step:
         self.event = event
         self.resumed_at = event.done
         self._counted_since = self._updated = time.monotonic()
+        self._start_up_seconds = 0.0
 
     @property
     def is_finished(self) -> bool:
@@ -116,8 +120,10 @@ class Step:
         """Of the current count, at its pace so far; None until that pace can be trusted."""
         gained = self.event.done - self.resumed_at
         seconds = self._updated - self._counted_since
-        is_early = gained < _SHARE_FOR_PACE * self.event.total and seconds < _SECONDS_FOR_PACE
-        if not gained or is_early:
+        is_early = (
+            gained < _SHARE_FOR_PACE * self.event.total or seconds < 2 * self._start_up_seconds
+        )
+        if not gained or (is_early and seconds < _SECONDS_FOR_PACE):
             return None
         ends_at = self._updated + seconds / gained * (self.event.total - self.event.done)
         return max(0.0, ends_at - time.monotonic())
@@ -184,9 +190,13 @@ class _NotebookDisplay(logging.Handler):
             self._draw()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:  # Otherwise the user's own logging shows it.
-            self._notes.append(without_passwords(record.getMessage()))
-            self._draw()
+        if logging.getLogger().handlers:  # The user's own logging shows it.
+            return
+        note = without_passwords(record.getMessage())
+        if record.levelno <= logging.INFO and note in self._notes:
+            return  # Such as that of a manifest which two stages read.
+        self._notes.append(note)
+        self._draw()
 
     def _end_cell(self, result: Any) -> None:
         if self._needs_redraw:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from types import SimpleNamespace
 
 import pytest
 from servers import free_port, wait_until
@@ -14,6 +15,7 @@ from distlbp.cluster.job_scripts import queue_driver
 from distlbp.errors import DistlbpError
 from distlbp.experiment.status import STATUS, record_submission, recording, status
 from distlbp.locations import Location
+from distlbp.runtime import progress
 from distlbp.runtime.progress import as_part, as_step, listening, report
 from distlbp.stores import claims
 
@@ -65,9 +67,20 @@ def test_a_slow_or_unfinished_step_says_how_far_it_is(capsys, monkeypatch):
     monkeypatch.setattr(console, "_SECONDS_UNTIL_SLOW", 0)
     with console.showing_progress():
         report("train", 10, 60)
-        assert "train: 10/60 (from 10)" in wait_until(lambda: capsys.readouterr().err)
+        report("train", 11, 60)
+        assert "train: 11/60 (from 10)" in wait_until(lambda: capsys.readouterr().err)
         report("train", 20, 60)
     assert re.search(r"train: 20/60 \(from 10\), .* left", capsys.readouterr().err)
+
+
+def test_a_slow_start_is_not_taken_for_the_pace(monkeypatch):
+    def seconds_left(seconds, done):
+        monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: seconds))
+        return steps.track(progress.Progress("train", done, 100)).seconds_left
+
+    steps = progress.StepTracker()
+    course = [(0, 0), (10, 5), (11, 10), (20, 50)]
+    assert [seconds_left(*point) for point in course] == [None, None, None, 20]
 
 
 def test_a_step_has_one_line_and_names_its_substeps_only_while_it_is_slow(capsys, monkeypatch):
@@ -209,6 +222,7 @@ def test_status_tells_each_end_and_adds_up_the_attempts(command, tmp_path, queue
     queue.write_text("7|PENDING|BeginTime")
     assert status(out)["state"] == "waiting"
 
+    monkeypatch.setattr(progress, "_SECONDS_FOR_PACE", 0)
     with recording(out) as attempt:
         report("train", 0, 60)
         report("train screen", 0, 2)

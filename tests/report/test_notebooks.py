@@ -60,7 +60,8 @@ def test_a_notebook_runs_and_shows_its_work(path, nbformat, folder):
 def test_each_cell_has_one_display_of_progress_and_notes(nbformat, folder):
     sources = [
         "from distlbp.runtime.progress import log, report, hide_progress",
-        "log.info('<b>note')\nfor done in range(5001): report('<i>stage', done, 5000)",
+        "log.info('<b>note'); log.info('<b>note')\n"
+        "for done in range(5001): report('<i>stage', done, 5000)",
         "report('next', 0, 0)",
         "with hide_progress(): report('hidden', 0, 1)",
         "log.setLevel('WARNING'); report('hidden', 0, 1); log.info('hidden')",
