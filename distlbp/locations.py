@@ -464,6 +464,11 @@ class Location:
 PathLike: TypeAlias = str | os.PathLike[str] | Location
 
 
+def cache_folder() -> Path:
+    """Where distlbp keeps, for this user, what it can make again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "distlbp")
+
+
 def unreadable(location: Location, error: OSError) -> DistlbpError:
     return DistlbpError(f"Cannot read {location}: {error.strerror or error}.")
 

@@ -256,6 +256,7 @@ def start_queued_cluster(
             f"{description.location} describes a {str(description.system).upper()} cluster, but "
             f"this machine has no {command} command. Run distlbp on the cluster's login node."
         )
+    # Not `cache_folder`: many sites point XDG_CACHE_HOME at a disk that only one node sees.
     shared_parent = worker_option(description, "shared_temp_directory") or "~/.cache/distlbp"
     with _folder_for_jobs(shared_parent) as parent:
         shared = stack.enter_context(temporary_folder(parent))

@@ -45,7 +45,7 @@ _AUDIT_SHARE = 0.1
 #: A default calibration encodes and compares up to so many faces.
 _CALIBRATION_FACES = 400
 #: One listed pair scored alone costs as much as so many cells of a tile.
-_CELLS_PER_PAIR = 64
+_COMPARED_CELLS_PER_PAIR = 64
 #: A matrix is not cut into tiles with shorter sides than this just to spread its work.
 _LEAST_TILE = 512
 
@@ -426,7 +426,7 @@ class _Planner:
             compared = math.prod(map(len, job.trial.sample_tables(fold)))
         counted: float = cells
         if fold.pairs is not None:
-            compared = min(compared, _CELLS_PER_PAIR * len(fold.pairs))
+            compared = min(compared, _COMPARED_CELLS_PER_PAIR * len(fold.pairs))
         elif fold.is_one_set and is_degraded:  # The pilot's matrix was symmetric.
             counted *= 2
         elif fold.is_one_set:

@@ -1,12 +1,10 @@
 """The threshold below which a probe is "unknown", from the best scores of people not enrolled."""
 
 import math
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +23,7 @@ from distlbp.gallery.stand_ins import EntryCache, Nearest, Sample
 from distlbp.gallery.state import State
 from distlbp.images.quality_range import QualityRange
 from distlbp.kernels.comparator import Comparator
-from distlbp.locations import Location
+from distlbp.locations import Location, cache_folder
 from distlbp.stages.calibrate import FEWEST_FALSE_ACCEPTS
 from distlbp.stores.chunks import intact_json, read_checked, write_checked, write_json
 from distlbp.variables import QUALITY_COLUMNS
@@ -317,8 +315,7 @@ def _remember(cache: dict[str, Any], name: str, value: Any) -> None:
 
 
 def _user_cache(gallery: Location) -> Location:
-    folder = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Location.of(folder) / "distlbp/calibrations" / fingerprint(gallery.url)
+    return Location.of(cache_folder()) / "calibrations" / fingerprint(gallery.url)
 
 
 def _read_features(shard: Shard, rows: Array) -> Array:

@@ -6,7 +6,6 @@ This module gets the network's weights, runs it, judges whether to trust it, and
 import hashlib
 import io
 import math
-import os
 import re
 import subprocess
 import sys
@@ -32,7 +31,7 @@ from distlbp.frontal import MEAN_MESH, MESH_POINTS, MIRRORED_MESH, has_mesh
 from distlbp.images.alignment import FEW_PHOTOS
 from distlbp.images.pictures import BLOCK_PICTURES
 from distlbp.kernels.warp import compose, similarity_transform, warp
-from distlbp.locations import Location, PathLike
+from distlbp.locations import Location, PathLike, cache_folder
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import compute_blocks, map_rows, thread_count
 from distlbp.stores.chunks import even_chunk
@@ -194,8 +193,7 @@ def mesh_weights(file: PathLike | None = None) -> bytes:
     """The published weights, from `file`, which may be their wheel, or else from the cache."""
     if file is not None:
         return _read_weights(Location.of(file))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cached = Location.of(folder / "distlbp" / FILE)
+    cached = Location.of(cache_folder() / FILE)
     with suppress(DistlbpError):
         return _read_weights(cached)
     weights = _fetch_weights()
