@@ -89,6 +89,10 @@ class Step:
     started : when the step began, by `time.monotonic`
     """
 
+    event: Progress
+    resumed_at: int
+    _counted_since: float
+
     def __init__(self, event: Progress) -> None:
         self.started = time.monotonic()
         self._begin_count(event)
