@@ -1,6 +1,6 @@
 """What `run --dry-run` foresees, against what the run then takes. Each is a process of its own.
 
-Times are processor seconds, which other work on the machine changes little.
+The time by the clock needs an idle machine. Other work changes the processor time little.
 """
 
 import json
@@ -65,10 +65,13 @@ def compare(source, options, out):
     before = os.times()
     estimate = json.loads(subprocess.check_output([*command, "--dry-run", "--json"]))
     own_seconds = sum(os.times()[2:4]) - sum(before[2:4])
+    start = time.perf_counter()
     seconds, memory, disk = watch(command, out, "--workers" in options)
+    clock_seconds = time.perf_counter() - start
     print_row(
         f"`{' '.join(options)}`" if options else "The defaults",
         f"{own_seconds:.0f} s",
+        f"{estimate['seconds']:.0f} s, {clock_seconds:.0f} s",
         f"{estimate['core_seconds']:.0f} s, {seconds:.0f} s",
         f"{estimate['memory_bytes'] / 1e6:,.0f} MB, {memory / 1e6:,.0f} MB",
         f"{estimate['disk_bytes'] / 1e6:,.0f} MB, {disk / 1e6:,.0f} MB",
@@ -81,7 +84,8 @@ def measure(bench):
     if bench.is_toy:
         sets = [("small", bench.small_source, [["--method", "lbp-chi2"]])]
     for name, source, runs in sets:
-        pairs = (f"{title}: estimated, measured" for title in ("Processor time", "Memory", "Disk"))
+        titles = "Time", "Processor time", "Memory", "Disk"
+        pairs = (f"{title}: estimated, measured" for title in titles)
         print_header(f"The {name} set", "The dry run takes", *pairs)
         for options in runs:
             compare(source, options, bench.folder / "estimated")

@@ -27,6 +27,8 @@ from distlbp.methods.base import MOST_COHORT
 from distlbp.outputs import check_outside_stores
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
+from distlbp.stages.calibrate import DEFAULT_DEGRADED_ONE_IN, DEFAULT_FACES, MOST_DEGRADED
+from distlbp.stages.conditions import CONDITIONS
 from distlbp.stages.fusion import MOST_FACES
 from distlbp.stages.match import SCORE_BYTES
 from distlbp.stages.matcher import MOST_TILE
@@ -42,8 +44,10 @@ _REPORT_SECONDS_EACH = 0.4
 _WORKER_START_SECONDS = 4.0
 #: The audit, the search for copies and the protocol, as a share of a small pilot's ingest.
 _AUDIT_SHARE = 0.1
-#: A default calibration encodes and compares up to so many faces.
-_CALIBRATION_FACES = 400
+#: A calibration's degraded copies take about as long to make as those of this damage.
+_TYPICAL_DAMAGE = "blur=2"
+#: The faces in each of a calibration's tasks.
+_CALIBRATION_BLOCK = 64
 #: One listed pair scored alone costs as much as so many cells of a tile.
 _COMPARED_CELLS_PER_PAIR = 64
 #: A matrix is not cut into tiles with shorter sides than this just to spread its work.
@@ -78,7 +82,7 @@ class StageEstimate(TypedDict):
 
     Attributes
     ----------
-    stage : ingest, mesh, train, encode, match, degrade, evaluate or report
+    stage : ingest, mesh, train, encode, match, calibrate, degrade, evaluate or report
     label : the contender; empty for a stage that all share
     done : the share of it that the folder holds already, from 0 to 1
     seconds, core_seconds, memory_bytes, disk_bytes : for the rest, as in `Estimate`
@@ -136,7 +140,7 @@ class _Work:
     Attributes
     ----------
     serial, parallel : processor seconds of the driver alone, and of up to `tasks` tasks at once
-    task_memory, shared_memory : of each task, and of all workers together
+    task_memory, shared_memory, driver_memory : of each task, all workers together, and the driver
     disk, scratch : bytes that stay, and bytes that go when the job ends
     """
 
@@ -148,6 +152,7 @@ class _Work:
     tasks: float = math.inf
     task_memory: float = 0.0
     shared_memory: float = 0.0
+    driver_memory: float = 0.0
     disk: float = 0.0
     scratch: float = 0.0
 
@@ -296,6 +301,11 @@ class _Planner:
         disk = _REPORT_BYTES * (1 + contenders) + _FINDINGS_BYTES * len(self._inputs.listed)
         return [*work, _Work("report", "", 0.0, seconds, disk=disk)]
 
+    @property
+    def _crop_bytes(self) -> int:
+        """Of one face, in grey and in any colour."""
+        return sum(array.nbytes // len(array) for array in self._pilot.faces.data_vars.values())
+
     def _by_rows(self, stage: str, label: str, done: float, rate: Rate, rows: int) -> _Work:
         tasks = math.ceil(rows / BLOCK_PICTURES)
         return _Work(stage, label, done, rate.fixed, rate.each * rows, tasks)
@@ -306,14 +316,13 @@ class _Planner:
         count = len(self._inputs.listed)
         work = self._by_rows("ingest", "", done, self._pilot.ingest, count)
         faces = self._pilot.faces
-        crop_bytes = sum(array.nbytes // len(array) for array in faces.data_vars.values())
         photo_bytes = float((faces["source_height"] * faces["source_width"]).max()) * 16
         audit_seconds = min(_AUDIT_SHARE * work.parallel, count * 1e-4)
         return replace(
             work,
             serial=work.serial + audit_seconds,
-            task_memory=8 * BLOCK_PICTURES * crop_bytes + photo_bytes,
-            disk=self._store_bytes(count, crop_bytes),
+            task_memory=8 * BLOCK_PICTURES * self._crop_bytes + photo_bytes,
+            disk=self._store_bytes(count, self._crop_bytes),
         )
 
     def _mesh(self, done: float, count: int) -> _Work:
@@ -369,14 +378,17 @@ class _Planner:
             work.append(self._train(job, done.train, profile))
         encoded = len(fold.tested) + len(fold.dev)
         encode = self._encode("encode", label, done.encode, profile, encoded)
-        if "train" in _stages_of(job) and not job.contender.learns and not len(fold.dev):
-            seconds = profile.encode.each * min(len(fold.train), _CALIBRATION_FACES)
-            encode = replace(encode, serial=encode.serial + seconds)
-        if (
-            not job.contender.needs_images and job.contender.learns
-        ):  # Stored before normalising too.
+        if not job.contender.needs_images and job.contender.learns:
+            # The features are stored before normalising too.
             encode = replace(encode, disk=2 * encode.disk + MOST_COHORT * profile.row_bytes)
-        work += [encode, *self._score(job, profile, done.match, is_degraded=False)]
+        match, evaluate = self._score(job, profile, done.match, is_degraded=False)
+        work += [encode, match]
+        if _calibrates(job):
+            members = job.members if isinstance(job, FusionJob) else [job]
+            seconds = sum(self._profile(member, progress).encode.each for member in members)
+            from_images = replace(profile, encode=replace(profile.encode, each=seconds))
+            work.append(self._calibrate(job, done.calibrate, from_images))
+        work.append(evaluate)
 
         for name, share in done.degrade.items():
             probes = len(fold.probes)
@@ -405,6 +417,31 @@ class _Planner:
             + profile.model_bytes
             + (_MESH_WEIGHTS_BYTES if self._is_frontal else 0),
             scratch=profile.scratch_bytes,
+        )
+
+    def _calibrate(self, job: Job, done: float, profile: Profile) -> _Work:
+        """Some faces are degraded in every way, and all those copies encoded and compared."""
+        fold = job.fold
+        clean = 0  # Dev faces are part of encoding and evaluating.
+        degraded = len(fold.dev)
+        if not len(fold.dev):
+            clean = min(len(fold.train), DEFAULT_FACES)
+            degraded = len(fold.train) // DEFAULT_DEGRADED_ONE_IN
+        copies = len(CONDITIONS) * min(degraded, MOST_DEGRADED)
+        copying_seconds = self._pilot.degrade(_TYPICAL_DAMAGE).each if copies else 0.0
+        if self._is_frontal:
+            copying_seconds += self._pilot.mesh.each
+        rows = max(clean, copies)
+        row_memory = profile.row_bytes * (2 + profile.compare_growth) + 2 * self._crop_bytes
+        return _Work(
+            "calibrate",
+            job.contender.label,
+            done,
+            serial=profile.encode.fixed + (clean**2 / 2 + copies**2) * profile.cell_seconds,
+            parallel=(clean + copies) * profile.encode.each + copies * copying_seconds,
+            tasks=math.ceil(rows / _CALIBRATION_BLOCK),
+            task_memory=profile.encode_memory,
+            driver_memory=rows * row_memory + rows**2 * _MEMORY_PER_CELL,
         )
 
     def _encode(self, stage: str, label: str, done: float, profile: Profile, rows: int) -> _Work:
@@ -475,10 +512,24 @@ class _Planner:
 
 
 def _stages_of(job: Job) -> list[str]:
-    stages = ["encode", "match", "evaluate"]
+    stages = ["encode", "match"]
     if MODEL in job.contender.written_stores:
         stages.insert(0, "train")
+    if _calibrates(job):
+        stages.append("calibrate")
+    stages.append("evaluate")
     return [*stages, "degrade"] if job.degraded_folders() else stages
+
+
+def _calibrates(job: Job) -> bool:
+    """Whether it gives its model a calibration: on dev faces, or on faces it did not learn from."""
+    protocol = job.trial.protocol
+    contender = job.contender
+    has_own_model = MODEL in contender.written_stores and contender.encodes_images
+    if not has_own_model or len(protocol.folds) > 1:
+        return False
+    can_use_training = not contender.learns and not protocol.shares_subjects
+    return bool(len(job.fold.dev) or (can_use_training and len(job.fold.train)))
 
 
 def _add_up(work: list[_Work], resources: Resources, own_bytes: float, at_once: int) -> Estimate:
@@ -498,9 +549,10 @@ def _add_up(work: list[_Work], resources: Resources, own_bytes: float, at_once: 
 
     def memory(part: _Work) -> float:
         shards = part.shared_memory + other_shards if part.shared_memory else 0
-        return own_bytes + _MEMORY_MARGIN * (
-            threads_each * part.task_memory + shared_share * shards
-        )
+        needed = threads_each * part.task_memory + shared_share * shards
+        if not resources.workers:
+            needed += part.driver_memory
+        return own_bytes + _MEMORY_MARGIN * needed
 
     def kept_bytes(part: _Work) -> float:
         # An unfinished model has not been written at all.

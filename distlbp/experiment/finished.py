@@ -25,6 +25,7 @@ from distlbp.images import mesh
 from distlbp.locations import Location
 from distlbp.methods.demands import trained_share
 from distlbp.outputs import CONTENTS, PLAN
+from distlbp.stages.calibrate import stored_calibration
 from distlbp.stages.encode import encode_faces
 from distlbp.stages.ingest import ingest_fingerprint, ingested_faces
 from distlbp.stages.match import match_features
@@ -46,6 +47,7 @@ class JobProgress:
     train: float = 0.0
     encode: float = 0.0
     match: float = 0.0
+    calibrate: float = 0.0
     degrade: dict[str, float] = field(default_factory=dict)
 
 
@@ -147,6 +149,8 @@ class FinishedWork:
             done.train = done.encode
         if done.encode < 1:
             return
+        with suppress(DistlbpError):  # A damaged record is made again.
+            done.calibrate = 1.0 if done.model and stored_calibration(done.model) else 0.0
         if self._is_saved_command:
             done.match = _finished_share(job.folder / SCORES)
             for folder in job.degraded_folders():

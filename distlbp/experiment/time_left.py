@@ -11,6 +11,7 @@ from distlbp.runtime.progress import Step
 _SECONDS_PER_FACE = {"ingest": 1e-3, "mesh": 1e-2, "train": 5e-3, "encode": 3e-4, "degrade": 3e-3}
 _SECONDS_PER_SCORE = {"match": 3e-8, "evaluate": 2e-8}
 _SECONDS_PER_LISTED_PAIR = 2e-6
+_CALIBRATION_SECONDS = 3.0
 _REPORT_SECONDS = 2.0
 
 
@@ -70,7 +71,7 @@ class TimeLeft:
         by_label: dict[str, list[Job]] = {}
         for job in self.jobs:
             by_label.setdefault(job.contender.label, []).append(job)
-        expected = {}
+        expected: dict[tuple[Job, str], float] = {}
         for label, jobs in by_label.items():
             for stage, typical in _typical_seconds(jobs[0]).items():
                 planned = self._planned.get(f"{stage} {label}")
@@ -87,6 +88,7 @@ def _typical_seconds(job: Job) -> dict[str, float]:
     seconds = {
         "train": trained * _SECONDS_PER_FACE["train"],
         "encode": (len(fold.query) + len(fold.dev)) * _SECONDS_PER_FACE["encode"],
+        "calibrate": _CALIBRATION_SECONDS if len(fold.dev) else 0.0,
     }
     for stage, per_score in _SECONDS_PER_SCORE.items():
         if fold.pairs is None:

@@ -53,12 +53,12 @@ _RECORD = "record/calibration"
 #: If the faces' features exceed this, a sample with so many faces of each subject is taken.
 _MOST_FEATURE_BYTES, _MOST_FACES_PER_SUBJECT = 2**28, 20
 #: A model that learns nothing is calibrated unasked, so on a sample that takes only a moment.
-_DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT = 400, 10
+DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT = 400, 10
 #: So many faces, two of each subject, are degraded in every way. With too few, none is.
-_MOST_DEGRADED = 64
+MOST_DEGRADED = 64
 _FEWEST_DEGRADED = 16
 #: An unasked calibration degrades one training face in so many, at a few percent of a run's time.
-_DEFAULT_DEGRADED_ONE_IN = 400
+DEFAULT_DEGRADED_ONE_IN = 400
 #: The highest FAR at which `verify` decides by default.
 LOOSEST_FAR = 0.1
 _DEV_SOURCE = "that were held out from the model's own training set"
@@ -226,15 +226,15 @@ def calibrate_by_default(model: Model, dev: xr.Dataset, training: xr.Dataset) ->
     """
     faces = select(dev, is_unseen(model, table_of(dev))) if count_samples(dev) else dev
     source = _DEV_SOURCE
-    most_degraded = _MOST_DEGRADED
+    most_degraded = MOST_DEGRADED
     has_too_few = mated_subjects(table_of(faces)) < FEWEST_SUBJECTS
     if has_too_few and count_samples(training) and not model.has_learnt:
         subjects = table_of(training)["subject"]
         named = np.flatnonzero(subjects != "")
-        sample = spread_sample(subjects.iloc[named], _DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT)
+        sample = spread_sample(subjects.iloc[named], DEFAULT_FACES, _DEFAULT_FACES_PER_SUBJECT)
         faces = select(training, named[sample])
         source = "from the model's own training set"
-        most_degraded = min(_MOST_DEGRADED, len(subjects) // _DEFAULT_DEGRADED_ONE_IN)
+        most_degraded = min(MOST_DEGRADED, len(subjects) // DEFAULT_DEGRADED_ONE_IN)
     if mated_subjects(table_of(faces)) >= FEWEST_SUBJECTS:
         calibrate_on(model, faces, source, most_degraded=most_degraded)
     elif not _intact_record(model).get("is_chosen"):
@@ -247,7 +247,7 @@ def calibrate_on(
     source: str = _DEV_SOURCE,
     *,
     is_chosen: bool = False,
-    most_degraded: int = _MOST_DEGRADED,
+    most_degraded: int = MOST_DEGRADED,
 ) -> ModelCalibration:
     """Calibrate the model on all pairs of these faces, or of as many as fit in memory.
 
@@ -276,7 +276,7 @@ def calibrate_on_features(
 
     Given those `faces`, the calibration meets degraded copies of them too.
     """
-    learn = partial(_learn, model, features, _DEV_SOURCE, faces, _MOST_DEGRADED)
+    learn = partial(_learn, model, features, _DEV_SOURCE, faces, MOST_DEGRADED)
     return _reuse_or_learn(model, stamp, learn, is_chosen=False).scale
 
 

@@ -30,7 +30,7 @@ def test_a_dry_run_writes_nothing_and_leaves_no_face_behind(command, drawn, tmp_
     run = "run", drawn, "--out", tmp_path / "out", "--method", "lbp-chi2", "--dry-run"
     found = json.loads(command(*run, "--json", "--workers", 1))
     assert not list(tmp_path.iterdir())
-    stages = ["ingest", "train", "encode", "match", "evaluate", "report"]
+    stages = ["ingest", "train", "encode", "match", "calibrate", "evaluate", "report"]
     assert shares(found) == dict.fromkeys(stages, 0)
     assert found["disk_bytes"] > 72 * 144 * 112
     assert found["seconds"] > sum(stage["seconds"] for stage in found["stages"]) > 0
