@@ -330,7 +330,7 @@ def report(stage: str, done: int, total: int) -> None:
     event = Progress(full_stage_name(stage), done, total, _part.get())
     step = _step.get()
     if step:
-        substep = event.stage.removeprefix(step.counted_by).strip()
+        substep = event.stage.replace(step.counted_by, "", 1).strip()
         event = replace(event, step=step.name, substep=substep)
         step.needs_end = not event.ends_step
     _notify(event)
