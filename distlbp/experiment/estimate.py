@@ -26,6 +26,7 @@ from distlbp.methods import demands
 from distlbp.methods.base import MOST_COHORT
 from distlbp.outputs import check_outside_stores
 from distlbp.runtime.progress import log
+from distlbp.runtime.resident import SAFE_MEMORY_SHARE
 from distlbp.runtime.tasks import current_client, memory_per_task, thread_count
 from distlbp.stages.calibrate import DEFAULT_DEGRADED_ONE_IN, DEFAULT_FACES, MOST_DEGRADED
 from distlbp.stages.conditions import CONDITIONS
@@ -405,6 +406,9 @@ class _Planner:
     def _train(self, job: Job, done: float, profile: Profile) -> _Work:
         method = getattr(job.contender, "method", None)
         serial = profile.train_seconds * (demands.serial_share(method) if method else 0.2)
+        shards = profile.train_memory.shared
+        room = SAFE_MEMORY_SHARE * self._resources.memory_per_task * self._resources.threads
+        stored_shards = shards if shards > room else 0
         return _Work(
             "train",
             job.contender.label,
@@ -412,11 +416,11 @@ class _Planner:
             serial,
             profile.train_seconds - serial,
             task_memory=max(profile.train_memory.task, profile.encode_memory),
-            shared_memory=profile.train_memory.shared,
+            shared_memory=min(shards, room),
             disk=_STORE_BYTES
             + profile.model_bytes
             + (_MESH_WEIGHTS_BYTES if self._is_frontal else 0),
-            scratch=profile.scratch_bytes,
+            scratch=profile.scratch_bytes + stored_shards,
         )
 
     def _calibrate(self, job: Job, done: float, profile: Profile) -> _Work:

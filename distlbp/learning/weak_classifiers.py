@@ -6,7 +6,7 @@ gains of all candidates in some strips on a sample of pairs, and keeps the best 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -163,10 +163,13 @@ class WindowChiSquare:
 
 @dataclass(frozen=True)
 class BandLabels:
-    """A band, and its label images of all training views: uint8 (views, rows, columns)."""
+    """A band, and its label images of all training views.
+
+    `labels` is uint8 (views, rows, columns), in memory or in files.
+    """
 
     band: Band
-    labels: Array
+    labels: ReadableRows
 
     @classmethod
     def from_views(cls, views: ReadableRows, band: Band) -> "BandLabels":
@@ -180,17 +183,32 @@ class BandLabels:
 
     def __sizeof__(self) -> int:
         """Whatever holds many of these decides by this when memory is full."""
-        return self.labels.nbytes
+        return self.labels.nbytes if isinstance(self.labels, np.ndarray) else 0
 
     def screen(self, distance: Distance, drawn: WeightedPairs, strips: Array, kept: int) -> Pool:
-        """The `kept` best candidates of each of the given strips, judged on the drawn pairs."""
+        """The `kept` best candidates of each of the given strips, judged on the drawn pairs.
+
+        It takes no more label images into memory than the drawn pairs have members.
+        """
+        if len(self.labels) <= drawn.pairs.size:
+            return self._screen_images(self.labels[:], distance, drawn, strips, kept)
+        # Many images are in no drawn pair. They are needed only in the winners' windows.
+        images, pairs = np.unique(drawn.pairs, return_inverse=True)
+        renumbered = replace(drawn, pairs=pairs)
+        winners = self._screen_images(self.labels[images], distance, renumbered, strips, kept)
+        return Pool(winners.candidates, self._features(distance, winners.candidates))
+
+    def _screen_images(
+        self, labels: Array, distance: Distance, drawn: WeightedPairs, strips: Array, kept: int
+    ) -> Pool:
+        """`screen` for some label images, to which the pairs' numbers and the features refer."""
         band = self.band
         edges = band.edges
         running = None  # Each strip uses the memory of the one before.
         candidates = []
         features = []
         for strip in strips:
-            running = running_histograms(self.labels, *band.strip_in_band(strip), running)
+            running = running_histograms(labels, *band.strip_in_band(strip), running)
             areas = band.strips[strip, 1] * band.spans[:, 1]
             gains = distance.screen(running, edges, drawn, areas)
             best = np.argsort(-gains, axis=None, kind="stable")[:kept]
@@ -200,11 +218,17 @@ class BandLabels:
                 features.append(distance.from_strip(running, left, right, label))
         return Pool(np.concatenate(candidates), np.stack(features))
 
+    def _features(self, distance: Distance, candidates: Array) -> Array:
+        """The candidates' features in every image, as in a `Pool`."""
+        windows = self.band.in_band(candidates)
+        blocks = (_padded(self.labels[block]) for block in row_blocks(len(self.labels)))
+        features = [distance.features(labels, windows) for labels in blocks]
+        return np.ascontiguousarray(np.concatenate(features).swapaxes(0, 1))
+
     def search_all(self, distance: Distance, pairs: WeightedPairs) -> tuple[float, Pool]:
         """The highest gain of any candidate on all the pairs, and the first candidate with it."""
         band = self.band
-        labels = padded_empty(self.labels.shape, np.uint8)
-        labels[:] = self.labels
+        labels = _padded(self.labels[:])
 
         def best_in_window(strip: int, span: int) -> tuple[float, Pool]:
             candidates = band.candidates(strip, np.array([span]), np.arange(distance.bins))
@@ -216,6 +240,13 @@ class BandLabels:
 
         windows = np.ndindex(len(band.strips), len(band.spans))
         return max((best_in_window(*window) for window in windows), key=lambda found: found[0])
+
+
+def _padded(labels: Array) -> Array:
+    """A copy that a kernel's vector loads may overrun."""
+    copy = padded_empty(labels.shape, np.uint8)
+    copy[:] = labels
+    return copy
 
 
 def spread_strips(total: int, count: int, screen: int, seed: int) -> Array:

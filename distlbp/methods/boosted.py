@@ -188,7 +188,10 @@ class Boosted(CodeMethod):
         rng = np.random.default_rng(training.seed)
         genuine = genuine_pairs(subjects, copies, self.genuine_pairs, rng)
         impostor = impostor_pairs(subjects, copies, settings["impostor_pairs"], rng)
-        with closing(ShardedSearch(views, bank, self.bands, self.distance)) as search:
+        search = ShardedSearch(
+            views, bank, self.bands, self.distance, settings["screen_pairs"], training.scratch
+        )
+        with closing(search):
             learnt = _as_dataset(self._boost(search, genuine, impostor, settings, training))
 
         windows = sum(len(band.strips) * len(band.spans) for band in bank)

@@ -145,3 +145,13 @@ def test_memory_and_disk_are_not_underestimated(options, tmp_path, monkeypatch):
     _, memory, disk = watch(run, out, has_workers=bool(options))
     assert memory <= found["memory_bytes"] <= 4 * memory
     assert disk <= found["disk_bytes"] <= 5 * disk
+
+
+@pytest.mark.slow
+def test_shards_that_memory_cannot_hold_count_as_disk(drawn, tmp_path, monkeypatch):
+    def disk_with(memory):
+        monkeypatch.setattr("distlbp.runtime.tasks.usable_memory", lambda: memory)
+        return estimate(drawn, tmp_path / "out", methods="mblbp-boost")["disk_bytes"]
+
+    views = 8 * sum(read_manifest(drawn)["split"] == "train")
+    assert disk_with(10**6) > disk_with(10**12) + views * 70_000

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from distlbp import DistlbpError, open_dataset
 from distlbp.faces import MEAN_LANDMARKS, FaceBlock
 from distlbp.kernels.patterns import lbp_codes, mblbp_codes, uniform_table
-from distlbp.learning.weak_classifiers import spread_strips
+from distlbp.learning.training_pairs import WeightedPairs
+from distlbp.learning.weak_classifiers import BandLabels, spread_strips
 from distlbp.learning.windows import stump_candidates, window_bank
 from distlbp.locations import Location
 from distlbp.methods import make_method
@@ -153,6 +154,31 @@ def test_the_number_of_bands_leaves_the_model_as_it_is(name, block, tmp_path):
         for bands in (1, 7)
     )
     assert few.identical(many)
+
+
+@pytest.mark.parametrize("name", ["mblbp-boost", "lbp-boost"])
+def test_a_screen_of_few_pairs_finds_the_same_among_many_more_images(name, rng):
+    method = make_method(name, QUICK_BOOST)
+    band = window_bank(method.size, method.labellings({}), method.sides)[0].split(3)[1]
+    labels = rng.integers(64, size=(600, *band.shape(method.size[1])), dtype=np.uint8)
+    members = rng.choice(600, 80, replace=False)
+    pairs = rng.integers(80, size=(50, 2))
+
+    def screen(labels, pairs):
+        drawn = WeightedPairs(pairs, 25, np.ones(50, np.float32))
+        return BandLabels(band, labels).screen(method.distance, drawn, np.array([0, 2]), 3)
+
+    among_all, alone = screen(labels, members[pairs]), screen(labels[members], pairs)
+    np.testing.assert_array_equal(among_all.candidates, alone.candidates)
+    np.testing.assert_array_equal(among_all.features[:, members], alone.features, strict=True)
+    windows = band.in_band(among_all.candidates)
+    for features, (top, left, height, width, label) in zip(
+        among_all.features, windows, strict=True
+    ):
+        window = labels[:, top : top + height, left : left + width]
+        histograms = (window[..., None] == np.arange(64)).sum(axis=(1, 2))
+        expected = histograms if name == "lbp-boost" else histograms[:, label]
+        np.testing.assert_array_equal(features, expected)
 
 
 @pytest.mark.parametrize("name", ["mblbp-boost", "lbp-boost"])

@@ -98,21 +98,80 @@ def test_128_threads_share_the_screens_and_give_the_same_model(faces, tmp_path):
     assert sum("shard" in task["key"][0] for task in stream.data) >= 128
 
 
-def test_training_spills_shards_that_outgrow_the_worker(faces, tmp_path):
+@contextmanager
+def small_workers(memory):
+    """One worker that claims to have this little memory. Its process may take any amount."""
+    unwatched = {f"distributed.worker.memory.{key}": False for key in ("spill", "pause")}
+    with (
+        dask.config.set(unwatched),
+        workers_in_this_process(n_workers=1, threads_per_worker=1, memory_limit=memory) as running,
+    ):
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("mblbp-boost", {"screen_pairs": 60}),
+        pytest.param("lbp-boost", {"screen_pairs": 60}, marks=pytest.mark.slow),
+        pytest.param(
+            "mblbp-boost",
+            {"screen_pairs": 0, "stumps": 5, "impostor_pairs": 100, "genuine_pairs": 100},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_shards_that_outgrow_the_workers_lie_in_private_files(method, changes, faces, tmp_path):
+    settings = QUICK_BOOST | {"stumps": 20, "views": 8} | changes
+    expected = distlbp.train(faces, tmp_path / "roomy.zarr", method, settings)
+    model = tmp_path / "model.zarr"
+    written = {}
+
+    def stop_after_a_screen(event):
+        if event.done and event.total == settings["stumps"]:
+            written.update(label_files(model))
+            raise KeyboardInterrupt
+
+    def check_files(event):
+        if event.total == settings["stumps"]:
+            assert label_files(model) == written
+            assert not cluster.workers[0].data.disk
+
+    with small_workers("500kB") as (cluster, _):
+        with pytest.raises(KeyboardInterrupt), listening(stop_after_a_screen):
+            distlbp.train(faces, model, method, settings)
+        assert {mode & 0o777 for mode, _ in written.values()} == {0o600}
+        with listening(check_files):
+            assert distlbp.train(faces, model, method, settings).identical(expected)
+    assert not label_files(model)
+
+
+def label_files(model):
+    """The mode and the time of writing of each file of a model's stored shards."""
+    files = model.glob("record/scratch/labels-*/c/*/*/*")
+    return {file: (file.stat().st_mode, file.stat().st_mtime_ns) for file in files}
+
+
+@pytest.mark.slow
+def test_shards_move_from_files_to_memory_when_the_cluster_has_grown(faces, tmp_path):
     settings = QUICK_BOOST | {"views": 8}
     expected = distlbp.train(faces, tmp_path / "roomy.zarr", settings=settings)
-    # Only the shards count, and not the memory of the whole process.
-    by_shards = {f"distributed.worker.memory.{key}": False for key in ("spill", "pause")}
-    spilled = []
-    with (
-        dask.config.set(by_shards),
-        workers_in_this_process(
-            n_workers=1, threads_per_worker=1, memory_limit="1400kB"
-        ) as running,
-        listening(lambda _: spilled.extend(running[0].workers[0].data.disk)),
-    ):
-        assert distlbp.train(faces, tmp_path / "m.zarr", settings=settings).identical(expected)
-    assert len({key for key in spilled if "shard" in key[0]}) >= 2
+    model = tmp_path / "model.zarr"
+    held = []
+    with small_workers("2MB") as (cluster, client):
+
+        def grow(event):
+            if (event.done, event.total) == (10, 40):
+                assert label_files(model)
+                cluster.scale(4)
+                client.wait_for_workers(4)
+            if event.total == 40:
+                sizes = client.nbytes(summary=False)
+                held.append(sum(size for key, size in sizes.items() if "shard" in key[0]))
+
+        with listening(grow):
+            assert distlbp.train(faces, model, settings=settings).identical(expected)
+    assert held[1] < 100_000 < 1_000_000 < held[-1]
 
 
 def test_lbp_chi2_is_ahonens_method(faces, tmp_path):
