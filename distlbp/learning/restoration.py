@@ -28,7 +28,7 @@ _CLUSTER_AXES = 8
 _NOISE_SHARE = 0.4
 #: Each of these priors weighs as much as so many rows for each axis.
 _COVARIANCE_PRIOR = 0.5
-_TRANSFER_PRIOR = 2.0
+_TRANSFER_PRIOR = 4.0
 #: Keeps the filter finite for damage that makes all faces the same.
 _LEAST_NOISE = 1e-9
 

@@ -28,7 +28,7 @@ _LEAST_DEFAULT_COMPONENTS = 16
 _PAPER_COMPONENTS = 298
 #: Fewer training faces give too few degraded copies to tell how damage moves a face.
 _LEAST_FACES_TO_RESTORE = 1000
-_MOST_FACES_TO_RESTORE = 8192
+_MOST_FACES_TO_RESTORE = 7168
 #: The Wiener filters have half their strength at the first number of subjects, and all at the last.
 _FILTER_SUBJECTS = (500, 3000)
 
@@ -97,8 +97,8 @@ class JointBayes(Scoring):
     """
 
     name = "joint-bayes"
-    revision = 2
-    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"restore": False}}
+    revision = 3  # Only training differs from revision 2.
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"restore": False}, 2: {}}
     learns = True
     normalizes_from = 500  # With a smaller cohort it did harm on held-out subjects.
 

@@ -7,13 +7,14 @@ that tasks need goes into their graph once.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from distlbp.arrays import Array
-from distlbp.degradation import degrade_crop, random_damage
+from distlbp.degradation import Damage, degrade_crop, random_damage
 from distlbp.faces import FaceBlock
+from distlbp.frontal import frontal_landmarks, frontalized, has_mesh
 from distlbp.learning.row_blocks import BLOCK_ROWS, TaskRunner, add_all, row_blocks
 from distlbp.runtime.progress import as_stage
 from distlbp.runtime.tasks import compute_blocks, map_rows, map_tasks, reduce_tasks, task_name
@@ -24,9 +25,13 @@ if TYPE_CHECKING:
     import dask.array as da
 
 Result = TypeVar("Result")
+#: Gives the lazy meshes of lazy crops.
+PlaceMeshes: TypeAlias = Callable[["da.Array"], "da.Array"]
 
 #: A degraded copy comes from a photo with at least this many pixels to one of the face box.
 _COARSEST_PHOTO = 0.65
+#: From these levels of damage on, the mesh's errors cost enough accuracy to be worth its time.
+_REMESHED_FROM = {"blur": 2.5, "small": 5.5}
 
 
 class DaskRunner(TaskRunner):
@@ -60,6 +65,8 @@ class Training:
     seed : fixes every random choice
     scratch : the folder of `store` and `remember`
     mesh : as in `FaceBlock`
+    unwarped, place_meshes : the faces before they were frontalised, and what meshed them. Only
+        `degraded` needs these.
     """
 
     images: "da.Array"
@@ -68,6 +75,8 @@ class Training:
     seed: int
     scratch: Scratch
     mesh: Array | None = None
+    unwarped: "Training | None" = None
+    place_meshes: PlaceMeshes | None = None
 
     def __post_init__(self) -> None:
         chunks = (BLOCK_ROWS, *self.images.shape[1:])
@@ -121,6 +130,7 @@ class Training:
             landmarks=self.landmarks[rows],
             subjects=self.subjects[rows],
             mesh=None if self.mesh is None else self.mesh[rows],
+            unwarped=None if self.unwarped is None else self.unwarped.take(rows),
         )
 
     def sample(self, most: int) -> "Training":
@@ -132,13 +142,47 @@ class Training:
         order = np.random.default_rng(self.seed).permutation(len(self.subjects))
         return np.sort(order[:most])
 
+    def frontalized(self, mesh: Array, place_meshes: PlaceMeshes | None = None) -> "Training":
+        """The faces, warped until these meshes lie on the mean one."""
+        unwarped = replace(self, mesh=mesh)
+        return replace(
+            unwarped,
+            images=unwarped.map_blocks(_frontal_images),
+            landmarks=frontal_landmarks(self.landmarks, mesh),
+            unwarped=unwarped if place_meshes else None,
+            place_meshes=place_meshes,
+        )
+
     def degraded(self) -> "Training":
-        """A copy of each face with random damage, which follows from the seed and its position."""
+        """A copy of each face with random damage, which follows from the seed and its position.
+
+        With `place_meshes`, a face is damaged before it is frontalised, and meshed again if it
+        lost much detail. So the copies show the errors that the mesh makes on poor photos.
+        """
+        positions = np.arange(len(self.subjects))
+        if self.unwarped is None:
+            return self._damaged(positions)
+        assert self.mesh is not None
+        assert self.place_meshes is not None
+        loses_detail = np.array([_loses_detail(self.seed, position) for position in positions])
+        remeshed = np.flatnonzero(loses_detail & has_mesh(self.mesh))
+        mesh = self.mesh.copy()
+        if len(remeshed):
+            crops = self.unwarped.take(remeshed)._damaged(remeshed).images
+            mesh[remeshed] = self.store("mesh copies", self.place_meshes(crops))[:]
+        copies = self.unwarped._damaged(positions).frontalized(mesh)
+        # A method may have moved the landmarks. A copy shares that, unless it lost its mesh.
+        is_lost = has_mesh(self.mesh) & ~has_mesh(mesh)
+        landmarks = np.where(is_lost[:, None, None], copies.landmarks, self.landmarks)
+        return replace(copies, landmarks=landmarks)
+
+    def _damaged(self, positions: Array) -> "Training":
+        """Each face with the damage that its entry of `positions` draws."""
         import dask.array as da
 
-        positions = da.arange(len(self.subjects), chunks=BLOCK_ROWS)
+        lazy = da.from_array(positions, BLOCK_ROWS, task_name("positions"))
         example = np.empty((0, *self.images.shape[1:]), np.uint8)
-        images = map_rows("degrade", partial(_degrade, self.seed), example, self.images, positions)
+        images = map_rows("degrade", partial(_degrade, self.seed), example, self.images, lazy)
         return replace(self, images=images)
 
 
@@ -151,9 +195,24 @@ def _degrade(seed: int, images: Array, positions: Array) -> Array:
     degraded = np.empty_like(images)
     for row, position in enumerate(positions):
         rng = np.random.default_rng([seed, position])
-        photo_scale = rng.uniform(_COARSEST_PHOTO, 1)
-        degraded[row] = degrade_crop(images[row], random_damage(rng), rng, photo_scale)
+        photo_scale, damage = _draw_photo(rng)
+        degraded[row] = degrade_crop(images[row], damage, rng, photo_scale)
     return degraded
+
+
+def _draw_photo(rng: np.random.Generator) -> tuple[float, Damage]:
+    """The scale and the damage of the photo that a degraded copy comes from."""
+    photo_scale = rng.uniform(_COARSEST_PHOTO, 1)
+    return photo_scale, random_damage(rng)
+
+
+def _loses_detail(seed: int, position: int) -> bool:
+    _, damage = _draw_photo(np.random.default_rng([seed, position]))
+    return any(damage.get(kind, 0) >= level for kind, level in _REMESHED_FROM.items())
+
+
+def _frontal_images(faces: FaceBlock) -> Array:
+    return frontalized(faces).images
 
 
 def _call_on_faces(

@@ -15,7 +15,7 @@ from distlbp.arrays import Array
 from distlbp.errors import DamagedStoreError, check_seed
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
-from distlbp.frontal import framed_alike, frontal_landmarks, frontalized, usual_mesh
+from distlbp.frontal import framed_alike, usual_mesh
 from distlbp.images.mesh import REVISION as MESH_REVISION
 from distlbp.images.mesh import Mesher, mesh_weights
 from distlbp.learning import refiner
@@ -234,13 +234,9 @@ def _frontalize(
     mesh = meshes("mesh", faces)
     if framing is not None:
         mesh = framed_alike(mesh, arrays["mesh_usual"].to_numpy())
-    images = replace(training, mesh=mesh).map_blocks(_frontal_images)
-    landmarks = frontal_landmarks(training.landmarks, mesh)
-    return replace(training, images=images, landmarks=landmarks, mesh=mesh), arrays
-
-
-def _frontal_images(faces: FaceBlock) -> Array:
-    return frontalized(faces).images
+    # Only grey crops can be meshed again, and plain ones must keep their set's framing.
+    can_remesh = framing is None and training.images.ndim == 3
+    return training.frontalized(mesh, mesher.lazy if can_remesh else None), arrays
 
 
 def _refine_landmarks(

@@ -1,11 +1,17 @@
 """Training with degraded copies, on textures that stand for faces."""
 
+import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
 from scipy.ndimage import zoom
 
 import distlbp
+from distlbp.faces import MEAN_LANDMARKS
+from distlbp.frontal import MEAN_MESH, has_mesh
+from distlbp.locations import Location
+from distlbp.methods import Training
+from distlbp.stores.scratch import Scratch
 
 SETTINGS = {"size": "72x56", "grid": 2, "scoring": "joint-bayes"}
 
@@ -41,6 +47,27 @@ def test_strangers_do_not_match_because_both_photos_are_noisy(training, rng, tmp
     threshold = np.quantile(strangers_scores(model, clean), 0.99)
     noisy = clean + rng.normal(0, 15, clean.shape)
     assert np.mean(strangers_scores(model, noisy) > threshold) < 0.1
+
+
+def test_frontal_copies_that_lost_their_detail_are_meshed_again(rng, tmp_path):
+    count = 40
+    images = da.from_array(rng.integers(0, 256, (count, 208, 176), np.uint8))
+    landmarks = np.tile(MEAN_LANDMARKS + 1, (count, 1, 1))
+    plain = Training(images, landmarks, np.arange(count), 0, Scratch(Location.of(tmp_path)))
+    meshed_crops = []
+
+    def find_no_face(crops):
+        meshed_crops.extend(crops.compute())
+        return da.full((len(crops), *MEAN_MESH.shape), np.nan, dtype=np.float32)
+
+    mesh = np.tile(MEAN_MESH + 2, (count, 1, 1)).astype(np.float32)
+    copies = plain.frontalized(mesh, find_no_face).degraded()
+    is_lost = ~has_mesh(copies.mesh)
+    assert 0 < is_lost.sum() < count / 2
+    # The mesh saw the very pixels of those copies, which then stay unwarped.
+    np.testing.assert_array_equal(meshed_crops, copies.images.compute()[is_lost])
+    np.testing.assert_array_equal(copies.landmarks[is_lost], landmarks[is_lost])
+    assert (copies.landmarks[~is_lost] == MEAN_LANDMARKS).all()
 
 
 @pytest.mark.slow
