@@ -21,13 +21,18 @@ from distlbp.variables import QUALITY_COLUMNS
 FPIR = 0.01
 POOR_ENTRIES = 20
 #: Mild levels too: those faces still get identities, and so are the harder case.
-DAMAGES = {
-    "noise": (2, 3, 4, 5, 10, 25),
+LEVELS = {
+    "noise": (2, 3, 4, 5, 7, 10, 25),
     "blur": (1, 1.5, 3),
     "small": (2, 4),
     "jpeg": (30, 10),
     "dark": (0.4, 0.1),
 }
+DAMAGES = [
+    {},
+    *({kind: level} for kind in LEVELS for level in LEVELS[kind]),
+    {"dark": 0.5, "noise": 3},
+]
 
 
 def features_of(model, faces):
@@ -70,7 +75,7 @@ def main():
         # As a gallery that was enrolled before quality was measured.
         unmeasured = distlbp.Gallery(Path(folder, "unmeasured"))
         unmeasured.enroll(clean.drop_vars(QUALITY_COLUMNS, errors="ignore"), model=model)
-        for damage in [{}, *({kind: level} for kind in DAMAGES for level in DAMAGES[kind])]:
+        for damage in DAMAGES:
             sets = [select(faces, rows) for rows in (poor, strangers)]
             if damage:
                 sets = [distlbp.degrade(each, **damage) for each in sets]

@@ -107,8 +107,9 @@ class StrangerScores:
         accepted = self._running_weights[:-1].searchsorted(allowed_weight + 1e-6, "right")
         threshold = float(np.nextafter(self.scores[accepted], np.float32(np.inf)))
         return threshold, (
-            f"An identity takes a score of {threshold:.7g}, calibrated to an FPIR of {fpir:g} "
-            f"on {len(self.scores):,} images of {people:,} {kind}."
+            f"A probe is named if its best score is at least {threshold:.7g}. That threshold is "
+            f"calibrated to an FPIR of {fpir:g} on {len(self.scores):,} images of {people:,} "
+            f"{kind}."
         )
 
 
@@ -142,7 +143,7 @@ class Calibrator:
         if selection.name not in self._ranges:
             parts = selection.ranker.parts if self._state.has_model else []
             self._ranges[selection.name] = self._range_of(Sample.of(parts))
-        note = f"An identity takes a score of {threshold:.7g}, as given."
+        note = f"A probe is named if its best score is at least {threshold:.7g}, as given."
         return Operating(threshold, self._ranges[selection.name], note, [])
 
     def on_enrolled(self, selection: Selection, fpir: float) -> Operating:

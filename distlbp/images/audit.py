@@ -161,11 +161,7 @@ def _several_faces(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _poor(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """The faces outside the wider range of ordinary photos, that of plain crops.
-
-    It asks for no mesh, whose lack has a finding of its own.
-    """
-    reasons = QualityRange.ordinary(alignment="none").reasons(table)
+    reasons = QualityRange.lenient().reasons(table)
     faces = zip(table["path"], reasons, strict=True)
     return [_entry([path], reason) for path, reason in faces if reason]
 

@@ -18,6 +18,9 @@ Columns: TypeAlias = Any
 
 #: A picture whose grey levels deviate less than this shows nothing.
 BLANK_CONTRAST = 1.0
+#: The one measure that is no column. Local patterns compare neighbouring pixels, so the same noise
+#: flips more of their bits in a dim face.
+_RELATIVE_NOISE = "crop_noise / crop_contrast"
 
 
 class _Measure(NamedTuple):
@@ -37,6 +40,7 @@ _MEASURES = {
     "crop_sharpness": _Measure(0.01, 1.2),
     "crop_isotropy": _Measure(0.01, 1.15),
     "crop_noise": _Measure(0.1, 1.5),
+    _RELATIVE_NOISE: _Measure(0.01, 1.25),
     "crop_speckle": _Measure(0.01, 1.22),
     "crop_blockiness": _Measure(0.005, 2),
 }
@@ -59,14 +63,19 @@ _LIMITS = (
     _Limit("crop_contrast", True, "too low in contrast", 12),
     _Limit("crop_sharpness", True, "too blurred or too small", 0.195),
     _Limit("crop_blockiness", False, "too flat, as if compressed or overexposed", 0.09),
-    _Limit("crop_noise", False, "too noisy", 1.15),
+    _Limit("crop_noise", False, "too noisy", 1.6),
     _Limit("crop_speckle", False, "too speckled or blocky", 2.2),
     _Limit("crop_isotropy", True, "too streaked, as by motion", 0.62),
     _Limit("crop_levels", True, "too poor in grey levels", 30),
-    _Limit("crop_sharpness", False, "too harsh or grainy", 0.55),
+    _Limit(_RELATIVE_NOISE, False, "too noisy for its contrast", 0.022),
+    _Limit("crop_sharpness", False, "too sharp or grainy", 0.55),
 )
-#: Aligning smooths a photo's grain, so an ordinary plain crop may have more.
-_PLAIN_NOISE = 1.6
+#: Aligning smooths a photo's noise, so an ordinary plain crop may have more.
+_PLAIN_RELATIVE_NOISE = 0.027
+#: A set whose median `crop_sharpness` is under this is softer than most ordinary photos.
+_SOFT_SHARPNESS = 0.24
+#: No measure lies outside these. JSON has no infinity.
+_UNLIMITED = [0.0, 256.0]
 _LIMIT_COLUMNS = [list(_MEASURES).index(limit.column) for limit in _LIMITS]
 _IS_LOWER = np.array([limit.is_lower for limit in _LIMITS])
 _NO_MESH = "too dark, turned too far or cropped too tightly for the mesh"
@@ -78,7 +87,8 @@ class QualityRange:
 
     Attributes
     ----------
-    limits : for each measure, the lowest and the highest value that count as like these faces'
+    limits : for each measure, the lowest and the highest value that count as like these faces'.
+        A measure that is not listed has no limits.
     medians : of each measure, if the faces are known
     needs_mesh : a face whose mesh was not trusted is unlike these
 
@@ -98,12 +108,21 @@ class QualityRange:
 
         A plain crop without a mesh is framed like the rest of its set, so it needs none.
         """
-        limits = {name: [0.0, 256.0] for name in _MEASURES}
+        limits = {name: _UNLIMITED.copy() for name in _MEASURES}
         for limit in _LIMITS:
             limits[limit.column][0 if limit.is_lower else 1] = limit.ordinary
         if alignment == "none":
-            limits["crop_noise"][1] = _PLAIN_NOISE
+            limits[_RELATIVE_NOISE][1] = _PLAIN_RELATIVE_NOISE
         return cls(limits, {}, needs_mesh=alignment != "none")
+
+    @classmethod
+    def lenient(cls) -> "QualityRange":
+        """The range outside which a face is poor in any set.
+
+        It needs no mesh, and has no limit of relative noise, which differs too much between sets.
+        """
+        limits = cls.ordinary().limits | {_RELATIVE_NOISE: _UNLIMITED}
+        return cls(limits, {}, needs_mesh=False)
 
     @classmethod
     def around(cls, columns: Columns, needs_mesh: bool) -> "QualityRange":
@@ -134,6 +153,20 @@ class QualityRange:
         }
         return replace(bulk, limits=limits)
 
+    @classmethod
+    def of_pairs(cls, columns: Columns, alignment: str) -> "QualityRange":
+        """The range in which two faces keep the FAR of these faces' pairs.
+
+        It is `of`, except that soft faces do not stand for sharper ones. Under chi-square, two
+        sharp strangers score higher than two soft ones.
+        """
+        wide = cls.of(columns, alignment)
+        if not wide.medians or wide.medians["crop_sharpness"] >= _SOFT_SHARPNESS:
+            return wide
+        lowest = wide.limits["crop_sharpness"][0]
+        highest = cls.around(columns, wide.needs_mesh).limits["crop_sharpness"][1]
+        return replace(wide, limits=wide.limits | {"crop_sharpness": [lowest, highest]})
+
     def contains(self, columns: Columns) -> Array:
         """For each face, whether it lies within the range."""
         return np.asarray(~self._faults(columns).any(axis=1))
@@ -155,12 +188,13 @@ class QualityRange:
 
     def distances(self, columns: Columns) -> Array:
         """For each face, its squared distance from the medians, in tolerances."""
-        medians = np.array([self.medians[name] for name in _MEASURES])
+        medians = np.array([self.medians.get(name, np.nan) for name in _MEASURES])
         steps = np.log((_values(columns) + _OFFSETS) / (medians + _OFFSETS)) / _LOG_TOLERANCES
         return np.asarray(np.nansum(np.square(steps), axis=1))
 
     def _bounds(self) -> Array:
-        return np.array([self.limits[each.column][0 if each.is_lower else 1] for each in _LIMITS])
+        limits = dict.fromkeys(_MEASURES, _UNLIMITED) | self.limits
+        return np.array([limits[each.column][0 if each.is_lower else 1] for each in _LIMITS])
 
     def _faults(self, columns: Columns) -> Array:
         """Booleans (faces, limits + 1): the limits that a face breaks, then its lack of a mesh."""
@@ -186,7 +220,10 @@ def _describe(limit: _Limit, value: float, bound: float) -> str:
 def _values(columns: Columns) -> Array:
     """float64 (faces, measures)."""
     count = len(columns[next(iter(columns))])
-    return np.column_stack([_column(columns, name, count) for name in _MEASURES])
+    values = {name: _column(columns, name, count) for name in _MEASURES}
+    contrast = np.maximum(values["crop_contrast"], BLANK_CONTRAST)
+    values[_RELATIVE_NOISE] = values["crop_noise"] / contrast
+    return np.column_stack(list(values.values()))
 
 
 def _column(columns: Columns, name: str, count: int) -> Array:

@@ -50,6 +50,8 @@ CALIBRATION_ONE_IN = 5
 FEWEST_FALSE_ACCEPTS = 3
 
 _RECORD = "record/calibration"
+#: Of how a calibration is learnt. A record of another revision is used, but never taken for done.
+_REVISION = 2
 #: If the faces' features exceed this, a sample with so many faces of each subject is taken.
 _MOST_FEATURE_BYTES, _MOST_FACES_PER_SUBJECT = 2**28, 20
 #: A model that learns nothing is calibrated unasked, so on a sample that takes only a moment.
@@ -396,7 +398,7 @@ def _learn(
     # The perplexity of the subjects, which is their number if all have equally many images.
     people = round(math.exp(-shares @ np.log(shares)))
     scale = calibration_of(features)
-    quality = QualityRange.of(table, model.alignment)
+    quality = QualityRange.of_pairs(table, model.alignment)
     conditions = None
     if faces is not None and quality.medians and people >= people_needed(LOOSEST_FAR):
         conditions = _learn_conditions(model, faces, quality, most_degraded)
@@ -424,10 +426,15 @@ def _reuse_or_learn(
     The model keeps it, unless the user chose the faces of the one that it has and not of this one.
     """
     record = _intact_record(model)
-    is_stored = record.get("stamp") == stamp and "quality" in record
+    is_stored = record.get("stamp") == stamp and record.get("revision") == _REVISION
     calibration = ModelCalibration.from_record(record, model.alignment) if is_stored else learn()
     if is_chosen or not (is_stored or record.get("is_chosen")):
-        record = {"model": model.identity, "stamp": stamp, "is_chosen": is_chosen}
+        record = {
+            "model": model.identity,
+            "revision": _REVISION,
+            "stamp": stamp,
+            "is_chosen": is_chosen,
+        }
         write_json(_record_location(model), record | calibration.to_record())
     return calibration
 

@@ -31,6 +31,7 @@ CONDITIONS: list[Damage] = [
     *({"small": level} for level in (3, 6)),
     *({"dark": level} for level in (0.4, 0.22, 0.12, 0.065)),
     *({"jpeg": level} for level in (22, 12, 7)),
+    {"dark": 0.5, "noise": 3},
     {"dark": 0.25, "noise": 5},
     {"blur": 2, "noise": 6},
     {"small": 2.5, "jpeg": 25},

@@ -19,7 +19,8 @@ def faces(faces):
 
 @pytest.fixture
 def verify(drawn, faces):
-    photos = [drawn.parent / path for path in faces["path"].values[:2]]
+    # Two shots in controlled light. The others may be too dim and noisy for a decision.
+    photos = [drawn.parent / path for path in faces["path"].values[[0, 2]]]
     return lambda model, **options: distlbp.verify(model, *photos, assume_aligned=True, **options)
 
 

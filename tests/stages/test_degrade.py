@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 import distlbp
 from distlbp import DistlbpError, degrade
 from distlbp.degradation import RANDOM_LEVELS, degrade_crops, random_damage
+from distlbp.images.quality_range import QualityRange
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,19 @@ def test_a_copy_keeps_its_identity_and_shows_its_damage(few, damage, column, ris
 
 def test_clean_faces_are_not_poor(faces):
     assert distlbp.audit(faces)["poor"] == []
+
+
+def test_noise_counts_against_the_contrast_for_a_decision_but_not_in_the_audit():
+    faces = {"crop_noise": np.array([0.8, 0.8, 1.2]), "crop_contrast": np.array([40, 20, 40])}
+    assert QualityRange.ordinary().contains(faces).tolist() == [True, False, False]
+    assert QualityRange.lenient().contains(faces).all()
+
+
+def test_a_range_does_not_limit_a_measure_that_it_does_not_list():
+    stored = QualityRange({"crop_noise": [0, 1]}, {"crop_noise": 0.5}, needs_mesh=False)
+    faces = {"crop_noise": np.array([0.5, 2]), "crop_contrast": np.array([5, 5])}
+    assert stored.contains(faces).tolist() == [True, False]
+    assert stored.distances(faces)[0] == 0
 
 
 def test_a_face_gets_the_same_damage_in_any_company(few):

@@ -21,6 +21,7 @@ DAMAGES = {
     "clean": lambda photo, rng: photo,
     "noise": lambda photo, rng: rng.normal(photo, 14),
     "dark": lambda photo, rng: photo * 0.1,
+    "dim and grainy": lambda photo, rng: rng.normal(photo * 0.5, 3),
     "blur": lambda photo, rng: gaussian_filter(photo, 3),
     "motion": lambda photo, rng: uniform_filter1d(photo, 21),
     "specks": lambda photo, rng: np.where(rng.random(photo.shape) < 0.01, 255, photo),
@@ -105,6 +106,15 @@ def test_calibrating_on_poor_photos_backs_decisions_on_their_like(folder, unreco
     faces = distlbp.ingest(folder)
     distlbp.calibrate(unrecorded, faces.assign(image=faces["image"] // 64 * 64 + 32))
     assert distlbp.verify(unrecorded, *strangers("posterised", 2)).accepted is not None
+
+
+@pytest.mark.slow
+def test_a_calibration_on_soft_photos_lends_sharp_ones_no_threshold(folder, unrecorded, strangers):
+    distlbp.calibrate(unrecorded, distlbp.degrade(folder, blur=3))
+    soft = distlbp.verify(unrecorded, *strangers("blur", 2))
+    sharp = distlbp.verify(unrecorded, *strangers("clean", 2))
+    assert soft.accepted is not None
+    assert sharp.accepted is None or sharp.threshold > soft.threshold
 
 
 def test_a_blank_is_never_compared(model, strangers, tmp_path):
