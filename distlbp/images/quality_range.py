@@ -151,6 +151,7 @@ class QualityRange:
             name: [min(low, bulk.limits[name][0]), max(high, bulk.limits[name][1])]
             for name, (low, high) in ordinary.limits.items()
         }
+        limits[_RELATIVE_NOISE][1] = max(limits[_RELATIVE_NOISE][1], _noise_tail(columns, bulk))
         return replace(bulk, limits=limits)
 
     @classmethod
@@ -208,6 +209,16 @@ class QualityRange:
 def are_blank(columns: Columns) -> Array:
     """For each face, whether its box is nearly one grey level."""
     return np.asarray(_values(columns)[:, list(_MEASURES).index("crop_contrast")] < BLANK_CONTRAST)
+
+
+def _noise_tail(columns: Columns, bulk: QualityRange) -> float:
+    """The relative noise of a set's dimmest faces, up to one more tolerance beyond its bulk.
+
+    Contrast varies widely among the photos of one camera, so this measure has a long tail.
+    """
+    values = _values(columns)[:, list(_MEASURES).index(_RELATIVE_NOISE)]
+    tail = float(np.nanquantile(values, 0.99, method="higher"))
+    return min(tail, bulk.limits[_RELATIVE_NOISE][1] * _MEASURES[_RELATIVE_NOISE].tolerance)
 
 
 def _describe(limit: _Limit, value: float, bound: float) -> str:

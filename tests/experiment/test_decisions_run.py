@@ -84,7 +84,7 @@ def test_a_fusion_is_a_weighted_sum_and_a_model(out, people, tmp_path, command):
 
 @pytest.mark.slow
 def test_verify_uses_the_runs_calibration(out, people, command):
-    photos, model = people["path"].iloc[[0, 1]].tolist(), out / "a/model.zarr"
+    photos, model = people["path"].iloc[[0, 2]].tolist(), out / "a/model.zarr"
     method = results_of(out)["methods"]["a"]
     verdict = distlbp.verify(model, *photos, far=0.01, assume_aligned=True)
     assert verdict.accepted is None  # Six people back no such rate.

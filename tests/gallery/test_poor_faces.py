@@ -22,8 +22,7 @@ def test_noisy_strangers_get_hits_and_a_reason_but_no_name(
     gallery, faces, noisy, model, is_measured
 ):
     poor = distlbp.encode(model, noisy, where="subject == 's0000'")
-    well_lit = "'s0000' < subject < 's0010' and lighting == 'controlled'"
-    clean = distlbp.encode(model, faces, where=well_lit)
+    clean = distlbp.encode(model, faces, where="'s0000' < subject < 's0010'")
     if is_measured:
         assert gallery.enroll(clean, model=model)["poor"] == []
         named = gallery.enroll(poor)["poor"]
@@ -44,11 +43,8 @@ def test_noisy_strangers_get_hits_and_a_reason_but_no_name(
 
 
 def test_noisy_faces_get_names_where_the_calibration_met_such(gallery, noisy, model):
-    poor = {each["path"] for each in gallery.enroll(noisy, model=model)["poor"]}
-    probes = gallery.search(noisy, fpir=0.3).probes
-    # The dimmest few stand out even among noisy faces.
-    assert {probe.path for probe in probes if probe.identity is None} == poor
-    assert len(poor) < 0.05 * len(probes)
+    assert gallery.enroll(noisy, model=model)["poor"] == []
+    assert all(probe.identity for probe in gallery.search(noisy, fpir=0.3).probes)
 
 
 def test_a_blank_is_never_compared(gallery, drawn, model, tmp_path):

@@ -19,8 +19,8 @@ def faces(faces):
 
 @pytest.fixture
 def verify(drawn, faces):
-    # Two shots in controlled light. The others may be too dim and noisy for a decision.
-    photos = [drawn.parent / path for path in faces["path"].values[[0, 2]]]
+    # Two well-lit shots. Left unaligned, dimmer ones are too noisy for a decision.
+    photos = [drawn.parent / path for path in faces["path"].values[[6, 8]]]
     return lambda model, **options: distlbp.verify(model, *photos, assume_aligned=True, **options)
 
 

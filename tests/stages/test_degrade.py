@@ -12,6 +12,7 @@ import distlbp
 from distlbp import DistlbpError, degrade
 from distlbp.degradation import RANDOM_LEVELS, degrade_crops, random_damage
 from distlbp.images.quality_range import QualityRange
+from distlbp.variables import PIXEL_QUALITY_COLUMNS
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,14 @@ def test_noise_counts_against_the_contrast_for_a_decision_but_not_in_the_audit()
     faces = {"crop_noise": np.array([0.8, 0.8, 1.2]), "crop_contrast": np.array([40, 20, 40])}
     assert QualityRange.ordinary().contains(faces).tolist() == [True, False, False]
     assert QualityRange.lenient().contains(faces).all()
+
+
+def test_a_sets_range_takes_in_its_dimmest_faces_but_not_far_noisier_ones():
+    faces = dict.fromkeys(PIXEL_QUALITY_COLUMNS, np.ones(20))
+    faces["crop_contrast"] = np.r_[np.full(19, 40), 26]
+    assert QualityRange.of(faces).contains(faces).all()
+    faces["crop_contrast"][-1] = 13
+    assert QualityRange.of(faces).contains(faces).tolist() == [True] * 19 + [False]
 
 
 def test_a_range_does_not_limit_a_measure_that_it_does_not_list():
