@@ -79,7 +79,7 @@ def poor_photos():
 
 
 def lfw_protocols():
-    best = {"methods": ["highdim-lbp"], "frontalize": True}
+    best = {"methods": ["highdim-lbp"], "frontalize": True, "settings": {"restore": False}}
     yield "lfw", "view-2", best | {"pairs": "pairs.txt"}
     yield "lfw", "view-2-chi2", {"methods": ["lbp-chi2"], "pairs": "pairs.txt"}
     yield "lfw", "blufr", best | {"manifest": "blufr.csv", "store_scores": False}
