@@ -164,7 +164,7 @@ class Training:
             return self._damaged(positions)
         assert self.mesh is not None
         assert self.place_meshes is not None
-        loses_detail = np.array([_loses_detail(self.seed, position) for position in positions])
+        loses_detail = np.array([_loses_detail(self.seed, row) for row in positions.tolist()])
         remeshed = np.flatnonzero(loses_detail & has_mesh(self.mesh))
         mesh = self.mesh.copy()
         if len(remeshed):

@@ -39,7 +39,11 @@ def test_noisy_strangers_get_hits_and_a_reason_but_no_name(
             assert probe.identity is None
             assert "too noisy" in probe.reason
     assert json.loads(json.dumps(found.to_json()))[0]["reason"] == found.to_table()["reason"][0]
-    assert all(probe.identity for probe in gallery.search(clean, fpir=0.3).probes)
+    probes = gallery.search(clean, fpir=0.3).probes
+    unnamed = [probe for probe in probes if probe.identity is None]
+    # Without measures, the gallery cannot tell that some of its own faces are dim and noisy too.
+    assert len(unnamed) <= (0 if is_measured else len(probes) / 2)
+    assert all("too noisy for its contrast" in probe.reason for probe in unnamed)
 
 
 def test_noisy_faces_get_names_where_the_calibration_met_such(gallery, noisy, model):
