@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DamagedStoreError, DistlbpError
+from distlbp.errors import DamagedStoreError, DistlbpError, check_type
 from distlbp.formats.columns import LANDMARKS
 from distlbp.gallery import changes
 from distlbp.gallery.check import check_gallery
@@ -169,7 +169,7 @@ class Gallery:
         """
         names = _listed("subjects", subjects, str, "a name or a list of names, as text")
         places = _listed("paths", paths, str | os.PathLike | Location, "a path or a list of paths")
-        _check_type("missing_ok", missing_ok, bool | np.bool_, "True or False")
+        check_type("missing_ok", missing_ok, bool | np.bool_, "True or False")
         _check_timeout(timeout)
         try:
             with with_restore_advice(self.location):
@@ -446,36 +446,31 @@ def _vector_batches(rows: Array, size: int) -> Iterator[tuple[Columns, Array]]:
     report("search", len(rows), len(rows))
 
 
-def _check_type(name: str, value: object, kind: Any, description: str) -> None:
-    if not isinstance(value, kind):
-        raise DistlbpError(f"`{name}` is {description}; got {type(value).__name__}.")
-
-
 def _check_source(name: str, source: object) -> None:
     if not is_in_memory(source):
         kinds = (str, os.PathLike, Location, pd.DataFrame, xr.Dataset, xr.DataArray)
         described = "a path, a table of paths, faces or features, or vectors or images in memory"
-        _check_type(name, source, kinds, described)
+        check_type(name, source, kinds, described)
 
 
 def _check_labels(subject: object, metadata: object) -> None:
     kinds = (str, list, tuple, range, np.ndarray, pd.Series, pd.Index, type(None))
-    _check_type("subject", subject, kinds, "a name as text, or a list with one for each image")
-    _check_type("metadata", metadata, (pd.DataFrame, Mapping, type(None)), "a table or a mapping")
+    check_type("subject", subject, kinds, "a name as text, or a list with one for each image")
+    check_type("metadata", metadata, (pd.DataFrame, Mapping, type(None)), "a table or a mapping")
 
 
 def _check_rule(among: object) -> None:
-    _check_type("among", among, str | None, "a rule, as text, such as \"site == 'ams'\"")
+    check_type("among", among, str | None, "a rule, as text, such as \"site == 'ams'\"")
 
 
 def _check_timeout(timeout: float) -> None:
-    _check_type("timeout", timeout, Real, "a number of seconds")
+    check_type("timeout", timeout, Real, "a number of seconds")
     if not timeout >= 0:
         raise DistlbpError(f"`timeout` is a number of seconds, 0 or more; got {timeout}.")
 
 
 def _check_threshold(threshold: float | None) -> None:
-    _check_type("threshold", threshold, Real | None, "a score")
+    check_type("threshold", threshold, Real | None, "a score")
     if threshold is not None and not math.isfinite(threshold):
         raise DistlbpError(f"`threshold` is a finite score; got {threshold}.")
 
@@ -504,5 +499,5 @@ def _listed(name: str, given: Any, kind: Any, description: str) -> list[Any]:
     is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes)
     values = list(given) if is_list else [given]
     for value in values:
-        _check_type(name, value, kind, description)
+        check_type(name, value, kind, description)
     return values
