@@ -136,15 +136,20 @@ def _warp_one(image: Array, to_source: Array, shape: tuple[int, int]) -> Array:
     return warped
 
 
-def aligned_colour_crop(image: Array, landmarks: Array) -> Array:
-    """What is stored in colour of a face with landmarks (5, 2): the ArcFace template and a margin.
+def colour_transforms(landmarks: Array) -> Array:
+    """Transforms (faces, 2, 3) from colour crops to photos with these landmarks (faces, 5, 2).
 
-    The grey crop would not do for a network, since the eyes of a turned face lie close together,
-    and aligning by them alone cuts off the chin.
+    A colour crop is the ArcFace template and a margin. The grey crop would not do for a network,
+    since the eyes of a turned face lie close together, and aligning by them cuts off the chin.
     """
-    to_source = similarity_transform(BOX_EYES, landmarks[:2])
-    from_colour = invert(_box_to_colour(box_landmarks(landmarks[None])))[0]
-    return _warp_one(image, compose(to_source, from_colour), crop_shape(aligned=True))
+    to_source = similarity_transform(BOX_EYES, landmarks[:, :2])
+    from_colour = invert(_box_to_colour(box_landmarks(landmarks)))
+    return compose(to_source, from_colour)
+
+
+def aligned_colour_crop(image: Array, to_source: Array) -> Array:
+    """What is stored in colour of a face with landmarks, given its row of `colour_transforms`."""
+    return _warp_one(image, to_source, crop_shape(aligned=True))
 
 
 def _box_to_colour(landmarks: Array) -> Array:

@@ -4,10 +4,10 @@ A grey crop is resampled from the photo's luma, which a JPEG holds as it is. The
 crop would differ from that, so colour faces keep both. `distlbp.faces` defines their frames.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,11 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.faces import (
     BOX_COLUMNS,
     LANDMARK_COLUMNS,
+    LANDMARKS,
     aligned_colour_crop,
     as_rgb,
     colour_crop_shape,
+    colour_transforms,
     grey_levels,
     plain_colour_crop,
 )
@@ -141,17 +143,20 @@ def cut_in_colour(
     A picture without a digest has failed, and stays blank.
     """
     digests = list(digests)
+    sources = list(zip(pictures, source_digests, strict=True))
+    usable = np.flatnonzero([digest != "" for digest in digests])
+    landmarks, boxes = np.hsplit(geometry[usable], [len(LANDMARK_COLUMNS)])
     is_aligned = aligner.alignment != "none"
+    if is_aligned:
+        cut: Callable[[Array, Any], Array] = aligned_colour_crop
+        # For all at once, since one alone takes longer than its warp.
+        places: list[Any] = list(colour_transforms(landmarks.reshape(-1, len(LANDMARKS), 2)))
+    else:
+        cut = plain_colour_crop
+        places = [None if np.isnan(box).any() else box for box in boxes]
     crops = np.zeros((len(geometry), *colour_crop_shape(is_aligned)), np.uint8)
-    for row, (picture, source_digest) in enumerate(zip(pictures, source_digests, strict=True)):
-        if not digests[row]:
-            continue
-        image = colour_pixels(picture, source_digest)
-        landmarks, box = np.split(geometry[row], [len(LANDMARK_COLUMNS)])
-        if is_aligned:
-            crop = aligned_colour_crop(image, landmarks.reshape(-1, 2))
-        else:
-            crop = plain_colour_crop(image, None if np.isnan(box).any() else box)
+    for row, place in zip(usable, places, strict=True):
+        crop = cut(colour_pixels(*sources[row]), place)
         crops[row] = as_rgb(crop[None])[0]
     return aligner.add_noise(crops, digests)
 
