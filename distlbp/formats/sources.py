@@ -97,10 +97,13 @@ def read_source(
     return pd.DataFrame({"path": [location.name], "location": [location.url], "subject": [""]})
 
 
-def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
+def read_frame(
+    frame: pd.DataFrame, *, has_files: bool = True, require_subject: bool = True
+) -> pd.DataFrame:
     """Check a table's columns as a manifest's are. Relative paths start at the working folder.
 
     Without `has_files` the table labels a stack: it needs no `path` and gets no `location`.
+    Without `require_subject`, an unknown subject is ``""``.
     """
     what = "The table" if has_files else "The stack"
     frame = frame.reset_index(drop=True)
@@ -111,11 +114,14 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
     locations = frame.pop("location") if is_from_source else None
     titles = [str(title) for title in frame.columns]
     names = manifest_names(titles) if has_files else standard_names(titles)
-    needed = {"path", "subject"} if has_files else {"subject"}
-    if frame.empty or not needed <= set(names) or "" in names or len(set(names)) < len(names):
+    needed = ["path"] if has_files else []
+    if require_subject:
+        needed.append("subject")
+    if frame.empty or not set(needed) <= set(names) or "" in names or len(set(names)) < len(names):
+        columns_needed = f", {' and '.join(needed)}," if needed else ""
         raise DistlbpError(
-            f"{what} needs some rows, {' and '.join(sorted(needed))}, and one name for each "
-            f"column. It has {len(frame):,} rows of {some_of(titles, 20)}."
+            f"{what} needs some rows{columns_needed} and one name for each column. It has "
+            f"{len(frame):,} rows of {some_of(titles, 20)}."
         )
     frame = frame.set_axis(names, axis=1)
     columns = {
@@ -128,7 +134,7 @@ def read_frame(frame: pd.DataFrame, *, has_files: bool = True) -> pd.DataFrame:
         paths = columns["path"].paths()
     if locations is None:
         locations = locate(Location.of(os.curdir), paths) if has_files else paths
-    table = face_table(Location(what), paths, locations, columns, require_subject=True)
+    table = face_table(Location(what), paths, locations, columns, require_subject=require_subject)
     if has_files and not is_from_source:
         add_extensions(table)
     for name in table.columns.intersection(names).difference(_STANDARD_COLUMNS):

@@ -87,7 +87,7 @@ def _row_format(state: State | None, model: Model) -> tuple[int, "np.dtype[Any]"
 
 def _imported(vectors: Array, state: State) -> xr.Dataset | None:
     """The vectors imported under the gallery's name, in the metric that its identity stands for."""
-    listing = pd.DataFrame({"subject": ["unknown"] * len(vectors)})
+    listing = pd.DataFrame({"path": range(len(vectors))})
     for metric in METRICS if not state.has_model else ():
         features = import_embeddings(vectors, listing, name=state.method, metric=metric)
         if state.shards:

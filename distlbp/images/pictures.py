@@ -66,8 +66,10 @@ class Pictures:
     colour_crops: xr.Variable | None = None
 
     @classmethod
-    def of(cls, source: Source, pattern: str | None = None) -> "Pictures":
-        """List a source's pictures, without reading any."""
+    def of(
+        cls, source: Source, pattern: str | None = None, *, require_subject: bool = True
+    ) -> "Pictures":
+        """List a source's pictures, without reading any. A stack always needs its subjects."""
         if isinstance(source, str | os.PathLike | Location):
             location = Location.of(source)
             if is_store(location):
@@ -75,12 +77,12 @@ class Pictures:
                     f"{source} is a store already, not a folder of images or a manifest."
                 )
             if not is_zarr_group(location):
-                return cls(read_source(source, pattern=pattern))
+                return cls(read_source(source, pattern=pattern, require_subject=require_subject))
             source = _open_zarr_group(location)
         if pattern is not None:
             raise DistlbpError("A pattern describes a folder, but the source is not one.")
         if isinstance(source, pd.DataFrame):
-            return cls(read_frame(source))
+            return cls(read_frame(source, require_subject=require_subject))
         if isinstance(source, xr.DataArray):
             return cls._of_stack(source.to_dataset(name=IMAGE))
         if isinstance(source, xr.Dataset):

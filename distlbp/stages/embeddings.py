@@ -102,10 +102,7 @@ def _listed_images(embeddings: "Embeddings", manifest: Any) -> pd.DataFrame:
         if manifest.columns.empty:
             raise DistlbpError("The array has no `subject` or `path`, so give a `manifest` for it.")
     if isinstance(manifest, pd.DataFrame):
-        has_subjects = any(str(column).lower() == "subject" for column in manifest)
-        labelled = manifest if has_subjects else manifest.assign(subject="unknown")
-        table = read_frame(labelled, has_files=False)
-        table = table if has_subjects else table.assign(subject="")
+        table = read_frame(manifest, has_files=False, require_subject=False)
     elif manifest is None or (isinstance(source, Location) and Location.of(manifest) == source):
         assert isinstance(source, Location)
         table = read_vectors(source).table()
