@@ -15,8 +15,8 @@ from distlbp.errors import DistlbpError, some_of
 from distlbp.fingerprints import fingerprint, text_digests
 from distlbp.formats.columns import plain_text, standard_names
 from distlbp.formats.rules import Rule
-from distlbp.formats.sources import read_frame, read_source
-from distlbp.gallery.photos import BLANK, EncodedPhotos, PhotoEncoder, Staging
+from distlbp.formats.sources import read_frame
+from distlbp.gallery.photos import BLANK, EncodedPhotos, PhotoEncoder, Staging, mark_blanks
 from distlbp.gallery.shards import INTERNAL_COLUMN
 from distlbp.gallery.state import SEEN, State
 from distlbp.gallery.vectors import given_vectors, vector_features
@@ -25,8 +25,8 @@ from distlbp.images.detection import NO_FACE, Detector
 from distlbp.images.in_memory import InMemory, is_in_memory, photos_table
 from distlbp.images.mesh import with_meshes_in_memory
 from distlbp.images.pictures import BLOCK_PICTURES, Pictures, Source, hash_files, is_zarr_group
-from distlbp.images.quality import has_quality, with_resolution
-from distlbp.images.quality_range import Columns, are_blank
+from distlbp.images.quality import has_quality
+from distlbp.images.quality_range import Columns
 from distlbp.locations import Location
 from distlbp.runtime.progress import hide_progress, log, report
 from distlbp.runtime.tasks import consume_blocks, thread_count
@@ -110,8 +110,7 @@ class GalleryInput:
             raise DistlbpError("`pattern` describes a folder, but the source is faces or features.")
         table = _features_table(dataset) if "feature" in dataset else table_of(dataset)
         if has_quality(table):
-            is_blank = (table["failure"] == "") & are_blank(table)
-            table["failure"] = table["failure"].mask(is_blank, BLANK)
+            mark_blanks(table)
         return cls(table, dataset)
 
     @classmethod
@@ -215,7 +214,7 @@ class GalleryInput:
             for photos, encoded in self._encode_photos(stage, size, skip_unreadable, None):
                 labels = {name: photos[name].to_numpy() for name in ("path", "subject")}
                 features = nothing if encoded.features is None else encoded.features
-                yield labels | encoded.columns, features
+                yield encoded.table.assign(**labels), features
             return
         count = len(self.table)
         # Features need no Dataset of their own for each batch.
@@ -271,8 +270,7 @@ class GalleryInput:
     ) -> Iterator[tuple[pd.DataFrame, EncodedPhotos]]:
         """Each batch's rows of the table, and what became of them."""
         assert self.model is not None
-        encoder = PhotoEncoder.of(self.model, self.table, self.detector, self.one_face)
-        encoder = replace(encoder, staging=staging)
+        encoder = PhotoEncoder.of(self.model, self.detector, self.one_face, staging)
         count = len(self.table)
         failures: list[str] = []
         for start in range(0, count, size):
@@ -281,7 +279,7 @@ class GalleryInput:
             block_rows = _block_rows(len(photos)) if staging is None else staging.chunk_rows
             with hide_progress():
                 encoded = encoder.encode_photos(photos, block_rows, start)
-            found = encoded.columns["failure"].tolist()
+            found = encoded.table["failure"].tolist()
             failures += found
             if not (skip_unreadable or set(found).issubset(_FACELESS)):
                 break  # The check below raises.
@@ -303,10 +301,9 @@ class GalleryInput:
         batches = [
             e for _, e in self._encode_photos("enroll images", size, skip_unreadable, staging)
         ]
-        found = {n: np.concatenate([b.columns[n] for b in batches]) for n in batches[0].columns}
+        found = pd.concat([batch.table for batch in batches], ignore_index=True)
         files = [each if isinstance(each, str) else "" for each in self.table["location"].tolist()]
-        added = found | {"location": files, "original": found["digest"]}
-        table = with_resolution(pd.DataFrame(dict(self.table.items()) | added))
+        table = pd.DataFrame(dict(self.table.items()) | dict(found.items()) | {"location": files})
 
         examples = [batch.features for batch in batches if batch.features is not None]
         if not examples:
@@ -373,11 +370,10 @@ def _label_table(columns: dict[str, Any], count: int) -> pd.DataFrame:
                 f"The source has {count:,} images or vectors, but there are {len(lists[name]):,} "
                 f"values of {name}. Give one for each, in their order."
             )
-    frame = pd.DataFrame(lists)
     missing = {"path", "subject"} - set(standard_names(list(columns)))
-    if "subject" in missing:  # The reader insists on one.
-        frame["subject"] = "unknown"
-    return read_frame(frame, has_files=False).drop(columns=list(missing))
+    has_subject = "subject" not in missing
+    table = read_frame(pd.DataFrame(lists), has_files=False, require_subject=has_subject)
+    return table.drop(columns=list(missing))
 
 
 def _as_dataset(
@@ -432,14 +428,9 @@ def _hash_rows(_: Index, block: Array) -> list[str]:
 
 
 def _list_photos(source: Any, pattern: str | None, labelled: bool) -> pd.DataFrame:
-    if not isinstance(source, pd.DataFrame):
-        return read_source(source, pattern=pattern, require_subject=labelled)
-    if SEEN in source and "digest" in source:
+    if isinstance(source, pd.DataFrame) and SEEN in source and "digest" in source:
         source = _entries_as_photos(source)
-    if labelled or "subject" in standard_names([str(name) for name in source]):
-        return Pictures.of(source, pattern).table
-    # The reader insists on a subject.
-    return Pictures.of(source.assign(subject="unknown"), pattern).table.assign(subject="")
+    return Pictures.of(source, pattern, require_subject=labelled).table
 
 
 def _entries_as_photos(entries: pd.DataFrame) -> pd.DataFrame:

@@ -77,7 +77,8 @@ def encode(
         raise DistlbpError(f"`chunk_rows` is a whole number above 0; got {chunk_rows!r}.")
     model = Model.open(model)
     detects = model.alignment == "detected" and not assume_aligned
-    listed = select_where(as_faces(faces, detect=detects, colour=model.colour), where)
+    every_face = as_faces(faces, detect=detects, colour=model.colour, hashes_colour=False)
+    listed = select_where(every_face, where)
     chosen = select_where(usable(listed), None)
     if not assume_aligned:
         model.check_alignment(chosen.attrs["alignment"])

@@ -18,7 +18,6 @@ from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_seed
 from distlbp.fingerprints import fingerprint
 from distlbp.images.alignment import (
-    FEW_PHOTOS,
     Aligner,
     alignment_of,
     check_failures,
@@ -43,8 +42,8 @@ from distlbp.images.pictures import Source as Source
 from distlbp.images.pictures import hash_files as hash_files
 from distlbp.images.quality import has_quality, with_quality
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, compute_blocks, consume_blocks, map_tasks, thread_count
-from distlbp.stores.chunks import ChunkedArray, Index, Layout, even_chunk, read_json
+from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
+from distlbp.stores.chunks import ChunkedArray, Index, Layout, checksum, even_chunk, read_json
 from distlbp.stores.read import Store, is_store
 from distlbp.stores.rows import Origin, lazy_variable, recorded_origin
 from distlbp.stores.samples import (
@@ -137,7 +136,7 @@ def ingest_fingerprint(source: Source, **options: Any) -> str:
 
 
 def as_faces(source: Source, **options: Any) -> xr.Dataset:
-    """The faces of any source, failed ones included. The options are those of `ingest`.
+    """The faces of any source, failed ones included. The options are those of `_Options`.
 
     A faces store, or faces that a stage gave, are taken as they are. Anything else is ingested
     lazily, and so are faces whose pixels were changed or are to get noise. With `colour`, faces
@@ -180,48 +179,35 @@ def ingested_faces(source: Source) -> xr.Dataset | None:
 
 
 def load_faces(
-    photos: pd.DataFrame | Pictures,
+    photos: pd.DataFrame,
     *,
     detector: Detector | None = None,
     one_face: bool = False,
     colour: bool = False,
 ) -> xr.Dataset:
-    """The faces of some photos, with their crops in memory. Each is decoded and detected once.
+    """The faces of some photos, cropped by the calling thread and held in memory.
 
     Pictures that cannot be used keep their rows, with the reason in `failure`. Copies are not
     searched for, so `original` is each picture's own `digest`.
 
     Parameters
     ----------
-    photos : a table with each photo's `location`, as `read_source` gives it, or any `Pictures`
+    photos : a table with each photo's `location`, as `read_source` gives it
     detector : finds the faces. Without it they are aligned by the table's eyes, if it has any.
     one_face : a photo with several comparable faces fails, unless a box says who is meant
     colour : as for `ingest`
     """
-    pictures = photos if isinstance(photos, Pictures) else Pictures(photos.reset_index(drop=True))
-    aligner = Aligner(alignment_of(pictures.table, detector), detector, one_face=one_face)
-    cropper = Cropper(pictures, aligner)
-    are_few = pictures.stack is None and len(pictures) <= FEW_PHOTOS
-    if are_few:
-        blocks = [crop_block(aligner, pictures.table["location"], source_places(pictures.table))]
-    else:
-        share = -(-len(pictures) // thread_count())
-        length = _block_length(pictures, min(share, BLOCK_PICTURES))
-        blocks = compute_blocks("read photos", cropper.first_pass("read photos", length))
-
-    crops = np.concatenate([block.crops for block in blocks])
-    table = cropper.table(aligner.findings_table(block.findings) for block in blocks)
-    table = with_hashes(table, CropSummary.of(crops)).assign(original=table["digest"])
-    images: dict[str, Any] = {IMAGE: (_DIMS, crops)}
+    aligner = Aligner(alignment_of(photos, detector), detector, one_face=one_face)
+    cropper = Cropper(Pictures(photos.reset_index(drop=True)), aligner)
+    files = photos["location"]
+    block = crop_block(aligner, files, source_places(photos))
+    table = cropper.table([aligner.findings_table(block.findings)])
+    table = with_hashes(table, CropSummary.of(block.crops)).assign(original=table["digest"])
+    images: dict[str, Any] = {IMAGE: (_DIMS, block.crops)}
     if colour:
         in_colour = ColourCropper(cropper)
-        digests = [digest for block in blocks for digest in block.source_digests]
-        if are_few:
-            files = pictures.table["location"]
-            rgb = cut_in_colour(aligner, files, source_geometry(table), table["digest"], digests)
-        else:
-            lazy = in_colour.crops(table, digests, length)
-            rgb = np.concatenate(compute_blocks(COLOUR_STAGE, lazy))
+        geometry = source_geometry(table)
+        rgb = cut_in_colour(aligner, files, geometry, table["digest"], block.source_digests)
         table = in_colour.with_checksums(table, crop_checksums(rgb))
         images[COLOUR_IMAGE] = in_colour.dims, rgb
     return sample_dataset(table, kind="faces", **cropper.attrs).assign(images)
@@ -229,7 +215,15 @@ def load_faces(
 
 @dataclass(frozen=True)
 class _Options:
-    """The options of `ingest`, checked."""
+    """The options of `ingest`, checked, and two more for callers within the package.
+
+    Attributes
+    ----------
+    require_subject : as for `read_source`
+    hashes_colour : if false, lazy faces take each `COLOUR_CHECKSUM` from the photo and not from its
+        colour crop. That spares a pass over the photos, but cannot show that a crop was changed,
+        so such faces must not reach a user.
+    """
 
     pattern: str | None = None
     detect: bool = False
@@ -239,6 +233,8 @@ class _Options:
     noise: float = 0.0
     seed: int = 0
     chunk_faces: int = BLOCK_PICTURES
+    require_subject: bool = True
+    hashes_colour: bool = True
 
     def __post_init__(self) -> None:
         flag = (bool | np.bool_, "True or False")
@@ -288,7 +284,7 @@ def _cropper(source: Source, options: _Options) -> Cropper:
     if isinstance(source, xr.Dataset) and "crop_checksum" not in source:
         faces = ingested_faces(source)
         source = source if faces is None else faces
-    pictures = Pictures.of(source, options.pattern)
+    pictures = Pictures.of(source, options.pattern, require_subject=options.require_subject)
     cropper = Cropper.of(pictures, options.detect, options.detector, options.noise, options.seed)
     # This refuses metadata that no store can hold, before any picture is read.
     sample_dataset(pictures.table.select_dtypes("datetime"))
@@ -333,8 +329,12 @@ def _ingest_lazily(source: Source, options: _Options, checks_failures: bool = Tr
         return faces
 
     rgb = in_colour.crops(table, digests, length)
-    checksums = consume_blocks(COLOUR_STAGE, rgb, _block_checksums, np.ndindex(rgb.numblocks))
-    table = in_colour.with_checksums(table_of(faces), chain.from_iterable(checksums))
+    if options.hashes_colour or cropper.aligner.is_cropped:
+        parts = consume_blocks(COLOUR_STAGE, rgb, _block_checksums, np.ndindex(rgb.numblocks))
+        checksums = list(chain.from_iterable(parts))
+    else:
+        checksums = [checksum(digest.encode()) for digest in digests]
+    table = in_colour.with_checksums(table_of(faces), checksums)
     colour_fingerprint = fingerprint(cropper.fingerprint(digests), table[COLOUR_CHECKSUM])
     return with_array(
         with_table(faces, table), COLOUR_IMAGE, in_colour.dims, rgb, colour_fingerprint

@@ -222,11 +222,11 @@ def test_lazy_faces_refuse_a_file_that_has_changed_since(folder):
         lazy.compute()
 
 
-@pytest.mark.parametrize(("count", "has_tasks"), [(2, False), (9, True)])
-def test_loaded_faces_equal_ingested_ones(drawn, faces, count, has_tasks):
+@pytest.mark.parametrize("count", [2, 9])
+def test_loaded_faces_equal_ingested_ones(drawn, faces, count):
     with counting_tasks() as tasks:
         loaded = load_faces(read_source(drawn)[:count])
-    assert bool(tasks) == has_tasks
+    assert not tasks
     assert loaded["image"].chunks is None
     assert for_user(loaded).equals(distlbp.open_dataset(faces).isel(sample=slice(count)))
 
