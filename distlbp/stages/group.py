@@ -4,6 +4,9 @@ Two groups are joined while the mean score between their faces passes a threshol
 Unlike joining any two faces that match, that does not let a chain of look-alikes merge everyone.
 Average linkage needs all scores among its faces, so it runs on parts of the set: the faces' nearest
 neighbours say which belong in one part.
+
+Strangers look alike if both photos are poor in the same way. So a score between two poor faces
+counts for no more than the threshold, and only a good face can bring them together.
 """
 
 import math
@@ -16,15 +19,21 @@ import pandas as pd
 import xarray as xr
 
 from distlbp.arrays import Array
-from distlbp.errors import DistlbpError, check_type
-from distlbp.formats.sources import read_frame, read_source
-from distlbp.images.pictures import is_zarr_group
+from distlbp.errors import DistlbpError, check_type, some_of
+from distlbp.images.pictures import Pictures, is_zarr_group
+from distlbp.images.quality import has_quality
+from distlbp.images.quality_range import QualityRange
 from distlbp.kernels.comparator import Comparator
 from distlbp.locations import Location, PathLike
 from distlbp.runtime.progress import log
 from distlbp.runtime.tasks import Blocks, map_block_groups, thread_count
 from distlbp.stages.arguments import PhotoOptions
-from distlbp.stages.calibrate import people_needed, stored_calibration
+from distlbp.stages.calibrate import (
+    ModelCalibration,
+    people_needed,
+    stored_calibration,
+    with_model_meshes,
+)
 from distlbp.stages.embeddings import as_features
 from distlbp.stages.encode import encode_faces
 from distlbp.stages.ingest import Source, as_faces
@@ -118,10 +127,14 @@ def group(
     # Each row is one face, whatever its metadata says of templates.
     features = features.drop_vars("template", errors="ignore")
     comparator = Matcher.of(features, features).comparator
+    calibration = None if opened is None else stored_calibration(opened)
+    is_poor, calibration = _find_poor_faces(table_of(features), calibration)
     if threshold is None:
         rate = far or min(_HIGHEST_DEFAULT_FAR, 1 / count_samples(features))
-        threshold = _threshold_at(rate, features, comparator, opened)
-    groups = _number_by_size(cluster(features, comparator, threshold))
+        has_enough_good = np.count_nonzero(~is_poor) >= _FEWEST_FACES_FOR_A_THRESHOLD
+        sample = select(features, ~is_poor) if has_enough_good else features
+        threshold = _threshold_at(rate, sample, comparator, calibration)
+    groups = _number_by_size(cluster(features, comparator, threshold, is_poor))
     return _as_manifest(table, groups, threshold)
 
 
@@ -152,42 +165,61 @@ def _encode(
 ) -> tuple[xr.Dataset, pd.DataFrame]:
     """The features, in memory, and their faces' table, which says where any photos lie."""
     photos = _list_photos(source)
-    if photos is None:
-        faces = as_faces(source, skip_unreadable=skip_unreadable)
-        if not options.assume_aligned:
-            model.check_alignment(faces.attrs["alignment"])
-    else:
-        detector = options.detector_for(model, photos)
-        named = photos.assign(subject=photos["subject"].mask(photos["subject"] == "", "unknown"))
-        faces = as_faces(
-            named,
-            detect=detector is not None,
-            detector=options.detector,
-            skip_unreadable=skip_unreadable,
-        )
-    faces = usable(select_where(faces, where))
+    detects = photos is not None and options.detector_for(model, photos) is not None
+    faces = as_faces(
+        source if photos is None else photos,
+        detect=detects,
+        detector=options.detector,
+        skip_unreadable=skip_unreadable,
+        colour=model.colour,
+        require_subject=False,
+        hashes_colour=False,
+    )
+    if photos is None and not options.assume_aligned:
+        model.check_alignment(faces.attrs["alignment"])
+    faces = select_where(usable(select_where(faces, where)), None)
     table = table_of(faces) if photos is None else photos.iloc[faces["row"].to_numpy()]
-    return load(encode_faces(model, select_where(faces, None)), "feature"), table
+    return load(encode_faces(model, with_model_meshes(model, faces)), "feature"), table
 
 
 def _list_photos(source: Source) -> pd.DataFrame | None:
     """The table of a folder or a manifest, which need name no subjects. None for other sources."""
     if isinstance(source, xr.Dataset | xr.DataArray):
         return None
-    if isinstance(source, pd.DataFrame):
-        labelled = source if "subject" in source else source.assign(subject="unknown")
-        table = read_frame(labelled)
-        return table if "subject" in source else table.assign(subject="")
-    location = Location.of(source)
-    if is_store(location) or is_zarr_group(location):
-        return None
-    return read_source(location, require_subject=False)
+    if not isinstance(source, pd.DataFrame):
+        location = Location.of(source)
+        if is_store(location) or is_zarr_group(location):
+            return None
+    return Pictures.of(source, require_subject=False).table
+
+
+def _find_poor_faces(
+    table: pd.DataFrame, calibration: ModelCalibration | None
+) -> tuple[Array, ModelCalibration | None]:
+    """Whether each face is poor, and the calibration if it holds for most of the faces.
+
+    If most faces are poor, as from one bad camera, they are the standard for this set.
+    """
+    if not has_quality(table):
+        return np.zeros(len(table), bool), calibration
+    alignment = "eyes" if "eye1_x" in table else "none"
+    quality = QualityRange.ordinary(alignment) if calibration is None else calibration.quality
+    is_poor = ~quality.contains(table)
+    if is_poor.mean() > 0.5:
+        calibration = None
+        is_poor = ~QualityRange.of(table[is_poor], alignment).contains(table)
+    if is_poor.any():
+        log.info(
+            "%d faces are poor, and join a group only through its better faces: %s.",
+            is_poor.sum(),
+            some_of(table["path"][is_poor]),
+        )
+    return is_poor, calibration
 
 
 def _threshold_at(
-    far: float, features: xr.Dataset, comparator: Comparator, model: Model | None
+    far: float, features: xr.Dataset, comparator: Comparator, calibration: ModelCalibration | None
 ) -> float:
-    calibration = None if model is None else stored_calibration(model)
     threshold = None
     if calibration is not None and calibration.people >= people_needed(far):
         threshold = calibration.scale.threshold_at(far)
@@ -230,9 +262,12 @@ def _deviations_above(rate: float) -> float:
     return -NormalDist().inv_cdf(rate)
 
 
-def cluster(features: xr.Dataset, comparator: Comparator, threshold: float) -> Array:
+def cluster(
+    features: xr.Dataset, comparator: Comparator, threshold: float, is_poor: Array
+) -> Array:
     """A number for each sample, equal within a group."""
     neighbours, scores = nearest_neighbours(features, _NEIGHBOURS, threshold)
+    neighbours[is_poor[:, None] & is_poor[neighbours]] = -1
     parts = _divide(neighbours, scores)
     groups = np.arange(count_samples(features))
     if not parts:
@@ -245,13 +280,13 @@ def cluster(features: xr.Dataset, comparator: Comparator, threshold: float) -> A
     tasks = _pack(parts, max(task_faces, _MOST_PART_FACES))
     order = np.concatenate(parts)
     rows = origin.select(order).lazy(tuple(sum(map(len, task)) for task in tasks))
-    sizes = [[len(part) for part in task] for task in tasks]
+    poor = [[is_poor[part] for part in task] for task in tasks]
     blocks = [[(number, 0)] for number in range(len(tasks))]
-    found = map_block_groups("group", rows, blocks, _cluster_parts, sizes, comparator, threshold)
+    found = map_block_groups("group", rows, blocks, _cluster_parts, poor, comparator, threshold)
     for part, labels in zip(parts, (each for task in found for each in task), strict=True):
         _, firsts, places = np.unique(labels, return_index=True, return_inverse=True)
         groups[part] = part[firsts][places]  # A group goes by the position of one of its faces.
-    return _join_large_groups(features, groups, comparator, threshold)
+    return _join_large_groups(features, groups, comparator, threshold, is_poor)
 
 
 def _divide(neighbours: Array, scores: Array) -> list[Array]:
@@ -289,11 +324,20 @@ def _pack(items: list[Any], most: int) -> list[list[Any]]:
 
 
 def _cluster_parts(
-    number: int, blocks: Blocks, sizes: list[list[int]], comparator: Comparator, threshold: float
+    number: int, blocks: Blocks, poor: list[list[Array]], comparator: Comparator, threshold: float
 ) -> list[Array]:
+    """The labels in each part of one task. `poor` marks the poor faces of every task's parts."""
     _, rows = next(blocks)
-    parts = np.split(rows, np.cumsum(sizes[number])[:-1])
-    return [_average_linkage(_all_scores(part, comparator), threshold) for part in parts]
+    cuts = np.cumsum([len(is_poor) for is_poor in poor[number]])[:-1]
+    # In float32, the threshold itself may be rounded up.
+    most_for_poor = np.nextafter(np.float32(threshold), -np.inf)
+    labels = []
+    for part, is_poor in zip(np.split(rows, cuts), poor[number], strict=True):
+        scores = _all_scores(part, comparator)
+        both_poor = np.ix_(is_poor, is_poor)
+        scores[both_poor] = np.minimum(scores[both_poor], most_for_poor)
+        labels.append(_average_linkage(scores, threshold))
+    return labels
 
 
 def _all_scores(rows: Array, comparator: Comparator) -> Array:
@@ -313,7 +357,7 @@ def _average_linkage(scores: Array, threshold: float) -> Array:
 
 
 def _join_large_groups(
-    features: xr.Dataset, groups: Array, comparator: Comparator, threshold: float
+    features: xr.Dataset, groups: Array, comparator: Comparator, threshold: float, is_poor: Array
 ) -> Array:
     """Join the groups of one person who was divided between parts.
 
@@ -326,7 +370,7 @@ def _join_large_groups(
     if len(members) < 2:
         return groups
     rng = np.random.default_rng(0)
-    samples = [rng.permutation(each)[:_REPRESENTATIVES] for each in members]
+    samples = [rng.permutation(each[~is_poor[each]])[:_REPRESENTATIVES] for each in members]
     leaders = select(features, np.array([sample[0] for sample in samples]))
     candidates, _ = nearest_neighbours(leaders, _NEIGHBOURS, threshold)
     pairs = {(min(a, b), max(a, b)) for a, row in enumerate(candidates.tolist()) for b in row}

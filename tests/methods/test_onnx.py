@@ -104,6 +104,24 @@ def test_settings_say_how_pixels_go_in(network, rng, tmp_path):
         np.testing.assert_allclose(rows, expected, atol=1e-3 * np.abs(expected).max())
 
 
+def test_photos_are_grouped_in_colour(photos, colour_faces, model):
+    table = read_manifest(photos)[:12].drop(columns="subject")
+    expected = distlbp.group(distlbp.encode(model, colour_faces.isel(sample=slice(12))))
+    assert distlbp.group(table, model)["group"].tolist() == expected["group"].tolist()
+
+
+def test_a_photo_whose_colour_alone_changed_is_encoded_again(photos, model, rng, tmp_path):
+    table = read_manifest(photos)[:1].assign(path=str(tmp_path / "face.png"))
+    shape = np.asarray(Image.open(read_manifest(photos)["path"][0])).shape[:2]
+    is_set = rng.integers(0, 2, (*shape, 1))
+    found = []
+    for colour in ([100, 0, 0], [30, 30, 30]):  # Both have the luma 30.
+        Image.fromarray((is_set * colour).astype(np.uint8)).save(table["path"][0])
+        found.append(distlbp.encode(model, table, tmp_path / "features").compute())
+    assert found[0]["digest"].equals(found[1]["digest"])
+    assert not np.array_equal(found[0]["feature"], found[1]["feature"])
+
+
 def test_the_network_gets_the_crops_that_users_can_write(colour_faces, network):
     few = colour_faces.isel(sample=[0, 9, 20])
     crops = distlbp.crops(few, 32).to_numpy()

@@ -15,6 +15,7 @@ from distlbp import DistlbpError
 from distlbp.stages import group as grouping
 from distlbp.stages import matcher
 from distlbp.stages.neighbours import nearest_neighbours
+from distlbp.variables import QUALITY_COLUMNS
 
 
 def people(rng, sizes, noise=0.7, length=64):
@@ -88,6 +89,11 @@ def model(drawn, tmp_path_factory):
     return folder / "model"
 
 
+@pytest.fixture(scope="module")
+def model_of_eyes(faces, tmp_path_factory):
+    return distlbp.train(faces, tmp_path_factory.mktemp("group") / "model", "lbp-chi2", {"grid": 4})
+
+
 def test_a_folder_of_any_layout_gives_a_manifest(drawn, model, tmp_path, command):
     (photos := tmp_path / "photos").mkdir()
     for subject in ("s0000", "s0001"):
@@ -101,6 +107,28 @@ def test_a_folder_of_any_layout_gives_a_manifest(drawn, model, tmp_path, command
     assert json.loads(command(*arguments, "--json"))[2] == {"path": "s0001a.png", "group": 1}
     (tmp_path / "people.csv").write_text(command(*arguments))
     assert distlbp.ingest(tmp_path / "people.csv")["subject"].values[3] == "group-1"
+
+
+def test_strangers_are_not_joined_for_being_poor_alike(faces, model_of_eyes):
+    stored = distlbp.open_dataset(faces)
+    is_poor = np.arange(stored.sizes["sample"]) % 6 < 2
+    clean = distlbp.encode(model_of_eyes, stored).compute()
+    noisy = distlbp.encode(model_of_eyes, distlbp.degrade(stored, noise=25)).compute()
+    mixed = xr.concat(
+        [clean.isel(sample=~is_poor), noisy.isel(sample=is_poor)], "sample", "minimal"
+    )
+
+    def most_people_in_a_group(features, **options):
+        found = distlbp.group(features, **options)
+        return found.groupby("group")["given_subject"].nunique().max()
+
+    threshold = distlbp.group(clean, far=0.01).attrs["threshold"]
+    unmeasured = mixed.drop_vars(QUALITY_COLUMNS, errors="ignore")
+    assert most_people_in_a_group(unmeasured, threshold=threshold) > 5
+    assert most_people_in_a_group(mixed, threshold=threshold) <= 2
+    assert most_people_in_a_group(mixed, far=0.01) <= 2
+    # Faces that are all poor are grouped by their own scores.
+    assert distlbp.group(noisy, far=0.01)["group"].duplicated().any()
 
 
 def test_mistakes_are_named(drawn, model, rng):
