@@ -205,6 +205,17 @@ def median_times(search, probes):
     return statistics.median(clock), statistics.median(processor)
 
 
+def faiss_median_times(index, probes):
+    """`median_times` of FAISS's search, on one thread or on all, whichever is quicker."""
+    import faiss
+
+    attempts = []
+    for threads in (1, WORKERS):
+        faiss.omp_set_num_threads(threads)
+        attempts.append(median_times(partial(index.search, k=TOP), probes))
+    return min(attempts)
+
+
 def live_probes(bench, entries, length):
     """One vector at a time, in this process: as it is, with a rule, and after an enrolment."""
     entries = bench.size(entries, 400)
@@ -222,7 +233,7 @@ def live_probes(bench, entries, length):
     with gallery:
         assert_same_scores(search(probes[0]), index.search(probes[:1], TOP)[0])
         ours = median_times(search, probes)
-        theirs = median_times(partial(index.search, k=TOP), probes)
+        theirs = faiss_median_times(index, probes)
         print_times("One vector", ours, "FAISS `IndexFlatIP`", theirs)
         bench.gap(f"One vector among {size}", ours[0], "FAISS `IndexFlatIP`", theirs[0], 1)
 
