@@ -392,5 +392,5 @@ def test_enrolling_again_updates_the_metadata(command, gallery, people):
     ],
 )
 def test_an_argument_of_the_wrong_type_is_named(gallery, method, arguments):
-    with pytest.raises(DistlbpError, match=f"`{list(arguments)[-1]}` (is|must be) .*; got "):
+    with pytest.raises(DistlbpError, match=f"`{list(arguments)[-1]}` must be .*; got "):
         getattr(gallery, method)(**arguments)
