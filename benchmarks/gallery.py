@@ -24,7 +24,7 @@ from benchmarks.common import Workbench, peak_memory, print_header, print_row, t
 from distlbp.fingerprints import text_digests
 from distlbp.gallery import stand_ins
 from distlbp.kernels.inner_product import cosine, unit_rows
-from distlbp.runtime.tasks import batches, map_tasks
+from distlbp.runtime.tasks import batches, current_client, map_tasks
 from distlbp.stages.model import Model
 from distlbp.stores.features import feature_layout, with_comparator
 from distlbp.stores.rows import origin_of
@@ -183,15 +183,16 @@ def duplicates_against_faiss(bench, folder, entries=200_000):
     gallery, index = enrolled_vectors(folder, entries, EMBEDDING_LENGTH, even_vectors)
     again = index.reconstruct_n(0, 10) + even_vectors(10, EMBEDDING_LENGTH, 0)
     gallery.enroll(again, subject=[f"again {number}" for number in range(10)])
-    with gallery:
-        ours, found = timed(gallery.duplicates)
-    assert {each.subjects for each in found} >= {(str(k), f"again {k}") for k in range(10)}
     probes = index.reconstruct_n(0, min(entries, SELF_SEARCH_PROBES))
     theirs = faiss_search(index, probes, 2)[0] * entries / len(probes)
+    del index
+    with gallery, peak_memory(current_client()) as peaks:
+        ours, found = timed(gallery.duplicates)
+    assert {each.subjects for each in found} >= {(str(k), f"again {k}") for k in range(10)}
     work = f"`duplicates` of {entries:,} × {EMBEDDING_LENGTH}"
     peer = f"FAISS `IndexFlatIP`, scaled from {len(probes):,} probes"
     bench.gap(work, ours, peer, theirs, 2)
-    return work, ours, {peer: theirs}
+    return f"{work}, with a driver of {peaks.driver:.2f} GB", ours, {peer: theirs}
 
 
 def median_times(search, probes):
@@ -221,7 +222,7 @@ def live_probes(bench, entries, length):
     entries = bench.size(entries, 400)
     folder = bench.folder / "gallery"
     gallery, index = enrolled_vectors(folder, entries, length, even_vectors)
-    probes = even_vectors(bench.size(31, 2), length, 0)
+    probes = even_vectors(bench.size(101, 2), length, 0)
     search = partial(gallery.search, top=TOP)
     in_one_site = partial(search, among="site == 3")
     size = f"{entries:,} × {length}"
