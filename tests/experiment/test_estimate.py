@@ -37,6 +37,20 @@ def test_a_dry_run_writes_nothing_and_leaves_no_face_behind(command, drawn, tmp_
     assert found["workers"] == 1
 
 
+@pytest.mark.slow
+def test_a_calibration_on_dev_faces_is_counted_until_it_is_stored(tmp_path):
+    distlbp.write_drawn_faces(tmp_path / "photos", subjects=24, images=2)
+    table = read_manifest(tmp_path / "photos/manifest.csv")
+    table["split"] = table["split"].replace("train", "dev")
+    run = save_manifest(table, tmp_path), tmp_path / "out"
+    stages = {each["stage"]: each for each in estimate(*run, methods="gabor")["stages"]}
+    # Each dev face is encoded once for every kind of damage.
+    assert stages["calibrate"]["core_seconds"] > stages["encode"]["core_seconds"]
+    distlbp.run(*run, methods="gabor")
+    found = shares(estimate(*run, methods="gabor", masks={"first": "query.session == 1"}))
+    assert (found["calibrate"], found["evaluate"]) == (1, 0)
+
+
 def test_a_dry_run_refuses_what_the_run_would(drawn, tmp_path):
     table = read_manifest(drawn)
     out = tmp_path / "out"
