@@ -112,7 +112,7 @@ class PhotoEncoder:
     ) -> EncodedPhotos:
         """One task's work. `geometry` has the given landmarks and boxes, in the columns `names`."""
         photos = pd.DataFrame(geometry, columns=names)
-        photos["location"] = pd.Series(pictures, dtype=object)
+        photos["location"] = pd.Series(np.fromiter(pictures, object), dtype=object)
         faces = load_faces(
             photos, detector=self.detector, one_face=self.one_face, colour=self.colour
         )
