@@ -53,6 +53,7 @@ _MAX_CANDIDATE_SHARE = 0.35
 #: A word is four bytes of a row. One accumulator of `add_byte_products` sums a run of words.
 _RUN_WORDS = 32
 _LINE_WORDS = 16
+_PAGE_WORDS = 1024
 # The largest norms of bytes that `add_byte_products` allows, less what rounding may add to them.
 # Two products, with one side moved up by 128, fit int16. So does half a run's sum, since 181² does.
 _PAIR_NORM = np.float32(109)
@@ -295,6 +296,9 @@ def _multiply(
             for k in range(pairs):
                 # A tile's queries outgrow the L2 cache, and the CPU does not foresee short rows.
                 prefetch(queries, following + _QUERIES * k)
+                # With only a few queries, the search would wait for the targets in memory.
+                for line in range(0, LANES, _LINE_WORDS):
+                    prefetch(panels, (panel * pairs + k) * LANES + _PAGE_WORDS + line)
                 targets = reinterpret(load(panels, (panel * pairs + k) * LANES, LANES), np.int16)
                 sums0 = sums0 + _pair_products(targets, item(queries, a * pairs + k))
                 sums1 = sums1 + _pair_products(targets, item(queries, b * pairs + k))
