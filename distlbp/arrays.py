@@ -1,6 +1,6 @@
 """The array type used in annotations, and what NumPy lacks. Docstrings give shapes and dtypes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,13 @@ def sorted_distinct(values: Array) -> Array:
     """As `numpy.unique`, which is many times slower for integers."""
     values = np.sort(values)
     return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
+def is_among(texts: Collection[Any], others: Collection[Any]) -> Array:
+    """As pandas' `isin`, which on a column of text takes microseconds for each of the others."""
+    import pandas as pd
+
+    return np.asarray(pd.Index(texts, dtype=object).isin(pd.Index(others, dtype=object)))
 
 
 def index_dtype(count: int) -> type:

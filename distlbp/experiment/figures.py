@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, is_among
 from distlbp.evaluation import Evaluation, best_threshold, compare
 from distlbp.evaluation.intervals import FEWEST_SUBJECTS, Estimate, Resampling
 from distlbp.experiment.averages import (
@@ -84,7 +84,7 @@ def _search_outcomes(job: Job) -> pd.DataFrame:
     found = job.evaluation.masks["all"].identification
     assert found is not None
     probes, gallery = job.trial.sample_tables(job.fold)
-    mated = probes.loc[probes["subject"].isin(gallery["subject"]), ["subject"]]
+    mated = probes.loc[is_among(probes["subject"], gallery["subject"]), ["subject"]]
     return mated.assign(is_correct=found.ranks == 1)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from distlbp.arrays import Array, renumbered, sorted_distinct
+from distlbp.arrays import Array, is_among, renumbered, sorted_distinct
 from distlbp.errors import DistlbpError, some_of
 from distlbp.evaluation import Failures
 from distlbp.experiment.settings import PoolingName, RunOptions
@@ -569,7 +569,7 @@ def _separate_dev(protocol: Protocol, allow_overlap: bool) -> Protocol:
         dev = fold.dev
         if len(dev):
             others = np.r_[fold.train, fold.tested]
-            is_shared = np.any([e.iloc[dev].isin(e.iloc[others]) for e in identities], axis=0)
+            is_shared = np.any([is_among(e.iloc[dev], e.iloc[others]) for e in identities], axis=0)
             if is_shared.any():
                 notes.append(
                     f"{is_shared.sum():,} dev images are left out, as their subjects or pictures "
@@ -608,7 +608,7 @@ def _hold_out_dev(protocol: Protocol, seed: int) -> Protocol:
             is_dev = held_out(table["subject"].iloc[fold.train], CALIBRATION_ONE_IN, seed)
             dev = fold.train[is_dev]
             train = fold.train[~is_dev]
-            is_copy = pictures.iloc[train].isin(pictures.iloc[dev]).to_numpy()
+            is_copy = is_among(pictures.iloc[train], pictures.iloc[dev])
             folds.append(replace(fold, train=train[~is_copy], dev=dev))
             notes.append(
                 "A fifth of the training subjects is held out, to set thresholds and calibrate."

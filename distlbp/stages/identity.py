@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, is_among
 from distlbp.kernels.real_rows import COSINE, RealRows, directions
 from distlbp.runtime.tasks import compute_blocks, map_rows
 from distlbp.stores.features import FULL_PRECISION, stored_comparator
@@ -128,11 +128,11 @@ def _adopt_digests(query: xr.Dataset, target: xr.Dataset) -> xr.Dataset:
     target_table = table_of(target)
     if "digest" not in query_table or "digest" not in target_table:
         return query
-    is_unknown = ~query_table["digest"].isin(target_table["digest"])
-    rows = np.flatnonzero(is_unknown & query_table["path"].isin(target_table["path"]))
+    is_unknown = ~is_among(query_table["digest"], target_table["digest"])
+    rows = np.flatnonzero(is_unknown & is_among(query_table["path"], target_table["path"]))
     if not len(rows):
         return query
-    namesakes = np.flatnonzero(target_table["path"].isin(query_table["path"].iloc[rows]))
+    namesakes = np.flatnonzero(is_among(target_table["path"], query_table["path"].iloc[rows]))
     found = _equal_rows(query, target, rows, namesakes)
     rows = rows[found >= 0]
     partners = namesakes[found[found >= 0]]

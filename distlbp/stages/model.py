@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distlbp.arrays import Array
+from distlbp.arrays import Array, is_among
 from distlbp.errors import DistlbpError
 from distlbp.faces import FaceBlock
 from distlbp.fingerprints import fingerprint, text_digests
@@ -177,11 +177,11 @@ class Model:
         codes, names = pd.factorize(table["subject"])
         is_known_name = np.array([each in subjects for each in text_digests(names)], bool)
 
-        images = set(self.provenance("training_image"))
+        images = self.provenance("training_image")
         originals = table.get("original", table["digest"]).astype(str)
         # The faces of one photo share its digest.
         digests = table["digest"].mask(originals.str.startswith(ONE_OF_SEVERAL))
-        is_known_image = (digests.isin(images) | originals.isin(images)).to_numpy()
+        is_known_image = is_among(digests, images) | is_among(originals, images)
         pictures = self.provenance("training_picture")
         if pictures and "perceptual_hash" in table:
             is_known_image = is_known_image | is_copy_of_any(table["perceptual_hash"], pictures)
