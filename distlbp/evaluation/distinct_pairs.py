@@ -17,7 +17,7 @@ from distlbp.kernels.counting import IMPOSTOR
 
 #: Below this a count is exact, since the results quote it as the reason for a missing figure.
 _ALWAYS_COUNTED = FARS[USUAL_FARS[-1]]
-#: No more pairs of a matrix than these are listed to count them. Each takes 8 bytes.
+#: No more pairs of a matrix than these are listed to count them. Each takes up to 8 bytes.
 _MOST_LISTED = 10**7
 _PAIRS_AT_ONCE = 1 << 20
 
@@ -91,10 +91,11 @@ def count_distinct_cells(
 
     def numbers() -> Iterator[Array]:
         first, second = np.broadcast_arrays(pairs.first, pairs.second)
+        codes = _count_codes(pairs.first, pairs.second)
         for down, across in product(pairwise(edges[0]), pairwise(edges[1])):
             tile = (slice(*down), slice(*across))
             is_impostor = masks.labels(*tile, [mask])[mask] == IMPOSTOR
-            yield _pair_numbers(first[tile][is_impostor], second[tile][is_impostor])
+            yield _pair_numbers(first[tile][is_impostor], second[tile][is_impostor], codes)
 
     return _count_distinct(numbers(), enough)
 
@@ -103,6 +104,7 @@ def count_distinct_listed(
     query_codes: Array, target_codes: Array, rows: Sequence[Array], genuine: Array
 ) -> int:
     """The different impostor pairs of a list, given the code of each table's rows."""
+    codes = _count_codes(query_codes, target_codes)
 
     def numbers() -> Iterator[Array]:
         for start in range(0, len(genuine), _PAIRS_AT_ONCE):
@@ -110,7 +112,7 @@ def count_distinct_listed(
             is_impostor = ~genuine[part]
             first = query_codes.take(rows[0][part][is_impostor])
             second = target_codes.take(rows[1][part][is_impostor])
-            yield _pair_numbers(first, second)
+            yield _pair_numbers(first, second, codes)
 
     return _count_distinct(numbers(), _enough_pairs(len(genuine) - int(np.count_nonzero(genuine))))
 
@@ -123,7 +125,7 @@ def _enough_pairs(most: int) -> int:
 
 def _count_distinct(batches: Iterable[Array], enough: int) -> int:
     """How many distinct integers there are, or `enough` if there are more."""
-    kept = [np.empty(0, np.int64)]
+    kept: list[Array] = [np.empty(0, np.int32)]
     sort_at = enough
     for batch in batches:
         kept.append(batch)
@@ -135,7 +137,12 @@ def _count_distinct(batches: Iterable[Array], enough: int) -> int:
     return min(len(sorted_distinct(np.concatenate(kept))), enough)
 
 
-def _pair_numbers(first: Array, second: Array) -> Array:
-    """An int64 for each two codes, whichever comes first."""
-    lower = np.minimum(first, second).astype(np.int64)
-    return np.asarray((lower << 32) | np.maximum(first, second))
+def _count_codes(first: Array, second: Array) -> int:
+    return int(max(first.max(initial=0), second.max(initial=0))) + 1
+
+
+def _pair_numbers(first: Array, second: Array, codes: int) -> Array:
+    """A number for each two codes, whichever comes first. Narrow numbers sort twice as fast."""
+    dtype = np.int32 if codes**2 < 2**31 else np.int64
+    lower = np.minimum(first, second).astype(dtype)
+    return np.asarray(lower * codes + np.maximum(first, second).astype(dtype))

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import distlbp
 from distlbp.errors import DistlbpError
 from distlbp.evaluation import best_threshold, evaluate_pairs
+from distlbp.evaluation.distinct_pairs import count_distinct_listed
 
 SCORES = st.sampled_from([0.0, -0.0, 1.0, 1 + 2**-52, np.inf, -np.inf]) | st.floats(allow_nan=False)
 PAIRS = st.lists(st.tuples(SCORES, st.booleans()), min_size=1, max_size=40)
@@ -130,3 +131,13 @@ def test_stored_pair_scores_count_the_faces_that_failed(tmp_path):
     errors = found["at_threshold"]
     assert (errors["genuine"], errors["impostor"]) == (2, 3)
     assert (errors["gfar"], errors["gfrr"]) == pytest.approx((3 / 4, 1 / 3))
+
+
+@pytest.mark.parametrize("codes", [50, 46_340, 46_341, 2**31])
+def test_distinct_pairs_are_counted_with_codes_of_any_size(codes):
+    rng = np.random.default_rng(0)
+    highest = np.r_[0, codes - 1 - np.arange(30)]
+    rows = rng.integers(len(highest), size=(2, 600))
+    genuine = rng.random(600) < 0.1
+    expected = {frozenset(pair) for pair in highest[rows].T[~genuine].tolist()}
+    assert count_distinct_listed(highest, highest, rows, genuine) == len(expected)
