@@ -3,6 +3,7 @@
 import atexit
 import gc
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
@@ -18,6 +19,8 @@ from distlbp.errors import DistlbpError, TemporaryError
 _STATUS_OF_A_MISTAKE = 2
 #: EX_TEMPFAIL of sysexits.h.
 _STATUS_WORTH_RETRYING = 75
+#: A command has loaded its libraries by then.
+_START_UP_SECONDS = 4
 
 app = typer.Typer(
     help="Measure how well face recognition works. To begin, try: distlbp demo",
@@ -72,10 +75,18 @@ def _exit_status(error: BaseException) -> int:
     return _exit_status(error.__cause__) if error.__cause__ else _STATUS_OF_A_MISTAKE
 
 
-def main() -> None:
-    # Searching the libraries' objects for garbage, as they load and at exit, takes over a second.
+def _put_off_garbage_collection() -> None:
+    """Searching the libraries' objects for garbage, as they load and at exit, takes a second."""
     gc.set_threshold(50_000)
+    gc.disable()
+    timer = threading.Timer(_START_UP_SECONDS, gc.enable)
+    timer.daemon = True
+    timer.start()
     atexit.register(gc.freeze)
+
+
+def main() -> None:
+    _put_off_garbage_collection()
     try:
         with _checked_stdout():
             app(prog_name="distlbp")
