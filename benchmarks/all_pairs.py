@@ -158,9 +158,14 @@ def report(bench, work, ours, against, theirs, goal, note):
 def measure_embeddings(bench, count=None):
     count = count or bench.size(60_000, 600)
     folder = embeddings(bench, count, 512)
-    ours, masks = evaluate(
-        bench.ours, "features", folder / "features.zarr", repeats=bench.size(2, 1)
-    )
+    out = folder / "out"
+    options = "--embeddings", f"generated={folder / 'rows.npy'}", "--no-store-scores"
+    runs = []
+    for _ in range(bench.size(2, 1)):  # The first may compile kernels.
+        shutil.rmtree(out, ignore_errors=True)
+        runs.append(bench.ours.command("run", folder / "samples.csv", "--out", out, *options))
+    ours = min(runs, key=lambda run: run.seconds)
+    masks = read_masks(out)
     files = folder / "rows.npy", folder / "subjects.npy"
     scripts = [bench.ours.python("-c", TILE_SCRIPT, *files, rows) for rows in BLOCK_ROWS]
     script = min(scripts, key=lambda run: run.seconds)
@@ -175,9 +180,10 @@ def measure_embeddings(bench, count=None):
 def measure_boosted(bench, count=None):
     count = count or bench.size(60_000, 600)
     path = boosted_features(bench, count)
-    repeats = bench.size(2, 1)
-    ours, masks = evaluate(bench.ours, "features", path, MASKS, repeats=repeats)
-    released, its_masks = evaluate(bench.release, "features", path, MASKS, repeats=repeats)
+    for version in bench.size([bench.ours, bench.release], []):  # Compiles the kernels.
+        evaluate(version, "features", boosted_features(bench, count // 6), MASKS, repeats=1)
+    ours, masks = evaluate(bench.ours, "features", path, MASKS, repeats=1)
+    released, its_masks = evaluate(bench.release, "features", path, MASKS, repeats=1)
     assert_same_figures(masks, its_masks)
     work = f"All pairs of {count:,} `mblbp-boost` faces, with three masks"
     report(bench, work, ours, "The release", released, 2.5, "The same figures")

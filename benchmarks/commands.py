@@ -2,14 +2,26 @@
 
 import shutil
 import statistics
+import subprocess
+import venv
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from benchmarks.common import print_header, print_row
+from benchmarks.processes import Version
 
 SCRIPT = Path(__file__).with_name("opencv_script.py")
+SCRIPT_NEEDS = ("opencv-contrib-python-headless", "scikit-learn")
+
+
+def script_environment(folder):
+    """Only what the script needs. Beside distlbp's libraries, scikit-learn imports pandas too."""
+    interpreter = folder / "bin/python"
+    venv.create(folder, with_pip=True)
+    subprocess.run([interpreter, "-m", "pip", "install", "--quiet", *SCRIPT_NEEDS], check=True)
+    return Version(folder, str(interpreter))
 
 
 def measure(bench):
@@ -22,7 +34,8 @@ def measure(bench):
         """After a first call, which compiles the kernels and fills the page cache."""
         return statistics.median([run().seconds for _ in range(repeats + (repeats > 1))][-repeats:])
 
-    script = median(lambda: bench.ours.python(SCRIPT, manifest))
+    alone = bench.ours if bench.is_toy else script_environment(bench.folder / "opencv")
+    script = median(lambda: alone.python(SCRIPT, manifest))
     print_header("Command", "distlbp", "The script", "Time ratio", "Goal")
     for work, goal, run in _small_jobs(bench.ours, folder, manifest):
         seconds = median(run)
@@ -54,7 +67,7 @@ def _small_jobs(ours, folder, manifest):
     def command(*arguments, status=0):
         return lambda: ours.command(*arguments, status=status)
 
-    yield "`run --method lbp-chi2`, report included", 1.75, run
+    yield "`run --method lbp-chi2`, report included", 1.5, run
     model = out / "lbp-chi2/model.zarr"
     ours.command("gallery", "enroll", gallery, out / "faces.zarr", "--model", model)
     a, b = (manifest.parent / path for path in pd.read_csv(manifest)["path"][:2])

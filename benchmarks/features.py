@@ -12,17 +12,20 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
 
+import cv2
 import numpy as np
 import pandas as pd
 import xarray as xr
 from PIL import Image
 from skimage.feature import local_binary_pattern
+from sklearn.cluster import AgglomerativeClustering
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_curve
 from threadpoolctl import threadpool_limits
 
 import distlbp
 from benchmarks.common import print_header, print_row, timed
+from benchmarks.neural import random_network
 from distlbp import estimators
 from distlbp.cli import app
 from distlbp.faces import FaceBlock
@@ -36,7 +39,9 @@ from distlbp.stores.samples import landmarks_in_box
 SIZES, SEED = {"tiny": (10, 4), "usual": (40, 10), "tenfold": (400, 10)}, 1619
 LIBRARIES = "import numba, pandas, xarray, zarr"
 #: Speed ratios to reach.
-TWICE_THE_PEER, NEAR_THE_FLOOR = 2, 0.5
+TWICE_THE_PEER = 2
+LEVEL_WITH_THE_PEER = 1
+NEAR_THE_FLOOR = 0.5
 #: Networks, slow peers and floors of training see so many faces, and their time is scaled up.
 SAMPLE = 40
 
@@ -114,9 +119,52 @@ def of_pictures(d):
     yield Feature(
         "audit", decoding, lambda _: distlbp.audit(d.manifest), lambda _: ["audit", d.manifest]
     )
+    yield Feature(
+        "ingest in colour",
+        floor("decoding", lambda: [np.asarray(Image.open(p).convert("RGB")) for p in d.files]),
+        partial(distlbp.ingest, d.manifest, colour=True),
+        lambda out: ["ingest", d.manifest, out, "--colour"],
+    )
+    yield Feature(
+        "degrade",
+        floor("OpenCV's blur", lambda: [cv2.GaussianBlur(face, (0, 0), 2) for face in d.stack]),
+        lambda _: distlbp.degrade(d.faces, blur=2).compute(),
+    )
     stack = xr.DataArray(d.boxes, {"subject": ("sample", d.table["subject"])}, ("sample", "y", "x"))
     copying = floor("writing it", lambda: np.save(d.folder / "stack.npy", d.boxes))
     yield Feature("ingest a stack", copying, partial(distlbp.ingest, stack))
+
+
+def of_neural_models(d):
+    """With a small network, so that the work around it shows."""
+    import onnxruntime
+
+    turn = cv2.getRotationMatrix2D((56, 56), 5, 0.9)
+
+    def crops():
+        return [cv2.warpAffine(cv2.imread(str(path)), turn, (112, 112)) for path in d.files]
+
+    yield Feature("crops", floor("OpenCV", crops), lambda _: distlbp.crops(d.manifest).to_numpy())
+    yield Feature(
+        "crops to files",
+        floor("OpenCV", lambda: [cv2.imencode(".png", crop) for crop in crops()]),
+        command=lambda out: ["crops", d.manifest, out],
+    )
+    network = random_network(d.folder / "network.onnx", 112, 16)
+    model = d.folder / "onnx-model.zarr"
+    distlbp.train(d.table[:4].assign(path=d.files[:4]), model, "onnx", {"weights": network})
+    session = onnxruntime.InferenceSession(network)
+
+    def embed():
+        planes = (crop.transpose(2, 0, 1)[None].astype(np.float32) for crop in crops())
+        return [session.run(None, {"x0": each}) for each in planes]
+
+    yield Feature(
+        "encode onnx",
+        Reference("OpenCV and ONNX Runtime", timed(embed)[0], LEVEL_WITH_THE_PEER),
+        partial(distlbp.encode, model, d.manifest),
+        lambda out: ["encode", model, d.manifest, out],
+    )
 
 
 def of_networks(d):
@@ -181,7 +229,7 @@ def of_codes(d):
 
 
 def of_methods(d):
-    methods = [name for name in METHODS.built_in if name != "onnx"]  # See neural.py for that.
+    methods = [name for name in METHODS.built_in if name != "onnx"]  # It has no kernels of ours.
     for method in d.bench.size(methods, ["lbp-chi2"]):
         yield from _of_method(d, method)
 
@@ -296,8 +344,6 @@ def of_embeddings(d):
 
 
 def of_galleries(d):
-    import cv2
-
     model, place = d.model("lbp-chi2"), d.folder / "gallery.zarr"
     gallery, recognizer = distlbp.Gallery(place), cv2.face.LBPHFaceRecognizer_create()
     gallery.enroll(d.faces, model=model)
@@ -318,6 +364,21 @@ def of_galleries(d):
             lambda _, source=source: gallery.search(source),
             lambda _, source=source: ["gallery", "search", place, source, "--json"],
         )
+    yield Feature(
+        "gallery search, pixels", one, lambda _: gallery.search(d.boxes[0], assume_aligned=True)
+    )
+    yield Feature(
+        "gallery search, filtered",
+        one,
+        lambda _: gallery.search(probe, among="split == 'test'"),
+        lambda _: ["gallery", "search", place, probe, "--among", "split == 'test'", "--json"],
+    )
+    yield Feature(
+        "gallery check",
+        floor("reading it", lambda: [f.read_bytes() for f in place.rglob("*") if f.is_file()]),
+        lambda _: gallery.check(),
+        lambda _: ["gallery", "check", place],
+    )
     gallery.close()
     pair = cv2.face.LBPHFaceRecognizer_create()
 
@@ -334,6 +395,45 @@ def of_galleries(d):
     )
 
 
+def of_unlabelled_embeddings(d):
+    random = np.random.default_rng(SEED)
+    rows = random.standard_normal((d.subjects.max() + 1, 512), np.float32)[d.subjects]
+    rows += random.standard_normal(rows.shape, np.float32)
+    features = d.folder / "people.zarr"
+    distlbp.import_embeddings(rows, d.manifest, features)
+    clustering = AgglomerativeClustering(
+        None, metric="cosine", linkage="average", distance_threshold=0.75
+    )
+    yield Feature(
+        "group",
+        peer("scikit-learn's clustering", lambda: clustering.fit(rows)),
+        lambda _: distlbp.group(features),
+        lambda _: ["group", features],
+    )
+    place = d.folder / "vectors.zarr"
+    gallery = distlbp.Gallery(place)
+    gallery.enroll(features)
+    yield Feature(
+        "gallery duplicates",
+        floor("NumPy's product", lambda: rows @ rows.copy().T),
+        lambda _: gallery.duplicates(threshold=0.3),
+        lambda _: ["gallery", "duplicates", place, "--threshold=0.3"],
+    )
+    yield Feature(
+        "gallery search, a vector",
+        floor("NumPy's product", lambda: rows @ rows[0]),
+        lambda _: gallery.search(rows[0], threshold=0.3),
+    )
+    paths = iter(d.table["path"])
+    yield Feature(
+        "gallery remove, one image",
+        floor("writing the rest", lambda: np.save(d.folder / "rest.npy", rows[1:])),
+        lambda _: gallery.remove(paths=[next(paths)]),
+        lambda _: ["gallery", "remove", place, "--path", next(paths)],
+    )
+    gallery.close()
+
+
 def of_runs(d):
     def steps(out):
         distlbp.ingest(d.manifest, out / "faces.zarr")
@@ -344,28 +444,45 @@ def of_runs(d):
         distlbp.evaluate(distlbp.match(rows, rows, out / "scores.zarr"), out=out / "report")
 
     plain = Reference("its steps", timed(lambda: steps(d.folder / "steps"))[0], NEAR_THE_FLOOR)
-    for name, options, flags in [
-        ("run", {}, []),
-        ("run, five folds", {"protocol": "kfold", "folds": 5}, ["--protocol=kfold", "--folds=5"]),
-        ("run, a sweep", {"sweeps": {"radius": [1, 2, 3]}}, ["--sweep=radius=1;2;3"]),
+    folds = {"protocol": "kfold", "folds": 5}
+    for name, times, options, flags in [
+        ("run", 1, {}, []),
+        ("run, five folds", 5, folds, ["--protocol=kfold", "--folds=5"]),
+        ("run, a sweep", 3, {"sweeps": {"radius": [1, 2, 3]}}, ["--sweep=radius=1;2;3"]),
+        ("run, degraded", 3, {"degrade": {"blur": [1, 2]}}, ["--degrade=blur=1;2"]),
     ]:
-        times = options.get("folds", 3 if "sweeps" in options else 1)
         yield Feature(
             name,
             Reference(plain.name, plain.seconds * times, plain.goal),
             partial(distlbp.run, d.manifest, methods=["lbp-chi2"], **options),
             lambda out, f=flags: ["run", d.manifest, "--out", out, "--method=lbp-chi2", *f],
         )
+    yield Feature(
+        "run --dry-run",
+        Reference("the steps that it plans", plain.seconds, LEVEL_WITH_THE_PEER),
+        partial(distlbp.estimate, d.manifest, methods=["lbp-chi2"]),
+        lambda out: ["run", d.manifest, "--out", out, "--method=lbp-chi2", "--dry-run"],
+    )
+    finished = d.folder / "finished"
+    distlbp.run(d.manifest, finished, methods=["lbp-chi2"])
+    yield Feature(
+        "status",
+        floor("reading the results", (finished / "results.json").read_text),
+        lambda _: distlbp.status(finished),
+        lambda _: ["status", finished],
+    )
 
 
 FAMILIES = (
     of_pictures,
+    of_neural_models,
     of_networks,
     of_codes,
     of_methods,
     of_scores,
     of_embeddings,
     of_galleries,
+    of_unlabelled_embeddings,
     of_runs,
 )
 

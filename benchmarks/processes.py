@@ -40,6 +40,7 @@ class Version:
     """distlbp as it lies in `folder`, with the libraries of this environment."""
 
     folder: Path
+    interpreter: str = sys.executable
 
     @classmethod
     def release(cls, work):
@@ -64,7 +65,7 @@ class Version:
 
     def python(self, *arguments, status=0, environment=None):
         # -P keeps the current folder, which may be the checkout, off the path.
-        command = [sys.executable, "-P", *map(str, arguments)]
+        command = [self.interpreter, "-P", *map(str, arguments)]
         variables = os.environ | {"PYTHONPATH": str(self.folder)} | (environment or {})
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
             start, memory = time.perf_counter(), 0
