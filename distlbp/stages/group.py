@@ -202,12 +202,15 @@ def _find_poor_faces(
     """
     if not has_quality(table):
         return np.zeros(len(table), bool), calibration
-    alignment = "eyes" if "eye1_x" in table else "none"
-    quality = QualityRange.ordinary(alignment) if calibration is None else calibration.quality
-    is_poor = ~quality.contains(table)
-    if is_poor.mean() > 0.5:
-        calibration = None
-        is_poor = ~QualityRange.of(table[is_poor], alignment).contains(table)
+    if calibration is not None:
+        is_poor = ~calibration.quality.contains(table)
+        if is_poor.mean() > 0.5:
+            calibration = None
+    if calibration is None:
+        is_ordinary = QualityRange.lenient().contains(table)
+        majority = is_ordinary if is_ordinary.mean() >= 0.5 else ~is_ordinary
+        alignment = "eyes" if "eye1_x" in table else "none"
+        is_poor = ~QualityRange.of(table[majority], alignment).contains(table)
     if is_poor.any():
         log.info(
             "%d faces are poor, and join a group only through its better faces: %s.",
