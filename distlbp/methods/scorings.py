@@ -97,8 +97,8 @@ class JointBayes(Scoring):
     """
 
     name = "joint-bayes"
-    revision = 3  # Only training differs from revision 2.
-    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"restore": False}, 2: {}}
+    revision = 2
+    earlier_revisions: ClassVar[dict[int, dict[str, Any]]] = {1: {"restore": False}}
     learns = True
     normalizes_from = 500  # With a smaller cohort it did harm on held-out subjects.
 
