@@ -188,8 +188,7 @@ class ProductScorer:
         count = len(self._queries)
         starts = np.zeros(len(panels), int)
         stops = np.full(len(panels), count)
-        scores = self._score(prepared, np.arange(count), starts, stops, len(panels) * LANES)
-        return scores[:, :target_count]
+        return self._score(prepared, np.arange(count), starts, stops, target_count)
 
     def above(
         self,
@@ -279,11 +278,15 @@ def _multiply(
 ) -> None:
     """Score each panel against its part of the `listed` queries, from its start to its stop.
 
-    `scores` has a row for each listed query. It is as wide as all the panels, or as one.
+    `scores` has a row for each listed query. It is as wide as all the targets, or as one panel.
     """
     pairs = queries.shape[1]
     pitch = scores.shape[1]
-    for panel in range(panels.shape[0]):
+    count = panels.shape[0]
+    # The last panel's spare lanes spill into the next row. It goes first, so they are overwritten.
+    first = count - 1 if pitch > LANES else 0
+    for turn in range(count):
+        panel = (first + turn) % count
         panel_offsets = load(target_offsets, panel * LANES, LANES)
         # Rows beyond the stop are padding, or are written again by a later panel.
         for row in range(item(starts, panel), item(stops, panel), _QUERIES):
