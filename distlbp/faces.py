@@ -104,6 +104,8 @@ def crop_face(image: Array, eyes: Array | None, box: Array | None = None) -> Arr
 
 def stretch(image: Array, shape: tuple[int, int], box: Array | None = None) -> Array:
     """Resize a grey or RGB image, or a `box` of it, to this height and width."""
+    if box is None and image.shape[:2] == shape:
+        return image
     x, y, width, height = (0, 0, image.shape[1], image.shape[0]) if box is None else box
     to_source = resize_transform((height, width), shape)
     to_source[:, 2] += x, y
@@ -126,8 +128,7 @@ def _stretch_all(
 ) -> Array:
     stretched = np.empty((len(pictures), *shape, 3), np.uint8)
     for row, picture in enumerate(pictures):
-        fits = box is None and picture.shape[:2] == shape
-        stretched[row] = picture if fits else stretch(picture, shape, box)
+        stretched[row] = stretch(picture, shape, box)
     return stretched
 
 
@@ -176,6 +177,21 @@ def kept_shapes(source_shapes: Array, boxes: Array) -> Array:
     fits = (source_shapes > 0).all(axis=1) & (source_shapes <= COLOUR_SIDE).all(axis=1)
     is_kept = np.reshape(fits & ~has_box, (-1, 1))
     return np.where(is_kept, source_shapes, COLOUR_SIDE)
+
+
+def colour_pictures(crops: Array, shapes: Array) -> list[Array]:
+    """`FaceBlock.pictures`, from stored colour crops and their `kept_shapes`."""
+    if crops.shape[1:] == colour_crop_shape(aligned=True):
+        left, top = _COLOUR_CORNER
+        return list(crops[:, top : top + COLOUR_SIDE, left : left + COLOUR_SIDE])
+    return [resize_nearest(crop, shape) for crop, shape in zip(crops, shapes, strict=True)]
+
+
+def template_crops(
+    pictures: Array | Sequence[Array], shape: tuple[int, int], aligned: bool
+) -> Array:
+    """`FaceBlock.crops` of some `colour_pictures`: uint8 (faces, height, width, 3)."""
+    return _stretch_all(pictures, shape, _template_box(shape) if aligned else None)
 
 
 def resize_nearest(image: Array, shape: Sequence[int]) -> Array:
@@ -285,15 +301,14 @@ class FaceBlock:
 
     def with_colour(self, crops: Array, shapes: Array) -> "FaceBlock":
         """The faces with their stored colour crops, and the `kept_shapes` of those."""
+        pictures = colour_pictures(crops, shapes)
         if self.margin:
             from_grey = np.array([[1, 0, -MARGIN], [0, 1, -MARGIN]], float)
             to_colour = compose(_box_to_colour(self.landmarks), from_grey)
             colour = by_channel(lambda grey: warp(grey, to_colour, crop_shape(aligned=True)), crops)
-            left, top = _COLOUR_CORNER
-            squares = crops[:, top : top + COLOUR_SIDE, left : left + COLOUR_SIDE]
-            return replace(self, colour=colour, pictures=list(squares))
-        pictures = [resize_nearest(crop, shape) for crop, shape in zip(crops, shapes, strict=True)]
-        return replace(self, colour=_stretch_all(pictures, FACE_BOX), pictures=pictures)
+        else:
+            colour = _stretch_all(pictures, FACE_BOX)
+        return replace(self, colour=colour, pictures=pictures)
 
     def in_colour(self) -> "FaceBlock":
         """The faces with RGB `images`. Without `colour`, grey ones get three equal channels."""
@@ -332,8 +347,7 @@ class FaceBlock:
         height, width = np.broadcast_to(size, 2).tolist()
         shape = (height, width)
         if self.pictures is not None and self.images.ndim == 4:
-            box = _template_box(shape) if self.margin else None
-            resized = _stretch_all(self.pictures, shape, box)
+            resized = template_crops(self.pictures, shape, aligned=bool(self.margin))
             if preprocess == "none":
                 return resized
             return by_channel(PREPROCESSORS[preprocess], resized)

@@ -100,7 +100,9 @@ class Pictures:
         image = _unmasked(dataset[IMAGE].variable)
         count = image.sizes[sample]
         length = even_chunk(count, min(BLOCK_PICTURES, _most_in_a_block(image.nbytes, count)))
-        stack = image.chunk(dict.fromkeys(dims, -1) | {sample: length}).transpose(*dims).data
+        chunks = dict.fromkeys(dims, -1) | {sample: length}
+        # Without a name, Dask would hash all the pixels to make one.
+        stack = image.chunk(chunks, name=task_name("stack")).transpose(*dims).data
 
         if isinstance(dataset.indexes.get(sample), pd.MultiIndex):
             dataset = dataset.reset_index(sample)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from numbers import Integral
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,15 @@ from PIL import Image
 
 from distlbp.arrays import Array
 from distlbp.errors import DistlbpError, check_type
-from distlbp.faces import BOX_COLUMNS, LANDMARK_COLUMNS, TEMPLATE_SIDE, FaceBlock
+from distlbp.faces import (
+    BOX_COLUMNS,
+    LANDMARK_COLUMNS,
+    TEMPLATE_SIDE,
+    FaceBlock,
+    as_rgb,
+    colour_pictures,
+    template_crops,
+)
 from distlbp.formats.manifest import write_manifest
 from distlbp.images.pictures import BLOCK_PICTURES, lazy_column
 from distlbp.locations import Location, PathLike
@@ -25,15 +34,20 @@ from distlbp.stages.ingest import Source, as_faces, ingested_faces
 from distlbp.stores.chunks import even_chunk
 from distlbp.stores.coordinates import as_coordinates, from_coordinates, with_numpy_texts
 from distlbp.stores.samples import (
+    colour_shapes,
     count_samples,
     describe,
     has_colour,
+    lazy_rows,
     map_faces,
     select_where,
     table_of,
     usable,
 )
 from distlbp.variables import COLOUR_IMAGE, IMAGE, RESERVED_NAMES
+
+if TYPE_CHECKING:
+    import dask.array as da
 
 _DIMS = ("sample", "y", "x", "channel")
 _MOST_SIDE = 512
@@ -77,14 +91,7 @@ def crops(faces: Source, size: int = TEMPLATE_SIDE, *, where: str | None = None)
     if not has_colour(chosen):
         log.warning("The crops are grey, since %s was ingested without colour.", describe(chosen))
 
-    pixels = map_faces(
-        "crop",
-        partial(_rgb_crops, int(size)),
-        np.empty((0, size, size, 3), np.uint8),
-        chosen,
-        even_chunk(count_samples(chosen), BLOCK_PICTURES),
-        colour=has_colour(chosen),
-    )
+    pixels = _lazy_pixels(chosen, int(size))
     table = table_of(chosen)
     table = table[[name for name in table if not _NOT_METADATA.fullmatch(str(name))]]
     table = table.rename(columns={name: f"user_{name}" for name in _DIMS})
@@ -125,11 +132,27 @@ def _with_any_colour(source: Source) -> xr.Dataset:
     is_grey = (
         isinstance(source, xr.Dataset) and "grey_deviation" in source and COLOUR_IMAGE not in source
     )
-    return as_faces(source, colour=not is_grey)
+    return as_faces(source, colour=not is_grey, hashes_colour=False)
 
 
-def _rgb_crops(size: int, faces: FaceBlock) -> Array:
-    return faces.in_colour().crops(size)
+def _lazy_pixels(faces: xr.Dataset, size: int) -> "da.Array":
+    example = np.empty((0, size, size, 3), np.uint8)
+    block_rows = even_chunk(count_samples(faces), BLOCK_PICTURES)
+    if not has_colour(faces):
+        return map_faces("crop", partial(_crops_of_grey, size), example, faces, block_rows)
+    # A `FaceBlock` would also take the grey crops, and so read each photo once more.
+    stored = lazy_rows(faces, COLOUR_IMAGE, block_rows)
+    shapes = lazy_column(colour_shapes(faces), block_rows)
+    crop = partial(_crops_of_colour, size, faces.attrs["alignment"] != "none")
+    return map_rows("crop", crop, example, stored, shapes)
+
+
+def _crops_of_grey(size: int, faces: FaceBlock) -> Array:
+    return as_rgb(faces.crops(size))
+
+
+def _crops_of_colour(size: int, aligned: bool, stored: Array, shapes: Array) -> Array:
+    return template_crops(colour_pictures(stored, shapes), (size, size), aligned)
 
 
 def _file_paths(table: pd.DataFrame) -> list[str]:

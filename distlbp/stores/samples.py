@@ -353,10 +353,15 @@ def _block_variables(faces: xr.Dataset, colour: bool, mesh: bool) -> list[str]:
 def _block_columns(faces: xr.Dataset, colour: bool) -> dict[str, Array]:
     columns = {"landmarks": landmarks_in_box(faces)}
     if colour:
-        table = table_of(faces)
-        source_shapes = table[["source_height", "source_width"]].to_numpy(np.int64)
-        columns["shapes"] = kept_shapes(source_shapes, source_boxes(table))
+        columns["shapes"] = colour_shapes(faces)
     return columns
+
+
+def colour_shapes(faces: xr.Dataset) -> Array:
+    """The `kept_shapes` of the faces' colour crops."""
+    table = table_of(faces)
+    source_shapes = table[["source_height", "source_width"]].to_numpy(np.int64)
+    return kept_shapes(source_shapes, source_boxes(table))
 
 
 def _as_block(arrays: dict[str, Array]) -> FaceBlock:
