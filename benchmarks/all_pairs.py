@@ -14,12 +14,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import distlbp
+from benchmarks import limits
 from benchmarks.common import Workbench, print_header, print_row
 from distlbp.stages.match import match_features
 from distlbp.stores.features import with_fingerprint
@@ -156,7 +159,12 @@ def report(bench, work, ours, against, theirs, goal, note):
 
 
 def measure_embeddings(bench, count=None):
-    count = count or bench.size(60_000, 600)
+    # By its module's name, so that another process finds it when this file runs as a script.
+    against_script = import_module("benchmarks.all_pairs").against_script
+    limits.at_each_level(partial(against_script, count or bench.size(60_000, 600)), bench)
+
+
+def against_script(count, bench):
     folder = embeddings(bench, count, 512)
     out = folder / "out"
     options = "--embeddings", f"generated={folder / 'rows.npy'}", "--no-store-scores"
@@ -174,7 +182,8 @@ def measure_embeddings(bench, count=None):
     assert gap <= 10 / masks["all"]["genuine"] + 1e-4, f"VR differs by {gap}"
     lowest = [far for far, vr in masks["all"]["vr_at_far"].items() if vr is not None][-1]
     note = f"FARs down to {lowest}; VR differs by {gap:.5f}"
-    report(bench, f"All pairs of {count:,} × 512", ours, "The tile script", script, 1.25, note)
+    work = f"All pairs of {count:,} × 512, with {limits.LEVEL}"
+    report(bench, work, ours, "The tile script", script, 1.25, note)
 
 
 def measure_boosted(bench, count=None):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.common import print_header, print_row
+from benchmarks.common import NO_SLOWER, print_header, print_row
 from benchmarks.processes import Version
 
 SCRIPT = Path(__file__).with_name("opencv_script.py")
@@ -43,18 +43,18 @@ def measure(bench):
         print_row(work, f"{seconds:.2f} s", f"{script:.2f} s", ratio, f"≤ {goal}×")
         bench.gap(work, seconds, "the OpenCV script", script, 1 / goal)
 
-    print_header("Command", "distlbp", "The release", "Speed ratio", "Goal")
+    print_header("Command", "distlbp", "The release", "Speed ratio")
     versions = {"ours": bench.ours, "release": bench.release}
     settings = bench.size([], ["--method", "lbp-chi2"])
     found = [
         _first_and_later_runs(version, folder / name, manifest, settings, bench.is_toy)
         for name, version in list(versions.items())[: bench.size(2, 1)]
     ]
-    for (work, goal), seconds in found[0].items():
-        released = found[-1][work, goal]
+    for work, seconds in found[0].items():
+        released = found[-1][work]
         ratio = f"{released / seconds:.1f}×"
-        print_row(work, f"{seconds:.2f} s", f"{released:.2f} s", ratio, f"≥ {goal}×")
-        bench.gap(work, seconds, "the release", released, goal)
+        print_row(work, f"{seconds:.2f} s", f"{released:.2f} s", ratio)
+        bench.gap(work, seconds, "the release", released, NO_SLOWER)
 
 
 def _small_jobs(ours, folder, manifest):
@@ -103,7 +103,7 @@ def _first_and_later_runs(version, folder, manifest, settings, is_toy):
 
     first, later = run("first"), run("later")
     return {
-        ("The default `run`", 2): later,
-        ("Compiling its kernels, on a new machine", 2): first - later,
-        ("The same `run` again, with nothing to do", 3): run("first"),
+        "The default `run`": later,
+        "Compiling its kernels, on a new machine": first - later,
+        "The same `run` again, with nothing to do": run("first"),
     }

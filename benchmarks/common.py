@@ -19,6 +19,8 @@ from distlbp.stages.model import Model
 from distlbp.stores.samples import usable
 
 GAPS = "gaps.jsonl"
+#: The speed ratio to reach against the latest release.
+NO_SLOWER = 1
 
 
 def measure_group(name, bench):

@@ -54,17 +54,12 @@ def drawn_from(examples, rows):
 
 
 def stump_model(bench):
-    if not bench.is_toy:
-        return bench.model()
-    settings = {
-        "stumps": 24,
-        "views": 1,
-        "screen_pairs": 200,
-        "impostor_pairs": 1000,
-        "scales": [3],
-    }
-    path = bench.folder / "few-stumps.zarr"
-    return Model.open(distlbp.train(bench.faces, path, "mblbp-boost", settings))
+    """A model whose comparator is the bare sum of stumps."""
+    few = {"stumps": 24, "views": 1, "screen_pairs": 200, "impostor_pairs": 1000, "scales": [3]}
+    settings = bench.size({}, few) | {"normalize": "none"}
+    path = bench.folder / "stumps.zarr"
+    trained = distlbp.train(bench.faces, path, "mblbp-boost", settings, where="split == 'train'")
+    return Model.open(trained)
 
 
 def real_features(bench, model, count):

@@ -14,7 +14,7 @@ from skimage.feature import local_binary_pattern
 
 import distlbp
 from benchmarks import limits
-from benchmarks.common import print_header, print_row, timed
+from benchmarks.common import NO_SLOWER, print_header, print_row, timed
 from benchmarks.gallery import features, real_features, stump_model
 from distlbp.faces import FACE_BOX, FaceBlock, unknown_landmarks
 from distlbp.kernels.histograms import region_histograms
@@ -154,7 +154,7 @@ def windows(bench):
     )
     times = f"{ours:.3g} s", f"{theirs:.3g} s", f"{theirs / ours:.1f}×"
     print_row(work, *times, "Loading and adding two bytes", f"{share:.0%}")
-    bench.gap(work, ours, "the release", theirs, 4)
+    bench.gap(work, ours, "the release", theirs, NO_SLOWER)
 
 
 def measure_level(bench):

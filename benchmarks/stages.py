@@ -14,7 +14,7 @@ from PIL import Image
 from zarr.codecs import Crc32cCodec
 
 import distlbp
-from benchmarks.common import print_header, print_row, timed
+from benchmarks.common import NO_SLOWER, print_header, print_row, timed
 from benchmarks.processes import CHECKOUT
 from benchmarks.stage_times import stage_times
 from distlbp.formats.sources import read_source
@@ -138,6 +138,6 @@ def measure(bench):
         cells = [f"{one[stage]:.2f} s", f"{ours:.2f} s", f"{one[stage] / ours:.2f}×"]
         work = f"{stage} {count_samples(features):,} images"
         print_row(work, *cells, f"{release[stage]:.2f} s", f"{release[stage] / ours:.1f}×")
-        bench.gap(work, ours, "the release", release[stage], 1)
+        bench.gap(work, ours, "the release", release[stage], NO_SLOWER)
     for name in ("faces", "features", "scores"):
         shutil.rmtree(folder / f"{name}.zarr")
