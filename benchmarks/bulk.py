@@ -46,7 +46,9 @@ def _commands(version, folder, out):
     for name in ("list.txt", "matrix.txt"):
         evaluated = version.command("evaluate", folder / name, "--json")
         figures = json.loads(evaluated.output)["masks"]["all"]
-        # The release rounds scores to float32, so its thresholds differ.
+        # The release rounds scores to float32, so its thresholds differ, and stops at FAR 1e-6.
+        rates = figures["vr_at_far"].items()
+        figures["vr_at_far"] = {far: rate for far, rate in rates if float(far) >= 1e-6}
         yield evaluated, pd.Series(figures).filter(["eer", "vr_at_far", "identification"])
 
 

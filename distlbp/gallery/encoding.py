@@ -29,7 +29,7 @@ from distlbp.images.quality import has_quality
 from distlbp.images.quality_range import Columns
 from distlbp.locations import Location
 from distlbp.runtime.progress import hide_progress, log, report
-from distlbp.runtime.tasks import consume_blocks, thread_count
+from distlbp.runtime.tasks import consume_blocks, light_task_count, thread_count
 from distlbp.stages.arguments import PhotoOptions
 from distlbp.stages.embeddings import as_features
 from distlbp.stages.encode import encode_faces, encode_in_memory
@@ -418,7 +418,8 @@ def _features_table(features: xr.Dataset) -> pd.DataFrame:
 def _vector_digests(paths: "pd.Series[str]", features: xr.Dataset) -> list[str]:
     """As for an import, a row is known by its path and its values."""
     rows = origin_of(features["feature"]).lazy()
-    blocks = consume_blocks("hash features", rows, _hash_rows, np.ndindex(rows.numblocks))
+    indices = np.ndindex(rows.numblocks)
+    blocks = consume_blocks("hash features", rows, _hash_rows, indices, light_task_count())
     values = [digest for block in blocks for digest in block]
     return text_digests((paths + values).tolist())
 

@@ -62,6 +62,11 @@ def thread_count() -> int:
     return max(1, sum(client.nthreads().values())) if client else _cores()
 
 
+def light_task_count() -> int:
+    """How many tasks to make of work that only copies or hashes, and is not worth a cluster."""
+    return 4 * thread_count()
+
+
 def memory_per_task() -> int:
     """Bytes for one task on the smallest worker."""
     client = current_client()
@@ -157,10 +162,14 @@ def compute_blocks(stage: str, array: Any, indices: Iterable[Index] | None = Non
 
 
 def consume_blocks(
-    stage: str, array: Any, consume: Callable[[Index, Any], Result], indices: Iterable[Index]
+    stage: str,
+    array: Any,
+    consume: Callable[[Index, Any], Result],
+    indices: Iterable[Index],
+    most_tasks: int = MOST_TASKS,
 ) -> list[Result]:
     """Return ``consume(index, block)``, called on the workers, for these blocks of a Dask array."""
-    parts = map_block_groups(stage, array, batches(list(indices)), _consume, consume)
+    parts = map_block_groups(stage, array, batches(list(indices), most_tasks), _consume, consume)
     return [result for part in parts for result in part]
 
 

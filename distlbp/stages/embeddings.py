@@ -18,7 +18,7 @@ from distlbp.formats.vectors import read_vectors
 from distlbp.kernels.comparator import Comparator
 from distlbp.kernels.real_rows import RealRows
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import consume_blocks, task_name
+from distlbp.runtime.tasks import consume_blocks, light_task_count, task_name
 from distlbp.stores.chunks import Index, Layout
 from distlbp.stores.coordinates import from_coordinates
 from distlbp.stores.features import (
@@ -208,7 +208,9 @@ class Embeddings:
         layout = feature_layout(len(rows), origin.layout.shape[1], origin.layout.dtype)
         identity = fingerprint(dataset.attrs["model"], content)
         dataset = with_array(dataset, "feature", _DIMS, origin.lazy(layout.chunks[0]), identity)
-        return dataset if path is None else write_store(dataset, path, "import").to_dataset()
+        if path is None:
+            return dataset
+        return write_store(dataset, path, "import", light_task_count()).to_dataset()
 
     def features_in_place(self, rows: Array, table: pd.DataFrame) -> xr.Dataset:
         """Lazy features for pooling, whose rows are checked only as the tasks read them."""
@@ -246,7 +248,8 @@ class Embeddings:
         """Check every row on the workers, and return their digests if asked."""
         lazy = origin.lazy()
         inspect = partial(_norms_and_digests, with_digests=with_digests)
-        found = consume_blocks("check embeddings", lazy, inspect, np.ndindex(lazy.numblocks))
+        indices = np.ndindex(lazy.numblocks)
+        found = consume_blocks("check embeddings", lazy, inspect, indices, light_task_count())
         norms = np.concatenate([block_norms for block_norms, _ in found])
         most = (self.largest_norm or np.inf) * (1 + 1e-12)
         for is_bad, fault in (

@@ -20,7 +20,14 @@ from distlbp.errors import DamagedStoreError, DistlbpError
 from distlbp.kernels.buffers import transposed
 from distlbp.locations import Location, PathLike
 from distlbp.outputs import check_outside_stores
-from distlbp.runtime.tasks import Blocks, batches, map_block_groups, map_tasks, thread_count
+from distlbp.runtime.tasks import (
+    MOST_TASKS,
+    Blocks,
+    batches,
+    map_block_groups,
+    map_tasks,
+    thread_count,
+)
 from distlbp.stores.chunks import (
     ChunkedArray,
     Index,
@@ -136,7 +143,9 @@ class Build:
         intact = set().union(*map_tasks(f"check {stage}", _finished_among, work, writer))
         return [unit for unit in units if unit not in intact]
 
-    def fill(self, stage: str, array: "da.Array", symmetric: bool = False) -> None:
+    def fill(
+        self, stage: str, array: "da.Array", symmetric: bool = False, most_tasks: int = MOST_TASKS
+    ) -> None:
         """Compute and write the unfinished chunks of the store's large array.
 
         Of a `symmetric` matrix only the upper triangle is computed, and each tile written twice.
@@ -148,7 +157,8 @@ class Build:
         chunk_bytes = math.prod(layout.chunks) * np.dtype(layout.dtype).itemsize
         check_disk(self.folder, chunks * chunk_bytes, self.kind)
         blocks = array.rechunk(layout.chunks)
-        map_block_groups(stage, blocks, batches(units), _write_blocks, self.writer, symmetric)
+        groups = batches(units, most_tasks)
+        map_block_groups(stage, blocks, groups, _write_blocks, self.writer, symmetric)
 
     def with_fingerprint(self, fingerprint: str) -> "Build":
         """Give a build its final fingerprint, which it learnt only by doing its work."""
@@ -173,7 +183,9 @@ class Build:
         return replace(store, location=self.destination)
 
 
-def write_store(dataset: xr.Dataset, path: PathLike, stage: str) -> Store:
+def write_store(
+    dataset: xr.Dataset, path: PathLike, stage: str, most_tasks: int = MOST_TASKS
+) -> Store:
     """Compute a stage's lazy result into a store. `stage` names the work in progress reports.
 
     Intact chunks of an earlier attempt at the same values are kept, and metadata is brought up to
@@ -189,7 +201,8 @@ def write_store(dataset: xr.Dataset, path: PathLike, stage: str) -> Store:
     if "row" in small.coords:
         small = small.assign_coords(row=("sample", np.arange(len(array))))
     with building(path, kind, values_fingerprint(variable), layout) as build:
-        build.fill(stage, array, symmetric=origin is not None and origin.symmetric)
+        symmetric = origin is not None and origin.symmetric
+        build.fill(stage, array, symmetric, most_tasks)
         return build.publish(small)
 
 

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 from helpers import QUICK_RUN
 
 import distlbp
 from distlbp.cli.session import Cluster
-from distlbp.runtime.deferred import start_deferred_cluster
+from distlbp.runtime.deferred import deferred_cluster, start_deferred_cluster
 from distlbp.runtime.progress import listening
 from distlbp.runtime.tasks import current_client
 
@@ -31,6 +33,17 @@ def test_a_mistake_is_found_without_the_libraries_that_compute(drawn, tmp_path):
     modules = imported("run", drawn, "--out", tmp_path, "--set", "lbp-chi2.grid=tall", status=2)
     assert "pandas" in modules
     assert not modules & {"cv2", "dask", "distributed", "matplotlib", "numba", "scipy", "zarr"}
+
+
+def test_an_import_of_many_small_chunks_starts_no_worker(tmp_path):
+    count = 140_000
+    np.save(tmp_path / "rows.npy", np.ones((count, 2), np.float32))
+    images = pd.DataFrame({"path": np.arange(count).astype(str)})
+    starts = []
+    with deferred_cluster(lambda: starts.append(1)):
+        features = distlbp.import_embeddings(tmp_path / "rows.npy", images, tmp_path / "f.zarr")
+    assert features["feature"].data.numblocks[0] > 128
+    assert not starts
 
 
 @pytest.mark.slow
