@@ -1,4 +1,4 @@
-"""The operations of `vectors`, as numba intrinsics that emit LLVM instructions.
+"""The operations of `simd`, as numba intrinsics that emit LLVM instructions.
 
 Numba calls an intrinsic with the *types* of its arguments. It returns its signature and a function
 that generates the code, or None if it does not take those types.
