@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+import threading
 from contextlib import closing, suppress
 from importlib import import_module
 
@@ -45,6 +46,8 @@ _READERS = {
 _DEEP_COLOUR_FORMATS = ("PNG", "PPM", "TIFF", "JPEG2000")
 _STRIP_PIXELS = 2**22
 _JPEG_END = b"\xff\xd9"
+#: Where a JPEG 2000 file's coded pixels begin, after any metadata.
+_CODESTREAM_START = b"\xff\x4f\xff\x51"
 #: A JPEG's markers of a baseline or a progressive frame, and of a scan.
 _FRAMES = (0xFFC0, 0xFFC2)
 _SCAN = 0xFFDA
@@ -54,6 +57,7 @@ _ORIENTATION_TAG = 0x0112
 _PHOTOMETRIC_TAG = 0x0106
 #: For each EXIF orientation: whether to mirror, and then how many quarter turns to make.
 _UPRIGHT = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
+_pixel_limit_lock = threading.Lock()
 
 
 class UnreadableImageError(DistlbpError):
@@ -131,13 +135,31 @@ def _levels(pixels: Array) -> Array:
 class _Stream(io.BytesIO):
     """Can refuse to be read past its end, where Pillow would pad the image with grey."""
 
-    is_strict = False
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.length = len(data)
+        self.is_strict = False
 
     def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        if self.is_strict and size and not data:
+        if self.is_strict and self.tell() >= self.length:
             raise UnreadableImageError("truncated")
-        return data
+        return super().read(size)
+
+
+def _read_header(stream: _Stream, name: str) -> ImageFile.ImageFile:
+    """Pillow's image of the file, with no pixels decoded yet."""
+    plugin = import_module(f"PIL.{_READERS[name]}ImagePlugin")
+    reader: type[ImageFile.ImageFile] = getattr(plugin, f"{_READERS[name]}ImageFile")
+    if name != "JPEG":
+        return reader(stream)
+    # This reader applies the process's limit itself, so ours takes its place for the header.
+    with _pixel_limit_lock:
+        process_limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS
+        try:
+            return reader(stream)
+        finally:
+            Image.MAX_IMAGE_PIXELS = process_limit
 
 
 def _decode(data: bytes, name: str, colour: bool) -> Array:
@@ -147,12 +169,11 @@ def _decode(data: bytes, name: str, colour: bool) -> Array:
             if size:
                 return np.array(Image.frombytes("L", size, data, "jpeg", "L", ""))
     stream = _Stream(data)
-    plugin = import_module(f"PIL.{_READERS[name]}ImagePlugin")
-    image: ImageFile.ImageFile = getattr(plugin, f"{_READERS[name]}ImageFile")(stream)
-    with closing(image):
+    with closing(_read_header(stream, name)) as image:
         _check_size(*image.size, MAX_JPEG_PIXELS if name == "JPEG" else MAX_IMAGE_PIXELS)
         # An unfinished download may be padded with zeros, which decode without complaint.
-        if name.startswith("JPEG") and data.rfind(_JPEG_END, stream.tell()) < 0:
+        pixels_start = data.find(_CODESTREAM_START) if name == "JPEG2000" else stream.tell()
+        if name.startswith("JPEG") and data.rfind(_JPEG_END, pixels_start) < 0:
             raise UnreadableImageError(f"truncated {name}")
         if name == "JPEG" and not colour:
             image.draft("L", None)  # The file holds luma already: skip the colour planes.

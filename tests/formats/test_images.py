@@ -192,8 +192,16 @@ def test_truncated_files_are_refused(monkeypatch, rng, name, lenient):
             decode_image(data[:length])
 
 
-def test_a_jpeg_padded_with_zeros_is_refused(rng):
-    data = saved(rng.integers(0, 256, (64, 64), np.uint8), "JPEG")
+def test_pillows_limit_on_pixels_neither_applies_to_a_jpeg_nor_changes(monkeypatch):
+    data = saved(FACE, "JPEG")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", FACE.size // 4)
+    assert decode_image(data, colour=True).shape == FACE.shape
+    assert FACE.size // 4 == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize("name", ["JPEG", "JPEG2000"])
+def test_a_jpeg_padded_with_zeros_is_refused(rng, name):
+    data = saved(rng.integers(0, 256, (64, 64), np.uint8), name)
     with pytest.raises(UnreadableImageError, match="truncated"):
         decode_image(data[:1000] + bytes(50_000))
 
