@@ -55,6 +55,8 @@ _WORKER_OVERHEAD = 500 * 10**6
 _DEFAULT_WORKER_MEMORY = 2**30
 _MAX_WORKERS_PER_CORE = 8
 _SECONDS_TO_FINISH_A_CHECK = 10
+#: A queue's SIGTERM goes to the whole job, and may end a worker before the driver has reacted.
+_SECONDS_TO_NOTICE_A_STOP = 1
 #: For the clusters that distlbp starts.
 _DASK_SETTINGS = {
     # Dask's monitoring costs each idle process several percent of a core.
@@ -83,6 +85,7 @@ class _OwningClient(Client):
     """A Dask client that, when it closes or Python ends, also stops what was started for it."""
 
     _cleanup: ExitStack | None = None
+    _is_interrupted = False
 
     def __init__(self, address: Any, cleanup: ExitStack, **options: Any) -> None:
         try:
@@ -98,7 +101,7 @@ class _OwningClient(Client):
         cleanup.callback(setattr, self, "_cleanup", None)
         close_at_exit = atexit.register(cleanup.close)
         cleanup.callback(atexit.unregister, close_at_exit)
-        self.subscribe_topic("all", _log_lost_worker)  # type: ignore[no-untyped-call]
+        self.subscribe_topic("all", self._notice_lost_worker)  # type: ignore[no-untyped-call]
 
     def close(self, timeout: Any = None) -> None:
         if self._cleanup:
@@ -108,6 +111,7 @@ class _OwningClient(Client):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._is_interrupted = isinstance(error, KeyboardInterrupt)
         self.close()
         if isinstance(error, NoWorkerError | NoValidWorkerError):
             raise TemporaryError(
@@ -121,12 +125,15 @@ class _OwningClient(Client):
                 "Run the same command again; finished work is kept."
             ) from error
 
+    def _notice_lost_worker(self, event: tuple[float, Any]) -> None:
+        """Takes the scheduler's events. Dask's own log, which is silenced, tells of much else."""
+        _, message = event
+        if message.get("action") == "remove-worker" and not message["expected"]:
+            threading.Timer(_SECONDS_TO_NOTICE_A_STOP, self._log_loss, [message["worker"]]).start()
 
-def _log_lost_worker(event: tuple[float, Any]) -> None:
-    """Takes the scheduler's events. Dask's own log, which is silenced, would tell of much else."""
-    _, message = event
-    if message.get("action") == "remove-worker" and not message["expected"]:
-        log.warning("Worker %s was lost. Its unfinished tasks go to others.", message["worker"])
+    def _log_loss(self, worker: str) -> None:
+        if not self._is_interrupted:
+            log.warning("Worker %s was lost. Its unfinished tasks go to others.", worker)
 
 
 def connect(
