@@ -55,7 +55,8 @@ _WORKER_OVERHEAD = 500 * 10**6
 _DEFAULT_WORKER_MEMORY = 2**30
 _MAX_WORKERS_PER_CORE = 8
 _SECONDS_TO_FINISH_A_CHECK = 10
-#: A queue's SIGTERM goes to the whole job, and may end a worker before the driver has reacted.
+#: The warning of a lost worker waits this long. A queue's SIGTERM goes to the whole job, and may
+#: end a worker before the driver knows that it is being stopped.
 _SECONDS_TO_NOTICE_A_STOP = 1
 #: For the clusters that distlbp starts.
 _DASK_SETTINGS = {
@@ -126,7 +127,7 @@ class _OwningClient(Client):
             ) from error
 
     def _notice_lost_worker(self, event: tuple[float, Any]) -> None:
-        """Takes the scheduler's events. Dask's own log, which is silenced, tells of much else."""
+        """Log a worker's unexpected end. Dask's own log would too, but it is silenced."""
         _, message = event
         if message.get("action") == "remove-worker" and not message["expected"]:
             threading.Timer(_SECONDS_TO_NOTICE_A_STOP, self._log_loss, [message["worker"]]).start()

@@ -152,7 +152,8 @@ def _read_header(stream: _Stream, name: str) -> ImageFile.ImageFile:
     reader: type[ImageFile.ImageFile] = getattr(plugin, f"{_READERS[name]}ImageFile")
     if name != "JPEG":
         return reader(stream)
-    # This reader applies the process's limit itself, so ours takes its place for the header.
+    # Pillow's JPEG reader applies the process-wide limit on pixels, which is below a phone's
+    # photos. Ours replaces it while the header is read.
     with _pixel_limit_lock:
         process_limit = Image.MAX_IMAGE_PIXELS
         Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS
@@ -171,10 +172,10 @@ def _decode(data: bytes, name: str, colour: bool) -> Array:
     stream = _Stream(data)
     with closing(_read_header(stream, name)) as image:
         _check_size(*image.size, MAX_JPEG_PIXELS if name == "JPEG" else MAX_IMAGE_PIXELS)
-        # An unfinished download may be padded with zeros, which decode without complaint.
-        pixels_start = data.find(_CODESTREAM_START) if name == "JPEG2000" else stream.tell()
-        if name.startswith("JPEG") and data.rfind(_JPEG_END, pixels_start) < 0:
-            raise UnreadableImageError(f"truncated {name}")
+        if name == "JPEG":
+            _check_end_marker(data, name, pixels_start=stream.tell())
+        elif name == "JPEG2000":
+            _check_end_marker(data, name, pixels_start=data.find(_CODESTREAM_START))
         if name == "JPEG" and not colour:
             image.draft("L", None)  # The file holds luma already: skip the colour planes.
         # Another library in this process may have told Pillow to accept truncated files.
@@ -231,6 +232,12 @@ def _check_size(width: int, height: int, most: int) -> None:
         raise UnreadableImageError(f"{width:,} × {height:,} is more than {most:,} pixels")
     if max(width, height) > MAX_IMAGE_SIDE:
         raise UnreadableImageError(f"{width:,} × {height:,} is more than {MAX_IMAGE_SIDE:,} a side")
+
+
+def _check_end_marker(data: bytes, name: str, pixels_start: int) -> None:
+    """Refuse an unfinished download that is padded with zeros, which decode without complaint."""
+    if data.rfind(_JPEG_END, pixels_start) < 0:
+        raise UnreadableImageError(f"truncated {name}")
 
 
 def _orientation(image: Image.Image) -> int:

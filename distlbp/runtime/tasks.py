@@ -63,7 +63,10 @@ def thread_count() -> int:
 
 
 def light_task_count() -> int:
-    """How many tasks to make of work that only copies or hashes, and is not worth a cluster."""
+    """The number of tasks for work that only copies, checks or hashes chunks.
+
+    A few for each thread keep them all busy. One for each chunk would start a deferred cluster.
+    """
     return 4 * thread_count()
 
 

@@ -42,7 +42,7 @@ from distlbp.images.pictures import Source as Source
 from distlbp.images.pictures import hash_files as hash_files
 from distlbp.images.quality import has_quality, with_quality
 from distlbp.locations import Location, PathLike
-from distlbp.runtime.tasks import batches, consume_blocks, map_tasks, thread_count
+from distlbp.runtime.tasks import batches, consume_blocks, light_task_count, map_tasks
 from distlbp.stores.chunks import ChunkedArray, Index, Layout, checksum, even_chunk, read_json
 from distlbp.stores.read import Store, is_store
 from distlbp.stores.rows import Origin, lazy_variable, recorded_origin
@@ -398,7 +398,7 @@ def _write_colour(
     writer = replace(build.writer, array=ChunkedArray(build.folder / COLOUR_IMAGE, layout))
     units = layout.row_chunks()
     checksums: dict[Index, list[int]] = {}
-    work = batches(units, 8 * thread_count())
+    work = batches(units, light_task_count())
     for part in map_tasks(f"check {COLOUR_STAGE}", _kept_checksums, work, writer):
         checksums.update(part)
 
@@ -452,7 +452,7 @@ def _write_chunks(
             (unit, _chunk_fingerprint(cropper.attrs, digests[rows[unit]], place_fingerprints[unit]))
             for unit in rows
         ]
-        work = batches(expected, 8 * thread_count())
+        work = batches(expected, light_task_count())
         for part in map_tasks(f"check {_STAGE}", _kept_findings, work, writer, cropper.aligner):
             kept.update(part)
 

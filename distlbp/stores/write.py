@@ -24,9 +24,9 @@ from distlbp.runtime.tasks import (
     MOST_TASKS,
     Blocks,
     batches,
+    light_task_count,
     map_block_groups,
     map_tasks,
-    thread_count,
 )
 from distlbp.stores.chunks import (
     ChunkedArray,
@@ -139,7 +139,7 @@ class Build:
         writer = self.writer
         names = set(writer.record.names())
         recorded = [unit for unit in units if _entry_name(unit) in names]
-        work = batches(recorded, 8 * thread_count()) if recorded else []
+        work = batches(recorded, light_task_count()) if recorded else []
         intact = set().union(*map_tasks(f"check {stage}", _finished_among, work, writer))
         return [unit for unit in units if unit not in intact]
 

@@ -35,7 +35,8 @@ def test_a_mistake_is_found_without_the_libraries_that_compute(drawn, tmp_path):
     assert not modules & {"cv2", "dask", "distributed", "matplotlib", "numba", "scipy", "zarr"}
 
 
-def test_an_import_of_many_small_chunks_starts_no_worker(tmp_path):
+def test_an_import_of_many_small_chunks_starts_no_worker(monkeypatch, tmp_path):
+    monkeypatch.setattr("dask.system.CPU_COUNT", 2)  # The number of tasks follows the cores.
     count = 140_000
     np.save(tmp_path / "rows.npy", np.ones((count, 2), np.float32))
     images = pd.DataFrame({"path": np.arange(count).astype(str)})
